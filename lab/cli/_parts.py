@@ -1,0 +1,79 @@
+"""What the command groups share: options, opening a store, and printing rows for people or programs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from datetime import date
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lab.errors import LabError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from lab.pipeline.api import Store
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Handler = Callable[[argparse.Namespace], int | None]
+
+
+def command(commands: Commands, name: str, handler: Handler, *, store: bool = True) -> argparse.ArgumentParser:
+    """Register a command. The handler's docstring is its help, and its return value the exit status."""
+    parser = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__)
+    parser.set_defaults(handler=handler)
+    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
+    if store:
+        default = os.environ.get("LAB_STORE", "store")
+        parser.add_argument("--store", default=default, metavar="DIR", help="default: $LAB_STORE, or ./store")
+    return parser
+
+
+def open_store(arguments: argparse.Namespace, *, create: bool = False) -> Store:
+    from lab.pipeline.api import Store
+
+    return Store(arguments.store, create=create)
+
+
+def pairs(words: Iterable[str]) -> dict[str, str]:
+    """COLUMN=VALUE words as a mapping."""
+    found = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise LabError(f"expected COLUMN=VALUE, found {word!r}")
+        if name in found:
+            raise LabError(f"{name} is given twice; give each column one value")
+        found[name] = value
+    return found
+
+
+def plain(value: object) -> str:
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def print_json(row: Mapping[str, Any]) -> None:
+    print(json.dumps(row, default=plain))
+
+
+def say(text: object) -> None:
+    """Print for people. Control characters from a file are shown, so that they cannot steer the terminal."""
+    print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)))
+
+
+def show(frame: pl.DataFrame, arguments: argparse.Namespace) -> None:
+    """Print every row: as JSON lines under --json, otherwise as an aligned table."""
+    if arguments.json:
+        for row in frame.iter_rows(named=True):
+            print_json(row)
+    elif frame.height:
+        cells = [["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in frame.iter_rows()]
+        widths = [max(map(len, column)) for column in zip(frame.columns, *cells, strict=True)]
+        pads = [str.rjust if dtype.is_numeric() else str.ljust for dtype in frame.dtypes]
+        for line in (frame.columns, *cells):
+            say("  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip())

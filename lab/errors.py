@@ -1,0 +1,37 @@
+"""Refusals. Bad records and failed checks are data, and are never raised."""
+
+from typing import Any
+
+
+class LabError(Exception):
+    """A wrong call. `facts` holds what the message says, for programs."""
+
+    exit_status = 2
+
+    def __init__(self, message: str, **facts: Any) -> None:
+        super().__init__(message)
+        self.facts = facts
+
+
+class ContractError(LabError):
+    """A contract or transformation that cannot be used."""
+
+
+class StoreError(LabError):
+    """A store that cannot be opened, reached or written."""
+
+
+class Damaged(StoreError):
+    """Stored bytes are missing, or are not the ones that were written."""
+
+
+class NotFound(LabError):
+    """Nothing matched."""
+
+    exit_status = 1
+
+
+class Refused(LabError):
+    """The call was sound, and the state of the data does not allow it."""
+
+    exit_status = 1

@@ -1,0 +1,1 @@
+"""Bytes to typed records and problems, under a feed contract."""

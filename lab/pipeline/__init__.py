@@ -1,0 +1,1 @@
+"""Receive, validate, apply, publish, export and dispatch."""

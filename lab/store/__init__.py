@@ -1,0 +1,1 @@
+"""A small ledger over immutable files."""

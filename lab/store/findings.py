@@ -1,0 +1,46 @@
+"""What a supplier stated, what was measured and what was concluded. These enter the ledger, so none holds a cell."""
+
+from datetime import date
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Control(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A supplier's statement about one delivery."""
+
+    records: int | None = None
+    total: str | None = None
+    sha256: str | None = None
+    business_date: date | None = None
+    sequence: int | None = None
+    file: str | None = None
+    supplier_id: str | None = None
+    pages: int | None = None
+    snapshot: str | None = None
+
+
+class Check(Struct, frozen=True, omit_defaults=True):
+    """One rule's verdict on one collection, with both sides of the comparison."""
+
+    rule: str
+    action: Literal["pass", "note", "hold", "reject"]
+    message: str = ""
+    found: str | None = None
+    expected: str | None = None
+
+
+class ColumnMeasure(Struct, frozen=True, omit_defaults=True):
+    """Counts over one column's valid records. `zeros` is None where the column is not a number."""
+
+    nulls: int = 0
+    zeros: int | None = None
+
+
+class Measurements(Struct, frozen=True, omit_defaults=True):
+    """A whole collection in figures. `total` is the exact sum of the summed column over valid records."""
+
+    records: int = 0
+    invalid: int = 0
+    total: str | None = None
+    columns: dict[str, ColumnMeasure] = {}

@@ -1,0 +1,1 @@
+"""Experiments that try to prove a pipeline wrong."""
