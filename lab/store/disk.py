@@ -1,0 +1,93 @@
+"""Named blobs in a local folder. A blob appears whole, and is durable with its folder entry, or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+
+class Blob(NamedTuple):
+    name: str
+    size_bytes: int
+    modified: datetime
+
+
+class Blobs(Protocol):
+    """Where a store's files live."""
+
+    def scratch(self) -> Path:
+        """An unused local path at which to assemble a blob."""
+
+    def keep(self, scratch: Path, name: str) -> None:
+        """Make an assembled file durable under a name."""
+
+    def fetch(self, name: str) -> Path:
+        """A local path with the blob's bytes. That path is missing, or FileNotFoundError is raised, if it is."""
+
+    def listing(self) -> Iterator[Blob]: ...
+
+    def delete(self, names: list[str]) -> None:
+        """Remove for good; a name that is already gone is no error."""
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder durably. One that exists is synced too, as its maker may have died before doing so."""
+    if not folder.parent.exists():
+        make_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
+    sync(folder.parent)
+
+
+def publish(scratch: Path, target: Path) -> None:
+    sync(scratch)
+    scratch.replace(target)
+    sync(target.parent)
+
+
+@contextmanager
+def removing(scratch: Path) -> Iterator[Path]:
+    try:
+        yield scratch
+    finally:
+        with suppress(OSError):
+            if scratch.exists():
+                scratch.unlink()
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def scratch(self) -> Path:
+        return self.path / f"partial-{secrets.token_hex(8)}"
+
+    def keep(self, scratch: Path, name: str) -> None:
+        # Replacing a blob that exists is deliberate: its writer may have died before syncing it.
+        scratch.chmod(scratch.stat().st_mode & 0o444)
+        publish(scratch, self.path / name)
+
+    def fetch(self, name: str) -> Path:
+        return self.path / name
+
+    def listing(self) -> Iterator[Blob]:
+        for path in self.path.glob("*"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                yield Blob(path.name, status.st_size, datetime.fromtimestamp(status.st_mtime, UTC))
+
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+        sync(self.path)

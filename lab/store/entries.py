@@ -1,0 +1,299 @@
+"""What the ledger can say. These structures, as JSON, are the store format; none holds a record's values."""
+
+from collections.abc import Iterator
+from datetime import date, datetime
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from lab.store.findings import Check, Control, Measurements
+
+Status: TypeAlias = Literal["received", "applied", "duplicate", "held", "rejected", "discarded", "withdrawn"]
+Overlap: TypeAlias = Literal["duplicate", "new"]
+
+# (owner, SHA-256). A purge ends its owner's claims; a claim with no owner is for good.
+Claims: TypeAlias = Iterator[tuple[str | None, str | None]]
+
+
+class Value(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Counts(Value, kw_only=True):
+    """Every record is in exactly one of these states."""
+
+    accepted: int = 0
+    duplicates: int = 0
+    invalid: int = 0
+    conflicts: int = 0
+    withheld: int = 0
+
+    @property
+    def records(self) -> int:
+        return self.accepted + self.duplicates + self.invalid + self.conflicts + self.withheld
+
+
+class Segment(Value, kw_only=True):
+    """A Parquet file with the valid records numbered `first` to `last`."""
+
+    file: str
+    first: int
+    last: int
+
+
+class Reading(Value, kw_only=True):
+    """One artifact under one contract. Nothing in it depends on what else the store holds."""
+
+    id: str
+    batch: str
+    contract: str
+    segments: tuple[Segment, ...] = ()
+    measurements: Measurements
+    checks: tuple[Check, ...] = ()
+    problems: str | None = None
+    invalid: str | None = None  # invalid records, as far as they parsed
+    repeats: str | None = None  # outcomes of records whose key occurs more than once in the file
+    bounds: str | None = None  # least and greatest key of each segment
+    index: str | None = None  # sorted 64-bit key hashes; absent where the keys rise
+    content: str | None = None  # digest of the records in any order, for feeds that compare whole files
+
+
+class Part(Value, kw_only=True):
+    """Receipts in one output version: a reading's valid records, less those in `skipped`."""
+
+    batch: str
+    attempt: str
+    reading: str
+    counts: Counts
+    skipped: str | None = None
+    outputs: tuple[str, ...] | None = None  # one per segment; None where the records are their own output
+    ends: tuple[str, ...] = ()  # records that the transformation did not emit
+    totals: str | None = None
+    periods: tuple[str, str] | None = None
+
+
+class Entry(Value, tag=True, kw_only=True):
+    def claims(self) -> Claims:
+        return iter(())
+
+
+class Received(Entry, kw_only=True):
+    """A delivery is retained. Said again when a refused batch comes with another control file."""
+
+    batch: str
+    feed: str
+    artifact: str
+    size_bytes: int
+    file: str
+    control: Control | None = None
+
+    def claims(self) -> Claims:
+        yield self.batch, self.artifact
+
+
+class Started(Entry, kw_only=True):
+    """An attempt, recorded before its work so that a killed one stays visible."""
+
+    attempt: str
+    batch: str
+    version: str
+    operation: str
+    contract: str
+    supersedes: str | None = None
+
+    def claims(self) -> Claims:
+        yield None, self.contract
+
+
+class Ended(Entry, kw_only=True):
+    """An attempt that came to no new decision: a repeat, a replay or a failure."""
+
+    attempt: str
+    outcome: str
+
+
+class Validated(Entry, kw_only=True):
+    reading: Reading
+
+    def claims(self) -> Claims:
+        reading = self.reading
+        yield from ((None, file) for file in (reading.contract, reading.repeats, reading.index))
+        yield from ((reading.batch, file) for file in (reading.problems, reading.invalid, reading.bounds))
+        yield from ((reading.batch, segment.file) for segment in reading.segments)
+
+
+class FeedEntry(Entry, kw_only=True):
+    """A change to one feed's business state. A writer that missed one decides again."""
+
+    feed: str
+
+
+class Decided(FeedEntry, kw_only=True):
+    """The verdict on a batch. `checks` adds to its reading's those that depend on history or a control file."""
+
+    batch: str
+    attempt: str | None = None
+    status: Status
+    counts: Counts
+    reading: str | None = None
+    checks: tuple[Check, ...] = ()
+    problems: str | None = None
+    actor: str | None = None
+    reason: str | None = None
+
+    def claims(self) -> Claims:
+        yield self.batch, self.problems
+
+
+class Declared(FeedEntry, kw_only=True):
+    """An output version's name is bound to its fingerprint. `shape` is an empty table of its output."""
+
+    version: str
+    fingerprint: str
+    contract: str
+    shape: str
+    mode: Literal["events", "replace"]
+    reread: bool = False
+
+    def claims(self) -> Claims:
+        yield from ((None, self.contract), (None, self.shape))
+
+
+class Promoted(FeedEntry, kw_only=True):
+    version: str
+
+
+class Admitted(FeedEntry, kw_only=True):
+    """A batch joins the feed, and so belongs in each of its output versions."""
+
+    number: int
+    batch: str
+    reading: str
+    set_aside: int = 0
+    overlap: Overlap = "duplicate"
+    unreferenced: str | None = None  # outcomes of records whose reference failed at that moment
+    publication: int | None = None
+    repeats: int | None = None  # the admission whose publication this batch merely repeats
+    keep: bool = False
+    effective: date | None = None
+
+    def claims(self) -> Claims:
+        yield None, self.unreferenced
+
+
+class Filled(FeedEntry, kw_only=True):
+    """One admission's receipts in one version: its own part, then any carried over from earlier publications."""
+
+    version: str
+    admission: int
+    parts: tuple[Part, ...]
+    incomplete: bool = False
+
+    def claims(self) -> Claims:
+        for part in self.parts:
+            yield from ((None, part.skipped), (None, part.totals))
+            yield from ((part.batch, file) for file in (*(part.outputs or ()), *part.ends))
+
+
+class Withdrawn(FeedEntry, kw_only=True):
+    batch: str
+    actor: str | None = None
+    reason: str
+
+
+class Digests(Value, kw_only=True):
+    """What a purge leaves of a reading: SHA-256 of each record's key and payload."""
+
+    segments: tuple[str, ...]
+    index: str | None
+
+
+class Purged(FeedEntry, kw_only=True):
+    batches: tuple[str, ...]
+    derived: tuple[str, ...]
+    digests: dict[str, Digests]
+    actor: str
+    reason: str
+
+    def claims(self) -> Claims:
+        for digests in self.digests.values():
+            yield from ((None, file) for file in (*digests.segments, digests.index))
+
+
+class Condemned(Entry, kw_only=True):
+    """The intent to delete. These files' names are dead for good; the same bytes would get a new name."""
+
+    files: tuple[str, ...]
+
+
+class Queued(Entry, kw_only=True):
+    """A job, and with it the intent to notify a worker."""
+
+    work: str
+    batch: str
+    version: str
+    contract: str
+    supersedes: str | None = None
+
+    def claims(self) -> Claims:
+        yield None, self.contract
+
+
+class Dispatched(Entry, kw_only=True):
+    work: str
+
+
+class Derived(Entry, kw_only=True):
+    """A result made from the records of `batches` as of commit `pinned`. Purging any of them purges `payloads`."""
+
+    id: str
+    pinned: int
+    batches: tuple[str, ...]
+    payloads: dict[str, str]
+    retained: dict[str, str] = {}  # files that hold no record, such as source code
+
+    def claims(self) -> Claims:
+        yield from ((self.id, file) for file in self.payloads.values())
+        yield from ((None, file) for file in self.retained.values())
+
+
+class Input(Value, kw_only=True):
+    """One feed as a derived result used it."""
+
+    feed: str
+    version: str
+    publication: int | None = None
+    batches: tuple[str, ...]
+
+
+class Calculated(Derived, kw_only=True):
+    name: str
+    inputs: dict[str, Input]
+
+
+AnyEntry: TypeAlias = (
+    Received
+    | Started
+    | Ended
+    | Validated
+    | Decided
+    | Declared
+    | Promoted
+    | Admitted
+    | Filled
+    | Withdrawn
+    | Purged
+    | Condemned
+    | Queued
+    | Dispatched
+    | Calculated
+)
+
+
+class Commit(Value, kw_only=True):
+    """Entries that became true together. `writer` lets a writer know its own commit when an answer was lost."""
+
+    number: int
+    at: datetime
+    writer: str
+    entries: tuple[AnyEntry, ...]

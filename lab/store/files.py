@@ -1,0 +1,101 @@
+"""Immutable files, named by SHA-256 and checked against that name on every read."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab.errors import Damaged, LabError
+from lab.store.disk import Blobs, removing, sync
+
+LARGE_BYTES = 8 << 20
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Files:
+    def __init__(self, blobs: Blobs, condemned: Mapping[str, list[int]]) -> None:
+        self.blobs = blobs
+        self._condemned = condemned
+
+    def name(self, sha256: str) -> str:
+        """A condemned name is never used again, so even a sweep that wakes up late cannot delete a live file."""
+        generation = len(self._condemned.get(sha256, ()))
+        return f"{sha256}.{generation}" if generation else sha256
+
+    def put(self, content: bytes | memoryview) -> str:
+        sha256 = hashlib.sha256(content).hexdigest()
+        with removing(self.blobs.scratch()) as scratch:
+            scratch.write_bytes(content)
+            self.blobs.keep(scratch, self.name(sha256))
+        return sha256
+
+    @contextmanager
+    def staged(self, source: Path) -> Iterator[tuple[Path, str]]:
+        """A private copy of a delivered file, and its hash. It is removed unless passed to `keep`."""
+        with removing(self.blobs.scratch()) as scratch:
+            before = source.stat()
+            shutil.copyfile(source, scratch)
+            after = source.stat()
+            if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+                raise LabError(f"{source.name} changed while it was being read. Deliver it again once it is complete.")
+            if after.st_size < LARGE_BYTES:
+                yield scratch, sha256_of(scratch)
+                return
+            with ThreadPoolExecutor(1) as pool:
+                hashing = pool.submit(sha256_of, scratch)
+                sync(scratch)
+            yield scratch, hashing.result()
+
+    def keep(self, scratch: Path, sha256: str) -> None:
+        self.blobs.keep(scratch, self.name(sha256))
+
+    def read(self, sha256: str) -> bytes:
+        with self._present(sha256):
+            content = self.blobs.fetch(self.name(sha256)).read_bytes()
+        self._require(sha256, hashlib.sha256(content).hexdigest())
+        return content
+
+    def path(self, sha256: str) -> Path:
+        """A local path whose bytes have just been checked."""
+        with self._present(sha256):
+            path = self.blobs.fetch(self.name(sha256))
+            self._require(sha256, sha256_of(path))
+        return path
+
+    @contextmanager
+    def checking(self, sha256: str) -> Iterator[Path]:
+        """A local path. A large file is checked beside the caller's work, and that work fails if the check does."""
+        with self._present(sha256):
+            path = self.blobs.fetch(self.name(sha256))
+            large = path.stat().st_size >= LARGE_BYTES
+        if not large:
+            yield self.path(sha256)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            checked = pool.submit(self.path, sha256)
+            try:
+                yield path
+            finally:
+                checked.result()
+
+    @contextmanager
+    def _present(self, sha256: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise self._damaged(sha256, "is missing") from None
+
+    def _require(self, sha256: str, found: str) -> None:
+        if found != sha256:
+            raise self._damaged(sha256, "does not match its SHA-256")
+
+    def _damaged(self, sha256: str, how: str) -> Damaged:
+        name = self.name(sha256)
+        message = f"stored file {name} {how}, so nothing was read from it. `lab check` lists all damage."
+        return Damaged(message, file=name, problem=how)

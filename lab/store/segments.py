@@ -1,0 +1,44 @@
+"""Frames as stored Parquet files.
+
+Positions are written as offsets (record less row number, line less record). In an ordinary file those are constant,
+so a record's lineage costs next to nothing, and any Parquet reader can restore it.
+"""
+
+from collections.abc import Sequence
+from io import BytesIO
+
+import polars as pl
+
+from lab.store.files import Files
+
+RECORD, LINE = pl.col("_record"), pl.col("_line")
+
+
+def write(files: Files, frame: pl.DataFrame) -> str:
+    offsets = {"_record": RECORD - pl.int_range(pl.len(), dtype=pl.Int64), "_line": LINE - RECORD}
+    offsets = {name: offset for name, offset in offsets.items() if name in frame.columns}
+    frame = frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets})
+    buffer = BytesIO()
+    frame.write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
+    return files.put(buffer.getbuffer())
+
+
+def write_any(files: Files, frames: Sequence[pl.DataFrame]) -> str | None:
+    """One file for all the frames' rows, or None if they have none."""
+    filled = [frame for frame in frames if frame.height]
+    return write(files, pl.concat(filled)) if filled else None
+
+
+def scan(files: Files, sha256: str) -> pl.LazyFrame:
+    frame = pl.scan_parquet(BytesIO(files.read(sha256)))
+    names = frame.collect_schema().names()
+    if "_record_offset" in names:
+        frame = frame.with_row_index("_row").with_columns(pl.col("_record_offset") + pl.col("_row")).drop("_row")
+        frame = frame.rename({"_record_offset": "_record"})
+    if "_line_offset" in names:
+        frame = frame.with_columns(pl.col("_line_offset") + RECORD).rename({"_line_offset": "_line"})
+    return frame
+
+
+def read(files: Files, sha256: str) -> pl.DataFrame:
+    return scan(files, sha256).collect()

@@ -1,0 +1,67 @@
+"""A ledger and its files, opened together."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from lab.errors import Damaged, StoreError
+from lab.store.database import Database, sqlite_engine
+from lab.store.disk import Blobs, Folder, make_folder
+from lab.store.files import Files
+from lab.store.ledger import Clock, Ledger, Overtaken, now
+from lab.store.state import State
+
+T = TypeVar("T")
+LEDGER = "ledger.sqlite"
+
+
+class Storage:
+    def __init__(self, database: Database, blobs: Blobs, clock: Clock = now) -> None:
+        self.ledger = Ledger(database, clock)
+        self.files = Files(blobs, self.ledger.state.condemned)
+
+    @classmethod
+    def open(cls, location: str | Path, *, create: bool, clock: Clock = now) -> "Storage":
+        folder = Path(location).absolute()
+        blobs = Folder(folder / "files")
+        if folder.is_file():
+            raise StoreError(f"{location} is a file; a store is a folder")
+        used = any(blobs.listing())
+        database = Database(sqlite_engine(folder / LEDGER))
+        if not ((folder / LEDGER).exists() and database.exists()):
+            if used:
+                raise Damaged(f"{location} has stored files but no ledger. Restore it from a backup.", file="ledger")
+            if not create:
+                raise StoreError(f"there is no store at {location}; `lab ingest` creates one")
+            make_folder(folder)
+            make_folder(blobs.path)
+            database.create()
+        return cls(database, blobs, clock)
+
+    @property
+    def state(self) -> State:
+        """The state as last read."""
+        return self.ledger.state
+
+    def persist(self, operation: Callable[[int], T]) -> T:
+        """Run an operation that writes files, given the head it starts from, and again if it is overtaken."""
+        while True:
+            since = self.ledger.refresh().head
+            try:
+                return operation(since)
+            except Overtaken:
+                if self.ledger.refresh().head == since:
+                    raise
+            except (Damaged, FileNotFoundError):
+                if not any(marks[-1] > since for marks in self.ledger.refresh().condemned.values()):
+                    raise
+            self.delete_condemned()
+
+    def delete_condemned(self) -> int:
+        """Remove every blob whose name is dead, including those that an interrupted sweep left."""
+        condemned = self.state.condemned
+        dead = {f"{file}.{n}" if n else file for file, marks in condemned.items() for n in range(len(marks))}
+        names = [blob.name for blob in self.files.blobs.listing() if blob.name in dead] if dead else []
+        if names:
+            self.files.blobs.delete(names)
+        return len(names)
