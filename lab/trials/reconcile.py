@@ -1,0 +1,145 @@
+"""Compare one output version of any pipeline with the oracle: the exact event set, and every total.
+
+An observation holds a count and a digest for each side, so it is as small at a million records as at ten, and
+`verdict` needs nothing else. The first offending rows are kept too, to say where the sides differ.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import reduce
+from typing import Any, Literal
+
+import polars as pl
+import polars_hash
+
+from lab.trials.oracle import Tally
+from lab.trials.oracle.tally import EXACT, MISSING, SEPARATOR, spell
+
+Frame = pl.DataFrame | pl.LazyFrame
+Verdict = Literal["pass", "fail", "unknown"]
+Observation = dict[str, Any]
+
+SHOWN_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Reconciliation:
+    """`observation` is plain JSON."""
+
+    observation: Observation
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.observation)[0]
+
+    def __repr__(self) -> str:
+        return ": ".join(verdict(self.observation))
+
+    def differences(self, kind: Literal["events", "totals"]) -> pl.DataFrame:
+        """The first rows that only one side has."""
+        return pl.DataFrame(self.observation.get(kind, {}).get("differences", []))
+
+
+def reconcile(
+    expected: Tally, records: Frame | Iterable[Frame], totals: pl.DataFrame | None, *, private: bool = False
+) -> Reconciliation:
+    """Compare a pipeline's typed `records` and its `totals` with the oracle's.
+
+    `records` is one frame or several in turn; lazy ones are streamed. Further columns are ignored, and a timestamp
+    with no zone is taken as UTC. `totals` has the `by` columns, `period`, `total` and `records`, or is None for a feed
+    that declares none. A `private` observation holds counts and whole-table digests: no record, account or amount.
+    """
+    frames = [records] if isinstance(records, pl.DataFrame | pl.LazyFrame) else records
+    parts: Iterable[pl.LazyFrame] = (_lines(frame.lazy(), expected.columns) for frame in frames)
+    listed = None if private else expected.lines
+    if listed is not None:
+        parts = list(parts)
+    events = _compare(expected.events, expected.digest, parts)
+    if listed is not None and events["expected"] != events["found"]:
+        events["differences"] = _differences(expected.columns, listed, parts)
+
+    totals = pl.DataFrame() if totals is None else totals
+    if totals.height:
+        totals = totals.with_columns(_without_trailing_zeros(pl.col("total").cast(pl.String)))
+    columns = [*expected.by, "records", "total"]
+    rows = [_lines(totals.lazy(), columns)]
+    sums = _compare(len(expected.totals), expected.totals_digest, rows)
+    if not private:
+        if sums["expected"] != sums["found"]:
+            sums["differences"] = _differences(columns, expected.total_lines, rows)
+        sums["grand_total"] = {"expected": _shown(spell(expected.grand_total)), "found": _grand_total(totals)}
+    return Reconciliation({"events": events, "totals": sums})
+
+
+def undecided(reason: object) -> Reconciliation:
+    """What to record when the oracle has no opinion."""
+    return Reconciliation({"undecided": str(reason)})
+
+
+def verdict(observation: Observation) -> tuple[Verdict, str]:
+    """Derive the verdict, and its reason, from a saved observation."""
+    if "undecided" in observation:
+        return "unknown", observation["undecided"]
+    sides = {kind: (observation[kind]["expected"], observation[kind]["found"]) for kind in ("events", "totals")}
+    faults = [
+        f"the {kind} differ ({expected['rows']:,} expected, {found['rows']:,} found)"
+        for kind, (expected, found) in sides.items()
+        if expected != found
+    ]
+    events, totals = (found["rows"] for _, found in sides.values())
+    if faults:
+        return "fail", " and ".join(faults)
+    if not events:
+        return "unknown", "neither side holds an event, so nothing was compared"
+    return "pass", f"{events:,} events and {totals:,} totals equal the oracle's"
+
+
+def _compare(rows: int, digest: int, parts: Iterable[pl.LazyFrame]) -> Observation:
+    hashed = polars_hash.col("line").chash.sha2_256().str.head(16).str.to_integer(base=16, dtype=pl.UInt64)
+    sums = [part.select(pl.len(), hashed.cast(pl.Int128).sum()).collect(engine="streaming").row(0) for part in parts]
+    return {
+        "expected": {"rows": rows, "digest": f"{digest:x}"},
+        "found": {"rows": sum(count for count, _ in sums), "digest": f"{sum(part for _, part in sums):x}"},
+    }
+
+
+def _lines(frame: pl.LazyFrame, columns: list[str]) -> pl.LazyFrame:
+    """Each row as the oracle spells it."""
+    schema = frame.collect_schema()
+    if set(columns) - set(schema):
+        # A pipeline that lacks a column matches no line, unless it has no rows either.
+        return pl.LazyFrame({"line": [""] * frame.select(pl.len()).collect().item()}, {"line": pl.String})
+    cells = [_spell(pl.col(name), schema[name]).fill_null(MISSING) for name in columns]
+    return frame.select(line=pl.concat_str(cells, separator=SEPARATOR))
+
+
+def _spell(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    if isinstance(dtype, pl.Datetime):
+        return column.dt.convert_time_zone("UTC").dt.to_string("%Y-%m-%dT%H:%M:%S%.fZ")
+    text = column.cast(pl.String)
+    return _without_trailing_zeros(text) if dtype.is_decimal() else text
+
+
+def _without_trailing_zeros(text: pl.Expr) -> pl.Expr:
+    trimmed = text.str.strip_chars_end("0").str.strip_suffix(".")
+    return pl.when(text.str.contains(".", literal=True)).then(trimmed).otherwise(text)
+
+
+def _differences(columns: list[str], lines: list[str], parts: Iterable[pl.LazyFrame]) -> list[dict[str, str | None]]:
+    expected = Counter(lines)
+    found = Counter(line for part in parts for line in part.collect()["line"])
+    sides = {"oracle": expected - found, "pipeline": found - expected}
+    rows = sorted((line, side) for side, only in sides.items() for line in only.elements())[:SHOWN_ROWS]
+    cells = [(side, map(_shown, line.split(SEPARATOR))) for line, side in rows]
+    return [{"only in": side} | dict(zip(columns, values, strict=False)) for side, values in cells]
+
+
+def _grand_total(totals: pl.DataFrame) -> str | None:
+    amounts = totals["total"].drop_nulls().to_list() if totals.height else []
+    return spell(reduce(EXACT.add, map(Decimal, amounts))) if amounts else None
+
+
+def _shown(cell: str) -> str | None:
+    return None if cell == MISSING else cell
