@@ -1,0 +1,110 @@
+"""The notebooks that come with the package, and the parameters that a notebook declares."""
+
+import ast
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import nbformat
+
+from lab.errors import LabError
+from lab.evidence.model import named
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the notebooks inside the package; a checkout has them beside it.
+NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """The `lab` entry of a notebook's metadata. `skip` lists the profiles whose default run leaves it out."""
+
+    standard: dict[str, Any] = {}
+    large: dict[str, Any] = {}
+    skip: list[str] = []
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    defaults: dict[str, Any]
+    settings: Settings
+
+    @classmethod
+    def load(cls, path: Path) -> "Notebook":
+        try:
+            document = read(path)
+            cells = [cell.source for cell in document.cells if "parameters" in cell.metadata.get("tags", [])]
+            settings = msgspec.convert(document.metadata.get("lab", {}), Settings)
+        except (ValueError, AttributeError, nbformat.ValidationError) as error:
+            raise LabError(f"{path.name} cannot be read as a notebook: {error}") from error
+        defaults = literals("\n".join(cells))
+        if defaults is None:
+            raise LabError(f"the parameters cell of {path.name} may hold only lines such as `name = literal`")
+        refuse_unknown([*settings.standard, *settings.large], defaults)
+        return cls(path, defaults, settings)
+
+    @property
+    def name(self) -> str:
+        return named(_name(self.path))
+
+    def parameters(self, profile: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The cell's own values are the smoke profile. Each larger profile changes some of the one before."""
+        standard = self.settings.standard if profile != "smoke" else {}
+        large = self.settings.large if profile == "large" else {}
+        return self.defaults | standard | large | {name: given[name] for name in given if name in self.defaults}
+
+
+def read(path: Path) -> Any:
+    return nbformat.reads(path.read_text(encoding="utf-8"), as_version=4)
+
+
+def example(name: str) -> Path:
+    """A file that lies beside the notebooks, wherever they are installed and whatever the working directory."""
+    return NOTEBOOKS / name
+
+
+def installed() -> dict[str, Path]:
+    return {_name(path): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+
+
+def find(name: str) -> Notebook:
+    """An installed notebook by name (`tour`, `01-tour`), or anyone's by its path."""
+    if name.endswith(".ipynb") and Path(name).is_file():
+        return Notebook.load(Path(name).resolve())
+    known = installed()
+    path = known.get(name) or next((path for path in known.values() if name in (path.stem, path.name)), None)
+    if path is None:
+        raise LabError(f"no notebook is named {name!r}; give a path, or one of {', '.join(known)}")
+    return Notebook.load(path)
+
+
+def literals(source: str) -> dict[str, Any] | None:
+    """The values that a cell assigns, or None if it does anything else. Nothing is executed."""
+    values = {}
+    try:
+        for statement in ast.parse(source).body:
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    values[name] = ast.literal_eval(value)
+                case _:
+                    return None
+    except (SyntaxError, ValueError):
+        return None
+    return values
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    """papermill only warns, and the notebook then runs at a size that nobody asked for."""
+    known = sorted(set(known))
+    for name in given:
+        if name not in known:
+            near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
+            raise LabError(f"unknown parameter {name!r}; there are: {', '.join(known) or 'none'}.{near}")
+
+
+def _name(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", re.sub(r"^\d+-", "", path.stem)).strip("-_")

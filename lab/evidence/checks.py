@@ -1,0 +1,163 @@
+"""Named checks: pure functions from saved tables to a verdict. A pack names a check and never supplies one.
+
+A check takes its tables by position and its settings by keyword. It returns `(held, figure)`, where `held` is True,
+False or None (or "pass", "fail", "unknown") and `figure` is one line for the report. A third item, a frame of the
+offending rows, is optional. Checks need nothing from this package, so one in lab.trials takes only a line in CHECKS.
+"""
+
+from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+import duckdb
+import polars as pl
+
+from lab.errors import LabError
+from lab.evidence.model import Claim, Verdict
+
+CHECKS = {
+    "all_true": "lab.evidence.checks:all_true",
+    "equal": "lab.evidence.checks:equal",
+    "median": "lab.evidence.checks:median",
+    "median_ratio": "lab.evidence.checks:median_ratio",
+    "rows": "lab.evidence.checks:rows",
+}
+
+_VERDICTS: dict[object, Verdict] = {True: "pass", False: "fail", None: "unknown"}
+_VERDICTS |= {verdict: verdict for verdict in _VERDICTS.values()}
+
+
+def judge(claim: Claim, tables: Sequence[pl.DataFrame]) -> tuple[Verdict, str, pl.DataFrame | None]:
+    """The verdict, figure and offending rows that these tables give the claim."""
+    if claim.check not in CHECKS:
+        raise LabError(f"no check is named {claim.check!r}; there are {', '.join(sorted(CHECKS))}")
+    for column, value in claim.where.items():
+        tables = [table.filter(pl.col(column).eq_missing(pl.lit(value))) if table.height else table for table in tables]
+    if all(table.is_empty() for table in tables):
+        return "unknown", "nothing was observed", None
+    held, figure, *offending = resolve_name(CHECKS[claim.check])(*tables, **claim.settings)
+    verdict = _VERDICTS[held]
+    return "missed" if verdict == "fail" and claim.bar else verdict, figure, offending[0] if offending else None
+
+
+def reconciliation(columns: Sequence[str]) -> str:
+    names = ", ".join(_quoted(column) for column in columns)
+    return f"""\
+-- The rows that one side has more often than the other. None means that the tables are equal.
+SELECT 'found' AS only_in, * FROM (SELECT {names} FROM found EXCEPT ALL SELECT {names} FROM expected)
+UNION ALL
+SELECT 'expected', * FROM (SELECT {names} FROM expected EXCEPT ALL SELECT {names} FROM found)
+ORDER BY ALL;
+"""
+
+
+def standalone(paths: Sequence[str], columns: Sequence[str], where: Mapping[str, Any]) -> str:
+    """The reconciliation as a script for a reader to run. `lab verify` never reads it."""
+    tests = [
+        f"{_quoted(name)} IS NOT DISTINCT FROM {duckdb.ConstantExpression(value)}" for name, value in where.items()
+    ]
+    narrowed = f" WHERE {' AND '.join(tests)}" if tests else ""
+    views = [
+        f"CREATE VIEW {side} AS FROM '{path}'{narrowed};\n"
+        for side, path in zip(("found", "expected"), paths, strict=True)
+    ]
+    return "".join(["-- For DuckDB, started in the folder above this one.\n", *views, reconciliation(columns)])
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def equal(found: pl.DataFrame, expected: pl.DataFrame) -> tuple[bool, str, pl.DataFrame]:
+    """Both tables hold the same rows, each as often, in any order."""
+    # A table made from no rows has no types to compare.
+    found = expected.clear() if found.is_empty() else found
+    expected = found.clear() if expected.is_empty() else expected
+    if (left := _types(found)) != (right := _types(expected)):
+        raise LabError(f"only tables with the same columns and types compare exactly; found {left}, expected {right}")
+    with duckdb.connect(config={"enable_external_access": False}) as database:
+        database.register("found", found.to_arrow())
+        database.register("expected", expected.to_arrow())
+        different = database.sql(reconciliation(found.columns)).pl()
+    if different.height:
+        extra = (different.to_series() == "found").sum()
+        return (
+            False,
+            f"{extra:,} unexpected and {different.height - extra:,} missing of {_rows(expected.height)}",
+            different,
+        )
+    size = found["rows"].sum() if found.columns == ["rows", "sha256"] else found.height
+    return True, f"{_rows(int(size))} compared, none different", different
+
+
+def all_true(table: pl.DataFrame, *, column: str, rows: int | None = None) -> tuple[bool | None, str, pl.DataFrame]:
+    """A boolean column is true throughout, in `rows` rows if that is given. A null is a case left undecided."""
+    values = table[column]
+    if values.dtype not in (pl.Boolean, pl.Null):
+        raise LabError(f"all_true needs a boolean column, and {column} is {values.dtype}")
+    values = values.cast(pl.Boolean)
+    figure = f"held in {values.sum():,} of {table.height:,}"
+    offending = table.filter(~values.fill_null(False))
+    if rows not in (None, table.height):
+        return False, f"{figure}; expected {_rows(rows)}", offending
+    undecided = f", {values.null_count():,} undecided" if values.has_nulls() else ""
+    return values.all(ignore_nulls=False), figure + undecided, offending
+
+
+def rows(table: pl.DataFrame, *, expected: int) -> tuple[bool, str]:
+    """The table has this many rows."""
+    return table.height == expected, f"{_rows(table.height)}, expected {expected:,}"
+
+
+def median(
+    table: pl.DataFrame, *, column: str, unit: str = "", at_most: float | None = None, at_least: float | None = None
+) -> tuple[bool | None, str]:
+    """The median of a measurement is within a bar."""
+    return _against(table[column], f" {unit}".rstrip(), "run", at_most, at_least)
+
+
+def median_ratio(
+    table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
+) -> tuple[bool | None, str]:
+    """Each row pairs two timings taken side by side. The median of subject / baseline is within a bar."""
+    return _against(table[subject] / table[baseline], "\N{MULTIPLICATION SIGN}", "pair", at_most, at_least)
+
+
+def _against(
+    values: pl.Series, unit: str, sample: str, at_most: float | None, at_least: float | None
+) -> tuple[bool | None, str]:
+    bar = at_least if at_most is None else at_most
+    if bar is None or None not in (at_most, at_least):
+        raise LabError("give one bar: at_most or at_least")
+    values = values.cast(pl.Float64)
+    # Dropping the runs that did not finish would flatter the median.
+    if missing := len(values) - values.is_finite().sum():
+        return None, f"{missing:,} of {len(values):,} {sample}s have no measurement"
+    low, middle, high = (float(values.quantile(share, "linear") or 0) for share in (0, 0.5, 1))
+    spread = (
+        f"median of {len(values):,} {sample}s, {_number(low)} to {_number(high)}" if len(values) > 1 else f"1 {sample}"
+    )
+    side = "least" if at_most is None else "most"
+    held = middle >= bar if at_most is None else middle <= bar
+    return held, f"{_number(middle)}{unit} ({spread}); bar: at {side} {bar:,}{unit}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
+
+
+def _types(table: pl.DataFrame) -> dict[str, str]:
+    """Types, as far as a difference would make DuckDB cast, which can round."""
+
+    def kind(dtype: pl.DataType) -> str:
+        if isinstance(dtype, pl.Decimal):
+            return f"exact, scale {dtype.scale}"
+        if isinstance(dtype, pl.Datetime):
+            return f"{'instant' if dtype.time_zone else 'local time'} in {dtype.time_unit}"
+        return "exact, scale 0" if dtype.is_integer() else str(dtype)
+
+    return {name: kind(dtype) for name, dtype in table.schema.items()}

@@ -1,0 +1,58 @@
+"""Keeps the machine out of a pack: paths, user and host names, and credentials."""
+
+import getpass
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+SECRET = r"password|passwd|secret|token|credential|api_?key|access_?key|private_?key"
+HIDDEN = "<hidden>"
+
+# Everyday words that identify nobody. Replacing them would only corrupt results.
+_ANONYMOUS = {"admin", "data", "guest", "lab", "localhost", "postgres", "root", "runner", "test", "user", "worker"}
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/@:]*(?::[^\s/]*)?@")
+_ASSIGNED_SECRET = re.compile(rf"(?i)((?:{SECRET})\w*=)[^\s&;,'\"()]+")
+_PATH = re.compile(
+    r"(?:(?<=://)|(?<![\w.<>/~)\]}*…]))(?:~|[A-Z]:)?(?:/[^\W\d][\w.@+~-]*|/\.\w+)(?:/[\w.@+~-]+)*/(?=[\w.])"
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class Scrubber:
+    """Paths keep their last part, which says what the file was and not whose."""
+
+    def __init__(self) -> None:
+        secrets = [value for name, value in os.environ.items() if re.search(SECRET, name, re.I) and len(value) >= 8]
+        self._secrets = sorted(secrets, key=len, reverse=True)
+        # Matched literally, since these may hold spaces, where a path in running text would seem to end.
+        self._folders = [str(folder) for folder in (Path.cwd(), Path.home()) if len(folder.parts) > 2]
+        host = socket.gethostname()
+        names = {host: "<host>", host.partition(".")[0]: "<host>", getpass.getuser(): "<user>"}
+        self._names = {name: mark for name, mark in names.items() if len(name) > 2 and name not in _ANONYMOUS}
+
+    def prose(self, text: str) -> str:
+        """For what an author wrote, where a word that happens to be the user's name is only a word."""
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        text = _URL_LOGIN.sub(f"{HIDDEN}@", _COLOUR.sub("", text))
+        for folder in self._folders:
+            text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w.-])(?:(?:/[\w.@+~-]+)*(?=/))?", "…", text)
+        return _PATH.sub("…/", text)
+
+    def text(self, text: str) -> str:
+        text = _ASSIGNED_SECRET.sub(rf"\1{HIDDEN}", self.prose(text))
+        for name, mark in self._names.items():
+            text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mark, text)
+        return text
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key: HIDDEN if item and isinstance(item, str) and re.search(SECRET, key, re.I) else self.value(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value

@@ -1,0 +1,47 @@
+"""Tables as a pack keeps them: scrubbed, in Parquet, and known by a digest of their content."""
+
+import hashlib
+from pathlib import Path
+
+import polars as pl
+import polars.selectors as cs
+
+from lab.evidence.scrub import Scrubber
+
+
+def digest(frame: pl.DataFrame) -> str:
+    """SHA-256 of the rows as sorted JSON lines, so that neither row order nor the Parquet writer matters."""
+    if frame.is_empty():
+        return hashlib.sha256().hexdigest()
+    exact = frame.with_columns(cs.binary().bin.encode("hex"), cs.float().cast(pl.String))
+    lines = exact.select(pl.struct(sorted(frame.columns)).struct.json_encode().sort()).to_series()
+    sha256 = hashlib.sha256()
+    for start in range(0, len(lines), 100_000):
+        sha256.update(lines.slice(start, 100_000).str.join("\n").item().encode() + b"\n")
+    return sha256.hexdigest()
+
+
+def fingerprint(frame: pl.DataFrame) -> pl.DataFrame:
+    """One row that stands for a table too large or too private to keep. An empty table stays empty."""
+    return pl.DataFrame({"rows": [frame.height], "sha256": [digest(frame)]}).filter(pl.col("rows") > 0)
+
+
+def write(frame: pl.DataFrame, path: Path, scrubber: Scrubber) -> None:
+    # Other Parquet readers know neither polars' 128-bit integers nor its enums.
+    frame = frame.with_columns(
+        cs.by_dtype(pl.Int128).cast(pl.Decimal(38, 0)), (cs.categorical() | cs.enum()).cast(pl.String)
+    )
+    for column in frame.select(cs.string()):
+        changed = {old: new for old in column.drop_nulls().unique() if (new := scrubber.text(old)) != old}
+        if changed:
+            frame = frame.with_columns(column.replace(changed))
+    for column in frame.select(cs.nested()):
+        frame = frame.with_columns(pl.Series(column.name, scrubber.value(column.to_list()), column.dtype))
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        frame.write_parquet(file, compression="zstd", compression_level=12, statistics=False)
+
+
+def read(path: Path) -> pl.DataFrame:
+    # From bytes, because polars would take a path for a glob.
+    return pl.read_parquet(path.read_bytes())
