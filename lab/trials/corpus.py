@@ -163,10 +163,10 @@ class Corpus:
 
     def _draw(self, purpose: str, counters: Numbers) -> Numbers:
         """SplitMix64 at these counters. It is one-to-one, so distinct counters give distinct draws."""
-        x: Numbers = counters * np.uint64(0x9E3779B97F4A7C15) + self._salt(purpose)
+        x = counters * np.uint64(0x9E3779B97F4A7C15) + self._salt(purpose)
         x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
-        return x ^ (x >> 31)
+        return np.asarray(x ^ (x >> 31))
 
     def _salt(self, purpose: str) -> np.uint64:
         return np.uint64(int.from_bytes(hashlib.sha256(f"{self.seed} {purpose}".encode()).digest()[:8]))

@@ -5,10 +5,11 @@ An observation holds a count and a digest for each side, so it is as small at a 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import reduce
+from itertools import product
 from typing import Any, Literal
 
 import polars as pl
@@ -22,6 +23,7 @@ Verdict = Literal["pass", "fail", "unknown"]
 Observation = dict[str, Any]
 
 SHOWN_ROWS = 20
+KINDS, SIDES = ("events", "totals"), ("expected", "found")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def verdict(observation: Observation) -> tuple[Verdict, str]:
     """Derive the verdict, and its reason, from a saved observation."""
     if "undecided" in observation:
         return "unknown", observation["undecided"]
-    sides = {kind: (observation[kind]["expected"], observation[kind]["found"]) for kind in ("events", "totals")}
+    sides = {kind: (observation[kind]["expected"], observation[kind]["found"]) for kind in KINDS}
     faults = [
         f"the {kind} differ ({expected['rows']:,} expected, {found['rows']:,} found)"
         for kind, (expected, found) in sides.items()
@@ -94,6 +96,32 @@ def verdict(observation: Observation) -> tuple[Verdict, str]:
     if not events:
         return "unknown", "neither side holds an event, so nothing was compared"
     return "pass", f"{events:,} events and {totals:,} totals equal the oracle's"
+
+
+def observations(results: Mapping[str, Reconciliation]) -> pl.DataFrame:
+    """A table for a pack, with a row for each named reconciliation. It holds no record and no total."""
+    schema: dict[str, type[pl.DataType]] = {"name": pl.String, "undecided": pl.String}
+    rows = [{"name": name, "undecided": result.observation.get("undecided")} for name, result in results.items()]
+    for kind, side in product(KINDS, SIDES):
+        schema |= {f"{kind}_{side}": pl.Int64, f"{kind}_{side}_digest": pl.String}
+        for row, result in zip(rows, results.values(), strict=True):
+            if seen := result.observation.get(kind, {}).get(side):
+                row |= {f"{kind}_{side}": seen["rows"], f"{kind}_{side}_digest": seen["digest"]}
+    return pl.DataFrame(rows, schema)
+
+
+def reconciled(table: pl.DataFrame) -> tuple[Verdict, str]:
+    """The check of a table of `observations`: the worst of their verdicts."""
+    verdicts = []
+    for row in table.iter_rows(named=True):
+        observation: Observation = {
+            kind: {side: {"rows": row[f"{kind}_{side}"], "digest": row[f"{kind}_{side}_digest"]} for side in SIDES}
+            for kind in KINDS
+        }
+        verdicts.append((row["name"], *verdict(row if row["undecided"] is not None else observation)))
+    worst = min((found for _, found, _ in verdicts), key=("fail", "unknown", "pass").index)
+    reasons = [f"{name}: {reason}" for name, found, reason in verdicts if found == worst]
+    return worst, "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3:,} more" if len(reasons) > 3 else "")
 
 
 def _compare(rows: int, digest: int, parts: Iterable[pl.LazyFrame]) -> Observation:

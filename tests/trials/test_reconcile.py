@@ -7,7 +7,7 @@ import pytest
 
 from lab.trials.corpus import Corpus
 from lab.trials.oracle import Oracle, tally_files
-from lab.trials.reconcile import reconcile, undecided, verdict
+from lab.trials.reconcile import observations, reconcile, reconciled, undecided, verdict
 
 CORPUS = Corpus(2000, files=2, accounts=5)
 
@@ -97,3 +97,13 @@ def test_the_verdict_follows_the_saved_observation(sides):
 def test_no_events_and_no_opinion_are_unknown():
     assert reconcile(Oracle(CORPUS.contract()).tally(), pl.DataFrame(), pl.DataFrame()).verdict == "unknown"
     assert repr(undecided("cannot read")) == "unknown: cannot read"
+
+
+def test_a_packs_table_gets_the_worst_of_its_verdicts(sides):
+    expected, records = sides
+    results = {"good": reconcile(expected, records, totals(records))}
+    assert reconciled(observations(results))[0] == "pass"
+    results["unread"] = undecided("cannot read")
+    assert reconciled(observations(results)) == ("unknown", "unread: cannot read")
+    results["short"] = reconcile(expected, records[1:], totals(records))
+    assert reconciled(observations(results)) == ("fail", "short: the events differ (2,000 expected, 1,999 found)")
