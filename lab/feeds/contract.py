@@ -1,37 +1,49 @@
 """The feed contract: what a delivery must look like, how it is totalled and when it is refused."""
 
+import tomllib
 from datetime import time
+from decimal import Decimal
+from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, field
+
+from lab.errors import ContractError
+
+EXACT = ("integer", "decimal")
+NUMERIC = (*EXACT, "float")
+TEMPORAL = ("date", "timestamp")
+DIGITS = 28  # of the 38 that a decimal has, so ten billion records can be summed without overflow
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
-class Trailer(Section):
+class Trailer(Section, frozen=True):
     total: str | None = None
     count: str | None = None
     required: bool = True
 
 
-class Unpivot(Section):
+class Unpivot(Section, frozen=True):
     """A column-per-thing file: each undeclared header becomes a value of `names`, and its cell one of `values`."""
 
     names: str
     values: str
 
 
-class File(Section):
+class File(Section, frozen=True):
     encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     trailer: Trailer | None = None
     unpivot: Unpivot | None = None
+    sheet: str | None = None
 
 
-class Reference(Section):
+class Reference(Section, frozen=True):
     """A value must be in `column` of another feed's current records that match `where`, when it is applied."""
 
     feed: str
@@ -39,7 +51,9 @@ class Reference(Section):
     where: dict[str, str | int | bool] = {}
 
 
-class Column(Section):
+class Column(Section, frozen=True):
+    """Once parsed, `min`, `max` and `one_of` hold JSON values: exact decimals, dates and times are strings."""
+
     type: Literal["text", "integer", "decimal", "date", "timestamp", "boolean", "float"]
     header: str | list[str] | None = None
     required: bool = True
@@ -52,25 +66,25 @@ class Column(Section):
     references: Reference | None = None
 
 
-class Period(Section):
+class Period(Section, frozen=True):
     column: str
     every: Literal["day", "month", "quarter", "year"]
 
 
-class Totals(Section):
+class Totals(Section, frozen=True):
     sum: str
     by: list[str] = []
     period: Period | None = None
 
 
-class Group(Section):
+class Group(Section, frozen=True):
     """Records that share `by` are applied together or not at all; with `balance`, that column must sum to zero."""
 
     by: list[str]
     balance: str | None = None
 
 
-class Policy(Section):
+class Policy(Section, frozen=True):
     max_invalid: int | str = 0
     on_breach: Literal["reject", "hold"] = "reject"
     records: tuple[int, int] | None = None
@@ -78,23 +92,24 @@ class Policy(Section):
     on_failure: Literal["reject", "incomplete", "keep"] = "reject"
     late: Literal["apply", "hold", "reject"] | None = None
     required_keys: dict[str, list[Any]] = {}
+    not_all_null: list[str] = []
 
 
-class Calendar(Section):
+class Calendar(Section, frozen=True):
     every: Literal["day", "business_day", "week", "month"] = "business_day"
     due: time = time(23, 59)
     holidays: str | None = None
     effective: str | None = None
 
 
-class Transform(Section):
+class Transform(Section, frozen=True):
     """Python source that defines `transform(records)`. Loading a contract turns `file` into `source`."""
 
     source: str | None = None
     file: str | None = None
 
 
-class Contract(Section):
+class Contract(Section, frozen=True):
     name: str
     columns: dict[str, Column]
     mode: Literal["events", "replace"] = "events"
@@ -107,3 +122,52 @@ class Contract(Section):
     groups: list[Group] = []
     calendar: Calendar | None = None
     transform: Transform | None = None
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Contract":
+        path = Path(path)
+        try:
+            return cls.parse(path.read_text("utf-8-sig"), path.parent)
+        except OSError as error:
+            raise ContractError(f"cannot read the contract {path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise ContractError(f"{path} is not a contract: expected TOML text in UTF-8") from None
+        except ContractError as error:
+            raise ContractError(f"{path}: {error}", **error.facts) from None
+
+    @classmethod
+    def parse(cls, text: str, folder: str | Path | None = None) -> "Contract":
+        """A checked contract from TOML. `transform.file` is relative to `folder`. This evaluates any `rules`."""
+        from lab.feeds.validation import build
+
+        try:
+            document = tomllib.loads(text.removeprefix("\ufeff"), parse_float=Decimal)
+        except tomllib.TOMLDecodeError as error:
+            raise ContractError(f"the contract is not valid TOML: {error}") from None
+        return build(document, Path(folder or "."))
+
+    def encode(self) -> bytes:
+        """Canonical JSON: layout, comments and spelled-out defaults make no difference; the columns' order does."""
+        return msgspec.json.encode(self)
+
+    @classmethod
+    def decode(cls, data: bytes | str) -> "Contract":
+        try:
+            return msgspec.json.decode(data, type=cls)
+        except msgspec.DecodeError as error:
+            raise ContractError(f"a stored contract cannot be read: {error}") from None
+
+    def headers(self) -> dict[str, list[str]]:
+        """The headers sought for each column that a file must have."""
+        unpivot = self.file.unpivot
+        return {
+            name: [column.header] if isinstance(column.header, str) else column.header or [name]
+            for name, column in self.columns.items()
+            if not (unpivot and name in (unpivot.names, unpivot.values))
+        }
+
+    def summed(self) -> str | None:
+        """The declared column that a supplier's total refers to."""
+        if self.totals and self.totals.sum in self.columns and self.columns[self.totals.sum].type in EXACT:
+            return self.totals.sum
+        return self.file.trailer.total if self.file.trailer else None

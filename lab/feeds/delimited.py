@@ -1,0 +1,211 @@
+"""Delimited text, a block at a time.
+
+polars splits every row that it is known to split rightly. It pads short rows, overlooks a lone CR and trips on a
+stray quote, so each block is proved clean first, and only the rows that fail the proof are split in Python.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+import polars as pl
+
+from lab.feeds import blocks
+from lab.feeds.blocks import Block, Fault, Table
+from lab.feeds.layout import MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
+from lab.feeds.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
+from lab.feeds.streams import Lines
+
+_LONE_CR = re.compile(rb"\r(?!\n)")
+_HEADER_LINES = 200
+
+
+def head_rows(text: Lines) -> Iterator[tuple[int, str, list[str], list[bytes]]]:
+    """Each way to split each of the first rows: its line, the separator, the cells and the lines up to its end."""
+    taken: list[bytes] = []
+
+    def lines(start: int) -> Iterator[str]:
+        for index in range(start, start + _HEADER_LINES):
+            if index == len(taken):
+                taken.extend(text.take(1 << 12, index + 1).splitlines(keepends=True))
+            if index == len(taken):
+                return
+            yield taken[index].decode()
+
+    for index in range(MAX_TITLE_ROWS + 1):
+        if sum(map(len, taken)) > MAX_ROW_BYTES or (first := next(lines(index), None)) is None:
+            return
+        for separator in SEPARATORS:
+            try:
+                cells, count = split_row(first, lines(index + 1), separator)
+            except (Unclosed, Misquoted):
+                continue
+            ahead = b"".join(taken[index + count :])
+            del taken[index + count :]
+            text.put_back(ahead)
+            yield index + 1, separator, cells, taken
+
+
+def open_delimited(text: Lines, search: HeaderSearch) -> Table:
+    for line, separator, cells, taken in head_rows(text):
+        if layout := search.match(cells, line):
+            return Table(layout, _blocks(text, _Splitter(layout, separator), len(taken) + 1), separator)
+    if not text.start:
+        raise Unreadable("header", "the file is empty: it has no header and no records")
+    if b"\0" in text.start:
+        raise Unreadable("encoding", 'the file holds NUL bytes; if it is text, try encoding = "utf-16-le" under [file]')
+    raise search.failure()
+
+
+def _blocks(text: Lines, splitter: "_Splitter", line: int) -> Iterator[Block]:
+    size, growing = blocks.BLOCK_BYTES, False
+    while data := text.take(size, line):
+        # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
+        plain = splitter.names + _with_line_feeds(data)
+        count = pl.scan_csv(plain, quote_char=None, infer_schema=False).select(pl.len()).collect().item()
+        excess = max(count / blocks.BLOCK_ROWS, count * splitter.layout.width / blocks.BLOCK_CELLS)
+        if excess > 1 and count > 1 and not growing:
+            text.put_back(data)
+            size = max(int(len(data) / excess * 0.8), 1)
+            continue
+        block, used = splitter.split(data, plain, line)
+        growing = not used
+        if used < count:
+            rest = b"".join(data.splitlines(keepends=True)[used:])
+            if text.exhausted or len(rest) > MAX_ROW_BYTES:
+                if used:
+                    yield block
+                within = "" if text.exhausted else f" within the limit of {MAX_ROW_BYTES >> 20} MiB"
+                raise Unreadable("quote", f"a quote opens on line {line + used} and never closes{within}", line + used)
+            text.put_back(rest)
+            size *= 1 + growing
+        line += used
+        del data, plain
+        if used:
+            yield block
+
+
+def _with_line_feeds(data: bytes) -> bytes:
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if _LONE_CR.search(data) else data.replace(b"\r", b"")
+    return data if data.endswith(b"\n") else data + b"\n"
+
+
+class _Splitter:
+    def __init__(self, layout: Layout, separator: str) -> None:
+        self.layout, self.separator = layout, separator
+        self.schema = blocks.cell_schema(layout.width)
+        self.names = f"{separator.join(self.schema)}\n".encode()
+        self._spaces = [bytes([code]) for code in b" \t\v\f" if chr(code) != separator]
+
+    def split(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
+        """The block's rows, and how many lines they take: all, unless the last row goes on in the next block."""
+        if b'"' in data:
+            return self._split_quoted(data, plain, line)
+        rows, faults = None, []
+        with suppress(pl.exceptions.ComputeError):  # A row is too long.
+            rows = self._read(plain, line, quoted=False, truncate=False)
+        if rows is None or not self._none_is_short(rows, len(plain) - len(self.names)):
+            rows = self._read(plain, line, quoted=False) if rows is None else rows
+            lines = self._lines(plain, line)
+            fields = pl.col("text").str.count_matches(self.separator, literal=True) + 1
+            odd = lines.filter(~fields.is_between(self.layout.least, self.layout.width) & (pl.col("text") != ""))
+            for text, number in odd.filter(~self._is_regular()).iter_rows():
+                if fault := blocks.shape_fault(text.split(self.separator), self.layout, number, text):
+                    faults.append(fault)
+        padded = not data.isascii() or any(space in data for space in self._spaces)
+        return blocks.finished(blocks.trimmed(rows) if padded else rows, faults), rows.height
+
+    def _none_is_short(self, rows: pl.DataFrame, size: int) -> bool:
+        """Padding shows as a null in the last column, and as bytes that the block does not have."""
+        if not rows[str(self.layout.width - 1)].has_nulls():
+            return True
+        content = sum(int(rows[name].str.len_bytes().sum()) for name in self.schema)
+        return content + rows.height * self.layout.width == size
+
+    def _split_quoted(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
+        lines = self._lines(plain, line)
+        odd = lines.filter(~self._is_regular() & (pl.col("text") != ""))
+        if odd.is_empty():
+            return blocks.finished(blocks.trimmed(self._read(plain, line, quoted=True)), []), lines.height
+        careful = _CarefulRows(self, data, line)
+        stop = careful.read(odd) or line + lines.height
+        lines = lines.filter((pl.col("_line") < stop) & ~pl.col("_line").is_in(careful.used) & (pl.col("text") != ""))
+        rows = blocks.from_rows(careful.rows, careful.starts, self.layout.width)
+        if lines.height:
+            regular = self.names + lines["text"].str.join("\n").cast(pl.Binary).item()
+            rows = self._read(regular, line, quoted=True).with_columns(lines["_line"]).merge_sorted(rows, "_line")
+        swallowed = blocks.from_rows(careful.swallowed, careful.swallowed_by, self.layout.width)
+        return blocks.finished(blocks.trimmed(rows), careful.faults, blocks.trimmed(swallowed)), stop - line
+
+    def _is_regular(self) -> pl.Expr:
+        """Whether a line is a whole row of the right width, with quotes only around whole cells."""
+        gap = f"[{self.separator}]"
+        cell = rf'(?:"(?:[^"]|"")*"|[^"{self.separator}]*)'
+        counts = f"{self.layout.least - 1},{self.layout.width - 1}"
+        return pl.col("text").str.contains(rf"\A{cell}(?:{gap}{cell}){{{counts}}}(?:{gap} *)*\z")
+
+    def _lines(self, plain: bytes, line: int) -> pl.DataFrame:
+        return _numbered(pl.read_lines(plain, name="text").slice(1), line)
+
+    def _read(self, plain: bytes, line: int, *, quoted: bool, truncate: bool = True) -> pl.DataFrame:
+        rows = pl.read_csv(
+            plain,
+            schema=self.schema,
+            separator=self.separator,
+            quote_char='"' if quoted else None,
+            truncate_ragged_lines=truncate,
+        )
+        return _numbered(rows, line)
+
+
+def _numbered(frame: pl.DataFrame, line: int) -> pl.DataFrame:
+    return frame.with_columns(_line=pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True))
+
+
+class _CarefulRows:
+    """The rows of one block that start on an irregular line."""
+
+    def __init__(self, splitter: _Splitter, data: bytes, line: int) -> None:
+        self._layout, self._separator, self._data, self._line = splitter.layout, splitter.separator, data, line
+        self._lines: list[bytes] = []
+        self.rows: list[list[str]] = []
+        self.starts: list[int] = []
+        self.used: list[int] = []
+        self.faults: list[Fault] = []
+        self.swallowed: list[list[str]] = []
+        self.swallowed_by: list[int] = []
+
+    def read(self, odd: pl.DataFrame) -> int | None:
+        """Returns the line of a row that the block does not finish."""
+        for text, number in odd.iter_rows():
+            if self.used and number <= self.used[-1]:
+                continue
+            try:
+                cells, count = self._split(text, number)
+            except Unclosed:
+                return int(number)
+            except Misquoted:
+                message = f"a quote opens on line {number} and never closes: the next quote is inside a later cell"
+                raise Unreadable("quote", message, number) from None
+            self.rows.append(cells)
+            self.starts.append(number)
+            self.used.extend(range(number, number + count))
+            if fault := blocks.shape_fault(cells, self._layout, number, text):
+                self.faults.append(fault)
+        return None
+
+    def _split(self, text: str, number: int) -> tuple[list[str], int]:
+        with suppress(Unclosed):
+            return split_row(text, iter(()), self._separator)
+        self._lines = self._lines or self._data.splitlines(keepends=True)  # as supplied: a cell keeps its CR
+        lines = self._from(number)
+        cells, count = split_row(next(lines), lines, self._separator)
+        for row in rows_inside(cells, list(islice(self._from(number), count)), self._separator, self._layout.least):
+            self.swallowed.append(row)
+            self.swallowed_by.append(number)
+        return cells, count
+
+    def _from(self, number: int) -> Iterator[str]:
+        return (self._lines[index].decode() for index in range(number - self._line, len(self._lines)))

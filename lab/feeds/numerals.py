@@ -1,0 +1,85 @@
+"""Numbers as people write them. Text is checked against a grammar before any cast, because polars' casts round."""
+
+import polars as pl
+
+from lab.feeds.contract import DIGITS, Column
+
+MARKS = (".", ",")
+CURRENCY = r"(?:[A-Z]{1,3}\$|[\p{Sc}--¢])"
+_LOOKALIKES = {
+    **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
+    **dict.fromkeys("\u2212\u2013\uff0d", "-"),
+    **dict.fromkeys("\u00a0\u2009\u202f", " "),
+    **{"\u2019": "'", "\uff0c": ",", "\uff0e": ".", "\uff0b": "+"},
+}
+
+
+def plain_digits(cells: pl.Expr) -> pl.Expr:
+    """Full-width digits, typographic minus signs and narrow spaces as their ASCII twins."""
+    return cells.str.replace_many(_LOOKALIKES)
+
+
+def _grammar(mark: str, exponent: bool) -> str:
+    other = "," if mark == "." else "."
+    grouped = "|".join(rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+" for group in (other, " ", "'"))
+    if mark == ".":
+        grouped += r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # lakh and crore
+    number = rf"(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
+    money = rf"(?:{number}|{CURRENCY} *{number}|{number} *{CURRENCY})"
+    signed = rf"(?:[+-] *{number}|\( *{number} *\)|{number} ?-)"
+    forms = [rf"(?:[+-] *)?{money}", rf"\( *{money} *\)", rf"{money} ?-"]
+    forms += [rf"{CURRENCY} *{signed}", rf"{signed} *{CURRENCY}"]
+    if exponent:
+        forms.append(rf"[+-]?(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)[eE][+-]?[0-9]+")
+    return rf"\A(?:{'|'.join(forms)})\z"
+
+
+def canonical(cells: pl.Series, mark: str, exponent: bool = False) -> pl.Series:
+    """Each number as `-1234.50`, or null where the cell is not a number under this decimal mark."""
+    cell = pl.col("cell")
+    digits = cell.str.replace_all(rf"[^0-9{mark}]+", "")
+    number = pl.when(cell.str.contains(r"[(-]")).then("-" + digits).otherwise(digits)
+    if exponent:
+        number = pl.when(cell.str.contains(r"[0-9.,][eE][+-]?[0-9]")).then(cell).otherwise(number)
+    fitting = pl.when(cell.str.contains(_grammar(mark, exponent))).then(number.str.replace(",", ".", literal=True))
+    return cells.to_frame("cell").select(plain_digits(cell)).select(fitting).to_series()
+
+
+def quick(cells: pl.Expr, column: Column, mark: str | None) -> pl.Expr:
+    """The numbers that are written plainly, and null for the rest. With no mark yet, only whole ones are plain."""
+    if column.type == "integer":
+        return cells.cast(pl.Int64, strict=False)
+    pointed = cells.str.replace(",", ".", literal=True) if mark == "," else cells
+    if column.type == "float":
+        fraction = rf"(?:[{mark}][0-9]+)?" if mark else ""
+        plain = cells.str.contains(rf"\A-?[0-9]{{1,30}}{fraction}(?:[eE][+-]?[0-9]{{1,2}})?\z")
+        return pl.when(plain).then(pointed.cast(pl.Float64, strict=False))
+    scale = column.scale or 0
+    fraction = rf"(?:[{mark}][0-9]{{1,{scale}}}0{{0,8}})?" if mark and scale else ""
+    plain = cells.str.contains(rf"\A-?[0-9]{{1,{DIGITS - scale}}}{fraction}\z")
+    return pl.when(plain).then(pointed.cast(pl.Decimal(38, scale), strict=False))
+
+
+def finish(numbers: pl.Series, column: Column) -> pl.DataFrame:
+    """Canonical numbers as `value`, with the `rule` and `message` of each one that the column cannot hold."""
+    number, value = pl.col("number"), pl.col("value")
+    frame = numbers.to_frame("number")
+    scale = column.scale or 0
+    if column.type == "float":
+        floats = number.cast(pl.Float64, strict=False)
+        frame = frame.with_columns(value=pl.when(floats.is_finite()).then(floats))
+        too_fine = pl.lit(False)
+    else:
+        shortest = number.str.replace(r"\A(-?)0*([0-9])", "${1}${2}").str.replace(r"\A(-?)\.", "${1}0.")
+        unpadded = shortest.str.strip_chars_end("0").str.strip_suffix(".")
+        frame = frame.select(number=pl.when(number.str.contains(".", literal=True)).then(unpadded).otherwise(shortest))
+        frame = frame.with_columns(value=quick(number, column, "."))
+        too_fine = number.str.contains(rf"\.[0-9]{{{scale + 1}}}")
+    failed = number.is_not_null() & value.is_null()
+    fine = f"has more than {scale} decimal places, and is never rounded" if scale else "is not a whole number"
+    large = f"has more than {DIGITS} digits" if column.type == "decimal" else "does not fit in 64 bits"
+    return frame.select(
+        value,
+        rule=pl.when(failed & too_fine).then(pl.lit("scale")).when(failed).then(pl.lit("range")),
+        message=pl.when(failed & too_fine).then(pl.lit(fine)).when(failed).then(pl.lit(large)),
+    )

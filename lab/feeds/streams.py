@@ -1,0 +1,152 @@
+"""An artifact's bytes as whole lines of UTF-8, whatever it was compressed with or encoded in."""
+
+import codecs
+import gzip
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from lab.feeds.layout import MAX_ROW_BYTES, Unreadable
+
+MAX_EXPANSION = 200
+FREE_EXPANSION_BYTES = 32 << 20
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_UNSUPPORTED = {
+    b"\xd0\xcf\x11\xe0": "an xls or a password-protected workbook",
+    b"%PDF-": "a PDF",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"BZh91AY": "compressed with bzip2",
+    b"7z\xbc\xaf": "a 7z archive",
+    b"\x1f\x8b": "compressed twice",
+    b"PK\x03\x04": "a workbook or zip inside an archive",
+}
+
+
+@contextmanager
+def _archive_errors() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, UnicodeDecodeError):
+        raise Unreadable("format", "the compressed file is damaged or cut short; fetch it again") from None
+
+
+def _check_expansion(packed: int, unpacked: int) -> None:
+    if unpacked > FREE_EXPANSION_BYTES + MAX_EXPANSION * packed:
+        message = f"the file expands to over {MAX_EXPANSION} times its size, which is the limit; deliver it unpacked"
+        raise Unreadable("limit", message)
+
+
+def container(path: Path) -> str:
+    """One of parquet, xlsx, zip, gzip and plain, by content."""
+    with path.open("rb") as file:
+        magic = file.read(5)
+    if magic[:4] == b"PAR1" and not magic[4:].decode("latin-1").isprintable():
+        return "parquet"
+    if magic[:4] in _ZIP:
+        with _archive_errors(), zipfile.ZipFile(path) as archive:
+            _check_expansion(path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+            return "xlsx" if "[Content_Types].xml" in archive.namelist() else "zip"
+    return "gzip" if magic[:2] == b"\x1f\x8b" else "plain"
+
+
+def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
+    junk = ("__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini")
+    members = [
+        member
+        for member in archive.infolist()
+        if not member.is_dir() and not any(part in junk or part[:2] == "._" for part in member.filename.split("/"))
+    ]
+    if len(members) != 1:
+        raise Unreadable("format", f"the zip holds {len(members)} files; expected one, so deliver each by itself")
+    if members[0].flag_bits & 1 or members[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise Unreadable(
+            "format", "the zip is encrypted, or packed by a method other than deflate; deliver it unpacked"
+        )
+    return archive.open(members[0])
+
+
+class Lines:
+    """Hands out blocks that end at a line end, and takes back what was not used. The byte order mark is dropped."""
+
+    def __init__(self, file: IO[bytes], packed: IO[bytes] | None, encoding: str) -> None:
+        self._file, self._packed, self._encoding = file, packed, encoding
+        self._ended = False
+        self._pending = b""
+        is_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+        self._decoder = None if is_utf8 else codecs.getincrementaldecoder(encoding)()
+        self.start = self._read(8)
+        for magic, what in _UNSUPPORTED.items():
+            if self.start.startswith(magic):
+                raise Unreadable("format", f"the file is {what}; expected delimited text, JSON Lines, Parquet or xlsx")
+        if self.start.startswith(codecs.BOM_UTF8) and not is_utf8:
+            raise self._undecodable(None)
+        self._pending = self._transcode(self.start).removeprefix(codecs.BOM_UTF8)
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ended and not self._pending
+
+    def take(self, size: int, line: int) -> bytes:
+        """About `size` bytes, or one line if that is longer. `line` is the number of the first, for messages."""
+        while True:
+            data = self._pending
+            while len(data) <= size and not self._ended:
+                data += self._transcode(self._read(max(size + 1 - len(data), 4096)))
+            if len(data) <= size:
+                cut = len(data)
+                break
+            cut = data.rfind(b"\n", 0, size) + 1
+            cut = data.rfind(b"\r", cut, size) + 1 or cut
+            if cut:
+                cut += data[cut - 1 : cut + 1] == b"\r\n"
+                break
+            if size >= MAX_ROW_BYTES:
+                raise Unreadable("limit", f"line {line} is over the limit of {MAX_ROW_BYTES >> 20} MiB", line)
+            self._pending, size = data, size * 2
+        block, self._pending = data[:cut], data[cut:]
+        if not block.isascii():
+            try:
+                block.decode()
+            except UnicodeDecodeError as error:
+                raise self._undecodable(line + len(block[: error.start + 1].splitlines()) - 1) from None
+        return block
+
+    def put_back(self, data: bytes) -> None:
+        self._pending = data + self._pending
+
+    def _read(self, size: int) -> bytes:
+        with _archive_errors():
+            data = self._file.read(size)
+        if self._packed:
+            _check_expansion(self._packed.tell(), self._file.tell())
+        self._ended = len(data) < size
+        return data
+
+    def _transcode(self, data: bytes) -> bytes:
+        try:
+            return self._decoder.decode(data, self._ended).encode() if self._decoder else data
+        except UnicodeError:
+            raise self._undecodable(None) from None
+
+    def _undecodable(self, line: int | None) -> Unreadable:
+        where = f"line {line}" if line else "the file"
+        advice = 'set the right encoding under [file], such as encoding = "cp1252", "utf-16" or "utf-8"'
+        return Unreadable("encoding", f"{where} is not {self._encoding} text; {advice}", line, self._encoding)
+
+
+@contextmanager
+def open_lines(path: Path, encoding: str) -> Iterator[Lines]:
+    kind = container(path)
+    with ExitStack() as stack:
+        packed = stack.enter_context(path.open("rb"))
+        file: IO[bytes] = packed
+        with _archive_errors():
+            if kind == "gzip":
+                file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=packed)))
+            elif kind == "zip":
+                file = stack.enter_context(_only_member(stack.enter_context(zipfile.ZipFile(packed))))
+        yield Lines(file, packed if kind == "gzip" else None, encoding)

@@ -1,0 +1,134 @@
+"""Dates and timestamps as people write them."""
+
+import re
+from datetime import UTC, date, datetime
+
+import polars as pl
+
+from lab.feeds.numerals import plain_digits
+
+ORDERS = ("dmy", "mdy")
+_NAMES = "january february march april may june july august september october november december"
+_MONTHS = {name[:size]: n for n, name in enumerate(_NAMES.split(), 1) for size in (3, 9)} | {"sept": 9}
+_DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_WEEKDAYS = {name[:size]: n for n, name in enumerate(_DAYS) for size in (3, 9)}
+
+_DAY, _YEAR, _MONTH = r"(?P<d>\d\d?)(?:st|nd|rd|th)?", r"(?P<y>\d{4}|\d\d)", r"(?P<m>[a-z]+)\.?"
+_FORMS = [
+    re.compile(form, re.ASCII)
+    for form in (
+        r"(?P<y>\d{4})(?P<gap>[-/.])(?P<m>\d\d?)(?P=gap)(?P<d>\d\d?)",
+        r"(?P<y>\d{4})(?P<m>\d\d)(?P<d>\d\d)",
+        r"(?P<y>\d{4})年(?P<m>\d\d?)月(?P<d>\d\d?)日",
+        rf"(?P<y>\d{{4}})[-/ ]{_MONTH}[-/ ]{_DAY}",
+        rf"{_DAY}\.?[-/ ]?{_MONTH},?[-/ ]?{_YEAR}",
+        rf"{_MONTH}[-/ ]{_DAY}(?:, ?|[-/ ]){_YEAR}",
+        rf"(?P<first>\d\d?)(?P<gap>[-/.])(?P<second>\d\d?)(?P=gap){_YEAR}",
+    )
+]
+_CLOCK = (
+    r"(?i)\A(?<day>.+?)(?:(?:T|,? +(?:at +)?)(?<hour>[0-9]{1,2}):(?<minute>[0-5][0-9])"
+    r"(?::(?<second>[0-5][0-9])(?:[.,](?<fraction>[0-9]+))?)? *(?<half>[AP]M)? *"
+    r"(?<zone>Z|UTC|GMT|(?:UTC|GMT)?[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)?)?\z"
+)
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(\.\d{1,6})?(Z|[+-]\d\d:\d\d)?)?", re.ASCII)
+
+
+def _day(text: str, order: str) -> date | None:
+    text = " ".join(text.lower().split())
+    word, _, rest = text.partition(" ")
+    weekday = _WEEKDAYS.get(word.rstrip(",."))
+    found = next(filter(None, (form.fullmatch(text if weekday is None else rest) for form in _FORMS)), None)
+    if not found:
+        return None
+    parts = found.groupdict()
+    if "first" in parts:
+        parts[order[0]], parts[order[1]] = parts["first"], parts["second"]
+    year = int(parts["y"])
+    if len(parts["y"]) == 2:
+        year += 1900 if year >= 69 else 2000
+    try:
+        day = date(year, _MONTHS.get(parts["m"]) or int(parts["m"]), int(parts["d"]))
+    except ValueError:
+        return None
+    return day if weekday in (None, day.weekday()) else None
+
+
+def split(cells: pl.Series) -> pl.DataFrame:
+    """The text of each cell's `day`, and the fields of its clock time if it has one."""
+    return cells.to_frame("cell").select(plain_digits(pl.col("cell")).str.extract_groups(_CLOCK)).unnest("cell")
+
+
+def days(texts: pl.Series, order: str) -> pl.Series:
+    """Files repeat their dates, so each spelling is read once."""
+    spellings = texts.unique().drop_nulls()
+    found = pl.Series([_day(text, order) for text in spellings], dtype=pl.Date)
+    return texts.replace_strict(spellings, found, default=None, return_dtype=pl.Date)
+
+
+def _localised(local: pl.Expr, timezone: str) -> pl.Expr:
+    if timezone == "UTC":
+        return local.dt.replace_time_zone("UTC")
+    return local.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null").dt.convert_time_zone("UTC")
+
+
+def quick(cells: pl.Expr, sample: list[str], kind: str, timezone: str) -> pl.Expr:
+    """The cells that have the ISO 8601 layout of the first few, and null for the rest.
+
+    polars would also take a leap second, a short or signed year and padded fields, so the layout is proved apart.
+    """
+    layouts = (found for found in map(_ISO.fullmatch, sample) if found and bool(found[1]) == (kind == "timestamp"))
+    if not (layout := next(layouts, None)):
+        return pl.lit(None, pl.Date if kind == "date" else pl.Datetime("us", "UTC"))
+    gap, fraction, zone = layout.groups("")
+    # The first and last years are left to the careful path, where an offset cannot carry them out of range.
+    proved = (cells >= "1") & (cells < "9999")
+    if gap == " " or fraction or len(zone) > 1:
+        offset = "[+-](?:[01][0-9]|2[0-3]):[0-5][0-9]" if len(zone) > 1 else zone
+        decimals = r"(?:\.[0-9]{1,6})?" if fraction else ""
+        proved &= cells.str.contains(rf"\A....-[01].-[0-3].{gap}[0-2].:[0-5].:[0-5].{decimals}{offset}\z")
+    else:
+        proved &= (cells.str.len_bytes() == len(layout[0])) & ~cells.str.contains(" ", literal=True)
+        proved &= ~cells.str.ends_with("60" + zone)
+    if kind == "date":
+        return pl.when(proved).then(cells.str.to_date("%Y-%m-%d", strict=False, cache=False))
+    form = f"%Y-%m-%d{gap}%H:%M:%S{'%.f' if fraction else ''}{'%:z' if len(zone) > 1 else zone}"
+    moments = pl.when(proved).then(cells.str.to_datetime(form, time_unit="us", strict=False, cache=False))
+    return moments if len(zone) > 1 else _localised(moments, "UTC" if zone else timezone)
+
+
+def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: str) -> pl.DataFrame:
+    """Days and clock fields as `value`, with the `rule` and `message` of each one that names no single instant."""
+    hour, minute, second = (pl.col(name).cast(pl.Int64).fill_null(0) for name in ("hour", "minute", "second"))
+    half, fraction = pl.col("half").str.to_uppercase(), pl.col("fraction").fill_null("")
+    hours = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + (half == "PM").cast(pl.Int64) * 12)
+    shift = pl.col("zone").str.replace_all("[^0-9]", "").str.pad_end(4, "0").cast(pl.Int64)
+    sign = pl.when(pl.col("zone").str.contains("-", literal=True)).then(-1).otherwise(1)
+    frame = parts.with_columns(
+        day=day,
+        on_clock=pl.when(half.is_null()).then(hour < 24).otherwise(hour.is_between(1, 12)),
+        time_us=((hours * 60 + minute) * 60 + second) * 10**6 + fraction.str.pad_end(6, "0").str.head(6).cast(pl.Int64),
+        offset_us=sign * (shift // 100 * 60 + shift % 100) * 60 * 10**6,
+    )
+    time_us, offset_us = pl.col("time_us"), pl.col("offset_us")
+    faults = [(~pl.col("on_clock"), "type", "has no such time of day")]
+    finer = fraction.str.slice(6).str.contains("[1-9]")
+    if kind == "date":
+        value = pl.col("day")
+        timed = (time_us != 0) | (offset_us.fill_null(0) != 0) | finer
+        faults.append((timed, "type", 'has a time of day; declare the column as type = "timestamp"'))
+    else:
+        local = pl.col("day").cast(pl.Datetime("us")).cast(pl.Int64) + time_us
+        fixed = (local - offset_us).cast(pl.Datetime("us", "UTC"))
+        frame = frame.with_columns(value=fixed.fill_null(_localised(local.cast(pl.Datetime("us")), timezone)))
+        value = pl.col("value")
+        in_range = value.is_between(datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC))
+        faults += [
+            (finer, "scale", "is finer than a microsecond, and is never rounded"),
+            (value.is_null(), "timezone", f"does not exist or occurs twice in {timezone}; it needs an offset"),
+            (~in_range, "range", "is outside the years 1 to 9999 in UTC"),
+        ]
+    dated = pl.col("day").is_not_null()
+    rule = pl.coalesce(pl.when(dated & fault).then(pl.lit(name)) for fault, name, _ in faults)
+    message = pl.coalesce(pl.when(dated & fault).then(pl.lit(text)) for fault, _, text in faults)
+    return frame.select(value=pl.when(rule.is_null()).then(value), rule=rule, message=message)
