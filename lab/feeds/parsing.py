@@ -162,7 +162,7 @@ class Parser:
     def _careful(self, cells: pl.DataFrame, name: str, problems: list[pl.DataFrame]) -> pl.Series:
         reader = self.readers[name]
         read = reader.careful(cells["value"])
-        failed = cells.with_columns(read["rule"], f"{name} " + read["message"].cast(pl.String)).drop_nulls("rule")
+        failed = cells.with_columns(read["rule"], message=f"{name} " + read["message"]).drop_nulls("rule")
         if failed.height:
             problems.append(_problems(failed, name))
             for line, message in failed.filter(rule=reader.setting).select("_line", "message").head(1).iter_rows():
