@@ -151,7 +151,7 @@ class Lineage:
         if info.rows is None:
             known = links(positions(0, "parent")) if table is None else table
             waiting = here.join(known, on="parent", how="left").with_columns(side=pl.lit(side, pl.UInt8))
-            return waiting.with_columns(pl.col("outcome").fill_null("unresolved")).select(columns)
+            return waiting.with_columns(pl.col("outcome").fill_null(pl.lit("unresolved", OUTCOME))).select(columns)
         if table is None:
             outcome = pl.lit("emitted" if info.kind == "sink" else None, OUTCOME)
             same = here.with_columns(side=pl.lit(0, pl.UInt8), row="parent", outcome=outcome)

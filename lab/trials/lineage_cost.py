@@ -1,0 +1,94 @@
+"""What lineage costs: one filter, join and aggregate, in plain polars and as steps under each option."""
+
+import time
+from collections.abc import Callable
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+
+from lab.errors import LabError
+from lab.lineage import COMPLETE, FAST, Options, Run, source
+
+BASELINE = "plain polars"
+CAPTURE = "complete capture"
+AMOUNT = pl.col("amount")
+
+
+def workload(rows: int, seed: int, accounts: int = 10_000) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Adjustments in random order, a tenth of them not positive, and the accounts that place them in 50 regions."""
+    random = np.random.default_rng(seed)
+    names = pl.Series([f"A{n:06}" for n in range(accounts)])
+    adjustments = pl.DataFrame(
+        {
+            "event_id": np.arange(rows),
+            "account": names.gather(random.integers(accounts, size=rows)),
+            "month": random.integers(1, 13, size=rows, dtype=np.int8),
+            "amount": random.integers(-9_999, 90_000, size=rows),
+        }
+    ).with_columns(AMOUNT.cast(pl.Decimal(38, 0)) * Decimal("0.01"))
+    return adjustments, pl.DataFrame({"account": names, "region": [f"R{n % 50:02}" for n in range(accounts)]})
+
+
+def measure(rows: int, *, seed: int = 0, repeats: int = 5, records_up_to: int = 1_000_000) -> pl.DataFrame:
+    """Raw timings, a row for each way and round. Ways take turns within a round, after one round to warm up.
+
+    Every way must give the plain query's result. Ways that write a record for every item take many times longer, so
+    they get one round, on at most `records_up_to` rows, beside the plain query on as many.
+    """
+    adjustments, accounts = workload(rows, seed)
+    timings = []
+    for frame, rounds, ways in (
+        (adjustments, range(repeats + 1), (BASELINE, CAPTURE, "fast preset, records written out")),
+        (adjustments, range(1, 2), ("capture, spilled to disk", "capture, then one total explained")),
+        (adjustments.head(records_up_to), range(1, 2), (BASELINE, *EVERY_ITEM)),
+    ):
+        expected = _plain(frame, accounts)
+        for round_number in rounds:
+            turn = round_number % len(ways)
+            for way in (*ways[turn:], *ways[:turn]):
+                wall, cpu = time.perf_counter(), time.process_time()
+                result = _plain(frame, accounts) if way == BASELINE else _with_lineage(frame, accounts, way)
+                wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+                if not result.equals(expected):
+                    raise LabError(f"{way} gave another result than the plain query")
+                if round_number:
+                    timings.append((way, frame.height, round_number, wall, cpu))
+    return pl.DataFrame(timings, ["way", "rows", "round", "wall_s", "cpu_s"], orient="row")
+
+
+def ratios(timings: pl.DataFrame) -> pl.DataFrame:
+    """Each way's median time, and that over the plain query's on the same rows."""
+    medians = timings.group_by("way", "rows", maintain_order=True).agg(pl.col("wall_s").median())
+    plain = pl.col("wall_s").filter(pl.col("way") == BASELINE).first().over("rows")
+    return medians.with_columns(ratio=pl.col("wall_s") / plain).filter(pl.col("way") != BASELINE).sort("ratio")
+
+
+def _plain(adjustments: pl.DataFrame, accounts: pl.DataFrame) -> pl.DataFrame:
+    """Lazy, streaming and free to reorder: the fastest way found to write it."""
+    placed = adjustments.lazy().filter(AMOUNT > 0).join(accounts.lazy(), on="account")
+    totals = placed.group_by("region", "month").agg(total=AMOUNT.sum(), records=pl.len())
+    return totals.sort("region", "month").collect(engine="streaming")
+
+
+def _with_lineage(adjustments: pl.DataFrame, accounts: pl.DataFrame, way: str) -> pl.DataFrame:
+    options, ask = WAYS[way]
+    placed = source("adjustments", adjustments).filter("positive", AMOUNT > 0)
+    placed = placed.join("region", source("accounts", accounts), "account")
+    run = placed.aggregate("totals", ["region", "month"], total=AMOUNT.sum(), records=pl.len()).run(options)
+    ask(run)
+    return run.result
+
+
+EVERY_ITEM: dict[str, tuple[Options, Callable[[Run], object]]] = {
+    "every item's outcome listed": (Options(), Run.outcomes),
+    "every item's full history": (Options(), Run.records),
+    "complete preset, with snapshots": (COMPLETE, Run.records),
+    "complete preset, redacted": (COMPLETE.but(redact=["amount"]), Run.records),
+}
+WAYS: dict[str, tuple[Options, Callable[[Run], object]]] = {
+    CAPTURE: (Options(), lambda run: None),
+    "fast preset, records written out": (FAST, Run.records),
+    "capture, spilled to disk": (Options(cap=0), lambda run: None),
+    "capture, then one total explained": (Options(), lambda run: run.contributors("result", 0)),
+} | EVERY_ITEM
