@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import nbformat
 
 from lab.errors import LabError
 from lab.evidence.model import named
@@ -39,7 +38,7 @@ class Notebook:
             document = read(path)
             cells = [cell.source for cell in document.cells if "parameters" in cell.metadata.get("tags", [])]
             settings = msgspec.convert(document.metadata.get("lab", {}), Settings)
-        except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        except ValueError as error:
             raise LabError(f"{path.name} cannot be read as a notebook: {error}") from error
         defaults = literals("\n".join(cells))
         if defaults is None:
@@ -59,7 +58,12 @@ class Notebook:
 
 
 def read(path: Path) -> Any:
-    return nbformat.reads(path.read_text(encoding="utf-8"), as_version=4)
+    import nbformat  # a second of start-up, which a kernel under `lab run` has no need to pay
+
+    try:
+        return nbformat.reads(path.read_text(encoding="utf-8"), as_version=4)
+    except (AttributeError, nbformat.ValidationError) as error:
+        raise ValueError(error) from error
 
 
 def example(name: str) -> Path:

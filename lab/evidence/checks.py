@@ -20,6 +20,7 @@ CHECKS = {
     "equal": "lab.evidence.checks:equal",
     "median": "lab.evidence.checks:median",
     "median_ratio": "lab.evidence.checks:median_ratio",
+    "reconciled": "lab.trials.reconcile:reconciled",
     "rows": "lab.evidence.checks:rows",
 }
 

@@ -54,11 +54,13 @@ import polars as pl
 
 from lab.errors import LabError, Refused
 from lab.evidence import checks, tables
-from lab.evidence.model import Claim, Findings, Kind, Table, named
+from lab.evidence.model import Claim, Findings, Kind, Table, named, write_json
 from lab.evidence.scrub import Scrubber
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from lab.evidence.solo import Solo
 
 T = TypeVar("T")
 OFFENDING_ROWS_KEPT = 1000
@@ -72,7 +74,7 @@ class Experiment:
     """
 
     def __init__(self, name: str, question: str, *, private: bool = False) -> None:
-        from lab.evidence import figures, solo
+        from lab.evidence import figures
 
         self._findings = Findings(named(name), question, private)
         self._scrubber = Scrubber()
@@ -82,7 +84,11 @@ class Experiment:
         joined = os.environ.get("LAB_RUN")
         self._folder = Path(joined or Path(self._temporary.name, "findings"))
         self._folder.mkdir(exist_ok=True)
-        self._solo = None if joined else solo.Solo(name, self._folder)
+        self._solo: Solo | None = None
+        if not joined:
+            from lab.evidence import solo
+
+            self._solo = solo.Solo(name, self._folder)
         self._save()
         figures.use_style()
 
@@ -199,11 +205,12 @@ class Experiment:
         kept = self._findings.tables
         if missing := [name for name in claim.of if name not in kept]:
             raise LabError(f"claim {id} reads {missing[0]}, which was not saved; there are: {', '.join(kept)}")
-        paths = [f"{kept[name].kind}/{name}.parquet" for name in claim.of]
+        paths = [kept[name].path(name) for name in claim.of]
         frames = [tables.read(self._folder / path) for path in paths]
         claim.verdict, claim.figure, offending = checks.judge(claim, frames)
         result = self._folder / "checks" / f"{id}.parquet"
         result.unlink(missing_ok=True)
+        result.with_suffix(".sql").unlink(missing_ok=True)
         if offending is not None and (offending.height or claim.check == "equal"):
             tables.write(offending.head(OFFENDING_ROWS_KEPT), result, self._scrubber)
             if claim.check == "equal":
@@ -211,6 +218,4 @@ class Experiment:
                 result.with_suffix(".sql").write_text(query, encoding="utf-8")
 
     def _save(self) -> None:
-        draft = self._folder / "experiment.json.new"
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(self._findings), indent=1) + b"\n")
-        draft.replace(self._folder / "experiment.json")
+        write_json(self._folder / "experiment.json", self._findings)

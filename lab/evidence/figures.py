@@ -5,6 +5,7 @@ import io
 import matplotlib as mpl
 from cycler import cycler
 from matplotlib.figure import Figure
+from matplotlib.ticker import ScalarFormatter
 from PIL import Image
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -39,6 +40,9 @@ def title(figure: Figure) -> str:
 
 def png(figure: Figure) -> bytes:
     """A palette image is a third of the size, and a pack holds each figure twice."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if type(axis.get_major_formatter()) is ScalarFormatter and max(map(abs, axis.get_view_interval())) >= 10_000:
+            axis.set_major_formatter("{x:,.12g}")
     full, small = io.BytesIO(), io.BytesIO()
     figure.savefig(full, format="png", dpi=DOTS_PER_INCH, bbox_inches="tight", pad_inches=0.15)
     Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)

@@ -2,14 +2,27 @@
 
 import re
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from lab.errors import LabError
 
 FORMAT = 1
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,79}\Z"
+# The only kinds of file in a pack.
+MEDIA_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".ipynb": "application/x-ipynb+json",
+    ".json": "application/json",
+    ".md": "text/markdown",
+    ".parquet": "application/vnd.apache.parquet",
+    ".png": "image/png",
+    ".sql": "application/sql",
+}
 
 Name = Annotated[str, Meta(pattern=NAME)]
 Verdict = Literal["pass", "fail", "missed", "unknown", "not run"]
@@ -29,6 +42,9 @@ class Table(Struct):
     rows: int
     digest: str
     caption: str | None = None
+
+    def path(self, name: str) -> str:
+        return f"{self.kind}/{name}.parquet"
 
 
 class Claim(Struct, omit_defaults=True):
@@ -103,3 +119,26 @@ class Manifest(Struct):
     skipped: list[Name] = []
     ended: datetime | None = None
     status: Literal["running", "complete", "failed"] = "running"
+
+
+class _Format(Struct):
+    format: int
+
+
+def manifest(root: Path) -> Manifest:
+    content = (root / "manifest.json").read_bytes()
+    if (found := msgspec.json.decode(content, type=_Format).format) != FORMAT:
+        raise LabError(f"{root} is a pack of format {found}, and this lab reads format {FORMAT}; install a newer one")
+    return msgspec.json.decode(content, type=Manifest)
+
+
+def findings(root: Path, run: Run) -> Findings:
+    """A notebook that failed before it made an Experiment has found nothing."""
+    path = root / run.name / "experiment.json"
+    return msgspec.json.decode(path.read_bytes(), type=Findings) if path.exists() else Findings(run.notebook, run.name)
+
+
+def write_json(path: Path, value: object) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
+    draft.replace(path)

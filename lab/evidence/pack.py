@@ -5,6 +5,7 @@ import os
 import platform
 import secrets
 import shutil
+import sqlite3
 import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
@@ -12,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import nbformat
 import psutil
+from packaging.requirements import Requirement
 
+from lab.evidence import crate, executed, report
 from lab.evidence.catalogue import PACKAGE
-from lab.evidence.model import FORMAT, Code, Machine, Manifest, Run
+from lab.evidence.model import FORMAT, Code, Machine, Manifest, Run, findings, write_json
 from lab.evidence.scrub import Scrubber
 
 DISTRIBUTION = "traceable-lab"
@@ -42,27 +46,47 @@ def begin(profile: str) -> Manifest:
 
 
 def planned(name: str, notebook: str, parameters: dict[str, Any]) -> Run:
-    given = msgspec.json.decode(msgspec.json.encode(parameters, enc_hook=str))
-    kept = Scrubber().value(given)
+    given = plain(parameters)
+    kept = Scrubber().parameters(given)
     return Run(name, notebook, kept, [key for key in kept if kept[key] != given[key]])
 
 
+def plain(parameters: dict[str, Any]) -> Any:
+    """Parameters as a manifest gives them back: tuples as lists, dates and paths as text."""
+    return msgspec.json.decode(msgspec.json.encode(parameters, enc_hook=str))
+
+
 def close_run(root: Path, run: Run, notebook: Any, error: str | None) -> None:
-    run.ended, run.error = now(), error
+    """Keep the executed notebook, cleaned, and record how the run ended."""
+    scrubber, found = Scrubber(), findings(root, run)
+    if error is None and not found.finished:
+        error = "Unfinished: the notebook ended without calling finish() on an Experiment"
+    if notebook is not None:
+        clean = executed.cleaned(notebook, scrubber, private=found.private)
+        nbformat.write(clean, root / run.name / "notebook.ipynb")
+    if error is not None:
+        run.error = error.partition(":")[0] if found.private else scrubber.text(error)[:2000]
+    run.ended = now()
 
 
 def seal(root: Path, manifest: Manifest) -> None:
     manifest.ended = now()
     manifest.status = "failed" if any(run.error for run in manifest.runs) else "complete"
     write_json(root / "manifest.json", manifest)
-    files = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
-    (root / "SHA256SUMS").write_text("".join(f"{sha256(root / name)}  {name}\n" for name in files), encoding="utf-8")
+    report.write(root, manifest)
+    write_json(root / "ro-crate-metadata.json", crate.describe(manifest, _hashes(root)))
+    draft = root / "SHA256SUMS.new"
+    sums = "".join(f"{digest}  {name}\n" for name, digest in _hashes(root).items())
+    draft.write_text(sums, encoding="utf-8")
+    draft.replace(root / "SHA256SUMS")
+    report.index(root.parent)
 
 
-def write_json(path: Path, value: object) -> None:
-    draft = path.with_name(f"{path.name}.new")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
-    draft.replace(path)
+def _hashes(root: Path) -> dict[str, str]:
+    for draft in root.rglob("*.new"):  # left by a process that was killed while saving
+        draft.unlink()
+    names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+    return {name: sha256(root / name) for name in names}
 
 
 def sha256(path: Path) -> str:
@@ -100,10 +124,6 @@ def _machine() -> Machine:
 
 def _packages() -> dict[str, str]:
     """Versions of what the project declares, and not a list of whatever else the user has installed."""
-    import sqlite3
-
-    from packaging.requirements import Requirement
-
     wanted = {Requirement(line).name.lower() for line in metadata.requires(DISTRIBUTION) or []}
     found = {name: package.version for name in sorted(wanted) for package in metadata.distributions(name=name)}
     return {"python": platform.python_version(), "sqlite": sqlite3.sqlite_version} | found

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 SECRET = r"password|passwd|secret|token|credential|api_?key|access_?key|private_?key"
-HIDDEN = "<hidden>"
+HIDDEN = "[hidden]"
 
 # Everyday words that identify nobody. Replacing them would only corrupt results.
 _ANONYMOUS = {"admin", "data", "guest", "lab", "localhost", "postgres", "root", "runner", "test", "user", "worker"}
-_URL_LOGIN = re.compile(r"(?<=://)[^\s/@:]*(?::[^\s/]*)?@")
+_LOGIN = re.compile(r"""(?<=://)[^\s/@:]*(?::[^\s'"<>]*)?@[^\s/'"<>&]*""")
+_SERVER = re.compile(r"\b((?:amqps?|mysql|postgres[\w+]*|rediss?|s3|tcp|tls)://)[\w.:-]+")
 _ASSIGNED_SECRET = re.compile(rf"(?i)((?:{SECRET})\w*=)[^\s&;,'\"()]+")
-_PATH = re.compile(
-    r"(?:(?<=://)|(?<![\w.<>/~)\]}*…]))(?:~|[A-Z]:)?(?:/[^\W\d][\w.@+~-]*|/\.\w+)(?:/[\w.@+~-]+)*/(?=[\w.])"
-)
+_FOLDERS = re.compile(r"(?:(?<=://)|(?<=:///)|(?<![\w.</~)\]}*…]))~?(?:/[\w.@+~-]+)+/(?=[\w.])")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -29,23 +28,26 @@ class Scrubber:
         # Matched literally, since these may hold spaces, where a path in running text would seem to end.
         self._folders = [str(folder) for folder in (Path.cwd(), Path.home()) if len(folder.parts) > 2]
         host = socket.gethostname()
-        names = {host: "<host>", host.partition(".")[0]: "<host>", getpass.getuser(): "<user>"}
+        names = {host: "[host]", host.partition(".")[0]: "[host]", getpass.getuser(): "[user]"}
         self._names = {name: mark for name, mark in names.items() if len(name) > 2 and name not in _ANONYMOUS}
 
     def prose(self, text: str) -> str:
         """For what an author wrote, where a word that happens to be the user's name is only a word."""
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
-        text = _URL_LOGIN.sub(f"{HIDDEN}@", _COLOUR.sub("", text))
+        text = _SERVER.sub(rf"\1{HIDDEN}", _LOGIN.sub(HIDDEN, _COLOUR.sub("", text)))
         for folder in self._folders:
             text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w.-])(?:(?:/[\w.@+~-]+)*(?=/))?", "…", text)
-        return _PATH.sub("…/", text)
+        return _FOLDERS.sub("…/", text)
 
     def text(self, text: str) -> str:
         text = _ASSIGNED_SECRET.sub(rf"\1{HIDDEN}", self.prose(text))
         for name, mark in self._names.items():
             text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mark, text)
         return text
+
+    def parameters(self, parameters: dict[str, Any]) -> Any:
+        return self.value({name: _whole(value) for name, value in parameters.items()})
 
     def value(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -54,5 +56,14 @@ class Scrubber:
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self.value(item) for item in value]
+            return type(value)(self.value(item) for item in value)
         return self.text(value) if isinstance(value, str) else value
+
+
+def _whole(value: Any) -> Any:
+    """A parameter is a whole path or address, so its end is known even if it holds spaces."""
+    if isinstance(value, list | tuple):
+        return type(value)(_whole(item) for item in value)
+    if isinstance(value, str) and "://" in value:
+        return f"{value.partition('://')[0]}://{HIDDEN}"
+    return f"…/{Path(value).name}" if isinstance(value, str) and value.startswith(("/", "~")) else value

@@ -1,12 +1,18 @@
 """Tables as a pack keeps them: scrubbed, in Parquet, and known by a digest of their content."""
 
 import hashlib
+import io
 from pathlib import Path
 
 import polars as pl
 import polars.selectors as cs
+from pyarrow import parquet
 
+from lab.errors import LabError
 from lab.evidence.scrub import Scrubber
+
+MAX_CELLS = 20_000_000
+MAX_BYTES = 256_000_000
 
 
 def digest(frame: pl.DataFrame) -> str:
@@ -43,5 +49,13 @@ def write(frame: pl.DataFrame, path: Path, scrubber: Scrubber) -> None:
 
 
 def read(path: Path) -> pl.DataFrame:
+    content = path.read_bytes()
+    stated = parquet.read_metadata(io.BytesIO(content))
+    size = sum(stated.row_group(group).total_byte_size for group in range(stated.num_row_groups))
+    if stated.num_rows * stated.num_columns > MAX_CELLS or size > MAX_BYTES:
+        raise LabError(
+            f"{path.name} has {stated.num_rows:,} rows of {stated.num_columns} columns in {size:,} bytes. A table in a "
+            f"pack holds at most {MAX_CELLS:,} cells and {MAX_BYTES:,} bytes; keep its fingerprint() instead"
+        )
     # From bytes, because polars would take a path for a glob.
-    return pl.read_parquet(path.read_bytes())
+    return pl.read_parquet(content)

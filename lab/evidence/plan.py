@@ -1,0 +1,144 @@
+"""What to run: notebooks with their parameters, from a command line, a sweep file or an earlier pack."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from lab.errors import LabError
+from lab.evidence import catalogue, pack
+from lab.evidence.catalogue import Notebook
+from lab.evidence.model import Manifest
+
+MAX_RUNS = 999
+Words = Sequence[Sequence[str]]  # the NAME VALUE pairs of -p
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    notebook: Notebook
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    profile: str
+    steps: list[Step]
+    skipped: list[str] = field(default_factory=list)
+
+
+class Sweep(msgspec.Struct, forbid_unknown_fields=True):
+    notebook: str
+    grid: dict[str, list[Any]]
+    parameters: dict[str, Any] = {}
+    profile: Literal["smoke", "standard", "large"] | None = None
+
+
+def notebooks(names: Sequence[str], profile: str, words: Words) -> Plan:
+    found = [catalogue.find(name) for name in names or catalogue.installed()]
+    chosen = [notebook for notebook in found if names or profile not in notebook.settings.skip]
+    if not chosen:
+        raise LabError("there is no notebook to run; name one by its path")
+    if len({notebook.name for notebook in chosen}) < len(chosen):
+        raise LabError("two of the notebooks have one name; to run a notebook several times, use --sweep")
+    catalogue.refuse_unknown([name for name, _ in words], [name for notebook in chosen for name in notebook.defaults])
+    steps = [Step(each.name, each, each.parameters(profile, _typed(words, each))) for each in chosen]
+    return Plan(profile, steps, [notebook.name for notebook in found if notebook not in chosen])
+
+
+def sweep(path: Path, profile: str | None, words: Words) -> Plan:
+    try:
+        wanted = msgspec.convert(yaml.safe_load(path.read_bytes()), Sweep)
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        raise LabError(f"{path} is not a sweep: {error}") from error
+    beside = path.parent / wanted.notebook
+    notebook = catalogue.find(str(beside) if beside.is_file() else wanted.notebook)
+    catalogue.refuse_unknown([*wanted.grid, *wanted.parameters, *(name for name, _ in words)], notebook.defaults)
+    fixed = wanted.parameters | _typed(words, notebook)
+    if both := sorted(fixed.keys() & wanted.grid.keys()):
+        raise LabError(f"{both[0]} is both fixed and in the grid of {path}; give it once")
+    if not 1 <= (count := math.prod(map(len, wanted.grid.values()))) <= MAX_RUNS:
+        raise LabError(f"the grid of {path} makes {count:,} runs; a sweep has from 1 to {MAX_RUNS}")
+    profile = profile or wanted.profile or "standard"
+    steps = []
+    for number, point in enumerate(itertools.product(*wanted.grid.values()), 1):
+        given = fixed | dict(zip(wanted.grid, point, strict=True))
+        given = {name: _checked(name, value, notebook.defaults[name]) for name, value in given.items()}
+        steps.append(Step(f"{notebook.name[:76]}-{number:03}", notebook, notebook.parameters(profile, given)))
+    return Plan(profile, steps)
+
+
+def again(manifest: Manifest, own: Sequence[str], words: Words) -> Plan:
+    """The pack's runs on this installation's notebooks, or the user's `own`; never on the notebooks inside the pack."""
+    known = catalogue.installed() | {notebook.name: notebook.path for notebook in map(catalogue.find, own)}
+    steps = []
+    for run in manifest.runs:
+        if run.notebook not in known:
+            raise LabError(f"the pack ran a notebook {run.notebook} that is not installed; give it with --notebook")
+        notebook = Notebook.load(known[run.notebook])
+        catalogue.refuse_unknown(run.parameters, notebook.defaults)
+        given = _typed(words, notebook)
+        usual = [pack.plain(notebook.parameters(profile, {})) for profile in ("smoke", "standard", "large")]
+        for name, value in run.parameters.items():
+            trusted = name not in run.withheld and (_inert(value) or any(value == each[name] for each in usual))
+            if not trusted and name not in given:
+                raise LabError(
+                    f"{run.name} ran with {name} = {value!r}. A path, address or command is never taken from a pack; "
+                    f"give it again with -p {name} VALUE"
+                )
+        steps.append(Step(run.name, notebook, notebook.defaults | run.parameters | given))
+    catalogue.refuse_unknown([name for name, _ in words], [name for step in steps for name in step.parameters])
+    return Plan(manifest.profile, steps, manifest.skipped)
+
+
+def _inert(value: Any) -> bool:
+    """Numbers and single words cannot point a notebook at a folder, server or program of the pack's choosing."""
+    if isinstance(value, list | dict):
+        return all(map(_inert, [*value, *value.values()] if isinstance(value, dict) else value))
+    return not isinstance(value, str) or re.fullmatch(r"[\w-]*", value) is not None
+
+
+def _typed(words: Words, notebook: Notebook) -> dict[str, Any]:
+    """Read each value as the type of its default. A list is given in brackets, or by repeating -p."""
+    values: dict[str, Any] = {}
+    for name, word in words:
+        if name not in notebook.defaults:
+            continue
+        default = notebook.defaults[name]
+        value = word if isinstance(default, str) else _value(name, word)
+        if isinstance(default, list | tuple):
+            values[name] = values.get(name, []) + (value if isinstance(value, list) else [value])
+        elif name in values:
+            raise LabError(f"parameter {name} is given twice; to try several values, use --sweep")
+        else:
+            values[name] = _checked(name, value, default)
+    return values
+
+
+def _value(name: str, word: str) -> Any:
+    """YAML only inside brackets: outside them it would make a number of 12:30, and a boolean of a file named no."""
+    if word.startswith(("[", "{")):
+        try:
+            return yaml.safe_load(word)
+        except yaml.YAMLError as error:
+            raise LabError(f"parameter {name}: {word!r} is not a well-formed list or mapping") from error
+    if re.fullmatch(r"-?\d+(_\d+)*", word):
+        return int(word)
+    if re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", word):
+        return float(word)
+    return {"true": True, "false": False, "null": None}.get(word.lower(), word)
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    kind: Any = Any if default is None else list if isinstance(default, tuple) else type(default)
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise LabError(f"parameter {name} takes a value like {default!r}, and was given {value!r}") from error

@@ -1,0 +1,145 @@
+"""Runs a plan through papermill into one pack, a fresh kernel for each notebook."""
+
+import fcntl
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+
+from lab.errors import LabError
+from lab.evidence import catalogue, executed, model, pack
+from lab.evidence.model import Manifest, Run
+from lab.evidence.plan import Plan, Step
+
+
+def execute(
+    plan: Plan,
+    out: Path,
+    *,
+    resumable: bool = False,
+    cwd: Path | None = None,
+    done: Callable[[Path, Run], None] = lambda root, run: None,
+) -> Path:
+    """Return the sealed pack. A notebook that fails does not stop those after it.
+
+    An interruption seals the pack as failed, unless it is `resumable`: then the same call later takes it up again,
+    as it does after a kill, provided that the code, packages and machine are the same.
+    """
+    manifest = pack.begin(plan.profile)
+    manifest.skipped = plan.skipped
+    for step in plan.steps:
+        manifest.runs.append(pack.planned(step.name, step.notebook.name, step.parameters))
+        manifest.runs[-1].source_sha256 = executed.source_sha256(catalogue.read(step.notebook.path))
+    with _opened(out, manifest, resumable) as (root, manifest):
+        try:
+            for step, run in zip(plan.steps, manifest.runs, strict=True):
+                if run.ended is None:
+                    _run(step, run, root, cwd)
+                    model.write_json(root / "manifest.json", manifest)
+                done(root, run)
+        except KeyboardInterrupt:
+            if resumable:
+                raise
+            for run in manifest.runs:
+                if run.ended is None:
+                    run.error = "Interrupted before it started"
+        pack.seal(root, manifest)
+    return root
+
+
+@contextmanager
+def _opened(out: Path, manifest: Manifest, resumable: bool) -> Iterator[tuple[Path, Manifest]]:
+    """A new pack, or an unfinished one of the same work. The lock keeps a second process off a live one."""
+    with ExitStack() as stack:
+        for path in sorted(out.glob("*/manifest.json"), reverse=True) if resumable else []:
+            with suppress(msgspec.DecodeError, LabError, BlockingIOError):
+                if _work(model.manifest(path.parent)) == _work(manifest):
+                    _lock(path.parent, stack)
+                    if not (path.parent / "SHA256SUMS").exists():
+                        manifest = model.manifest(path.parent)
+                        root = path.parent
+                        break
+        else:
+            root = out / manifest.id
+            root.mkdir(parents=True)
+            _lock(root, stack)
+            model.write_json(root / "manifest.json", manifest)
+        yield root, manifest
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _work(manifest: Manifest) -> object:
+    runs = [(run.name, run.parameters, run.source_sha256) for run in manifest.runs]
+    return manifest.profile, manifest.code.sha256, manifest.packages, manifest.machine, runs
+
+
+def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> None:
+    folder = root / run.name
+    shutil.rmtree(folder, ignore_errors=True)  # what an interrupted attempt left
+    folder.mkdir()
+    defaults = pack.plain(step.notebook.defaults)
+    changed = {name: value for name, value in pack.plain(step.parameters).items() if value != defaults[name]}
+    terminal = sys.stderr.isatty()
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    run.started, error = pack.now(), None
+    # The kernel's temporary files go in here too, so that they are removed even if it is killed.
+    with TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True) as temporary:
+        output = Path(temporary, "executed.ipynb")
+        environment = {"LAB_RUN": str(folder.resolve()), "TMPDIR": temporary}
+        environment["LAB_TERMINAL"] = os.ttyname(sys.stderr.fileno()) if terminal else ""
+        try:
+            papermill.execute_notebook(
+                catalogue.read(step.notebook.path),
+                output,
+                changed,
+                kernel_name="python3",
+                language="python",
+                cwd=cwd,
+                progress_bar=terminal and {"desc": run.name, "leave": False},
+                kernel_manager_class=_kernel(environment),
+            )
+        except papermill.PapermillExecutionError as failure:
+            error = f"{failure.ename}: {failure.evalue}"
+        except BaseException as failure:
+            error = "Interrupted" if isinstance(failure, KeyboardInterrupt) else f"{type(failure).__name__}: {failure}"
+            if not isinstance(failure, Exception):
+                raise
+        finally:
+            pack.close_run(root, run, _saved(output), error)
+
+
+def _saved(output: Path) -> Any:
+    try:
+        return catalogue.read(output)
+    except (OSError, ValueError):  # the kernel never started, or papermill was interrupted while saving
+        return None
+
+
+def _kernel(environment: dict[str, str]) -> type[AsyncKernelManager]:
+    class Kernel(AsyncKernelManager):
+        """This very interpreter, whatever kernels the user has registered."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
+
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}  # the cells get this output anyway
+            await super().start_kernel(env=os.environ | environment, **quiet, **options)
+
+    return Kernel

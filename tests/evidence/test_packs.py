@@ -1,0 +1,196 @@
+"""One notebook's pack: what it holds, how it looks, and what `verify`, `reproduce` and `compare` make of it."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+from markdown_it import MarkdownIt
+from rocrate.rocrate import ROCrate
+
+from lab.cli import main
+
+
+def lab(capsys, *words):
+    capsys.readouterr()
+    status = main([*map(str, words), "--json"])
+    printed = capsys.readouterr()
+    return status, [json.loads(line) for line in printed.out.splitlines()] or printed.err
+
+
+def problems(capsys, pack):
+    status, lines = lab(capsys, "verify", pack)
+    assert (status, lines[-1]["status"]) == (1, "damaged")
+    return "\n".join(lines[-1]["problems"])
+
+
+def test_a_pack_with_a_missed_bar_verifies(pack, capsys):
+    status, (*claims, summary) = lab(capsys, "verify", pack)
+    assert [(line["claim"], line["verdict"]) for line in claims] == [
+        ("sums/exact", "pass"),
+        ("sums/fast", "missed"),
+        ("sums/s3", "not run"),
+    ]
+    assert (status, summary["status"]) == (0, "complete")
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d-[0-9a-f]{8}", pack.name)
+
+
+def test_the_manifest_records_the_profile_and_withholds_paths_and_secrets(pack):
+    (run,) = json.loads((pack / "manifest.json").read_text())["runs"]
+    assert run["parameters"] == {"records": 10, "source": "…/march.csv", "password": "[hidden]"}
+    assert run["withheld"] == ["source", "password"]
+
+
+def test_no_file_names_the_machine_or_a_secret(pack):
+    texts = [path.read_text() for path in pack.rglob("*.*") if path.suffix not in (".png", ".parquet")]
+    texts += [pl.read_parquet(path).write_json() for path in pack.rglob("*.parquet")]
+    for leak in ("hunter2", "Alice", f"{tempfile.gettempdir()}/", sys.prefix, str(Path.cwd())):
+        assert not any(leak in text for text in texts), leak
+    assert "…/store [hidden]" in (pack / "sums/notebook.html").read_text()
+
+
+def test_the_crate_loads_and_describes_the_run(pack):
+    crate = ROCrate(pack)
+    (action,) = crate.get_by_type("CreateAction")
+    assert crate.root_dataset["conformsTo"].id == "https://w3id.org/ro/wfrun/process/0.5"
+    assert crate.root_dataset["mentions"] == [action]
+    assert action["instrument"].type == "SoftwareSourceCode"
+    assert {value["name"]: value["value"] for value in action["object"]}["records"] == "10"
+    assert "sums/observations/found.parquet" in [file.id for file in action["result"]]
+    files = {str(path.relative_to(pack)) for path in pack.rglob("*.*")} - {"ro-crate-metadata.json"}
+    assert {file.id for file in crate.data_entities} == files
+
+
+def test_a_reader_gets_from_a_figure_to_its_rows_and_text_stays_text(pack, page, hostile):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((pack / "index.html").as_uri())
+    assert page.inner_text("h1") == "3 claims: 1 passed, 1 missed, 1 not run"
+    assert page.locator("#exceptions .chip").all_inner_texts() == ["missed", "not run"]
+    assert (
+        page.locator(".grid td.unknown").evaluate("cell => getComputedStyle(cell).backgroundColor")
+        != "rgba(0, 0, 0, 0)"
+    )
+    assert page.get_by_alt_text("Nothing moved").evaluate("image => image.naturalWidth") > 0
+    assert "Power loss." in page.inner_text(".limits")
+    page.screenshot(path=pack.parent / "report.png", full_page=True)
+    for link in ("2 rows compared, none different", "the notebook", "Back to the report"):
+        assert hostile in page.inner_text("body").replace("a b", "*a* [b](c)")
+        assert page.locator("script, img[src=x]").count() == 0
+        page.get_by_role("link", name=link, exact=True).click()
+    assert all(url.startswith(pack.as_uri()) for url in requests)
+
+
+def test_every_link_leads_somewhere_in_the_pack(pack):
+    readme = MarkdownIt("commonmark").enable("table").render((pack / "README.md").read_text())
+    assert "<script" not in readme and "<em>a</em>" not in readme
+    pages = {pack / "README.md": readme} | {path: path.read_text() for path in pack.rglob("*.html")}
+    del pages[pack / "sums/notebook.html"]  # its Markdown cell links where its author pleases
+    for path, html in pages.items():
+        for name, anchor in re.findall(r'(?:href|src)="([^"#]*)#?([^"]*)"', html):
+            target = path.parent / name if name else path
+            assert target.is_file() and (not anchor or f'id="{anchor}"' in target.read_text()), (path, name, anchor)
+
+
+def test_a_changed_a_missing_and_an_added_file_are_named(pack, capsys):
+    (pack / "sums/figures/flat.png").write_bytes(b"")
+    (pack / "sums/observations/found.parquet").unlink()
+    (pack / "extra.json").write_text("{}")
+    assert problems(capsys, pack).splitlines() == [
+        "extra.json is not in SHA256SUMS",
+        "sums/figures/flat.png has changed since the pack was sealed",
+        "sums/observations/found.parquet is missing",
+    ]
+
+
+def test_a_verdict_that_the_observations_do_not_give_is_caught(pack, forge, capsys):
+    forge("sums/experiment.json", lambda found: found["claims"]["fast"].update(verdict="pass"))
+    assert re.search(r"sums/fast is recorded as pass .* give missed", problems(capsys, pack))
+
+
+def test_a_verdict_without_a_check_is_caught(pack, forge, capsys):
+    forge("sums/experiment.json", lambda found: found["claims"]["s3"].update(verdict="pass"))
+    assert "sums/s3 cannot be judged" in problems(capsys, pack)
+
+
+def test_changed_observations_change_the_verdict(pack, forge, capsys):
+    path = pack / "sums/observations/found.parquet"
+    pl.read_parquet(path).with_columns(total=7).write_parquet(path)
+    forge()
+    assert re.search(r"(?s)does not hold the rows.*give fail", problems(capsys, pack))
+
+
+@pytest.mark.parametrize("page_name", ["index.html", "README.md"])
+def test_a_report_that_flatters_is_caught(pack, forge, capsys, page_name):
+    (pack / page_name).write_text((pack / page_name).read_text().replace("missed", "pass"))
+    forge()
+    assert problems(capsys, pack) == f"{page_name} does not show claim sums/fast as recorded"
+
+
+def test_verifying_runs_no_sql_and_no_function_that_the_pack_names(pack, forge, capsys):
+    made = pack.parent / "made"
+    (pack / "sums/checks/exact.sql").write_text(f"COPY (SELECT 1) TO '{made}'")
+    forge(
+        "sums/experiment.json",
+        lambda found: found["claims"]["fast"].update(check="os:mkdir", of=[], settings={"path": str(made)}),
+    )
+    assert "no check is named 'os:mkdir'" in problems(capsys, pack)
+    assert not made.exists()
+
+
+def test_verifying_reads_nothing_outside_the_pack(pack, forge, capsys):
+    os.mkfifo(pack.parent / "outside.parquet")  # opening it would block for ever
+    forge("sums/experiment.json", lambda found: found["tables"].update({"../../../outside": found["tables"]["found"]}))
+    assert "cannot be read" in problems(capsys, pack)
+    with (pack / "SHA256SUMS").open("a") as sums:
+        sums.write(f"{'0' * 64}  ../outside.parquet\n")
+    assert problems(capsys, pack) == "../outside.parquet is missing"
+    (pack / "link.parquet").symlink_to(pack.parent / "outside.parquet")
+    assert problems(capsys, pack) == "link.parquet is a link or a special file, and was not read"
+
+
+def test_a_newer_format_and_a_folder_that_is_no_pack_are_refused(pack, forge, capsys):
+    forge("manifest.json", lambda manifest: manifest.update(format=2, runs="anything"))
+    for folder, message in ((pack, "a pack of format 2"), (pack.parent, "is not a pack")):
+        status, error = lab(capsys, "verify", folder)
+        assert status == 2 and message in error
+
+
+def test_reproducing_takes_neither_a_notebook_nor_a_path_from_the_pack(pack, sums, forge, capsys):
+    assert "not installed; give it with --notebook" in lab(capsys, "reproduce", pack)[1]
+    planted = {"withheld": [], "parameters": {"source": "../store"}}
+    forge("manifest.json", lambda manifest: manifest["runs"][0].update(planted))
+    assert "give it again with -p source" in lab(capsys, "reproduce", pack, "--notebook", sums)[1]
+
+
+@pytest.fixture
+def reproduce(pack, sums, capsys, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "another-token")
+    again = ["-p", "source", "/mnt/march.csv", "-p", "password", "other", "--out", pack.parent]
+    return lambda *words: lab(capsys, "reproduce", pack, "--notebook", sums, *again, *words)
+
+
+def test_the_same_parameters_reproduce_though_histories_and_versions_differ(reproduce, forge):
+    forge("manifest.json", lambda manifest: manifest["packages"].update(polars="0.1"))
+    status, (*lines, last) = reproduce()
+    assert (status, last["reproduced"]) == (0, True)
+    assert [line["name"] for line in lines if line.get("kind") == "data"] == ["sums/found", "sums/oracle"]
+    assert {"status": "changed", "kind": "package", "name": "polars", "detail": f"0.1 -> {pl.__version__}"} in lines
+
+
+def test_other_parameters_differ_in_data_and_timings_are_ratios(reproduce, pack, capsys):
+    status, (*_, last) = reproduce("-p", "records", "20")
+    assert (status, last["reproduced"]) == (1, False)
+    status, lines = lab(capsys, "compare", pack, last["pack"])
+    said = {line["name"]: (line["status"], line["detail"]) for line in lines}
+    assert status == 1
+    assert said["sums/records"] == ("changed", "10 -> 20")
+    assert said["sums/found"] == (
+        "differs",
+        "1 unexpected and 1 missing of 2 rows; first: {'account': 'A', 'total': 10}",
+    )
+    assert said["sums/load/lab_s"] == ("ratio", "2.00 times the first")
