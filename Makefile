@@ -1,0 +1,45 @@
+PYTHON ?= python3
+PROFILE ?= standard
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: evidence install test lint lab lock
+
+evidence: install
+	$(BIN)/lab run --profile $(PROFILE)
+
+# Compiled now, so that no benchmark times the compiler where Python may not write bytecode.
+install: .venv/installed
+	@$(BIN)/python -m compileall -q lab
+
+test: install
+	$(PYTEST) tests
+	$(PYTEST) --nbval --nbval-current-env notebooks
+
+# mypy reads the cluster libraries' own types.
+lint: install .venv/with-cluster
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+lab: install
+	$(BIN)/jupyter lab notebooks
+
+# Keeps the versions already locked. To move one: make lock UPGRADE="--upgrade-package polars"
+lock: install
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --universal --all-extras --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --output-file requirements.lock $(UPGRADE)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/python
+	$(BIN)/python -m pip install --constraint requirements.lock --editable ".[peers,telemetry,dev]"
+	@touch $@
+
+# Any further extra, as in .venv/with-cluster
+.venv/with-%: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable ".[$*]"
+	@touch $@
