@@ -1,0 +1,104 @@
+"""The manual's examples run, each page in its own empty folder, top to bottom.
+
+- A fence with title="name" is saved under that name. Other `python` and `sh` fences are run, and `toml` is parsed.
+- Python names, shell variables and the directory carry over from fence to fence.
+- A shell line that is meant to be refused ends in `# exits 1` (or 2).
+- The README's folder also has .venv and notebooks, as a clone does. Set-up commands go in a `console` fence.
+"""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+import lab
+from lab.cli import build_parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page_path", PAGES, ids=lambda path: path.name)
+
+
+def run_examples(text, monkeypatch):
+    names = {"__name__": "__main__"}
+    for fence in (token for token in MarkdownIt().parse(text) if token.type == "fence"):
+        language, line = fence.info.partition(" ")[0], fence.map[0] + 1
+        if title := re.search(r'title="([^"]+)"', fence.info):
+            Path(title[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(title[1]).write_text(fence.content, encoding="utf-8")
+        elif language == "python":
+            exec(compile("\n" * line + fence.content, "<the page>", "exec"), names)
+        elif language in ("sh", "bash"):
+            run_shell(fence.content, line, monkeypatch)
+        elif language == "toml" and {"name", "columns"} <= tomllib.loads(fence.content).keys():
+            lab.Contract.parse(fence.content)
+
+
+def run_shell(script, line, monkeypatch):
+    assert not re.search(r"\b(pip install|git clone)\b", script), f"line {line}: set-up belongs in a console fence"
+    script = re.sub(r"(?m)^(.+?)\s+# exits (\d)\b.*$", r"status=0; \1 || status=$?; test $status = \2", script)
+    after = f"{sys.executable!r} -c 'import os; print(); print(dict(os.environ))'"
+    done = subprocess.run(
+        ["bash", "-aeo", "pipefail", "-c", script + after], capture_output=True, text=True, stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 0, f"the fence at line {line} failed:\n{script}\n{done.stdout}\n{done.stderr}"
+    variables = ast.literal_eval(done.stdout.splitlines()[-1])
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(variables["PWD"])
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for name in [name for name in os.environ if name.startswith("LAB_")]:
+        monkeypatch.delenv(name)
+    return tmp_path
+
+
+@every_page
+def test_the_examples_run(page_path, folder, monkeypatch):
+    if page_path.parent == ROOT:
+        (folder / ".venv").symlink_to(sys.prefix)
+        shutil.copytree(ROOT / "notebooks", folder / "notebooks")
+    run_examples(page_path.read_text(encoding="utf-8"), monkeypatch)
+
+
+def test_files_names_and_variables_carry_over_between_examples(folder, monkeypatch):
+    fences = [
+        'csv title="in/a.csv"\n7',
+        "sh\ncd in; N=$(cat a.csv)",
+        "python\nn = 6",
+        "sh\necho $N > b\nfalse  # exits 1",
+    ]
+    fences.append("python\nopen('c', 'x').close() if int(open('b').read()) == n + 1 else None")
+    run_examples("".join(f"```{fence}\n```\n" for fence in fences), monkeypatch)
+    assert (folder / "in" / "c").exists()
+
+
+@pytest.mark.parametrize("fence", ["sh\nfalse\ntrue", "sh\ntrue  # exits 1", "python\nassert 0", "toml\nname = "])
+def test_a_broken_example_fails(fence, folder, monkeypatch):
+    with pytest.raises((AssertionError, tomllib.TOMLDecodeError)):
+        run_examples(f"```{fence}\n```\n", monkeypatch)
+
+
+@every_page
+def test_links_lead_to_files(page_path):
+    inline = [child for token in MarkdownIt().parse(page_path.read_text()) for child in token.children or []]
+    targets = [str(token.attrs.get("href") or token.attrs.get("src") or "").partition("#")[0] for token in inline]
+    assert [path for path in targets if ":" not in path and not (page_path.parent / path).exists()] == []
+
+
+def test_every_command_is_documented():
+    (commands,) = (action.choices for action in build_parser()._actions if action.dest == "command")
+    text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    assert [name for name in commands if not re.search(rf"\blab {name}(?![\w-])", text)] == []
