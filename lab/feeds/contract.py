@@ -93,6 +93,7 @@ class Policy(Section, frozen=True):
     late: Literal["apply", "hold", "reject"] | None = None
     required_keys: dict[str, list[Any]] = {}
     not_all_null: list[str] = []
+    control: bool = False
 
 
 class Calendar(Section, frozen=True):
@@ -148,7 +149,7 @@ class Contract(Section, frozen=True):
 
     def encode(self) -> bytes:
         """Canonical JSON: layout, comments and spelled-out defaults make no difference; the columns' order does."""
-        return msgspec.json.encode(self)
+        return msgspec.json.encode(_without_defaults(self))
 
     @classmethod
     def decode(cls, data: bytes | str) -> "Contract":
@@ -171,3 +172,17 @@ class Contract(Section, frozen=True):
         if self.totals and self.totals.sum in self.columns and self.columns[self.totals.sum].type in EXACT:
             return self.totals.sum
         return self.file.trailer.total if self.file.trailer else None
+
+
+def _without_defaults(value: Any) -> Any:
+    """msgspec omits a default only if it is the very same object, and a string that was parsed is not."""
+    if isinstance(value, Section):
+        given = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        return {field.name: _without_defaults(item) for field, item in given if not _is_default(field, item)}
+    if isinstance(value, dict):
+        return {key: _without_defaults(item) for key, item in value.items()}
+    return [_without_defaults(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_default(field: msgspec.structs.FieldInfo, value: Any) -> bool:
+    return bool(value == (field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()))

@@ -103,30 +103,20 @@ class _Splitter:
         """The block's rows, and how many lines they take: all, unless the last row goes on in the next block."""
         if b'"' in data:
             return self._split_quoted(data, plain, line)
-        rows, faults = None, []
-        with suppress(pl.exceptions.ComputeError):  # A row is too long.
-            rows = self._read(plain, line, quoted=False, truncate=False)
-        if rows is None or not self._none_is_short(rows, len(plain) - len(self.names)):
-            rows = self._read(plain, line, quoted=False) if rows is None else rows
-            lines = self._lines(plain, line)
-            fields = pl.col("text").str.count_matches(self.separator, literal=True) + 1
-            odd = lines.filter(~fields.is_between(self.layout.least, self.layout.width) & (pl.col("text") != ""))
-            for text, number in odd.filter(~self._is_regular()).iter_rows():
+        rows, faults = self._read(plain, line, quoted=False), []
+        # Padding shows as a null in the last column. With none, a row cut to width shows as bytes unaccounted for.
+        sizes = rows.select(pl.sum_horizontal(pl.exclude("_line").str.len_bytes()) + self.layout.width - 1).to_series()
+        if rows[str(self.layout.width - 1)].has_nulls() or sizes.sum() + rows.height != len(plain) - len(self.names):
+            odd = self._lines(plain, line).filter(pl.col("text").str.len_bytes() != sizes)
+            for text, number in odd.filter(self._is_irregular()).iter_rows():
                 if fault := blocks.shape_fault(text.split(self.separator), self.layout, number, text):
                     faults.append(fault)
         padded = not data.isascii() or any(space in data for space in self._spaces)
         return blocks.finished(blocks.trimmed(rows) if padded else rows, faults), rows.height
 
-    def _none_is_short(self, rows: pl.DataFrame, size: int) -> bool:
-        """Padding shows as a null in the last column, and as bytes that the block does not have."""
-        if not rows[str(self.layout.width - 1)].has_nulls():
-            return True
-        content = sum(int(rows[name].str.len_bytes().sum()) for name in self.schema)
-        return content + rows.height * self.layout.width == size
-
     def _split_quoted(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
         lines = self._lines(plain, line)
-        odd = lines.filter(~self._is_regular() & (pl.col("text") != ""))
+        odd = lines.filter(self._is_irregular())
         if odd.is_empty():
             return blocks.finished(blocks.trimmed(self._read(plain, line, quoted=True)), []), lines.height
         careful = _CarefulRows(self, data, line)
@@ -139,23 +129,20 @@ class _Splitter:
         swallowed = blocks.from_rows(careful.swallowed, careful.swallowed_by, self.layout.width)
         return blocks.finished(blocks.trimmed(rows), careful.faults, blocks.trimmed(swallowed)), stop - line
 
-    def _is_regular(self) -> pl.Expr:
-        """Whether a line is a whole row of the right width, with quotes only around whole cells."""
+    def _is_irregular(self) -> pl.Expr:
+        """A regular line is empty, or a whole row of the right width with quotes only around whole cells."""
         gap = f"[{self.separator}]"
         cell = rf'(?:"(?:[^"]|"")*"|[^"{self.separator}]*)'
         counts = f"{self.layout.least - 1},{self.layout.width - 1}"
-        return pl.col("text").str.contains(rf"\A{cell}(?:{gap}{cell}){{{counts}}}(?:{gap} *)*\z")
+        return ~pl.col("text").str.contains(rf"\A(?:{cell}(?:{gap}{cell}){{{counts}}}(?:{gap} *)*)?\z")
 
     def _lines(self, plain: bytes, line: int) -> pl.DataFrame:
         return _numbered(pl.read_lines(plain, name="text").slice(1), line)
 
-    def _read(self, plain: bytes, line: int, *, quoted: bool, truncate: bool = True) -> pl.DataFrame:
+    def _read(self, plain: bytes, line: int, *, quoted: bool) -> pl.DataFrame:
+        quote = '"' if quoted else None
         rows = pl.read_csv(
-            plain,
-            schema=self.schema,
-            separator=self.separator,
-            quote_char='"' if quoted else None,
-            truncate_ragged_lines=truncate,
+            plain, schema=self.schema, separator=self.separator, quote_char=quote, truncate_ragged_lines=True
         )
         return _numbered(rows, line)
 

@@ -69,6 +69,13 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
     return archive.open(members[0])
 
 
+def _line_end(data: bytes, before: int) -> int:
+    """Where the last line that ends in `data[:before]` stops, or 0. A CRLF is never divided."""
+    end = data.rfind(b"\n", 0, before) + 1
+    end = data.rfind(b"\r", end, before) + 1 or end
+    return end + (end > 0 and data[end - 1 : end + 1] == b"\r\n")
+
+
 class Lines:
     """Hands out blocks that end at a line end, and takes back what was not used. The byte order mark is dropped."""
 
@@ -92,22 +99,21 @@ class Lines:
 
     def take(self, size: int, line: int) -> bytes:
         """About `size` bytes, or one line if that is longer. `line` is the number of the first, for messages."""
+        parts, length = [self._pending], len(self._pending)
         while True:
-            data = self._pending
-            while len(data) <= size and not self._ended:
-                data += self._transcode(self._read(max(size + 1 - len(data), 4096)))
-            if len(data) <= size:
-                cut = len(data)
+            while length <= size and not self._ended:
+                parts.append(self._transcode(self._read(max(size + 1 - length, 4096))))
+                length += len(parts[-1])
+            last = parts[-1]
+            if (cut := len(last) if length <= size else _line_end(last, len(last) - (length - size))) or length <= size:
                 break
-            cut = data.rfind(b"\n", 0, size) + 1
-            cut = data.rfind(b"\r", cut, size) + 1 or cut
-            if cut:
-                cut += data[cut - 1 : cut + 1] == b"\r\n"
-                break
-            if size >= MAX_ROW_BYTES:
+            if len(parts) > 1:
+                parts = [b"".join(parts)]
+            elif size < MAX_ROW_BYTES:
+                size *= 2
+            else:
                 raise Unreadable("limit", f"line {line} is over the limit of {MAX_ROW_BYTES >> 20} MiB", line)
-            self._pending, size = data, size * 2
-        block, self._pending = data[:cut], data[cut:]
+        block, self._pending = b"".join([*parts[:-1], memoryview(last)[:cut]]), last[cut:]
         if not block.isascii():
             try:
                 block.decode()

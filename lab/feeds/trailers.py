@@ -16,7 +16,7 @@ from lab.feeds.parsing import Chunk
 from lab.store.findings import Check, Measurements
 
 _COUNT = re.compile(r"([0-9]{1,18}|[1-9][0-9]{0,2}(?:[,.'\s][0-9]{3}){1,5})(?:[.,]0{1,2})?")
-_SAYS_TOTAL = re.compile(r"(?i)(?<![a-z])(?:sub|grand)?totals?(?![a-z])")
+SAYS_TOTAL = re.compile(r"(?i)(?<![a-z])(?:sub|grand)?totals?(?![a-z])")
 
 
 class DeclaredTrailer:
@@ -87,7 +87,7 @@ class TotalRow:
             *cells, line = block.rows.row(0)
             valid = line in chunk.records["_line"]
             record = chunk.records if valid else chunk.invalid
-            if record.height and record["_record"][0] > 1 and any(_SAYS_TOTAL.search(cell or "") for cell in cells):
+            if record.height and record["_record"][0] > 1 and any(SAYS_TOTAL.search(cell or "") for cell in cells):
                 for name, total in sums.items():
                     if record[name][0] is not None and EXACTLY.multiply(record[name][0], 1 + valid) == total:
                         message = (

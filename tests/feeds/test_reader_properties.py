@@ -1,0 +1,98 @@
+"""The columnar paths against the careful ones, on input that nobody chose."""
+
+import csv
+import io
+from unittest.mock import patch
+
+import polars as pl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lab.feeds import blocks
+from lab.feeds.contract import Column
+from lab.feeds.quoting import Misquoted, Unclosed, split_row
+from lab.feeds.values import ValueReader
+
+TEXTS = "\n".join(f'{name} = {{ type = "text", required = false }}' for name in "abc")
+seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
+separators = st.sampled_from(",;\t|")
+block_sizes = st.sampled_from([7, 30, 1 << 20])
+
+
+def row_by_row(body, separator):
+    """Valid rows, the lines of invalid ones, and whether a quote was left open."""
+    lines, line, valid, invalid = map(bytes.decode, body.encode().splitlines(keepends=True)), 2, [], []
+    for text in lines:
+        try:
+            cells, count = split_row(text, lines, separator)
+        except (Unclosed, Misquoted):
+            return valid, invalid, True
+        cells = [cell.strip() or None for cell in cells]
+        if any(cells) and (len(cells) < 3 or any(cells[3:])):
+            invalid.append(line)
+        elif any(cells):
+            valid.append((line, *cells[:3]))
+        line += count
+    return valid, invalid, False
+
+
+@seeded
+@given(st.data(), separators, block_sizes)
+def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separator, size):
+    cell = st.sampled_from(
+        ["", "x", " é ", '""', '"q"', f'"{separator}"', '"a\r\nb"', '"""', '5"', ' "s" ', '"q"x', "\0"]
+    )
+    row = st.one_of(st.lists(cell, min_size=3, max_size=3), st.lists(cell, max_size=5)).map(separator.join)
+    lines = data.draw(st.lists(st.tuples(row, st.sampled_from(["\n", "\n", "\r\n", "\r", ""])), max_size=8))
+    body = "".join(text + end for text, end in lines).removeprefix("\n")
+    with patch.object(blocks, "BLOCK_BYTES", size):
+        found = read(separator.join("abc") + "\n" + body, TEXTS)
+    valid, invalid, open_quote = row_by_row(body, separator)
+    assert ("quote" in found.refusals) == open_quote
+    if not open_quote:
+        assert (found.records.drop("_record").rows(), found.invalid["_line"].to_list()) == (valid, invalid)
+
+
+@settings(seeded, max_examples=60)
+@given(
+    st.lists(st.tuples(*[st.text('ab é,;|\t"\r\n', max_size=5)] * 3), max_size=6),
+    separators,
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    block_sizes,
+)
+def test_what_the_csv_module_writes_is_read_back(read, rows, separator, quoting, size):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([("a", "b", "c"), *rows])
+    with patch.object(blocks, "BLOCK_BYTES", size):
+        found = read(text.getvalue(), TEXTS)
+    expected = [tuple(cell.strip() or None for cell in row) for row in rows]
+    assert found.records.select("a", "b", "c").rows() == [row for row in expected if any(row)]
+
+
+MOMENTS = ["2026-03-29T01:30:00Z", "2026-10-25T01:30:00", "2026-10-25 00:30:59", "2024-02-29T23:59:09.25-02:30"]
+PLAIN = [
+    (Column("integer"), ".", ["-12", "9223372036854775807"]),
+    (Column("decimal", scale=2), ".", ["-12.50", "9" * 26 + ".1"]),
+    (Column("decimal", scale=3), ",", ["1,234", "-0,5"]),
+    (Column("float"), ",", ["1,5e3", "-12,25"]),
+    (Column("date"), "dmy", ["2024-02-29"]),
+    *((Column("timestamp"), "dmy", [moment]) for moment in MOMENTS),
+]
+
+
+@settings(seeded, max_examples=3)
+@given(st.randoms(use_true_random=True))
+def test_a_cell_that_the_quick_path_takes_has_the_same_value_on_the_careful_one(random):
+    for column, reading, plain in PLAIN:
+        texts = list(plain)
+        for _ in range(3000):
+            characters = list(random.choice(plain))
+            for _ in range(random.randint(1, 3)):
+                at = random.randrange(len(characters))
+                characters[at] = random.choice([*"0123456789+-.,:eETZ é", "", "0" + characters[at]])
+            texts.append("".join(characters).strip() or "0")
+        cells, reader = pl.Series("v", texts), ValueReader(column, "Europe/London", reading, tuple)
+        both = cells.to_frame().with_columns(quick=reader.quick(cells), careful=reader.careful(cells)["value"])
+        taken = both.drop_nulls("quick")
+        assert taken.height > 20
+        assert taken.filter(pl.col("quick").ne_missing(pl.col("careful"))).rows() == []
