@@ -77,6 +77,9 @@ def exact(expression: pl.Expr, schema: pl.Schema, missing: Missing = "propagate"
     def function(node: Node) -> Node:
         body = node["Function"]
         name = body["function"] if isinstance(body["function"], str) else next(iter(body["function"]))
+        if name == "SumHorizontal" and missing == "propagate":
+            body = body | {"function": {name: {"ignore_nulls": False}}}
+            node = {"Function": body}
         if name in ("Negate", "Abs", "CumSum", "SumHorizontal") and (result := dtype(node)).is_integer():
             node = _cast({"Function": body | {"input": [_cast(part, WHOLE) for part in body["input"]]}}, result)
         if name == "CumSum" and missing == "propagate":

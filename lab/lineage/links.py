@@ -62,3 +62,13 @@ def from_parents(parents: pl.Series, count: int, unused: str, **given: int | str
     rest = positions(count, "parent").join(used, on="parent", how="anti")
     ended = given | {"outcome": "consumed_without_emission", "detail": unused}
     return pl.concat([links(used, **given), links(rest, **ended)])
+
+
+def packed(table: pl.LazyFrame) -> pl.LazyFrame:
+    """For storing: positions as differences from the one before, which mostly repeat and so compress to nothing."""
+    position = pl.col("parent", "row").cast(pl.Int64)
+    return table.with_columns(position - position.forward_fill().shift().fill_null(0))
+
+
+def unpacked(table: pl.LazyFrame) -> pl.LazyFrame:
+    return table.with_columns(pl.col("parent", "row").cum_sum().cast(pl.UInt32))

@@ -6,7 +6,7 @@ from functools import lru_cache
 import polars as pl
 
 from lab.errors import ContractError
-from lab.lineage.authored import load_steps
+from lab.lineage.authored import build, load_function
 from lab.lineage.combining import Aggregate
 from lab.lineage.engine import Run, execute, ordered
 from lab.lineage.expressions import scale_of
@@ -71,9 +71,10 @@ def _origins(run: Run) -> pl.Series:
 @lru_cache(maxsize=32)
 def load_transform(source: str) -> Transformation:
     """The steps of the `transform(records)` that `source` defines, if they can be kept up batch by batch."""
-    end, *more = load_steps(source, "transform", [SOURCE], by_name=False)
-    if more or getattr(end, "to", None):
-        raise ContractError("transform must return one stream, and deliver it nowhere else")
+    function = load_function(source, "transform")
+    end, *more = build(lambda records: function(records), "transform", [SOURCE])
+    if more:
+        raise ContractError("transform must return one stream")
     for step in ordered([end])[:-1]:
         if not step.row_wise:
             raise ContractError(
