@@ -32,6 +32,11 @@ def command(commands: Commands, name: str, handler: Handler, *, store: bool = Tr
     return parser
 
 
+def add_authority(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--actor", required=True, help="who decides")
+    parser.add_argument("--reason", required=True, help="why; it is kept for good, so leave personal data out")
+
+
 def open_store(arguments: argparse.Namespace, *, create: bool = False) -> Store:
     from lab.pipeline.api import Store
 
@@ -54,11 +59,13 @@ def pairs(words: Iterable[str]) -> dict[str, str]:
 def plain(value: object) -> str:
     if isinstance(value, Decimal):
         return f"{value:f}"
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return value.isoformat() if isinstance(value, date) else str(value)
 
 
-def print_json(row: Mapping[str, Any]) -> None:
-    print(json.dumps(row, default=plain))
+def print_json(row: Mapping[str, Any], *, flush: bool = True) -> None:
+    print(json.dumps(row, default=plain), flush=flush)
 
 
 def say(text: object) -> None:
@@ -66,11 +73,16 @@ def say(text: object) -> None:
     print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)))
 
 
+def report(result: object, arguments: argparse.Namespace) -> None:
+    """Print a small result object."""
+    print_json(vars(result)) if arguments.json else say(result)
+
+
 def show(frame: pl.DataFrame, arguments: argparse.Namespace) -> None:
     """Print every row: as JSON lines under --json, otherwise as an aligned table."""
     if arguments.json:
         for row in frame.iter_rows(named=True):
-            print_json(row)
+            print_json(row, flush=False)
     elif frame.height:
         cells = [["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in frame.iter_rows()]
         widths = [max(map(len, column)) for column in zip(frame.columns, *cells, strict=True)]

@@ -19,7 +19,7 @@ class Value(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
     pass
 
 
-class Counts(Value, kw_only=True):
+class Counts(Value, frozen=True, kw_only=True):
     """Every record is in exactly one of these states."""
 
     accepted: int = 0
@@ -33,15 +33,16 @@ class Counts(Value, kw_only=True):
         return self.accepted + self.duplicates + self.invalid + self.conflicts + self.withheld
 
 
-class Segment(Value, kw_only=True):
-    """A Parquet file with the valid records numbered `first` to `last`."""
+class Segment(Value, frozen=True, kw_only=True):
+    """A Parquet file with the valid records among those numbered `first` to `last`."""
 
     file: str
+    records: int
     first: int
     last: int
 
 
-class Reading(Value, kw_only=True):
+class Reading(Value, frozen=True, kw_only=True):
     """One artifact under one contract. Nothing in it depends on what else the store holds."""
 
     id: str
@@ -58,7 +59,7 @@ class Reading(Value, kw_only=True):
     content: str | None = None  # digest of the records in any order, for feeds that compare whole files
 
 
-class Part(Value, kw_only=True):
+class Part(Value, frozen=True, kw_only=True):
     """Receipts in one output version: a reading's valid records, less those in `skipped`."""
 
     batch: str
@@ -66,18 +67,18 @@ class Part(Value, kw_only=True):
     reading: str
     counts: Counts
     skipped: str | None = None
-    outputs: tuple[str, ...] | None = None  # one per segment; None where the records are their own output
+    outputs: tuple[str, ...] | None = None  # None where the records are their own output
     ends: tuple[str, ...] = ()  # records that the transformation did not emit
     totals: str | None = None
     periods: tuple[str, str] | None = None
 
 
-class Entry(Value, tag=True, kw_only=True):
+class Entry(Value, tag=True, frozen=True, kw_only=True):
     def claims(self) -> Claims:
         return iter(())
 
 
-class Received(Entry, kw_only=True):
+class Received(Entry, frozen=True, kw_only=True):
     """A delivery is retained. Said again when a refused batch comes with another control file."""
 
     batch: str
@@ -91,7 +92,7 @@ class Received(Entry, kw_only=True):
         yield self.batch, self.artifact
 
 
-class Started(Entry, kw_only=True):
+class Started(Entry, frozen=True, kw_only=True):
     """An attempt, recorded before its work so that a killed one stays visible."""
 
     attempt: str
@@ -100,19 +101,20 @@ class Started(Entry, kw_only=True):
     operation: str
     contract: str
     supersedes: str | None = None
+    work: str | None = None  # the job, if a worker made the attempt
 
     def claims(self) -> Claims:
         yield None, self.contract
 
 
-class Ended(Entry, kw_only=True):
+class Ended(Entry, frozen=True, kw_only=True):
     """An attempt that came to no new decision: a repeat, a replay or a failure."""
 
     attempt: str
     outcome: str
 
 
-class Validated(Entry, kw_only=True):
+class Validated(Entry, frozen=True, kw_only=True):
     reading: Reading
 
     def claims(self) -> Claims:
@@ -122,13 +124,13 @@ class Validated(Entry, kw_only=True):
         yield from ((reading.batch, segment.file) for segment in reading.segments)
 
 
-class FeedEntry(Entry, kw_only=True):
+class FeedEntry(Entry, frozen=True, kw_only=True):
     """A change to one feed's business state. A writer that missed one decides again."""
 
     feed: str
 
 
-class Decided(FeedEntry, kw_only=True):
+class Decided(FeedEntry, frozen=True, kw_only=True):
     """The verdict on a batch. `checks` adds to its reading's those that depend on history or a control file."""
 
     batch: str
@@ -145,7 +147,7 @@ class Decided(FeedEntry, kw_only=True):
         yield self.batch, self.problems
 
 
-class Declared(FeedEntry, kw_only=True):
+class Declared(FeedEntry, frozen=True, kw_only=True):
     """An output version's name is bound to its fingerprint. `shape` is an empty table of its output."""
 
     version: str
@@ -159,11 +161,11 @@ class Declared(FeedEntry, kw_only=True):
         yield from ((None, self.contract), (None, self.shape))
 
 
-class Promoted(FeedEntry, kw_only=True):
+class Promoted(FeedEntry, frozen=True, kw_only=True):
     version: str
 
 
-class Admitted(FeedEntry, kw_only=True):
+class Admitted(FeedEntry, frozen=True, kw_only=True):
     """A batch joins the feed, and so belongs in each of its output versions."""
 
     number: int
@@ -181,7 +183,7 @@ class Admitted(FeedEntry, kw_only=True):
         yield None, self.unreferenced
 
 
-class Filled(FeedEntry, kw_only=True):
+class Filled(FeedEntry, frozen=True, kw_only=True):
     """One admission's receipts in one version: its own part, then any carried over from earlier publications."""
 
     version: str
@@ -195,20 +197,20 @@ class Filled(FeedEntry, kw_only=True):
             yield from ((part.batch, file) for file in (*(part.outputs or ()), *part.ends))
 
 
-class Withdrawn(FeedEntry, kw_only=True):
+class Withdrawn(FeedEntry, frozen=True, kw_only=True):
     batch: str
     actor: str | None = None
     reason: str
 
 
-class Digests(Value, kw_only=True):
+class Digests(Value, frozen=True, kw_only=True):
     """What a purge leaves of a reading: SHA-256 of each record's key and payload."""
 
     segments: tuple[str, ...]
     index: str | None
 
 
-class Purged(FeedEntry, kw_only=True):
+class Purged(FeedEntry, frozen=True, kw_only=True):
     batches: tuple[str, ...]
     derived: tuple[str, ...]
     digests: dict[str, Digests]
@@ -220,13 +222,13 @@ class Purged(FeedEntry, kw_only=True):
             yield from ((None, file) for file in (*digests.segments, digests.index))
 
 
-class Condemned(Entry, kw_only=True):
+class Condemned(Entry, frozen=True, kw_only=True):
     """The intent to delete. These files' names are dead for good; the same bytes would get a new name."""
 
     files: tuple[str, ...]
 
 
-class Queued(Entry, kw_only=True):
+class Queued(Entry, frozen=True, kw_only=True):
     """A job, and with it the intent to notify a worker."""
 
     work: str
@@ -239,11 +241,11 @@ class Queued(Entry, kw_only=True):
         yield None, self.contract
 
 
-class Dispatched(Entry, kw_only=True):
+class Dispatched(Entry, frozen=True, kw_only=True):
     work: str
 
 
-class Derived(Entry, kw_only=True):
+class Derived(Entry, frozen=True, kw_only=True):
     """A result made from the records of `batches` as of commit `pinned`. Purging any of them purges `payloads`."""
 
     id: str
@@ -257,7 +259,7 @@ class Derived(Entry, kw_only=True):
         yield from ((None, file) for file in self.retained.values())
 
 
-class Input(Value, kw_only=True):
+class Input(Value, frozen=True, kw_only=True):
     """One feed as a derived result used it."""
 
     feed: str
@@ -266,9 +268,10 @@ class Input(Value, kw_only=True):
     batches: tuple[str, ...]
 
 
-class Calculated(Derived, kw_only=True):
+class Calculated(Derived, frozen=True, kw_only=True):
     name: str
     inputs: dict[str, Input]
+    caveats: tuple[str, ...] = ()
 
 
 AnyEntry: TypeAlias = (
@@ -290,7 +293,7 @@ AnyEntry: TypeAlias = (
 )
 
 
-class Commit(Value, kw_only=True):
+class Commit(Value, frozen=True, kw_only=True):
     """Entries that became true together. `writer` lets a writer know its own commit when an answer was lost."""
 
     number: int

@@ -13,9 +13,17 @@ E = TypeVar("E", bound=e.Entry)
 
 
 @dataclass
+class Job:
+    queued: e.Queued
+    dispatched_at: datetime | None = None
+    done: bool = False
+
+
+@dataclass
 class Attempt:
     started: e.Started
     started_at: datetime
+    job: Job | None
     outcome: str | None = None
     ended_at: datetime | None = None
 
@@ -27,6 +35,8 @@ class Batch:
     status: e.Status = "received"
     attempts: list[Attempt] = field(default_factory=list)
     decision: e.Decided | None = None
+    readings: list[e.Reading] = field(default_factory=list)
+    retired: bool = False  # withdrawn or discarded, and not released since
     purged: e.Purged | None = None
 
     @property
@@ -94,15 +104,11 @@ class Feed:
         standing = (a for a in reversed(self.active.values()) if a.publication)
         return next((a for a in standing if before is None or a.number < before), None)
 
+    def next_publication(self) -> int:
+        return 1 + next((a.publication for a in reversed(self.admissions) if a.publication), 0)
+
     def missing(self, version: Version) -> list[e.Admitted]:
         return [admission for admission in self.active.values() if not version.has(admission)]
-
-
-@dataclass
-class Job:
-    queued: e.Queued
-    dispatched_at: datetime | None = None
-    done: bool = False
 
 
 class State:
@@ -166,21 +172,25 @@ class State:
                 self.feeds.setdefault(entry.feed, Feed(entry.feed)).batches.append(batch)
                 self.deliveries.setdefault((entry.feed, entry.artifact), []).append(batch)
             case e.Started():
-                self.attempts[entry.attempt] = Attempt(entry, commit.at)
+                self.attempts[entry.attempt] = Attempt(entry, commit.at, self.jobs.get(entry.work or ""))
                 self.batches[entry.batch].attempts.append(self.attempts[entry.attempt])
             case e.Ended():
                 self._end(entry.attempt, entry.outcome, commit.at)
             case e.Validated():
                 self.readings[entry.reading.id] = entry.reading
+                self.batches[entry.reading.batch].readings.append(entry.reading)
             case e.Decided():
+                self.batches[entry.batch].retired |= entry.status == "discarded"
                 self.batches[entry.batch].status = entry.status
                 self.batches[entry.batch].decision = entry
                 if entry.attempt:
                     self._end(entry.attempt, entry.status, commit.at)
             case e.Admitted():
                 self.feeds[entry.feed].admitted_at[entry.number] = commit.at
+                self.batches[entry.batch].retired = False
             case e.Withdrawn():
                 self.batches[entry.batch].status = "withdrawn"
+                self.batches[entry.batch].retired = True
             case e.Purged():
                 self.purged.update(entry.batches, entry.derived)
                 self.digests.update(entry.digests)
@@ -199,11 +209,5 @@ class State:
     def _end(self, name: str, outcome: str, at: datetime) -> None:
         attempt = self.attempts[name]
         attempt.outcome, attempt.ended_at = outcome, at
-        started = attempt.started
-        job = self.jobs.get(work_item(started.batch, started.version))
-        if job and not outcome.startswith("failed"):
-            job.done |= (job.queued.contract, job.queued.supersedes) == (started.contract, started.supersedes)
-
-
-def work_item(batch: str, version: str) -> str:
-    return f"{batch}:{version}"
+        if attempt.job and not outcome.startswith("failed"):
+            attempt.job.done = True

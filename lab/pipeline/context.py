@@ -1,0 +1,37 @@
+"""An open store as the pipeline sees it."""
+
+import hashlib
+import logging
+
+from lab.feeds.contract import Contract
+from lab.pipeline.keys import KeyIndex
+from lab.store.state import State
+from lab.store.storage import Storage
+
+notices = logging.getLogger("lab")
+
+
+class Context:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.ledger = storage.ledger
+        self.files = storage.files
+        self.keys = KeyIndex(storage.files)
+        self._contracts: dict[str, Contract] = {}
+
+    @property
+    def state(self) -> State:
+        """The state as last read."""
+        return self.ledger.state
+
+    def contract(self, sha256: str) -> Contract:
+        if sha256 not in self._contracts:
+            self._contracts[sha256] = Contract.decode(self.files.read(sha256))
+        return self._contracts[sha256]
+
+    def retain(self, contract: Contract) -> str:
+        encoded = contract.encode()
+        sha256 = hashlib.sha256(encoded).hexdigest()
+        if sha256 not in self.state.claims[None]:
+            self.files.put(encoded)
+        return sha256

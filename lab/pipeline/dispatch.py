@@ -1,0 +1,120 @@
+"""Recoverable admission: artifact, then job and notification intent, then a message, then a worker.
+
+Any step may be repeated. A worker acknowledges only after its commit, and a worker that outlived its lease is
+stopped by the same constraint that stops any other loser of a race.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+from lab.errors import LabError
+from lab.feeds.contract import Contract
+from lab.pipeline import attempts, ingestion, retention
+from lab.pipeline.context import Context
+from lab.pipeline.display import Shown
+from lab.pipeline.verdicts import Outcome, standing_outcome
+from lab.store import entries as e
+from lab.store.findings import Control
+from lab.store.queue import Queue
+from lab.store.state import State
+
+OVERDUE = timedelta(minutes=5)
+
+
+@dataclass(repr=False)
+class Submission(Shown):
+    batch: str
+    work: str
+
+
+@dataclass(repr=False)
+class Recovery(Shown):
+    notified: list[str]
+    orphans: int
+
+
+def job(batch: str, version: str, contract: str, supersedes: str | None) -> e.Queued:
+    work = f"{batch}:{version}"
+    return e.Queued(work=work, batch=batch, version=version, contract=contract, supersedes=supersedes)
+
+
+def submit(
+    context: Context, contract: Contract, path: Path, control: Control | None, supersedes: str | None
+) -> Submission:
+    """Once this returns, the delivery will be processed, whatever is lost afterwards."""
+
+    def intent(_: State, batch: str, name: str, retained: str) -> e.AnyEntry:
+        return job(batch, name, retained, supersedes)
+
+    receive = partial(ingestion.receive, context, contract, path, control, supersedes, None, intent)
+    queued = context.storage.persist(receive).entries[-1]
+    assert isinstance(queued, e.Queued)
+    return Submission(queued.batch, queued.work)
+
+
+def notify(context: Context, queue: Queue, items: list[str]) -> list[str]:
+    for work in items:
+        queue.send(work)
+    context.ledger.record(*(e.Dispatched(work=work) for work in items))
+    return items
+
+
+def dispatch(context: Context, queue: Queue) -> list[str]:
+    jobs = context.ledger.refresh().jobs
+    return notify(context, queue, [work for work, job in jobs.items() if not (job.done or job.dispatched_at)])
+
+
+def perform(context: Context, work: str, since: int) -> Outcome:
+    state = context.state
+    if work not in state.jobs:
+        raise LabError(f"the ledger has no job {work!r}")
+    queued = state.jobs[work].queued
+    if not state.jobs[work].done:
+        return ingestion.resume(context, queued, "work", None, since)
+
+    def repeat(state: State) -> list[e.AnyEntry]:
+        started = attempts.start(state, queued.batch, queued.version, "notification", queued.contract)
+        return [started, e.Ended(attempt=started.attempt, outcome="repeated notification")]
+
+    context.ledger.commit(repeat, since=since)
+    outcome = standing_outcome(context, state.batches[queued.batch])
+    if not outcome.refused:
+        outcome.status, outcome.duplicates, outcome.accepted = "duplicate", outcome.duplicates + outcome.accepted, 0
+    return outcome
+
+
+def work(context: Context, queue: Queue) -> Iterator[Outcome]:
+    """Take messages until none is waiting. A job that fails is given back and stops no other; its error is last."""
+    failures: dict[str, LabError] = {}
+    while message := queue.receive():
+        try:
+            outcome = context.storage.persist(partial(perform, context, message.work))
+        except LabError as error:
+            queue.fail(message)
+            failures[message.work] = error
+        else:
+            queue.acknowledge(message)
+            failures.pop(message.work, None)
+            yield outcome
+    if failures:
+        raise next(iter(failures.values()))
+
+
+def recover(context: Context, queue: Queue, older_than: timedelta = OVERDUE) -> Recovery:
+    """Notify again for unfinished jobs, and make jobs of the deliveries whose direct ingestion was interrupted."""
+    cutoff = context.ledger.clock() - older_than
+
+    def adopt(state: State) -> list[e.AnyEntry]:
+        owed = {job.queued.batch for job in state.jobs.values() if not job.done}
+        waiting = (b for b in state.batches.values() if b.status == "received" and not b.purged and b.id not in owed)
+        last = (batch.attempts[-1] for batch in waiting if batch.attempts)
+        stalled = (attempt.started for attempt in last if attempt.started_at <= cutoff)
+        return [job(s.batch, s.version, s.contract, s.supersedes) for s in stalled]
+
+    context.ledger.commit(adopt, since=context.ledger.refresh().head)
+    jobs = context.state.jobs
+    late = [work for work, job in jobs.items() if not job.done and (job.dispatched_at or cutoff) <= cutoff]
+    return Recovery(notify(context, queue, late), retention.orphans(context).height)

@@ -1,0 +1,61 @@
+"""`lab check`: hash every named file, and work out every stored total again."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from lab.errors import Damaged
+from lab.pipeline import versions
+from lab.pipeline.context import Context
+from lab.pipeline.progress import progress
+from lab.pipeline.results import View
+from lab.store.entries import Part
+from lab.store.ledger import Ledger
+
+
+def check(context: Context) -> pl.DataFrame:
+    """A row for each damaged thing; none if the store is sound."""
+    try:
+        Ledger(context.ledger.database).refresh()  # from its first commit, whatever this process has already read
+        context.ledger.refresh()
+        found = list(damaged_files(context)) or list(wrong_totals(context))
+    except Damaged as damage:
+        found = [(str(damage.facts.get("file")), None, str(damage))]
+    return pl.DataFrame(found, schema=dict.fromkeys(("damaged", "owner", "problem"), pl.String), orient="row")
+
+
+def damaged_files(context: Context) -> Iterator[tuple[str, str | None, str]]:
+    state = context.state
+    named = sorted(state.named())
+    with progress("checking", " files", len(named)) as advance:
+        for file in named:
+            try:
+                context.files.path(file)
+            except Damaged as damage:
+                if file in context.ledger.refresh().named():  # not purged meanwhile
+                    owner = next((owner for owner, files in state.claims.items() if owner and file in files), None)
+                    yield damage.facts["file"], owner, damage.facts["problem"]
+            advance(1)
+
+
+def wrong_totals(context: Context) -> Iterator[tuple[str, str | None, str]]:
+    state = context.state
+    for feed in state.feeds.values():
+        for name, version in feed.versions.items():
+            view = View.of(context, state, feed.name, name)
+            for part in (part for filled in version.filled.values() for part in filled.parts):
+                if part.batch not in state.purged and (problem := disagreement(view, part)):
+                    yield f"{feed.name} {name}", part.batch, problem
+
+
+def disagreement(view: View, part: Part) -> str | None:
+    receipts = sum(frame.select(pl.len()).collect().item() for frame in view.sources(part))
+    if receipts != part.counts.accepted:
+        return f"the ledger counts {part.counts.accepted:,} receipts, and the segments hold {receipts:,}"
+    none = versions.totals_of(view.shape(), view.contract)
+    if none is None:
+        return None
+    partials = (versions.totals_of(frame.collect(), view.contract) for frame in view.outputs(part))
+    again = versions.combined([none, *(partial for partial in partials if partial is not None)], view.contract)
+    stored = versions.combined([none, *view.partial_totals(part)], view.contract)
+    return None if again.equals(stored) else "its stored totals are not those of its records"

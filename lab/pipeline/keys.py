@@ -1,0 +1,136 @@
+"""Stable hashes of keys and payloads, and the ranges and indexes that narrow a search for a key.
+
+Narrowing never decides anything: a match is confirmed on the values, or on their SHA-256 once they are purged.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+import polars as pl
+import polars_hash
+from numpy.typing import NDArray
+
+from lab.feeds.contract import Contract
+from lab.store.entries import Reading
+from lab.store.files import Files
+
+Hashes: TypeAlias = NDArray[np.uint64]
+Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
+
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def identity(contract: Contract) -> list[str]:
+    """The columns that identify a record: its key, or with none, all of them."""
+    return contract.key or sorted(contract.columns)
+
+
+def canonical(schema: pl.Schema, columns: Iterable[str]) -> pl.Expr:
+    """Text that is equal for two rows exactly when their typed values are, in any release of polars."""
+    cells = []
+    for name in columns:
+        if schema[name] == pl.String:
+            cell = pl.concat_str(pl.col(name).str.len_bytes(), pl.col(name), separator=":")
+        else:
+            cell = pl.col(name).to_physical().cast(pl.String)
+        cells.append(cell.fill_null("~"))
+    return pl.concat_str(cells, separator="|")
+
+
+def sha256(text: pl.Expr) -> pl.Expr:
+    digest: pl.Expr = polars_hash.CryptographicHashingNameSpace(text).sha2_256()
+    return digest.str.decode("hex")
+
+
+def digested(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
+    """Records as a purge leaves them."""
+    return records.select(
+        "_record",
+        "_line",
+        _key=sha256(canonical(records.schema, identity(contract))),
+        _payload=sha256(canonical(records.schema, sorted(contract.columns))),
+    )
+
+
+def content_sum(records: pl.DataFrame, contract: Contract) -> Hashes:
+    """The records' SHA-256 digests added as four 64-bit lanes, so that order and splitting do not matter."""
+    records = records if "_rest" in records.columns else records.with_columns(_rest=pl.lit(""))
+    columns = [*sorted(contract.columns), "_rest"]
+    digests = records.select(sha256(canonical(records.schema, columns))).to_series()
+    lanes: Hashes = digests.bin.reinterpret(dtype=pl.Array(pl.UInt64, 4)).to_numpy().sum(axis=0, dtype=np.uint64)
+    return lanes
+
+
+def hashes(records: pl.DataFrame, contract: Contract) -> Hashes:
+    key = identity(contract)
+    only = records.schema[key[0]] if len(contract.key) == 1 else None
+    if only == pl.Int64:
+        return records[key[0]].fill_null(0).to_numpy().view(np.uint64) * _ODD_MULTIPLIER
+    text = pl.col(key[0]).fill_null("") if only == pl.String else canonical(records.schema, key)
+    hashed = records.select(polars_hash.NonCryptographicHashingNameSpace(text).xxh3_64())
+    return hashed.to_series().to_numpy()
+
+
+def index_of(pieces: Sequence[Hashes]) -> Hashes:
+    index = np.concatenate(pieces)
+    index.sort()
+    return index
+
+
+def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:
+    """Which of the needles a sorted, non-empty index holds."""
+    found: NDArray[np.bool_] = index.take(index.searchsorted(needles), mode="clip") == needles
+    return found
+
+
+def shared(left: Hashes, right: Hashes) -> Hashes:
+    small, large = sorted((left, right), key=len)
+    return small[among(small, large)]
+
+
+def leading(records: pl.DataFrame, contract: Contract) -> pl.Series:
+    """The column whose range stands for the records' identities. With no key, a time separates files best."""
+    times = (name for name in identity(contract) if records.schema[name].is_temporal())
+    name = contract.key[0] if contract.key else next(times, identity(contract)[0])
+    return records[name].to_physical()
+
+
+def bounds_of(column: pl.Series) -> Bounds:
+    return None if column.has_nulls() or column.is_empty() else (column.min(), column.max())
+
+
+def span(each: Sequence[Bounds]) -> Bounds:
+    known = [bounds for bounds in each if bounds]
+    return (min(b[0] for b in known), max(b[1] for b in known)) if known and len(known) == len(each) else None
+
+
+def overlap(left: Bounds, right: Bounds) -> bool:
+    return left is None or right is None or bool(left[0] <= right[1] and right[0] <= left[1])
+
+
+class KeyIndex:
+    """Reads and writes the narrowing files. Bounds are key values, which is why they are not in the ledger."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._bounds: dict[str, tuple[Bounds, list[Bounds]]] = {}
+
+    def put_bounds(self, each: list[Bounds]) -> str:
+        return self._files.put(msgspec.json.encode(each))
+
+    def bounds(self, reading: Reading) -> tuple[Bounds, list[Bounds]]:
+        """Of the whole reading, and of each segment."""
+        if reading.bounds is None:
+            return None, []
+        if reading.bounds not in self._bounds:
+            each = msgspec.json.decode(self._files.read(reading.bounds), type=list[Bounds])
+            self._bounds[reading.bounds] = span(each), each
+        return self._bounds[reading.bounds]
+
+    def put_index(self, index: Hashes) -> str:
+        return self._files.put(index.astype("<u8", copy=False).data)
+
+    def index(self, file: str) -> Hashes:
+        return np.frombuffer(self._files.read(file), "<u8")

@@ -1,0 +1,51 @@
+"""Why a valid record has no receipt, and the problems that say so."""
+
+from collections.abc import Iterable
+
+import polars as pl
+
+from lab.feeds.reading import PROBLEMS
+from lab.store import segments
+from lab.store.files import Files
+
+SKIPPED = pl.Schema({"_record": pl.Int64(), "outcome": pl.String()})
+# duplicate, conflict and invalid are counted under those names. A pending record awaits the rest of a partial
+# replay; an unused one belongs to an earlier publication, and was not carried into this one.
+DUPLICATE, CONFLICT, INVALID, PENDING, UNUSED = "duplicate", "conflict", "invalid", "pending", "unused"
+
+
+def marked(records: pl.DataFrame, outcome: str) -> pl.DataFrame:
+    return records.select("_record", outcome=pl.lit(outcome))
+
+
+def merged(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """One outcome for each record: that of the first frame to name it."""
+    filled = [frame for frame in frames if frame.height]
+    if not filled:
+        return SKIPPED.to_frame()
+    return pl.concat(filled).unique("_record", keep="first").sort("_record")
+
+
+def load(files: Files, file: str | None) -> pl.DataFrame:
+    return segments.read(files, file) if file else SKIPPED.to_frame()
+
+
+def without(records: pl.LazyFrame, skipped: pl.DataFrame) -> pl.LazyFrame:
+    if skipped.is_empty():
+        return records
+    return records.join(skipped.lazy(), on="_record", how="anti", maintain_order="left")
+
+
+def shown(column: str) -> pl.Expr:
+    return pl.col(column).cast(pl.String).fill_null("(missing)")
+
+
+def named(columns: Iterable[str]) -> pl.Expr:
+    return pl.concat_str([shown(column) for column in columns], separator=" / ")
+
+
+def problems(records: pl.DataFrame, column: str, rule: str, message: pl.Expr) -> pl.DataFrame:
+    rows = records.select(
+        record="_record", line="_line", column=pl.lit(column), rule=pl.lit(rule), value=column, message=message
+    )
+    return rows.cast(pl.Schema(PROBLEMS))

@@ -1,0 +1,128 @@
+"""An artifact becomes a reading: typed segments, problems, measurements, and keys that the file itself repeats."""
+
+import hashlib
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from lab.feeds.contract import Contract
+from lab.feeds.reading import Reader
+from lab.pipeline import keys, outcomes
+from lab.pipeline.context import Context
+from lab.pipeline.progress import progress
+from lab.store import segments
+from lab.store.entries import Reading, Segment, Validated
+from lab.store.state import Batch
+
+Listener = Callable[[Segment, pl.DataFrame], None]
+
+
+class Keys:
+    """Follows the keys of a file. While they only rise they are unique, and their ranges are index enough."""
+
+    def __init__(self, context: Context, contract: Contract) -> None:
+        self._context, self._contract = context, contract
+        self._hashes: list[keys.Hashes] | None = None
+        self.bounds: list[keys.Bounds] = []
+
+    def add(self, records: pl.DataFrame, earlier: list[Segment]) -> None:
+        column = keys.leading(records, self._contract)
+        if self._hashes is None and self._rises(column):
+            self.bounds.append((column[0], column[-1]))
+            return
+        if self._hashes is None:
+            read = (segments.read(self._context.files, segment.file) for segment in earlier)
+            self._hashes = [keys.hashes(frame, self._contract) for frame in read]
+        self._hashes.append(keys.hashes(records, self._contract))
+        self.bounds.append(keys.bounds_of(column))
+
+    def _rises(self, column: pl.Series) -> bool:
+        last = self.bounds[-1] if self.bounds else None
+        if not self._contract.key or column.has_nulls() or (last and column[0] <= last[1]):
+            return False
+        return column.is_sorted() and bool((column[1:] != column[:-1]).all())
+
+    def index(self) -> keys.Hashes | None:
+        pieces, self._hashes = self._hashes, None
+        return keys.index_of(pieces) if pieces else None
+
+
+def validate(context: Context, batch: Batch, contract: Contract, since: int, listen: Listener | None = None) -> Reading:
+    """Read a batch's artifact and commit what was found, whatever is decided about the batch afterwards."""
+    files = context.files
+    stored: list[Segment] = []
+    problems, invalid = [], []
+    followed = Keys(context, contract)
+    compares_content = contract.mode == "replace" or not contract.key
+    content = np.zeros(4, np.uint64)
+    undeclared = False
+    with files.checking(batch.received.artifact) as path, progress(batch.received.file, " records") as advance:
+        reader = Reader(path, contract)
+        for chunk in reader:
+            advance(chunk.records.height + chunk.invalid.height)
+            problems.append(chunk.problems)
+            invalid.append(chunk.invalid.drop("_rest", strict=False))
+            if chunk.records.is_empty():
+                continue
+            undeclared |= "_rest" in chunk.records.columns
+            if compares_content:
+                content += keys.content_sum(chunk.records, contract)
+            records = chunk.records.drop("_rest", strict=False)
+            followed.add(records, stored)
+            numbers = records["_record"]
+            file = segments.write(files, records)
+            stored.append(Segment(file=file, records=records.height, first=numbers[0], last=numbers[-1]))
+            if listen:
+                listen(stored[-1], records)
+
+        index = followed.index()
+        repeats: list[pl.DataFrame] = []
+        if contract.key and index is not None and (twice := index[1:][index[1:] == index[:-1]]).size:
+            # Undeclared cells stay in the artifact alone, so comparing them means reading it again.
+            again = (chunk.records for chunk in Reader(path, contract))
+            frames = again if undeclared else (segments.read(files, segment.file) for segment in stored)
+            suspects = pl.concat(f.filter(keys.among(keys.hashes(f, contract), twice)) for f in frames if f.height)
+            repeats, found = repeated_keys(suspects, contract)
+            problems.append(found)
+
+    reading = Reading(
+        id="",
+        batch=batch.id,
+        contract=context.retain(contract),
+        segments=tuple(stored),
+        measurements=reader.measurements,
+        checks=tuple(reader.checks),
+        problems=segments.write_any(files, problems),
+        invalid=segments.write_any(files, invalid),
+        repeats=segments.write_any(files, [outcomes.merged(repeats)]),
+        bounds=context.keys.put_bounds(followed.bounds) if stored else None,
+        index=None if index is None else context.keys.put_index(index),
+        content=content.astype("<u8").tobytes().hex() if compares_content and stored else None,
+    )
+    reading = msgspec.structs.replace(reading, id=hashlib.sha256(msgspec.json.encode(reading)).hexdigest()[:16])
+    context.ledger.commit(
+        lambda state: [] if reading.id in state.readings else [Validated(reading=reading)], since=since
+    )
+    return reading
+
+
+def repeated_keys(suspects: pl.DataFrame, contract: Contract) -> tuple[list[pl.DataFrame], pl.DataFrame]:
+    """Equal rows under one key leave the first standing; any difference makes conflicts of them all."""
+    payload = pl.struct(name for name in suspects.columns if name not in ("_record", "_line"))
+    compared = suspects.with_columns(
+        _differs=payload.n_unique().over(contract.key) > 1,
+        _first=pl.col("_record").min().over(contract.key),
+        _last=pl.col("_record").max().over(contract.key),
+    )
+    conflicts = compared.filter("_differs")
+    duplicates = compared.filter(~pl.col("_differs"), pl.col("_record") != pl.col("_first"))
+    other = pl.when(pl.col("_record") == pl.col("_first")).then("_last").otherwise("_first")
+    message = pl.format(
+        "event {} is in this file more than once with different values; see record {}.",
+        outcomes.named(contract.key),
+        other,
+    )
+    marks = [outcomes.marked(conflicts, outcomes.CONFLICT), outcomes.marked(duplicates, outcomes.DUPLICATE)]
+    return marks, outcomes.problems(conflicts, contract.key[0], "conflict", message)

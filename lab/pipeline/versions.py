@@ -1,0 +1,179 @@
+"""Output versions: the fingerprint that a name is bound to, and the effect that records have under it."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+import msgspec
+import polars as pl
+from msgspec.structs import replace
+
+from lab.errors import ContractError, LabError
+from lab.feeds.contract import Contract
+from lab.feeds.values import schema
+from lab.lineage.versions import load_transform, total
+from lab.pipeline import outcomes
+from lab.pipeline.context import Context
+from lab.store import segments
+from lab.store.entries import Counts, Declared, Part, Reading, Segment
+from lab.store.state import Feed
+
+FIRST = "v1"
+
+
+def shape(contract: Contract) -> dict[str, object]:
+    """What two readings must share for their records to be comparable."""
+    types = {name: (column.type, column.scale or 0) for name, column in sorted(contract.columns.items())}
+    return {"mode": contract.mode, "key": contract.key, "types": types, "time zone": contract.timezone}
+
+
+def meaning(contract: Contract) -> dict[str, object]:
+    source = contract.transform.source if contract.transform else None
+    return shape(contract) | {"totals": contract.totals, "transformation": source}
+
+
+def fingerprint(contract: Contract) -> str:
+    return hashlib.sha256(msgspec.json.encode(meaning(contract))).hexdigest()
+
+
+def require_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise LabError(f"{name!r} cannot name an output version: use up to 64 letters, digits, dots, - and _")
+    return name
+
+
+def require_same(context: Context, declared: Declared, contract: Contract) -> None:
+    if declared.fingerprint != fingerprint(contract):
+        bound = meaning(context.contract(declared.contract))
+        changed = [name for name, value in meaning(contract).items() if value != bound[name]]
+        raise ContractError(
+            f"this contract differs from output version {declared.version} of {contract.name} in its "
+            f"{' and '.join(changed)}. Nothing was changed. Replay it into a new output version: "
+            "lab replay CONTRACT --version NAME",
+            version=declared.version,
+            changed=changed,
+        )
+
+
+def target(context: Context, feed: Feed | None, contract: Contract, name: str | None) -> str:
+    """The version that a delivery under this contract goes to. The first is bound only when a batch is applied."""
+    if feed is None or feed.current is None:
+        Interpreter(contract).run(no_records(contract))
+        return require_name(name or FIRST)
+    name = name or feed.current
+    if name not in feed.versions:
+        raise LabError(f"{feed.name} has no output version {name}. Make it with: lab replay CONTRACT --version {name}")
+    require_same(context, feed.versions[name].declared, contract)
+    return name
+
+
+def declare(context: Context, contract: Contract, name: str, *, reread: bool = False) -> Declared:
+    outputs, _, _ = Interpreter(contract).run(no_records(contract))
+    return Declared(
+        feed=contract.name,
+        version=require_name(name),
+        fingerprint=fingerprint(contract),
+        contract=context.retain(contract),
+        shape=segments.write(context.files, outputs),
+        mode=contract.mode,
+        reread=reread,
+    )
+
+
+def with_settings(contract: Contract, judged: Contract) -> Contract:
+    """A version's key, types and totals, with the reading and policy settings that a batch was judged by."""
+    if shape(contract) == shape(judged):
+        return replace(judged, totals=contract.totals, transform=contract.transform)
+    columns = dict(contract.columns)
+    for name in columns.keys() & judged.columns.keys():
+        new, old = columns[name], judged.columns[name]
+        same_type = new.type == old.type and new.scale == old.scale
+        columns[name] = (
+            old if same_type and name not in contract.key else replace(new, header=old.header, null=old.null)
+        )
+    file = judged.file
+    if not judged.columns.keys() <= columns.keys():
+        file = replace(file, trailer=contract.file.trailer, unpivot=contract.file.unpivot)
+    return replace(contract, file=file, columns=columns)
+
+
+def no_records(contract: Contract) -> pl.DataFrame:
+    return pl.DataFrame(schema={"_record": pl.Int64(), "_line": pl.Int64(), **schema(contract)})
+
+
+def groups(contract: Contract) -> list[str]:
+    """The columns that name one total."""
+    return [*contract.totals.by, *(["period"] if contract.totals.period else [])] if contract.totals else []
+
+
+def totals_of(outputs: pl.DataFrame, contract: Contract) -> pl.DataFrame | None:
+    if (totals := contract.totals) is None:
+        return None
+    period = (totals.period.column, totals.period.every) if totals.period else None
+    needed = {*totals.by, totals.sum, *(period[:1] if period else ())}
+    if absent := sorted(needed - set(outputs.columns)):
+        raise ContractError(f"[totals] needs {', '.join(absent)}, which the transformation does not give")
+    summed = total(outputs, by=totals.by, period=period, timezone=contract.timezone, sum=totals.sum)
+    return summed.filter(pl.col("records") > 0)
+
+
+def combined(partials: Iterable[pl.DataFrame], contract: Contract) -> pl.DataFrame:
+    """Partial totals added up. A total of nothing but missing values stays missing."""
+    frame = pl.concat(partials).lazy()
+    sums = pl.when(pl.col("total").count() > 0).then(pl.col("total").sum()), pl.col("records").sum()
+    by = groups(contract)
+    frame = frame.group_by(by).agg(sums).sort(by, nulls_last=True) if by else frame.select(sums)
+    # The streaming engine raises where a decimal sum would wrap; the other one does not.
+    return frame.filter(pl.col("records") > 0).collect(engine="streaming")
+
+
+class Interpreter:
+    """Runs a version's transformation and totals."""
+
+    def __init__(self, contract: Contract) -> None:
+        self.contract = contract
+        source = contract.transform.source if contract.transform else None
+        self._transformation = load_transform(source) if source else None
+        self._foreseen: dict[str, pl.DataFrame | None] = {}
+
+    def run(self, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame | None]:
+        """Outputs, the records that ended without one, and totals."""
+        outputs, ends = self._transformation.run(records) if self._transformation else (records, records.clear())
+        return outputs, ends, totals_of(outputs, self.contract)
+
+    def foresee(self, segment: Segment, records: pl.DataFrame) -> None:
+        """Total a segment while it is in memory, in the hope that all of it is new. A user's code must wait."""
+        if self._transformation is None:
+            self._foreseen[segment.file] = totals_of(records, self.contract)
+
+    def part(self, context: Context, reading: Reading, skipped: pl.DataFrame, counts: Counts, attempt: str) -> Part:
+        """Write the effect of a reading's records, less the skipped ones."""
+        files = context.files
+        outputs, ends, partials = [], [], []
+        for segment in reading.segments:
+            omitted = skipped.filter(pl.col("_record").is_between(segment.first, segment.last))
+            if omitted.height == segment.records:
+                continue
+            if omitted.is_empty() and segment.file in self._foreseen:
+                partials.append(self._foreseen[segment.file])
+                continue
+            records = outcomes.without(segments.scan(files, segment.file), omitted).collect()
+            emitted, ended, partial = self.run(records)
+            partials.append(partial)
+            if self._transformation:
+                outputs.append(segments.write_any(files, [emitted]))
+                ends.append(segments.write_any(files, [ended]))
+        summed = [partial for partial in partials if partial is not None and partial.height]
+        totals = combined(summed, self.contract) if summed else None
+        labels = pl.Series(dtype=pl.String) if totals is None else totals.get_column("period", default=pl.Series([]))
+        return Part(
+            batch=reading.batch,
+            attempt=attempt,
+            reading=reading.id,
+            counts=counts,
+            skipped=segments.write_any(files, [skipped]),
+            outputs=tuple(filter(None, outputs)) if self._transformation else None,
+            ends=tuple(filter(None, ends)),
+            totals=None if totals is None else segments.write(files, totals),
+            periods=(str(labels.min()), str(labels.max())) if labels.count() else None,
+        )
