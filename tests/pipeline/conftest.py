@@ -1,0 +1,86 @@
+import itertools
+from decimal import Decimal
+
+import pytest
+
+from lab import Contract
+
+HEADER = "id,account,amount,day"
+CONTRACT = """
+name = "{name}"
+{key}
+{top}
+[columns]
+id = {{ type = "text" }}
+account = {{ type = "text"{account} }}
+amount = {{ type = "decimal", scale = 2 }}
+day = {{ type = "date" }}
+[totals]
+by = ["account"]
+period = {{ column = "day", every = "{every}" }}
+sum = "amount"
+[policy]
+{policy}
+{more}
+"""
+
+
+class Desk:
+    """Delivers rows written as `id,account,amount[,day]` to one feed."""
+
+    def __init__(self, store, folder):
+        self.store, self.folder, self.numbers = store, folder, itertools.count(1)
+        self.declare()
+
+    def declare(self, name="pay", key=True, top="", account="", every="month", policy="", more=""):
+        key = 'key = ["id"]' if key else ""
+        self.toml = CONTRACT.format(name=name, key=key, top=top, account=account, every=every, policy=policy, more=more)
+        self.contract = Contract.parse(self.toml)
+        return self.contract
+
+    def save(self, *rows, name=None, header=HEADER, end="\n"):
+        path = self.folder / (name or f"file-{next(self.numbers)}.csv")
+        dated = (f"{row},2026-01-15" if row.count(",") == 2 else row for row in rows)
+        path.write_bytes(end.join([header, *dated, ""]).encode())
+        return path
+
+    def send(self, *rows, **options):
+        return self.store.ingest(self.contract, self.save(*rows), **options)
+
+    def totals(self, **choice):
+        sums = {}
+        for row in self.store.totals("pay", **choice).iter_rows(named=True):
+            sums[row["account"]] = sums.get(row["account"], Decimal(0)) + row["total"]
+        return sums
+
+    def origins(self, **choice):
+        return self.store.receipts("pay", **choice).select("id", "file", "record").rows()
+
+
+@pytest.fixture
+def desk(store, tmp_path):
+    return Desk(store, tmp_path)
+
+
+@pytest.fixture
+def who():
+    return {"actor": "reviewer", "reason": "checked with the supplier"}
+
+
+@pytest.fixture
+def before_commit(monkeypatch):
+    """Run a rival just before a store first tries to commit an entry of some kind, so that it loses that race."""
+
+    def arrange(store, kind, rival):
+        ledger, fired = store.context.ledger, []
+        insert = ledger._insert
+
+        def late(number, digest, body):
+            if f'"type":"{kind}"' in body and not fired:
+                fired.append(rival())
+            return insert(number, digest, body)
+
+        monkeypatch.setattr(ledger, "_insert", late)
+        return fired
+
+    return arrange
