@@ -17,11 +17,15 @@ from lab.evidence.model import Claim, Verdict
 
 CHECKS = {
     "all_true": "lab.evidence.checks:all_true",
+    "convicted": "lab.trials.faults.verdict:convicted",
+    "covered": "lab.trials.faults.verdict:covered",
     "equal": "lab.evidence.checks:equal",
     "median": "lab.evidence.checks:median",
     "median_ratio": "lab.evidence.checks:median_ratio",
     "reconciled": "lab.trials.reconcile:reconciled",
     "rows": "lab.evidence.checks:rows",
+    "tabulated": "lab.trials.faults.verdict:tabulated",
+    "withstood": "lab.trials.faults.verdict:withstood",
 }
 
 _VERDICTS: dict[object, Verdict] = {True: "pass", False: "fail", None: "unknown"}

@@ -1,0 +1,137 @@
+"""A schedule is a line of text: `deliver a; deliver b kill@7; read; deliver b`.
+
+Each action is an operation, perhaps a target, and perhaps `fault@where`. An operation passes numbered points: 0 before
+it starts, one before and one after each durable step, and `ack` once it is done but has not said so. A step's name
+stands for the point just after its first use.
+"""
+
+import re
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from lab.errors import LabError
+
+EVENT_FILES = ("a", "b", "c", "conflict", "invalid", "truncated", "miscounted")
+PUBLICATIONS = ("p", "q")
+
+# What each operation may name. The last three are the bench's own; the rest are methods of the subject.
+OPERATIONS: dict[str, tuple[str, ...] | None] = {
+    **dict.fromkeys(("deliver", "submit", "release", "withdraw", "purge"), EVENT_FILES),
+    "publish": PUBLICATIONS,
+    **dict.fromkeys(("replay", "export", "sweep", "dispatch", "work", "recover", "audit"), ()),
+    "read": (),
+    "wake": (),
+    "damage": None,
+}
+
+# Each fault, and the family under which a subject may promise to withstand it.
+FAULTS = {
+    "kill": "kill",
+    "power": "power",
+    "tear": "power",
+    "full": "disk",
+    "stays-full": "disk",
+    "eio": "disk",
+    "stays-eio": "disk",
+    "quota": "disk",
+    "watch": "reader",
+    "pause": "pause",
+    "race": "race",
+    "rush": "race",
+    "duplicate": "notification",
+    "reorder": "notification",
+    "drop": "notification",
+    "flip": "flip",
+    "tamper": "artifact",
+    "cut-telemetry": "telemetry",
+    "stall-telemetry": "telemetry",
+}
+FAMILIES = {
+    "repeat": "repeated delivery",
+    "order": "overlapping, out-of-order files",
+    "invalid": "invalid record",
+    "conflict": "changed payload",
+    "truncation": "truncated delivery",
+    "kill": "SIGKILL",
+    "acknowledgement": "lost acknowledgement",
+    "disk": "full disk, I/O error",
+    "power": "power loss",
+    "reader": "concurrent reader",
+    "race": "racing writers",
+    "pause": "paused writer",
+    "notification": "notification faults",
+    "artifact": "changed artifact",
+    "flip": "flipped bit",
+    "telemetry": "telemetry down",
+}
+_ONLY_ON = {
+    **dict.fromkeys(("race", "rush"), "wake"),
+    **dict.fromkeys(("flip", "tamper"), "damage"),
+    **dict.fromkeys(("duplicate", "reorder", "drop"), "dispatch"),
+}
+_POINT = r"\d+|ack|work|rename|commit"
+_WHERE = {
+    "kill": rf"{_POINT}|\d+ms",
+    "watch": f"{_POINT}|all",
+    **dict.fromkeys(("power", "tear", "pause"), _POINT),
+    **dict.fromkeys(("full", "stays-full", "eio", "stays-eio", "quota", "race", "flip"), r"\d+"),
+}
+
+
+class Action(NamedTuple):
+    operation: str
+    target: str = ""
+    fault: str = ""
+    at: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.operation, self.target, self.fault + (self.at and f"@{self.at}"))))
+
+    @property
+    def plain(self) -> "Action":
+        return Action(self.operation, self.target)
+
+
+class Schedule(NamedTuple):
+    """`seed` makes the workload and every random choice within a fault. `origin` says how the schedule was found."""
+
+    actions: tuple[Action, ...]
+    seed: int = 0
+    origin: str = "written"
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.actions))
+
+
+def parse(text: str, seed: int = 0, origin: str = "written") -> Schedule:
+    actions = tuple(_action(part.split()) for part in text.split(";") if part.strip())
+    if not actions:
+        raise LabError("the schedule is empty; one looks like 'deliver a; deliver b kill@7; read; deliver b'")
+    return Schedule(actions, seed, origin)
+
+
+def _action(words: list[str]) -> Action:
+    def refuse(problem: str) -> LabError:
+        return LabError(f"in the action {' '.join(words)!r}: {problem}")
+
+    def known(word: str, kind: str, names: list[str]) -> str:
+        if word not in names:
+            raise refuse(f"expected {kind} ({', '.join(get_close_matches(word, names) or names)}), found {word!r}")
+        return word
+
+    rest = iter(words)
+    operation = known(next(rest), "an operation", list(OPERATIONS))
+    targets = OPERATIONS[operation]
+    target = next(rest, "") if targets != () else ""
+    if targets:
+        known(target, "a file", list(targets))
+    fault, _, at = next(rest, "").partition("@")
+    if next(rest, None):
+        raise refuse("an action takes one fault at most")
+    if fault or operation == "damage":
+        own = operation in ("read", "wake", "damage")
+        fitting = [name for name in FAULTS if _ONLY_ON.get(name, None if own else operation) == operation]
+        known(fault, f"a fault that fits {operation}", fitting)
+    if not re.fullmatch(_WHERE.get(fault, ""), at):
+        raise refuse(f"what follows @ must match {_WHERE[fault]}" if fault in _WHERE else "nothing here takes an @")
+    return Action(operation, target, fault, at)
