@@ -140,7 +140,12 @@ def replay(
         return [a for a in missing if a.number not in tried and (batches is None or a.batch in batches)]
 
     with progress(version, " batches", len(due())) as advance:
-        while waiting := due():
+        while True:
+            if not (waiting := due()):
+                conclude(context, feed.name, result, promote=promote)
+                # A delivery may have come in just before that commit.
+                if result.complete or not (waiting := due()):
+                    return result
             tried.add(waiting[0].number)
             left = None if limit is None else limit - result.accepted
             try:
@@ -150,4 +155,3 @@ def replay(
             except Unfit as unfit:
                 result.reasons.append(str(unfit))
             advance(1)
-    return conclude(context, feed.name, result, promote=promote)

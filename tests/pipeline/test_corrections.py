@@ -1,0 +1,120 @@
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+
+from lab import NotFound, Refused, Store
+from lab.store.findings import Control
+
+REPLACE = 'mode = "replace"'
+
+
+def test_a_withdrawal_hands_events_to_the_next_batch_that_delivered_them(desk, who):
+    first = desk.send("1,A,1", "2,A,2")
+    desk.send("2,A,2")
+    desk.store.replay(desk.declare(every="year"), "v2")
+    before = desk.store.commit
+    desk.store.withdraw(first.batch, **who)
+    assert desk.origins(version="v1") == desk.origins(version="v2") == [("2", "file-2.csv", 1)]
+    assert desk.store.batches("pay").select("status", "accepted").rows() == [("withdrawn", 0), ("applied", 1)]
+    assert desk.store.explain("pay", {"account": "A"}, as_of=before, prove=True).total == 3
+
+
+def test_a_withdrawal_frees_its_keys(desk, who):
+    desk.declare(policy="max_invalid = 1")
+    first = desk.send("1,A,1")
+    desk.send("1,A,2", "2,A,4")
+    desk.send("1,A,1", "3,A,8")
+    desk.store.withdraw(first.batch, **who)
+    assert desk.totals() == {"A": 14}
+
+
+def test_a_withdrawn_file_sent_again_waits_for_a_release(desk, who):
+    first = desk.send("1,A,1")
+    desk.store.withdraw(first.batch, **who)
+    assert (desk.send("1,A,1").status, desk.totals()) == ("held", {})
+    desk.store.release(first.batch, **who)
+    assert desk.totals() == {"A": 1}
+
+
+def test_a_correction_is_one_commit_and_may_be_repeated(desk):
+    wrong = desk.send("1,A,125", "2,A,1")
+    right = desk.send("1,A,12", "2,A,1", supersedes=wrong.batch)
+    assert (desk.totals(as_of=right.commit - 1), desk.totals(as_of=right.commit)) == ({"A": 126}, {"A": 13})
+    assert desk.send("1,A,12", "2,A,1", supersedes=wrong.batch).status == "duplicate"
+    with pytest.raises(Refused, match="nothing to supersede"):
+        desk.send("7,A,1", supersedes=wrong.batch)
+
+
+def test_a_refused_correction_withdraws_nothing_until_it_is_released(desk, who):
+    desk.declare(policy="records = [2, 9]")
+    wrong = desk.send("1,A,125", "2,A,1")
+    held = desk.send("1,A,12", supersedes=wrong.batch)
+    assert desk.totals() == {"A": 126}
+    desk.store.release(held.batch, **who)
+    assert desk.totals() == {"A": 12}
+
+
+def test_a_replacement_returns_to_earlier_content_only_by_release(desk, who):
+    desk.declare(top=REPLACE)
+    statuses = [desk.send(f"1,A,{amount}") for amount in ("1", "2", "2.00", "1")]
+    assert [outcome.status for outcome in statuses] == ["applied", "applied", "duplicate", "held"]
+    desk.store.release(statuses[-1].batch, **who)
+    assert [desk.totals(publication=n)["A"] for n in (1, 2, 3)] == [1, 2, 1]
+    with pytest.raises(NotFound, match="no publication 4"):
+        desk.totals(publication=4)
+
+
+def test_withdrawing_a_publication_restores_the_one_before_or_its_repeat(desk, who):
+    desk.declare(top=REPLACE)
+    _, second, repeat = (desk.send(f"1,A,{amount}") for amount in ("1", "2", "2.00"))
+    desk.store.withdraw(second.batch, **who)
+    assert desk.origins() == [("1", "file-3.csv", 1)]
+    desk.store.withdraw(repeat.batch, **who)
+    assert desk.totals() == {"A": 1}
+    assert desk.store.explain("pay", {}, publication=2).caveats == ["Publication 2 of pay was withdrawn."]
+
+
+@pytest.mark.parametrize(("kept", "status"), [(9, "applied"), (8, "held")])
+def test_a_replacement_that_drops_over_a_tenth_is_held(desk, kept, status):
+    desk.declare(top=REPLACE)
+    desk.send(*(f"{n},A,1" for n in range(10)))
+    assert desk.send(*(f"{n},A,1" for n in range(10 - kept, 20))).status == status
+
+
+@pytest.mark.parametrize(
+    ("choice", "status", "total", "complete"),
+    [("reject", "rejected", 10, True), ("incomplete", "applied", 18, False), ("keep", "applied", 19, True)],
+)
+def test_the_contract_says_what_a_failed_record_does_to_a_replacement(desk, choice, status, total, complete):
+    desk.declare(top=REPLACE, policy=f'on_failure = "{choice}"')
+    desk.send(*(f"{n},A,1" for n in range(10)))
+    assert desk.send("0,A,oops", *(f"{n},A,2" for n in range(1, 10))).status == status
+    assert (desk.totals(), desk.store.publications("pay")["complete"][-1]) == ({"A": total}, complete)
+
+
+def test_a_kept_value_keeps_its_own_lineage_through_replays_and_withdrawals(desk, who):
+    desk.declare(top=REPLACE, policy='on_failure = "keep"')
+    desk.send("1,A,1", "2,A,1")
+    second = desk.send("2,A,2", "1,A,2")
+    desk.send("1,A,x", "2,A,3")
+    desk.send("1,A,y", "2,A,4")
+    desk.store.replay(desk.declare(top=REPLACE, every="year"), "v2")
+    assert desk.origins() == [("2", "file-4.csv", 2), ("1", "file-2.csv", 2)]
+    desk.store.withdraw(second.batch, **who)
+    assert desk.origins() == desk.origins(version="v1") == [("2", "file-4.csv", 2), ("1", "file-1.csv", 1)]
+    assert desk.store.sql("SELECT sum(amount) FROM records").item() == 5
+    assert desk.store.check().is_empty()
+
+
+def test_effective_received_and_published_times_answer_different_questions(desk, location, who):
+    today = [datetime(2026, 3, 2, tzinfo=UTC)]
+    desk.store = Store(location, clock=lambda: today[0])
+    desk.declare(top=REPLACE)
+    desk.send("1,A,1", control=Control(business_date=date(2026, 3, 1)))
+    today[0] += timedelta(days=2)
+    held = desk.send("1,A,2", control=Control(business_date=date(2026, 3, 3), records=9))
+    today[0] += timedelta(days=2)
+    desk.store.release(held.batch, **who)
+    assert [desk.totals(effective_on=date(2026, 3, day))["A"] for day in (2, 3)] == [1, 2]
+    assert [desk.totals(received_by=datetime(2026, 3, day))["A"] for day in (3, 4)] == [1, 2]
+    assert [desk.totals(as_of=datetime(2026, 3, day))["A"] for day in (5, 6)] == [1, 2]
