@@ -111,6 +111,7 @@ def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> None:
                 kernel_name="python3",
                 language="python",
                 cwd=cwd,
+                coalesce_streams=True,  # a path that arrived in two pieces would not be scrubbed
                 progress_bar=terminal and {"desc": run.name, "leave": False},
                 kernel_manager_class=_kernel(environment),
             )

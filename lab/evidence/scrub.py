@@ -24,7 +24,8 @@ class Scrubber:
 
     def __init__(self) -> None:
         secrets = [value for name, value in os.environ.items() if re.search(SECRET, name, re.I) and len(value) >= 8]
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        # A number under such a name is a count of tokens, and would be found in every result.
+        self._secrets = sorted((value for value in secrets if not value.isdigit()), key=len, reverse=True)
         # Matched literally, since these may hold spaces, where a path in running text would seem to end.
         self._folders = [str(folder) for folder in (Path.cwd(), Path.home()) if len(folder.parts) > 2]
         host = socket.gethostname()

@@ -56,11 +56,12 @@ class Solo:
         return catalogue.read(path)
 
     def _parameters(self) -> dict[str, Any]:
-        """The present values of the names that cells of literals have assigned."""
+        """The present values of the names in the first cell of literals, which may have been edited and run again."""
         declared: dict[str, Any] = {}
         for source in self._shell.history_manager.input_hist_raw if self._shell else []:
             values = catalogue.literals(source) or {}
             if declared and source.startswith("# Parameters\n"):  # the cell that papermill injects
                 catalogue.refuse_unknown(values, declared)
-            declared |= values
+            if not declared or declared.keys() & values.keys():
+                declared |= values
         return {name: self._shell.user_ns.get(name, value) for name, value in declared.items()}
