@@ -56,7 +56,10 @@ class Flow:
         for name in reversed(depth):
             if len(below[name]) == 1:
                 depth[name] = depth[below[name][0]] - 1
-        layers = [[name for name in depth if depth[name] == n] for n in range(max(depth.values()) + 1)]
+        # Inputs of one step stand side by side, so that their arrows cross no others.
+        order = list(depth)
+        names = sorted(order, key=lambda name: order.index(below[name][0] if below[name] else name))
+        layers = [[name for name in names if depth[name] == n] for n in range(max(depth.values()) + 1)]
         lanes: dict[str, int] = {}
         busy: set[tuple[int, int]] = set()
         for name in (name for layer in layers for name in layer):

@@ -7,6 +7,7 @@ tests/lineage/test_arithmetic.py fails if it does.
 
 import io
 import json
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Literal, get_args
@@ -59,13 +60,16 @@ def exact(expression: pl.Expr, schema: pl.Schema, missing: Missing = "propagate"
     def dtype(node: Node) -> pl.DataType:
         return dtype_of(_expression(node), schema)
 
+    def widened(node: Node) -> Node:
+        return _cast(_cast(node, pl.Int8()) if dtype(node) == pl.Boolean else node, WHOLE)
+
     def binary(node: Node) -> Node:
         body = node["BinaryExpr"]
         if body["op"] not in ("Plus", "Minus", "Multiply", "TrueDivide"):
             return node
         result = dtype(node)
         if result.is_integer():
-            return _cast({"BinaryExpr": body | {"left": _cast(body["left"], WHOLE)}}, result)
+            return _cast({"BinaryExpr": body | {side: widened(body[side]) for side in ("left", "right")}}, result)
         if result.is_decimal() and body["op"] == "TrueDivide":
             raise ContractError(f"{_expression(node)} would be rounded; divide in a convert step, which declares how")
         if result.is_decimal() and body["op"] == "Multiply":
@@ -81,7 +85,7 @@ def exact(expression: pl.Expr, schema: pl.Schema, missing: Missing = "propagate"
             body = body | {"function": {name: {"ignore_nulls": False}}}
             node = {"Function": body}
         if name in ("Negate", "Abs", "CumSum", "SumHorizontal") and (result := dtype(node)).is_integer():
-            node = _cast({"Function": body | {"input": [_cast(part, WHOLE) for part in body["input"]]}}, result)
+            node = _cast({"Function": body | {"input": [widened(part) for part in body["input"]]}}, result)
         if name == "CumSum" and missing == "propagate":
             gaps = _expression(body["input"][0]).is_null().cum_max(**body["function"][name])
             node = _tree(pl.when(~gaps).then(_expression(node)))
@@ -155,7 +159,10 @@ def _tree(expression: pl.Expr) -> Node:
 
 
 def _expression(node: Node) -> pl.Expr:
-    return pl.Expr.deserialize(io.StringIO(json.dumps(node)), format="json")
+    text = json.dumps(node)
+    if re.search(r'{"Float\d*": null}', text):  # JSON has no spelling for these
+        raise ContractError('beside arithmetic, write an infinity or NaN as pl.lit("inf").cast(pl.Float64)')
+    return pl.Expr.deserialize(io.StringIO(text), format="json")
 
 
 def _cast(node: Node, dtype: pl.DataType) -> Node:

@@ -1,90 +1,27 @@
 """What an output version is made of: row-wise steps, then sums and counts. Neither depends on how deliveries split."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from lab.errors import ContractError
-from lab.lineage.authored import build, load_function
 from lab.lineage.combining import Aggregate
-from lab.lineage.engine import Run, execute, ordered
 from lab.lineage.expressions import scale_of
-from lab.lineage.options import Options
-from lab.lineage.steps import RESERVED, Convert, Step
+from lab.lineage.steps import RESERVED
 
-POSITION = ("_record", "_line")
-SOURCE = "records"
-
-
-@dataclass(frozen=True)
-class Transformation:
-    end: Step
-
-    @property
-    def steps(self) -> list[tuple[str, str]]:
-        """The name and kind of each step, in order."""
-        return [(step.name, step.kind) for step in ordered([self.end])[1:-1]]
-
-    def columns(self, schema: pl.Schema) -> dict[str, list[str]]:
-        """For each output column, the input columns that it is computed from."""
-        origins = self._run(pl.DataFrame(schema=schema)).columns(self.end.name)
-        return {name: [column for _, column in pairs] for name, pairs in origins.items()}
-
-    def run(self, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The outputs in record order, with their `_record` and `_line`, and the end of each record that gave none."""
-        run, place = self._run(records), records.select(POSITION)
-        ends = pl.DataFrame(
-            schema={"_record": place.dtypes[0]} | dict.fromkeys(("step", "outcome", "detail"), pl.String)
-        )
-        if not run.tables:
-            return place.hstack(run.result), ends
-        origin = _origins(run)
-        lost = pl.repeat(True, records.height, eager=True).scatter(origin, False).arg_true()
-        if lost.len():
-            why = run.outcomes(SOURCE, lost)
-            ends = place[why["item"]].select("_record").hstack(why.select(pl.col(ends.columns[1:]).cast(pl.String)))
-        outputs = place[origin].hstack(run.result)
-        return outputs if origin.is_sorted() else outputs.sort(pl.lit(origin), maintain_order=True), ends
-
-    def _run(self, records: pl.DataFrame) -> Run:
-        # Positions are kept from the steps, as they depend on how deliveries were split.
-        run = execute([self.end], Options(), {SOURCE: records.drop(POSITION, strict=False)})
-        if taken := [name for name in run.result.columns if name.startswith("_") and name not in records.columns]:
-            raise ContractError(f"transform makes the column {taken[0]}; names that start with _ are reserved")
-        if taken := [name for name in POSITION if name in run.result.columns]:
-            raise ContractError(f"transform makes the column {taken[0]}, which is reserved")
-        return run
-
-
-def _origins(run: Run) -> pl.Series:
-    """The position of the record behind each row of the result. Row-wise steps give each row exactly one."""
-    found = {SOURCE: pl.int_range(run.inputs[SOURCE].height, dtype=pl.UInt32, eager=True)}
-    for step in list(run.steps.values())[1:]:
-        origin = pl.concat([found[name] for name in step.inputs])
-        if step.name in run.tables and step.kind != "concat":
-            origin = origin.gather(run.tables[step.name]().collect().drop_nulls("row")["parent"])
-        found[step.name] = origin
-    return origin
+if TYPE_CHECKING:
+    from lab.lineage.transformation import Transformation
 
 
 @lru_cache(maxsize=32)
 def load_transform(source: str) -> Transformation:
-    """The steps of the `transform(records)` that `source` defines, if they can be kept up batch by batch."""
-    function = load_function(source, "transform")
-    end, *more = build(lambda records: function(records), "transform", [SOURCE])
-    if more:
-        raise ContractError("transform must return one stream")
-    for step in ordered([end])[:-1]:
-        if not step.row_wise:
-            raise ContractError(
-                f"step {step.name} ({step.kind}) depends on how deliveries are split, so it cannot be part of an "
-                "output version; write it as a calculation",
-                step=step.name,
-            )
-        if isinstance(step, Convert):
-            step.rate_required = True
-    return Transformation(end)
+    """The steps of the `transform(records)` that `source` defines. A feed without one never loads the engine."""
+    from lab.lineage.transformation import load
+
+    return load(source)
 
 
 def total(

@@ -14,6 +14,8 @@ BASELINE = "plain polars"
 CAPTURE = "complete capture"
 AMOUNT = pl.col("amount")
 
+Way = tuple[Options, Callable[[Run], object]]  # how to run, and what to ask afterwards
+
 
 def workload(rows: int, seed: int, accounts: int = 10_000) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Adjustments in random order, a tenth of them not positive, and the accounts that place them in 50 regions."""
@@ -31,16 +33,16 @@ def workload(rows: int, seed: int, accounts: int = 10_000) -> tuple[pl.DataFrame
 
 
 def measure(rows: int, *, seed: int = 0, repeats: int = 5, records_up_to: int = 1_000_000) -> pl.DataFrame:
-    """Raw timings, a row for each way and round. Ways take turns within a round, after one round to warm up.
+    """Raw timings, a row for each way and round. Every way must give the plain query's result.
 
-    Every way must give the plain query's result. Ways that write a record for every item take many times longer, so
-    they get one round, on at most `records_up_to` rows, beside the plain query on as many.
+    Capture and the plain query take turns to go first, after one round to warm up. The slower ways get one round, and
+    those that list every item get at most `records_up_to` rows, beside the plain query on as many.
     """
     adjustments, accounts = workload(rows, seed)
     timings = []
     for frame, rounds, ways in (
-        (adjustments, range(repeats + 1), (BASELINE, CAPTURE, "fast preset, records written out")),
-        (adjustments, range(1, 2), ("capture, spilled to disk", "capture, then one total explained")),
+        (adjustments, range(repeats + 1), (BASELINE, CAPTURE)),
+        (adjustments, range(1, 2), tuple(WHOLE_INPUT)),
         (adjustments.head(records_up_to), range(1, 2), (BASELINE, *EVERY_ITEM)),
     ):
         expected = _plain(frame, accounts)
@@ -80,15 +82,15 @@ def _with_lineage(adjustments: pl.DataFrame, accounts: pl.DataFrame, way: str) -
     return run.result
 
 
-EVERY_ITEM: dict[str, tuple[Options, Callable[[Run], object]]] = {
+EVERY_ITEM: dict[str, Way] = {
     "every item's outcome listed": (Options(), Run.outcomes),
     "every item's full history": (Options(), Run.records),
     "complete preset, with snapshots": (COMPLETE, Run.records),
     "complete preset, redacted": (COMPLETE.but(redact=["amount"]), Run.records),
 }
-WAYS: dict[str, tuple[Options, Callable[[Run], object]]] = {
-    CAPTURE: (Options(), lambda run: None),
+WHOLE_INPUT: dict[str, Way] = {
     "fast preset, records written out": (FAST, Run.records),
     "capture, spilled to disk": (Options(cap=0), lambda run: None),
     "capture, then one total explained": (Options(), lambda run: run.contributors("result", 0)),
-} | EVERY_ITEM
+}
+WAYS: dict[str, Way] = {CAPTURE: (Options(), lambda run: None), **WHOLE_INPUT, **EVERY_ITEM}

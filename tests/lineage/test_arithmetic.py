@@ -32,6 +32,10 @@ def test_ordinary_arithmetic_keeps_its_type_and_value():
         assert found.equals(expected, check_dtypes=True)
 
 
+def test_a_condition_still_counts_as_one_or_zero():
+    assert mapped((N > 0) * N + pl.sum_horizontal(N > 0, N > 1), n=[2, -1]).to_list() == [4, 0]
+
+
 def test_a_decimal_product_keeps_every_digit():
     assert mapped(D * D * Decimal("0.333"), d=[Decimal("1.25")]).to_list() == [Decimal("0.5203125")]
 
@@ -52,6 +56,7 @@ def test_a_missing_rate_stays_missing_in_every_sum_over_it():
     assert valued.aggregate("sum", "k", d=D.sum()).run().result["d"].to_list() == [None, Decimal("1.25"), None]
     assert valued.aggregate("all", d=D.sum(), mean=D.mean()).run().result.rows() == [(None, None)]
     assert valued.window("running", d=D.cum_sum()).run().result["d"].to_list() == [Decimal("2.50"), None, None, None]
+    assert valued.map("row", d=pl.sum_horizontal("d", "n")).run().result["d"].null_count() == 2
     skipped = valued.aggregate("sum", "k", missing="skip", d=D.sum())
     assert skipped.run().result["d"].to_list() == [Decimal("2.50"), Decimal("1.25"), None]
 
