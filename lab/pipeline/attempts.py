@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from lab.errors import LabError
+from lab.pipeline import telemetry
 from lab.pipeline.context import Context
 from lab.store.entries import Commit, Ended, Started
 from lab.store.state import State
@@ -28,8 +29,11 @@ def running(context: Context, commit: Commit | None) -> Iterator[Started]:
     """The attempt that a commit started."""
     assert commit
     started = next(entry for entry in commit.entries if isinstance(entry, Started))
+    ids = {"batch": started.batch, "attempt": started.attempt, "output_version": started.version}
+    feed = context.state.batches[started.batch].received.feed
     try:
-        yield started
+        with telemetry.stage("attempt", feed=feed, operation=started.operation, **ids):
+            yield started
     except Exception as error:
         # Only the kind of failure is kept, since its message may quote a record.
         ended = Ended(attempt=started.attempt, outcome=f"failed: {type(error).__name__}")

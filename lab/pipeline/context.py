@@ -2,8 +2,11 @@
 
 import hashlib
 import logging
+import weakref
+from functools import partial
 
 from lab.feeds.contract import Contract
+from lab.pipeline import telemetry
 from lab.pipeline.keys import KeyIndex
 from lab.store.state import State
 from lab.store.storage import Storage
@@ -18,6 +21,8 @@ class Context:
         self.files = storage.files
         self.keys = KeyIndex(storage.files)
         self._contracts: dict[str, Contract] = {}
+        # No cycle, so that a store that is dropped closes its connections at once.
+        self.ledger.on_commit = partial(telemetry.committed, weakref.proxy(self))
 
     @property
     def state(self) -> State:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingestion, retention
+from lab.pipeline import attempts, ingestion, retention, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.verdicts import Outcome, standing_outcome
@@ -116,5 +116,8 @@ def recover(context: Context, queue: Queue, older_than: timedelta = OVERDUE) -> 
 
     context.ledger.commit(adopt, since=context.ledger.refresh().head)
     jobs = context.state.jobs
+    owed = {job.queued.batch for job in jobs.values() if not job.done}
+    overdue = (a for a in context.state.attempts.values() if not a.outcome and a.started_at <= cutoff)
+    telemetry.abandoned(context, (attempt for attempt in overdue if attempt.started.batch not in owed))
     late = [work for work, job in jobs.items() if not job.done and (job.dispatched_at or cutoff) <= cutoff]
     return Recovery(notify(context, queue, late), retention.orphans(context).height)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, versions
+from lab.pipeline import attempts, telemetry, versions
 from lab.pipeline.context import Context
 from lab.pipeline.judgement import Authority, Case, require_supersedable, standing
 from lab.pipeline.validation import validate
@@ -36,6 +36,7 @@ def batch_for(state: State, feed: str, artifact: str, control: Control | None) -
     return hashlib.sha256(f"{feed}\n{artifact}\n{stated[0]}\n{stated[1]}".encode()).hexdigest()[:16]
 
 
+@telemetry.stage("receive")
 def receive(
     context: Context,
     contract: Contract,
@@ -101,7 +102,8 @@ def process(
         if not (reading or batch.purged or standing(context.state.feeds[contract.name], batch.id)):
             reading = validate(context, batch, contract, since, interpreter.foresee)
         case = Case(context, started, contract, interpreter, reading, authority or Authority(), follows_current, since)
-        commit = context.ledger.commit(case.decide, since=since, watch=case.watch)
+        with telemetry.stage("apply"):
+            commit = context.ledger.commit(case.decide, since=since, watch=case.watch)
     assert commit
     return outcome_of(context, started, commit)
 
@@ -121,7 +123,8 @@ def ingest(
         begun = receive(context, contract, path, control, supersedes, version, intent, since)
         return process(context, begun, contract, since, follows_current=version is None)
 
-    outcome = context.storage.persist(run)
+    with telemetry.stage("ingest", feed=contract.name):
+        outcome = context.storage.persist(run)
     outcome.file = file_name(path)
     return outcome
 

@@ -9,7 +9,7 @@ import polars as pl
 
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Reader
-from lab.pipeline import keys, outcomes
+from lab.pipeline import keys, outcomes, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.progress import progress
 from lab.store import segments
@@ -49,6 +49,7 @@ class Keys:
         return keys.index_of(pieces) if pieces else None
 
 
+@telemetry.stage("validate")
 def validate(context: Context, batch: Batch, contract: Contract, since: int, listen: Listener | None = None) -> Reading:
     """Read a batch's artifact and commit what was found, whatever is decided about the batch afterwards."""
     files = context.files

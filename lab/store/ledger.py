@@ -42,6 +42,7 @@ class Ledger:
         self.database = database
         self.clock = clock
         self.state = State()
+        self.on_commit: Callable[[Commit], None] = lambda _: None  # hears this writer's own, once they are durable
         self._digest = ""
 
     def refresh(self) -> State:
@@ -94,6 +95,7 @@ class Ledger:
             digest = chain(self._digest, body)
             if self._insert(commit.number, digest, body):
                 self._advance(commit, digest)
+                self.on_commit(commit)
                 return commit
 
     def record(self, *entries: AnyEntry, since: int | None = None) -> None:
