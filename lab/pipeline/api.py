@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from lab.lineage import Options
     from lab.pipeline.calculated import Calculation
     from lab.pipeline.calculations import Inputs, Steps
+    from lab.pipeline.exported import Export
+    from lab.pipeline.outbound import Format
 
 ContractLike: TypeAlias = Contract | str | Path
 Source: TypeAlias = str | Path | pl.DataFrame
@@ -219,6 +221,37 @@ class Store:
         from lab.pipeline import calculations
 
         return calculations.listing(self.context.ledger.refresh())
+
+    def export(
+        self,
+        source: str,
+        where: Where | None = None,
+        *,
+        totals: bool = False,
+        output: str | None = None,
+        name: str | None = None,
+        format: Format = "csv",
+        total: str | None = None,
+        volume: Sequence[int] | None = None,
+        not_all_null: Sequence[str] = (),
+        **choice: Unpack[Choice],
+    ) -> Export:
+        """Capture a feed's records or totals, or a calculation's result, as a new export. It is not yet sent."""
+        from lab.pipeline import exports
+
+        captured = exports.capture(self, source, where or {}, totals, output, choice)
+        return exports.prepare(self.context, captured, where or {}, name, format, total, volume, not_all_null)
+
+    def exported(self, export: str) -> Export:
+        """An earlier export by its id, such as `value.2`."""
+        from lab.pipeline import exports
+
+        return exports.find(self.context, export)
+
+    def exports(self) -> pl.DataFrame:
+        from lab.pipeline import exports
+
+        return exports.listing(self.context.ledger.refresh())
 
     def feeds(self) -> list[str]:
         return list(self.context.ledger.refresh().feeds)

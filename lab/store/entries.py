@@ -274,6 +274,34 @@ class Calculated(Derived, frozen=True, kw_only=True):
     caveats: tuple[str, ...] = ()
 
 
+class Exported(Derived, frozen=True, kw_only=True):
+    """A file is prepared. `source` is a feed, or the calculation whose `output` this is."""
+
+    name: str
+    kind: Literal["records", "totals", "result"]
+    source: str
+    output: str | None = None
+    inputs: dict[str, Input]
+    control: Control
+    measurements: Measurements
+    checks: tuple[Check, ...]
+
+
+class ExportEvent(Entry, frozen=True, kw_only=True):
+    """What became of an export. `checks` compare the recipient's `evidence` with what was sent."""
+
+    export: str
+    event: Literal["released", "discarded", "sending", "transmitted", "acknowledged", "disputed"]
+    actor: str | None = None
+    reason: str | None = None
+    folder: str | None = None
+    evidence: str | None = None
+    checks: tuple[Check, ...] = ()
+
+    def claims(self) -> Claims:
+        yield self.export, self.evidence
+
+
 AnyEntry: TypeAlias = (
     Received
     | Started
@@ -290,6 +318,8 @@ AnyEntry: TypeAlias = (
     | Queued
     | Dispatched
     | Calculated
+    | Exported
+    | ExportEvent
 )
 
 

@@ -122,6 +122,7 @@ class State:
         self.digests: dict[str, e.Digests] = {}  # by reading
         self.jobs: dict[str, Job] = {}
         self.derived: dict[str, e.Derived] = {}
+        self.export_events: dict[str, list[tuple[e.Commit, e.ExportEvent]]] = {}
         self.purged: set[str] = set()  # batches and derived results
         self.claims: defaultdict[str | None, set[str]] = defaultdict(set)
         self.condemned: dict[str, list[int]] = {}  # the commits that condemned each file
@@ -205,6 +206,8 @@ class State:
                 self.jobs[entry.work].dispatched_at = commit.at
             case e.Derived():
                 self.derived[entry.id] = entry
+            case e.ExportEvent():
+                self.export_events.setdefault(entry.export, []).append((commit, entry))
 
     def _end(self, name: str, outcome: str, at: datetime) -> None:
         attempt = self.attempts[name]

@@ -1,0 +1,216 @@
+"""One export after its capture: review, sending, the recipient's answer, and what went into it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+import polars as pl
+
+from lab.errors import Refused
+from lab.lineage.versions import period_label
+from lab.pipeline import acknowledgement, outbound
+from lab.pipeline.calculated import Calculation
+from lab.pipeline.context import Context
+from lab.pipeline.history import COUNT, TEXT, TIME, table
+from lab.pipeline.results import View
+from lab.pipeline.withdrawal import require_authority
+from lab.store import segments
+from lab.store.entries import AnyEntry, Calculated, Exported, ExportEvent
+from lab.store.findings import Check
+from lab.store.state import State
+
+UNSENT = ("held", "prepared", "discarded")
+
+
+def status_of(state: State, entry: Exported) -> str:
+    """`sending` means that a send began and was not seen to end. A resend does not undo an acknowledgement."""
+    status = "held" if any(check.action == "hold" for check in entry.checks) else "prepared"
+    for _, step in state.export_events.get(entry.id, ()):
+        if status != "acknowledged" or step.event == "disputed":
+            status = "prepared" if step.event == "released" else step.event
+    return status
+
+
+def failures(checks: Iterable[Check]) -> list[str]:
+    return [check.message for check in checks if check.action in ("hold", "reject")]
+
+
+class Export:
+    """Captured once. Later deliveries and corrections leave its bytes as they are; only a purge removes them."""
+
+    def __init__(self, context: Context, entry: Exported) -> None:
+        self._context, self._entry = context, entry
+        self.id, self.pinned, self.inputs = entry.id, entry.pinned, entry.inputs
+        self.source, self.control, self.measurements = entry.source, entry.control, entry.measurements
+
+    @property
+    def status(self) -> str:
+        return status_of(self._context.ledger.refresh(), self._entry)
+
+    @property
+    def purged(self) -> bool:
+        return self.id in self._context.ledger.refresh().purged
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it is held, or disputed."""
+        if self.status == "disputed":
+            return failures(self._context.state.export_events[self.id][-1][1].checks)
+        return failures(self._entry.checks) if self.status == "held" else []
+
+    @property
+    def data(self) -> bytes:
+        """Exactly the data file that every send of this export places."""
+        return self._context.files.read(self._file("data"))
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The data file and its control file, by name, in the order in which they are placed."""
+        control = self._context.files.read(self._entry.retained["control"])
+        return {str(self.control.file): self.data, f"{self.id}.control.json": control}
+
+    @property
+    def where(self) -> dict[str, str]:
+        return msgspec.json.decode(self._context.files.read(self._file("where")), type=dict[str, str])
+
+    @property
+    def evidence(self) -> list[bytes]:
+        """What the recipient sent back, oldest first, as it was handed in."""
+        self._file("data")
+        steps = self._context.state.export_events.get(self.id, ())
+        return [self._context.files.read(step.evidence) for _, step in steps if step.evidence]
+
+    def checks(self) -> pl.DataFrame:
+        rows = [msgspec.structs.asdict(check) for check in self._entry.checks]
+        return table(rows, rule=TEXT, action=TEXT, found=TEXT, expected=TEXT, message=TEXT)
+
+    def history(self) -> pl.DataFrame:
+        state = self._context.ledger.refresh()
+        made = next(commit for commit, entry in state.log(Exported) if entry.id == self.id)
+        held = "; ".join(failures(self._entry.checks)) or None
+        rows = [{"commit": made.number, "at": made.at, "event": "held" if held else "prepared", "detail": held}]
+        for commit, step in state.export_events.get(self.id, ()):
+            agreed = f"{', '.join(dict.fromkeys(check.rule for check in step.checks))} as sent"
+            detail = ("; ".join(failures(step.checks)) or agreed) if step.checks else step.reason
+            rows.append(msgspec.structs.asdict(step) | {"commit": commit.number, "at": commit.at, "detail": detail})
+        return table(rows, commit=COUNT, at=TIME, event=TEXT, actor=TEXT, detail=TEXT, folder=TEXT, evidence=TEXT)
+
+    def release(self, *, actor: str, reason: str) -> "Export":
+        """Allow a held export to be sent in spite of its checks."""
+        require_authority(actor, reason)
+        step = ExportEvent(export=self.id, event="released", actor=actor, reason=reason)
+        return self._record(step, allowed=lambda status: status != "discarded", needed=lambda status: status == "held")
+
+    def discard(self, *, actor: str, reason: str) -> "Export":
+        """Close an export that never left. Its bytes and checks stay."""
+        require_authority(actor, reason)
+        step = ExportEvent(export=self.id, event="discarded", actor=actor, reason=reason)
+        return self._record(step, allowed=lambda status: status in UNSENT, needed=lambda status: status != "discarded")
+
+    def send(self, folder: str | Path) -> "Export":
+        """Place the data file, then its control file. Calling again is a resend: the same bytes and identity."""
+        folder, files = Path(folder).absolute(), self.files
+        outbound.require_free(folder, files)
+        # The intent comes first, so that no byte can leave without the ledger knowing that it may have.
+        step = ExportEvent(export=self.id, event="sending", folder=str(folder))
+        self._record(step, allowed=lambda status: status not in ("held", "discarded"))
+        outbound.place(folder, files)
+        self._context.ledger.record(msgspec.structs.replace(step, event="transmitted"))
+        return self
+
+    def acknowledge(
+        self,
+        evidence: bytes | str | Path,
+        *,
+        sha256: str | None = None,
+        records: int | None = None,
+        total: str | None = None,
+    ) -> "Export":
+        """Retain the recipient's answer (its bytes, or a path). If it differs from what left, this is `disputed`."""
+        if not isinstance(evidence, bytes):
+            with Path(evidence).open("rb") as file:
+                evidence = file.read(acknowledgement.MAX_EVIDENCE_BYTES + 1)
+        answer, given = evidence, {"sha256": sha256, "records": records, "total": total}
+        checks = tuple(acknowledgement.compare(answer, given, self.control))
+
+        def keep(since: int) -> Export:
+            self._file("data")
+            kept = self._context.files.put(answer)
+            step = ExportEvent(
+                export=self.id, event="disputed" if failures(checks) else "acknowledged", evidence=kept, checks=checks
+            )
+            return self._record(step, allowed=lambda status: status not in UNSENT, since=since)
+
+        return self._context.storage.persist(keep)
+
+    def reached(self, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
+        """Each `record` of a batch that went into this file, with the file's `row` (from 1) that it went into."""
+        entry, state = self._entry, self._context.state
+        origin = segments.read(self._context.files, self._file("origin"))
+        origin = origin.with_columns(_row=pl.int_range(1, pl.len() + 1, dtype=pl.Int64))
+        found = [pl.DataFrame(schema={"_record": pl.Int64, "_row": pl.Int64})]
+        for name, used in entry.inputs.items():
+            if used.feed != feed or batch not in used.batches:
+                continue
+            if isinstance(calculated := state.derived.get(entry.source), Calculated):
+                ends = Calculation(self._context, calculated).reached(name, batch, records)
+                ends = ends.filter(outcome="emitted", step=entry.output).rename({"record": "_record"})
+                found.append(ends.join(origin, on="row").select("_record", "_row"))
+            elif entry.kind == "records":
+                found.append(origin.filter(_batch=batch).select("_record", "_row"))
+            else:
+                view = View.of(
+                    self._context, self._context.ledger.as_of(self.pinned), feed, used.version, used.publication
+                )
+                view.parts = [part for part in view.parts if part.batch == batch]
+                found.append(in_totals(view, origin).select("_record", "_row"))
+        rows = pl.concat(found).select(record="_record", row="_row").unique().sort("record", "row")
+        wanted = pl.col("record").is_in(pl.Series(records, dtype=pl.Int64).implode())
+        return rows if records is None else rows.filter(wanted)
+
+    def __repr__(self) -> str:
+        return "\n".join([describe(self._entry, self.status), *self.reasons])
+
+    def _file(self, key: str) -> str:
+        if self.purged:
+            raise Refused(
+                f"{self.id} was purged with its records. Its SHA-256, {self.control.sha256}, and history stay."
+            )
+        return self._entry.payloads[key]
+
+    def _record(
+        self,
+        step: ExportEvent,
+        *,
+        allowed: Callable[[str], bool],
+        needed: Callable[[str], bool] = lambda _: True,
+        since: int | None = None,
+    ) -> "Export":
+        def decide(state: State) -> list[AnyEntry]:
+            status = status_of(state, self._entry)
+            if not allowed(status):
+                why = f" ({'; '.join(failures(self._entry.checks))})" if status == "held" else ""
+                verb = {"sending": "sent", "disputed": "acknowledged"}.get(step.event, step.event)
+                raise Refused(f"export {self.id} is {status}{why}, so it cannot be {verb}. Nothing was changed.")
+            return [step] if needed(status) else []
+
+        self._context.ledger.commit(decide, since=self._context.state.head if since is None else since)
+        return self
+
+
+def in_totals(view: View, groups: pl.DataFrame) -> pl.DataFrame:
+    """A view's records, each joined to the group that it is totalled in."""
+    rows, keys = view.traced(), [name for name in groups.columns if name not in ("_row", "records")]
+    if view.contract.totals and (period := view.contract.totals.period):
+        label = period_label(period.column, rows.schema[period.column], period.every, view.contract.timezone)
+        rows = rows.with_columns(period=label)
+    return rows.join(groups, on=keys, nulls_equal=True) if keys else rows.join(groups, how="cross")
+
+
+def describe(entry: Exported, status: str) -> str:
+    control = entry.control
+    total = f", total {control.total}" if control.total else ""
+    return (
+        f"{entry.id} is {status}: {control.records:,} rows{total}, from the {entry.kind} of {entry.source} "
+        f"as of commit {entry.pinned}"
+    )

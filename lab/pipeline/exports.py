@@ -1,0 +1,229 @@
+"""Capturing an export: rows from one snapshot, checked as a delivery would be, and retained with their origin."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+import polars as pl
+
+from lab.errors import LabError, NotFound
+from lab.feeds.checks import Tally
+from lab.pipeline import calculations, outbound
+from lab.pipeline.calculated import ORIGIN
+from lab.pipeline.context import Context
+from lab.pipeline.exported import Export, status_of
+from lab.pipeline.history import COUNT, FLAG, TEXT, TIME, table
+from lab.pipeline.results import View
+from lab.pipeline.selection import Where, equal
+from lab.store import segments
+from lab.store.entries import AnyEntry, Exported, Input
+from lab.store.findings import Check, Control, Measurements
+from lab.store.state import State
+
+if TYPE_CHECKING:
+    from lab.pipeline.api import Choice, Store
+
+
+@dataclass
+class Capture:
+    kind: Literal["records", "totals", "result"]
+    source: str
+    pinned: int
+    inputs: dict[str, Input]
+    rows: pl.DataFrame
+    origin: pl.DataFrame  # row for row: the record, the group, or the result's row
+    caveats: list[str]
+    total: str | None = None
+    output: str | None = None
+    effective: date | None = None
+
+
+def capture(store: Store, source: str, where: Where, totals: bool, output: str | None, choice: Choice) -> Capture:
+    state = store.context.ledger.as_of(choice.get("as_of"))
+    if source not in state.feeds and calculations.runs(state, source):
+        if totals or any(value is not None for setting, value in choice.items() if setting != "as_of"):
+            raise LabError(f"{source} is a calculation: its inputs are pinned, and it has a result in place of totals")
+        return of_calculation(store.context, state, source, where, output)
+    if source not in state.feeds:
+        known = ", ".join([*state.feeds, *(entry.id for entry in calculations.runs(state))]) or "none"
+        raise NotFound(f"no feed or calculation is called {source}; this store has {known}")
+    if output:
+        raise LabError(f"{source} is a feed, and only a calculation has outputs to choose from")
+    return of_feed(store.view(source, **choice), where, totals=totals)
+
+
+def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
+    if view.version.declared.mode == "replace" and view.admission is None:
+        raise NotFound(f"{view.feed} has no standing publication in {view.version.name}")
+    about = (view.feed, view.commit, {view.feed: view.as_input()})
+    effective = view.admission.effective if view.admission else None
+    if totals:
+        rows = view.totals()
+        rows = rows.filter(equal(where, rows.schema, view.contract.timezone))
+        return Capture("totals", *about, rows, rows.drop("total"), view.caveats, "total", effective=effective)
+    traced, caveats = view.traced(where), view.caveats + view.purge_notice()
+    summed = view.contract.totals.sum if view.contract.totals else None
+    origin = traced.select("_batch", "_record")
+    return Capture("records", *about, traced.drop(ORIGIN), origin, caveats, summed, effective=effective)
+
+
+def of_calculation(context: Context, state: State, name: str, where: Where, output: str | None) -> Capture:
+    made = calculations.find(context, state, name)
+    rows = made.output(output)
+    names = list(made.outputs)
+    output = output or (names[0] if len(names) == 1 else "result")
+    chosen = rows.with_columns(equal(where, rows.schema).alias("_chosen"))["_chosen"].arg_true()
+    withdrawn = [
+        f"{made.id} was calculated from batch {batch}, which has since been withdrawn."
+        for used in made.inputs.values()
+        for batch in used.batches
+        if state.batches[batch].status == "withdrawn"
+    ]
+    origin = pl.DataFrame({"row": chosen.cast(pl.Int64)})
+    caveats = made.caveats + withdrawn
+    return Capture("result", made.id, state.head, made.inputs, rows[chosen], origin, caveats, output=output)
+
+
+def inspect(
+    rows: pl.DataFrame, total: str | None, volume: Sequence[int] | None, not_all_null: Sequence[str]
+) -> tuple[Measurements, list[Check]]:
+    """With no summed column, the rows are judged by their decimal and float columns."""
+    types = rows.schema
+    if unknown := [name for name in (total, *not_all_null) if name and name not in types]:
+        raise LabError(f"there is no column {unknown[0]}; there are {', '.join(types)}")
+    if total and not (types[total].is_integer() or types[total].is_decimal()):
+        raise LabError(f"{total} holds {types[total]} values, and only integers and decimals have an exact total")
+    if volume is not None and (len(volume) != 2 or not 0 <= volume[0] <= volume[1]):
+        raise LabError(f"volume is the fewest and the most records to expect, not {volume}")
+    tally = Tally(types, [total] if total else [])
+    tally.add(rows)
+    watched = [total] if total else [name for name, dtype in types.items() if dtype.is_decimal() or dtype.is_float()]
+    checks = tally.checks(watched, not_all_null, volume)
+    if total and (missing := rows[total].null_count()):
+        message = f"{total} is missing in {missing:,} of {rows.height:,} rows, which the total leaves out"
+        checks.append(Check("missing", "hold", message, str(missing), "0"))
+    return tally.measurements(total), checks
+
+
+def prepare(
+    context: Context,
+    capture: Capture,
+    where: Where,
+    name: str | None,
+    format: outbound.Format,
+    total: str | None,
+    volume: Sequence[int] | None,
+    not_all_null: Sequence[str],
+) -> Export:
+    """Every call makes a new export, numbered within its name."""
+    series = name or capture.source.partition("@")[0] + ("-totals" if capture.kind == "totals" else "")
+    if not re.fullmatch(r"\w[\w.-]{0,79}", series) or re.search(r"(?i)\.(ctl|control)", series):
+        raise LabError(f"{series!r} cannot name an export: use up to 80 letters, digits, dots, - and _, and no .ctl")
+    measured, checks = inspect(capture.rows, total or capture.total, volume, not_all_null)
+    data, changed = outbound.render(capture.rows, format)
+    checks.append(Check("complete", "hold" if capture.caveats else "pass", " ".join(capture.caveats)))
+    if changed:
+        message = f"{changed:,} cells that a spreadsheet would run as formulas start with an added apostrophe"
+        checks.append(Check("formula", "note", message, str(changed)))
+    # Totals outlive a purge, so they can still be exported after one.
+    used = (batch for used in capture.inputs.values() for batch in used.batches)
+    batches = tuple(dict.fromkeys(batch for batch in used if batch not in context.state.purged))
+    if capture.kind == "records" and capture.rows.height:
+        batches = tuple(capture.origin["_batch"].unique(maintain_order=True))
+    elif capture.kind == "result":
+        batches = context.state.derived[capture.source].batches
+
+    def store(since: int) -> Exported:
+        payloads = {
+            "data": context.files.put(data),
+            "origin": segments.write(context.files, capture.origin.rechunk()),
+            "where": context.files.put(msgspec.json.encode({k: "" if v is None else str(v) for k, v in where.items()})),
+        }
+
+        def decide(state: State) -> list[AnyEntry]:
+            earlier = [entry for entry in stored(state) if entry.name == series]
+            identity = f"{series}.{len(earlier) + 1}"
+            # A discarded export never left, so it must not show as a gap at the recipient.
+            numbers = (entry.control.sequence or 0 for entry in earlier if status_of(state, entry) != "discarded")
+            control = Control(
+                supplier_id=identity,
+                sequence=max(numbers, default=0) + 1,
+                file=f"{identity}.{format}",
+                sha256=payloads["data"],
+                records=measured.records,
+                total=measured.total,
+                business_date=capture.effective,
+            )
+            return [
+                Exported(
+                    id=identity,
+                    name=series,
+                    kind=capture.kind,
+                    source=capture.source,
+                    output=capture.output,
+                    pinned=capture.pinned,
+                    inputs=capture.inputs,
+                    batches=batches,
+                    control=control,
+                    measurements=measured,
+                    checks=tuple(checks),
+                    payloads=payloads,
+                    retained={"control": context.files.put(msgspec.json.encode(control) + b"\n")},
+                )
+            ]
+
+        commit = context.ledger.commit(decide, since=since)
+        assert commit and isinstance(commit.entries[0], Exported)
+        return commit.entries[0]
+
+    return Export(context, context.storage.persist(store))
+
+
+def stored(state: State) -> Iterator[Exported]:
+    return (entry for entry in state.derived.values() if isinstance(entry, Exported))
+
+
+def find(context: Context, name: str) -> Export:
+    entry = context.ledger.refresh().derived.get(name)
+    if not isinstance(entry, Exported):
+        raise NotFound(f"no export is called {name}; `lab exports` lists them", export=name)
+    return Export(context, entry)
+
+
+def listing(state: State) -> pl.DataFrame:
+    rows = [
+        msgspec.structs.asdict(entry)
+        | msgspec.structs.asdict(entry.control)
+        | {"export": entry.id, "status": status_of(state, entry), "prepared_at": commit.at}
+        | {"purged": entry.id in state.purged}
+        for commit, entry in state.log(Exported)
+    ]
+    source = {"kind": TEXT, "source": TEXT, "pinned": COUNT}
+    control = {"records": COUNT, "total": TEXT, "sequence": COUNT, "file": TEXT, "sha256": TEXT}
+    return table(rows, export=TEXT, status=TEXT, **source, **control, prepared_at=TIME, purged=FLAG)
+
+
+REACHED = pl.Schema({"export": TEXT, "status": TEXT, "kind": TEXT, "source": TEXT, "record": COUNT, "row": COUNT})
+
+
+def reached(store: Store, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
+    """The rows of exports that some records of a batch, or all, went into, directly or through a total or result.
+
+    Where a purge has removed the trail, the export has one row, with no `record` or `row`.
+    """
+    state, found = store.context.ledger.refresh(), [REACHED.to_frame()]
+    for entry in list(stored(state)):
+        if any(used.feed == feed and batch in used.batches for used in entry.inputs.values()):
+            rows = pl.DataFrame({"record": [None]}, schema={"record": COUNT})
+            if not state.purged & {entry.id, batch}:
+                rows = Export(store.context, entry).reached(feed, batch, records)
+            elif entry.kind == "records" and batch not in entry.batches:
+                continue
+            about = {"export": entry.id, "status": status_of(state, entry), "kind": entry.kind, "source": entry.source}
+            found.append(rows.with_columns(**{name: pl.lit(value) for name, value in about.items()}))
+    return pl.concat(found, how="diagonal")
