@@ -1,0 +1,154 @@
+"""Whole processes, side by side: start-up, imports, the load, the totals and exit are all in the time."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import duckdb
+import polars as pl
+
+from lab.errors import LabError
+from lab.pipeline.api import Store
+from lab.trials.corpus import Corpus
+from lab.trials.reconcile import reconcile
+from lab.trials.timing.bench import Bench, Workload
+
+OURS, FLOOR = "lab", "floor"
+# Each peer's module in lab.trials.subjects, and the library that it needs.
+PEERS = {
+    "duckdb": ("duckdb_plain", "duckdb"),
+    "dlt": ("dlt_merge", "dlt"),
+    "delta": ("delta_merge", "deltalake"),
+    "sqlite": ("sqlite_rows", "sqlite3"),
+}
+RUNS = pl.Schema(
+    {"ids": pl.String(), "round": pl.Int64(), "subject": pl.String(), "records": pl.Int64()}
+    | dict.fromkeys(("wall_s", "cpu_s", "peak_mib"), pl.Float64())
+)
+
+# A child's peak memory starts at its parent's, so the timed process gets a small parent of its own.
+STOPWATCH = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, used = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
+peak_mib = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+print(time.perf_counter() - start, used.ru_utime + used.ru_stime, peak_mib)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+INGEST = "import sys; from lab.cli import main; sys.exit(main())"
+HASH = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
+LOAD = """
+import importlib, pathlib, sys
+peer, place, file = importlib.import_module(sys.argv[1]), pathlib.Path(sys.argv[2]), pathlib.Path(sys.argv[3])
+peer.load(place, file, integer_ids=sys.argv[4] != "uuid")
+if sys.argv[1].endswith("_merge"):  # the others keep their totals as they load
+    peer.totals(place)
+"""
+
+
+def timed(arguments: Sequence[object]) -> list[float]:
+    """Wall seconds, processor seconds and peak MiB of one Python process."""
+    os.sync()  # so that no run pays for the writes of the one before
+    command = [sys.executable, "-S", "-c", STOPWATCH, sys.executable, "-c", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise LabError(f"a timed process exited {done.returncode}: {done.stderr[-500:]}")
+    return [float(word) for word in done.stdout.split()]
+
+
+def installed(subject: str) -> bool:
+    return subject not in PEERS or find_spec(PEERS[subject][1]) is not None
+
+
+def peer_rows(subject: str, place: Path) -> Iterator[pl.DataFrame]:
+    """The events that a columnar peer holds."""
+    if subject == "delta":
+        yield from (pl.read_parquet(path, glob=False) for path in sorted(place.glob("events/*.parquet")))
+        return
+    file, table = ("plain.duckdb", "events") if subject == "duckdb" else ("merged.duckdb", "feed.events")
+    with duckdb.connect(place / file, read_only=True) as database:
+        database.execute("SET TimeZone = 'UTC'")
+        yield database.sql(
+            f"SELECT event_id::VARCHAR AS event_id, account, amount, unit, effective_at FROM {table}"
+        ).pl()
+
+
+def sqlite_rows(place: Path, source: Path) -> pl.DataFrame:
+    """That design keeps no unit or time, so those two are fetched from the record that its lineage names."""
+    query = "SELECT CAST(event_id AS TEXT), account, amount, lineage.record FROM lineage JOIN source USING (event_id)"
+    with closing(sqlite3.connect(place / "rows.sqlite")) as database:
+        held = pl.DataFrame(
+            database.execute(query).fetchall(), ["event_id", "account", "amount", "record"], orient="row"
+        )
+    cells = pl.read_csv(source, infer_schema=False, glob=False).select("unit", "effective_at")
+    return held.hstack(cells[held["record"] - 1])
+
+
+def reconcile_peer(bench: Bench, name: str, subject: str, place: Path, work: Workload) -> None:
+    frames = [sqlite_rows(place, work.paths[0])] if subject == "sqlite" else list(peer_rows(subject, place))
+    sums = import_module(f"lab.trials.subjects.{PEERS[subject][0]}").totals(place)
+    totals = pl.DataFrame(sums, ["account", "period", "total"], orient="row")
+    # Peers keep sums and no counts, so each count is taken from their rows.
+    time = pl.col("effective_at")
+    month = time.str.head(7) if subject == "sqlite" else time.dt.date().dt.month_start()
+    counts = pl.concat(frames).group_by("account", period=month).len("records")
+    counts = counts.with_columns(pl.col("period").cast(pl.String).str.head(7))
+    totals = totals.join(counts, on=["account", "period"], how="left")
+    bench.reconciliations[name] = reconcile(work.expected, frames, totals, private=True)
+
+
+def run_once(bench: Bench, name: str, subject: str, work: Workload) -> list[float]:
+    if subject == FLOOR:
+        return timed([HASH, work.paths[0]])
+    place = bench.place()
+    if subject in PEERS:
+        measured = timed([LOAD, f"lab.trials.subjects.{PEERS[subject][0]}", place, work.paths[0], work.corpus.ids])
+        reconcile_peer(bench, name, subject, place, work)
+    else:
+        measured = timed([INGEST, "ingest", work.contract_file, *work.paths, "--store", place])
+        bench.reconcile_store(name, Store(place), work.expected)
+    shutil.rmtree(place)
+    return measured
+
+
+def side_by_side(bench: Bench, entrants: Mapping[str, Corpus], rounds: int) -> pl.DataFrame:
+    """Each round runs every entrant once, starting with a different one. A name that is no peer's runs `lab ingest`.
+
+    A peer that is not installed has nulls.
+    """
+    names, rows = list(entrants), []
+    order = [(turn, names[(turn + step) % len(names)]) for turn in range(rounds) for step in range(len(names))]
+    for turn, subject in bench.progress(order, ", ".join(names)):
+        corpus = entrants[subject]
+        name = f"{subject}, {corpus.records:,} {corpus.ids} ids, run {len(bench.reconciliations) + 1}"
+        measured = run_once(bench, name, subject, bench.workload(corpus)) if installed(subject) else [None] * 3
+        rows.append((corpus.ids, turn + 1, subject, corpus.records, *measured))
+    return pl.DataFrame(rows, RUNS, orient="row")
+
+
+def paired(runs: pl.DataFrame) -> pl.DataFrame:
+    """A row for each round, with each subject's seconds, nanoseconds a record and peak memory."""
+    runs = runs.with_columns(s="wall_s", ns=pl.col("wall_s") * 1e9 / pl.col("records"), mib="peak_mib")
+    wide = runs.pivot("subject", index=["ids", "round"], values=["s", "ns", "mib"])
+    return wide.rename(lambda name: "_".join(reversed(name.split("_", 1))))
+
+
+def summary(runs: pl.DataFrame) -> pl.DataFrame:
+    wall = pl.col("wall_s")
+    figures = {
+        "median_s": wall.median(),
+        "least_s": wall.min(),
+        "most_s": wall.max(),
+        "cpu_s": pl.col("cpu_s").median(),
+    }
+    grouped = runs.group_by("ids", "records", "subject", maintain_order=True)
+    return grouped.agg(runs=wall.count(), **figures, peak_mib=pl.col("peak_mib").max()).with_columns(
+        pl.col(pl.Float64).round(2)
+    )
