@@ -124,10 +124,10 @@ def _mark(verdict: str) -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:.4g}"
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     if isinstance(value, int | Decimal) and not isinstance(value, bool):
         exact = Decimal(value)
-        return f"{exact:,f}" if abs(exact) >= 10_000 else f"{exact:f}"  # a year takes no comma
+        return f"{exact:f}" if 1900 < exact < 2100 else f"{exact:,f}"  # a year takes no comma
     text = "\N{EN DASH}" if value is None else str(value)
     return text if len(text) <= 200 else f"{text[:200]}…"
 
