@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lab.cli._parts import Commands, command, open_store, pairs, print_json, say, show
+from lab.cli.expecting import age
 from lab.cli.querying import moment
 from lab.errors import LabError
 
@@ -25,6 +26,7 @@ def register(commands: Commands) -> None:
         ("--input", "ARGUMENT=FEED", "default: the feed named as the argument is"),
         ("--version", "ARGUMENT=V", "default: the current output version"),
         ("--publication", "ARGUMENT=N", "default: the latest"),
+        ("--max-age", "ARGUMENT=36h|calendar", "refuse if that input is older, or its next delivery is overdue"),
         ("--set", "ARGUMENT=TEXT", "a parameter in place of a feed"),
     ):
         parser.add_argument(option, metavar=metavar, action="append", default=[], help=summary)
@@ -45,6 +47,11 @@ def calculate(arguments: Namespace) -> None:
         if not number.isdecimal():
             raise LabError(f"a publication is a number, not {number!r}")
         inputs.setdefault(name, {"feed": name})["publication"] = int(number)
+    for name, limit in pairs(arguments.max_age).items():
+        try:
+            inputs.setdefault(name, {"feed": name})["max_age"] = "calendar" if limit == "calendar" else age(limit)
+        except ArgumentTypeError as error:
+            raise LabError(f"--max-age {name}: {error}") from None
     made = open_store(arguments).calculate(
         arguments.name, arguments.steps, inputs=inputs, parameters=pairs(arguments.set), as_of=arguments.as_of
     )

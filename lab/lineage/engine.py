@@ -26,6 +26,10 @@ class StepFailed(ContractError):
         super().__init__(f"step {step} failed: {reason or type(cause).__name__}", step=step)
         self.step, self.run = step, run
 
+    def __reduce__(self) -> tuple[type[ContractError], tuple[str], dict[str, object]]:
+        """A run cannot leave its process, so from a worker this arrives as a plain ContractError."""
+        return ContractError, (str(self),), {"facts": self.facts}
+
 
 def ordered(ends: Sequence[Step]) -> list[Step]:
     """Every step behind `ends`, each after its inputs. Sinks come last, so nothing is delivered before a failure."""

@@ -18,6 +18,7 @@ from lab.lineage.authored import load_function, source_of
 from lab.lineage.engine import execute
 from lab.lineage.links import OUTCOMES, packed
 from lab.pipeline.calculated import ORIGIN, Calculation, Definition, Parameter, described
+from lab.pipeline.calendar import MaxAge, require_fresh_view
 from lab.pipeline.context import Context, notices
 from lab.pipeline.results import View
 from lab.store import segments
@@ -36,6 +37,7 @@ class Pick(TypedDict, total=False):
     publication: int
     effective_on: date
     received_by: datetime
+    max_age: MaxAge  # refuse if the data is older now, or with "calendar" if a later delivery is overdue
 
 
 Steps: TypeAlias = Callable[..., object] | str | Path
@@ -143,6 +145,8 @@ def view_of(context: Context, state: State, pick: Pick) -> View:
     view = View.of(context, state, pick["feed"], *chosen)
     if view.version.declared.mode == "replace" and view.admission is None:
         raise NotFound(f"{view.feed} has no standing publication in {view.version.name}")
+    if "max_age" in pick:
+        require_fresh_view(view, state, pick["max_age"])
     return view
 
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import polars as pl
@@ -106,6 +107,16 @@ def test_a_delivery_during_a_calculation_does_not_enter_it(store, batches, tmp_p
 def test_calculating_again_with_nothing_changed_stores_nothing(store, batches):
     first, commit = store.calculate("value", VALUE), store.commit
     assert (store.calculate("value", VALUE).id, store.commit) == (first.id, commit)
+
+
+def test_a_stale_input_can_be_refused(store, batches, tmp_path):
+    later = lab.Store(store.location, clock=lambda: datetime.now(UTC) + timedelta(days=3))
+    with pytest.raises(lab.Refused, match="rates is stale"):
+        later.calculate("value", VALUE, inputs={"rates": {"feed": "rates", "max_age": timedelta(days=2)}})
+    assert store.calculations().is_empty()
+    (tmp_path / "value.py").write_text(VALUE)
+    words = ["calculate", "value", str(tmp_path / "value.py"), "--store", str(store.location), "--max-age"]
+    assert [main([*words, limit]) for limit in ("rates=0m", "rates=soon", "rates=2d")] == [1, 2, 0]
 
 
 def test_sampling_never_thins_a_stored_lineage(store, batches):

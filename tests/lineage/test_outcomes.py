@@ -1,3 +1,4 @@
+import pickle
 from datetime import date
 from decimal import Decimal
 from xml.etree import ElementTree
@@ -121,6 +122,7 @@ def test_rows_are_not_emitted_until_their_sink_has_taken_them():
     with pytest.raises(StepFailed, match="step out failed: disk full") as failure:
         source("shops", SHOPS).sink("out", full).run()
     assert failure.value.run.unresolved()["item"].to_list() == [0, 1, 2]
+    assert pickle.loads(pickle.dumps(failure.value)).facts == {"step": "out"}
 
 
 def test_a_function_runs_once_for_each_row_even_when_a_later_step_fails():
