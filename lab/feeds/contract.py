@@ -101,6 +101,7 @@ class Calendar(Section, frozen=True):
     due: time = time(23, 59)
     holidays: str | None = None
     effective: str | None = None
+    lag: int = 0
 
 
 class Transform(Section, frozen=True):

@@ -150,12 +150,16 @@ def _column(name: str, column: Column, timezone: str) -> Column:
     return replace(column, one_of=one_of, null=[marker.strip() for marker in column.null], **bounds)
 
 
+def check_encoding(encoding: str, where: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise ContractError(f"{where} {encoding!r} is not a Python text codec, such as cp1252") from None
+
+
 def _check_file(contract: Contract) -> None:
     file = contract.file
-    try:
-        "a".encode(file.encoding)
-    except (LookupError, ValueError):
-        raise ContractError(f"file.encoding {file.encoding!r} is not a Python text codec, such as cp1252") from None
+    check_encoding(file.encoding, "file.encoding")
     if file.unpivot:
         _check_names(contract, "file.unpivot", (file.unpivot.names, file.unpivot.values))
         _require(contract.headers(), "file.unpivot needs one more column, by which to find the header")
@@ -209,6 +213,7 @@ def _check_collections(contract: Contract) -> None:
         _check_names(contract, "groups.by", group.by, NOT_FLOAT)
         _check_names(contract, "groups.balance", [group.balance], EXACT)
     if contract.calendar:
+        _require(0 <= contract.calendar.lag <= 366, "calendar.lag must be from 0 to 366")
         _check_names(contract, "calendar.effective", [contract.calendar.effective], TEMPORAL)
 
 
