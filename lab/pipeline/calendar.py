@@ -1,0 +1,214 @@
+"""Expected arrivals. Nothing happens when a file fails to come, so the calendar is compared with the ledger."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from zoneinfo import ZoneInfo
+
+import polars as pl
+
+from lab.errors import LabError, NotFound, Refused
+from lab.feeds.contract import Contract
+from lab.pipeline.context import Context
+from lab.pipeline.history import COUNT, DAY, TEXT, TIME, table
+from lab.pipeline.results import View
+from lab.pipeline.schedule import Schedule
+from lab.pipeline.verdicts import condition
+from lab.store.entries import Admitted
+from lab.store.state import Batch, State
+
+if TYPE_CHECKING:
+    from lab.pipeline.api import Store
+
+Feeds: TypeAlias = Iterable[str | Path | Contract]
+MaxAge: TypeAlias = timedelta | Literal["calendar"]
+
+
+class Arrival(NamedTuple):
+    """An applied batch that brought something new."""
+
+    day: date  # that the data is for
+    current_to: datetime  # the end of that day, or the time of receipt if that is earlier
+    applied_at: datetime
+    batch: str
+
+
+@dataclass
+class Watch:
+    """One feed at one moment, under the contract that says what to expect of it."""
+
+    state: State
+    contract: Contract
+    now: datetime
+
+    def __post_init__(self) -> None:
+        self.zone, self.feed = ZoneInfo(self.contract.timezone), self.state.feeds.get(self.contract.name)
+        self.schedule = Schedule(self.contract.calendar, self.contract.timezone) if self.contract.calendar else None
+
+    def arrivals(self, admissions: Iterable[Admitted] | None = None) -> list[Arrival]:
+        """Repeats and duplicates are left out, whatever date they claim, and so is data for a day still to come."""
+        if self.feed is None:
+            return []
+        found, today = [], self.now.astimezone(self.zone).date()
+        for admission in self.feed.active.values() if admissions is None else admissions:
+            batch = self.state.batches[admission.batch]
+            if admission.publication or (not admission.repeats and condition(self.state, batch)[0] == "applied"):
+                day, received_at = self._dated(admission)
+                if day <= today or (self.schedule and self.schedule.expected_for(day) <= today):
+                    end = datetime.combine(day, time.max, self.zone).astimezone(UTC)
+                    found.append(Arrival(day, min(end, received_at), self.feed.admitted_at[admission.number], batch.id))
+        return found
+
+    def usable(self) -> Arrival | None:
+        """The newest data that a reader gets by default."""
+        published = self.feed.published() if self.feed else None
+        return max(self.arrivals([published] if published else None), default=None)
+
+    def overdue(self, usable: Arrival | None) -> date | None:
+        """The first expected day after the usable data, if its time has passed."""
+        if self.schedule is None:
+            return None
+        last = self.schedule.last_due(self.now)
+        if usable is None:
+            return last
+        owed = self.schedule.following(self.schedule.expected_for(usable.day))
+        return owed if owed <= last else None
+
+    def refused(self) -> list[Batch]:
+        """Deliveries that came, and wait for a decision, a correction or a worker."""
+        batches = self.feed.batches if self.feed else []
+        return [batch for batch in batches if batch.status in ("held", "rejected", "received") and not batch.purged]
+
+    def days(self) -> Iterator[dict[str, Any]]:
+        """Each expected day from the first arrival to the next one that is not yet due."""
+        if (schedule := self.schedule) is None:
+            return
+        came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(self.arrivals())}
+        waiting = {schedule.expected_for(self._claimed(batch)): batch for batch in self.refused()}
+        last = schedule.last_due(self.now)
+        first = self.feed.batches[0].received_at.astimezone(self.zone).date() if self.feed else last
+        # A load of history does not make its supplier late for the years before the feed began.
+        day = min(last, schedule.expected_for(schedule.undated(first)))
+        while day <= schedule.following(last):
+            row: dict[str, Any] = {"feed": self.contract.name, "expected": day, "due_at": schedule.due_at(day)}
+            if arrival := came.get(day):
+                status = "on time" if arrival.applied_at <= row["due_at"] else "came late"
+                yield row | {"status": status, "batch": arrival.batch, "applied_at": arrival.applied_at}
+            elif batch := waiting.get(day):
+                yield row | {"status": batch.status, "batch": batch.id}
+            else:
+                yield row | {"status": "missing" if day <= last else "not due"}
+            day = schedule.following(day)
+
+    def summary(self, max_age: timedelta | None) -> dict[str, Any]:
+        usable = self.usable()
+        owed, age = self.overdue(usable), self.now - usable.current_to if usable else None
+        stale = max_age is not None and (age is None or age > max_age)
+        row: dict[str, Any] = {"feed": self.contract.name, "status": "late" if owed else "stale" if stale else "ok"}
+        if usable:
+            row |= {"data_for": usable.day, "age_hours": hours(age), "batch": usable.batch}
+        if self.schedule:
+            after = self.schedule.expected_for(usable.day) if usable else self.schedule.last_due(self.now)
+            expected = owed or self.schedule.following(after)
+            due_at = self.schedule.due_at(expected)
+            gaps = [day for day in self.days() if "applied_at" not in day and day["due_at"] < self.now]
+            row |= {"expected": expected, "due_at": due_at, "missed": len(gaps)}
+            row |= {"late_hours": hours(self.now - due_at) if owed else None}
+        return row | {"waiting": len(self.refused())}
+
+    def _dated(self, admission: Admitted) -> tuple[date, datetime]:
+        """A correction with no date of its own is for the same day as the batch that it corrects."""
+        batch = self.state.batches[admission.batch]
+        corrected = next((a.started.supersedes for a in batch.attempts if a.started.supersedes), None)
+        earlier = self.feed.admissions[: admission.number - 1] if self.feed and corrected else []
+        if not admission.effective and (old := next((a for a in earlier if a.batch == corrected), None)):
+            return self._dated(old)
+        return admission.effective or self._claimed(batch), batch.received_at
+
+    def _claimed(self, batch: Batch) -> date:
+        received, control = batch.received_at.astimezone(self.zone).date(), batch.received.control
+        stated = control.business_date if control else None
+        return stated or (self.schedule.undated(received) if self.schedule else received)
+
+
+def hours(span: timedelta | None) -> float | None:
+    return None if span is None else round(span / timedelta(hours=1), 1)
+
+
+def latest_contract(context: Context, state: State, feed: str) -> Contract | None:
+    """The calendar is no part of an output version, so it is read from the contract of the feed's latest attempt."""
+    attempts = (a.started for a in reversed(state.attempts.values()))
+    jobs = (job.queued for job in reversed(state.jobs.values()))
+    found = next(
+        (e for entries in (attempts, jobs) for e in entries if state.batches[e.batch].received.feed == feed), None
+    )
+    return context.contract(found.contract) if found else None
+
+
+def resolved(feed: str | Path | Contract) -> str | Contract:
+    """A feed's name has no dot or slash, so anything with one is a contract file."""
+    if isinstance(feed, Contract) or (isinstance(feed, str) and not {".", "/"} & set(feed)):
+        return feed
+    return Contract.load(feed)
+
+
+def watches(context: Context, feeds: Feeds, now: datetime | None, *, calendar: bool) -> list[Watch]:
+    """The named feeds as they stood at `now`; with none named, all that can be judged."""
+    state, now = context.ledger.as_of(now), now or context.ledger.clock()
+    now = now if now.tzinfo else now.replace(tzinfo=UTC)
+    named, found = [resolved(feed) for feed in feeds], []
+    for feed in named or list(state.feeds):
+        contract = feed if isinstance(feed, Contract) else latest_contract(context, state, state.feed(feed).name)
+        if contract and (contract.calendar or not calendar):
+            found.append(Watch(state, contract, now))
+        elif named:
+            name = feed.name if isinstance(feed, Contract) else feed
+            raise LabError(f"the contract of {name} has no [calendar], so nothing is due. Add one, or give a max age.")
+    if not found:
+        raise NotFound("no feed in this store has a [calendar]. Name a contract file that has one, or give a max age.")
+    return found
+
+
+def due(context: Context, feeds: Feeds, now: datetime | None, age: timedelta | None) -> pl.DataFrame:
+    rows = [watch.summary(age) for watch in watches(context, feeds, now, calendar=age is None)]
+    owed = {"expected": DAY, "due_at": TIME, "late_hours": pl.Float64()}
+    usable = {"data_for": DAY, "age_hours": pl.Float64(), "batch": TEXT}
+    return table(rows, feed=TEXT, status=TEXT, **owed, **usable, missed=COUNT, waiting=COUNT)
+
+
+def arrivals(context: Context, feeds: Feeds, now: datetime | None) -> pl.DataFrame:
+    rows = [day for watch in watches(context, feeds, now, calendar=True) for day in watch.days()]
+    return table(rows, feed=TEXT, expected=DAY, due_at=TIME, status=TEXT, batch=TEXT, applied_at=TIME)
+
+
+def require_fresh(store: Store, feed: str, max_age: MaxAge = "calendar", now: datetime | None = None) -> None:
+    """Refuse if a feed's usable data is older than `max_age` or, by default, if a later delivery is overdue."""
+    state = store.context.ledger.as_of(now)
+    if state.feed(feed).current is None:
+        raise Refused(f"{feed} is stale: it has no usable data.", feed=feed)
+    require_fresh_view(View.of(store.context, state, feed), state, max_age, now)
+
+
+def require_fresh_view(view: View, state: State, max_age: MaxAge, now: datetime | None = None) -> None:
+    """The same for the very version and publication that a reader has pinned in `state`."""
+    if max_age != "calendar" and not isinstance(max_age, timedelta):
+        raise LabError(f'max_age is a timedelta or "calendar", not {max_age!r}')
+    contract = latest_contract(view.context, state, view.feed) or view.contract
+    if max_age == "calendar" and contract.calendar is None:
+        raise LabError(f"the contract of {view.feed} has no [calendar] to judge it by. Add one, or give a max age.")
+    now = now or view.context.ledger.clock()
+    watch = Watch(state, contract, now if now.tzinfo else now.replace(tzinfo=UTC))
+    included = [a for a in state.feed(view.feed).active.values() if view.version.has(a)]
+    usable = max(watch.arrivals([view.admission] if view.admission else included), default=None)
+    if usable is None:
+        raise Refused(f"{view.feed} is stale: it has no usable data for today or earlier.", feed=view.feed)
+    subject = f"{view.feed} is stale: its data is for {usable.day}"
+    if isinstance(max_age, timedelta):
+        if (age := watch.now - usable.current_to) > max_age:
+            raise Refused(f"{subject}, {hours(age)} hours old, and {hours(max_age)} are allowed.", feed=view.feed)
+    elif owed := watch.overdue(usable):
+        raise Refused(f"{subject}, and the delivery for {owed} is overdue.", feed=view.feed)
