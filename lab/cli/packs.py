@@ -113,13 +113,13 @@ def packs(arguments: argparse.Namespace) -> None:
 def _execute(plan: Plan, arguments: argparse.Namespace, *, resumable: bool = False, cwd: Path | None = None) -> Path:
     from lab.evidence import model, pack, report, runner
 
-    def done(root: Path, run: Run) -> None:
+    def done(root: Path, run: Run, error: str | None) -> None:
         claims = report.tally(model.findings(root, run).claims.values())
         seconds = int((run.ended - run.started).total_seconds()) if run.started and run.ended else None
         if arguments.json:
-            print_json({"run": run.name, "claims": claims, "seconds": seconds, "error": run.error})
+            print_json({"run": run.name, "claims": claims, "seconds": seconds, "error": error})
         else:
-            say(f"{run.name}: {claims} ({seconds} s){f'. FAILED: {run.error}' if run.error else ''}")
+            say(f"{run.name}: {claims} ({seconds} s){f'. FAILED: {error}' if error else ''}")
 
     # A scheduler's stop signal should leave the same honest pack as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

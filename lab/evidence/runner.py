@@ -29,7 +29,7 @@ def execute(
     *,
     resumable: bool = False,
     cwd: Path | None = None,
-    done: Callable[[Path, Run], None] = lambda root, run: None,
+    done: Callable[[Path, Run, str | None], None],
 ) -> Path:
     """Return the sealed pack. A notebook that fails does not stop those after it.
 
@@ -44,10 +44,11 @@ def execute(
     with _opened(out, manifest, resumable) as (root, manifest):
         try:
             for step, run in zip(plan.steps, manifest.runs, strict=True):
+                error = run.error
                 if run.ended is None:
-                    _run(step, run, root, cwd)
+                    error = _run(step, run, root, cwd)
                     model.write_json(root / "manifest.json", manifest)
-                done(root, run)
+                done(root, run, error)
         except KeyboardInterrupt:
             if resumable:
                 raise
@@ -89,7 +90,8 @@ def _work(manifest: Manifest) -> object:
     return manifest.profile, manifest.code.sha256, manifest.packages, manifest.machine, runs
 
 
-def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> None:
+def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> str | None:
+    """Returns the error in full, for the user's own terminal: the pack may keep only its type."""
     folder = root / run.name
     shutil.rmtree(folder, ignore_errors=True)  # what an interrupted attempt left
     folder.mkdir()
@@ -123,6 +125,7 @@ def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> None:
                 raise
         finally:
             pack.close_run(root, run, _saved(output), error)
+    return error
 
 
 def _saved(output: Path) -> Any:

@@ -78,7 +78,9 @@ def test_a_notebook_can_stay_out_of_a_default_run(notebook, tmp_path, monkeypatc
 def test_every_way_to_end_early_is_a_failed_run_in_the_pack(notebook, capsys):
     endings = {"raises": "open('/srv/in/a.csv')", "exits": "raise SystemExit(0)", "dies": "import os; os._exit(1)"}
     assert main(["run", *(notebook(f"{name}.ipynb", "", source) for name, source in endings.items())]) == 1
-    pack = Path(capsys.readouterr().out.splitlines()[-1])
+    printed = capsys.readouterr().out
+    assert "No such file or directory: '/srv/in/a.csv'" in printed
+    pack = Path(printed.splitlines()[-1])
     errors = [run["error"] for run in manifest()["runs"]]
     assert [error.partition(":")[0] for error in errors] == ["FileNotFoundError", "Unfinished", "DeadKernelError"]
     assert "This run failed" in (pack / "index.html").read_text()
