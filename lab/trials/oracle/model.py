@@ -1,8 +1,9 @@
-"""The rules of delivery, in memory. The only state is the list of deliveries in force; all else is recomputed."""
+"""The rules of delivery, in memory. What is held is a fold over the deliveries in force, and nothing else."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from lab.trials.oracle.tally import Tally
 Source = str | Path | bytes
 Transform = Callable[[Record], Record | None]
 Values = tuple[Any, ...]
+Held = dict[Values, Values]  # by key; with no key, by the values and which occurrence of them this is
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,21 @@ class Batch:
     rows: list[Row]
     overlap: str
 
+    @cached_property
+    def valid(self) -> list[tuple[Values, tuple[str, ...]]]:
+        return [(tuple(row.record.values()), row.undeclared) for row in self.rows if row.record is not None]
+
+    @cached_property
+    def content(self) -> frozenset[object]:
+        """Equal for two files with the same records, however they were saved."""
+        return frozenset(Counter(self.valid).items())
+
 
 @dataclass(frozen=True)
 class Sorting:
     """A batch's valid records, sorted against what is already held."""
 
-    new: list[Values]
+    new: Held
     duplicates: int
     conflicts: int
 
@@ -47,7 +58,8 @@ class Oracle:
     def __init__(self, contract: str | Path) -> None:
         self.feed = Feed(contract)
         self._batches: list[Batch] = []
-        self._held: list[Values] = []
+        self._held: Held = {}
+        self._withdrawn: set[bytes] = set()
 
     def deliver(self, source: Source, supersedes: Source | None = None) -> Delivery:
         """Judge a file by the contract's policy, and apply it if it passes. A refusal changes nothing."""
@@ -59,6 +71,7 @@ class Oracle:
 
     def withdraw(self, source: Source) -> None:
         """Hold what would be held had this file never been applied."""
+        self._withdrawn.add(_bytes(source))
         self._batches = self._without(source)
         self._held = self._fold(self._batches)
 
@@ -66,7 +79,7 @@ class Oracle:
         """The accepted records. `transform` restates an output version's rule in Python; None drops the record."""
         if self.feed.transforms and transform is None:
             raise Unreadable("The oracle does not run a contract's transformation; it needs its own statement of it.")
-        records = [dict(zip(self.feed.columns, values, strict=True)) for values in self._held]
+        records = [dict(zip(self.feed.columns, values, strict=True)) for values in self._held.values()]
         return records if transform is None else [out for each in records if (out := transform(each)) is not None]
 
     def tally(self, transform: Transform | None = None) -> Tally:
@@ -76,11 +89,11 @@ class Oracle:
         data = _bytes(source)
         return [batch for batch in self._batches if batch.data != data]
 
-    def _fold(self, batches: list[Batch]) -> list[Values]:
-        held: list[Values] = []
+    def _fold(self, batches: list[Batch]) -> Held:
+        held: Held = {}
         for place, batch in enumerate(batches):
             new = self._sort(batch, held, batches[:place]).new
-            held = new if self.feed.replaces else held + new
+            held = new if self.feed.replaces else held | new
         return held
 
     def _take(self, source: Source, supersedes: Source | None, overlap: str, released: bool) -> Delivery:
@@ -95,44 +108,50 @@ class Oracle:
         if any(each.data == data for each in (earlier[-1:] if self.feed.replaces else earlier)):
             return Delivery("duplicate", records, duplicates=valid, **failed)
         if not released and (refusal := self._refusal(batch, found, held, earlier)):
-            return Delivery(refusal, records, withheld=valid, **failed)
-        if self.feed.replaces and earlier and Counter(found.new) == Counter(held):
-            return Delivery("duplicate", records, duplicates=valid, **failed)
+            repeats = found.duplicates if self.feed.key else 0  # with no key, only applying decides what repeats
+            return Delivery(refusal, records, duplicates=repeats, withheld=valid - repeats, **failed)
         self._batches = [*earlier, batch]
-        self._held = found.new if self.feed.replaces else held + found.new
-        status = "duplicate" if found.duplicates and not found.new else "applied"
+        self._held = found.new if self.feed.replaces else held | found.new
+        if self.feed.replaces and earlier and found.new == held:
+            found = Sorting({}, valid, found.conflicts)
+        if supersedes is not None:
+            self._withdrawn.add(_bytes(supersedes))
+        self._withdrawn.discard(data)
+        status = "duplicate" if found.duplicates and not found.new and supersedes is None else "applied"
         return Delivery(status, records, len(found.new), found.duplicates, **failed)
 
-    def _key(self, values: Values) -> Values:
-        return tuple(value for name, value in zip(self.feed.columns, values, strict=True) if name in self.feed.key)
-
-    def _sort(self, batch: Batch, held: list[Values], earlier: list[Batch]) -> Sorting:
-        rows = _valid(batch)
+    def _sort(self, batch: Batch, held: Held, earlier: list[Batch]) -> Sorting:
         if self.feed.replaces:
-            held, earlier = [], []
-        if not self.feed.key:
-            if _resaved(batch, earlier):
-                return Sorting([], len(rows), 0)
-            known = Counter(() if batch.overlap == "new" else held)
-            new = list((Counter(values for values, _ in rows) - known).elements())
-            return Sorting(new, len(rows) - len(new), 0)
-        payloads = {self._key(values): values for values in held}
-        claims = defaultdict(list)
-        for row in rows:
-            claims[self._key(row[0])].append(row)
-        new, conflicts = [], 0
-        for key, claim in claims.items():
-            values = claim[0][0]
-            if len(set(claim)) > 1 or payloads.get(key, values) != values:
-                conflicts += len(claim)
-            elif key not in payloads:
-                new.append(values)
-        return Sorting(new, len(rows) - len(new) - conflicts, conflicts)
+            held, earlier = {}, []
+        new: Held = {}
+        conflicts = 0
+        if self.feed.key:
+            places = [list(self.feed.columns).index(name) for name in self.feed.key]
+            claims = defaultdict(list)
+            for row in batch.valid:
+                claims[tuple([row[0][place] for place in places])].append(row)
+            for key, claim in claims.items():
+                values = claim[0][0]
+                if claim.count(claim[0]) < len(claim) or held.get(key, values) != values:
+                    conflicts += len(claim)
+                elif key not in held:
+                    new[key] = values
+        elif not _resaved(batch, earlier):
+            seen = Counter(held.values() if batch.overlap == "new" else ())
+            for values, _ in batch.valid:
+                seen[values] += 1
+                if (values, seen[values]) not in held:
+                    new[values, seen[values]] = values
+        return Sorting(new, len(batch.valid) - len(new) - conflicts, conflicts)
 
-    def _refusal(self, batch: Batch, found: Sorting, held: list[Values], earlier: list[Batch]) -> str | None:
+    def _refusal(self, batch: Batch, found: Sorting, held: Held, earlier: list[Batch]) -> str | None:
         feed, records = self.feed, [row.record for row in batch.rows if row.record is not None]
         if not feed.tolerates(len(batch.rows) - len(records) + found.conflicts, len(batch.rows)):
             return "held" if feed.policy.get("on_breach") == "hold" else "rejected"
+        if batch.data in self._withdrawn:
+            return "held"
+        if (earlier and found.new == held) if feed.replaces else (not feed.key and _resaved(batch, earlier)):
+            return None
         low, high = feed.policy.get("records", (1, len(batch.rows)))
         amounts = [record[feed.totals["sum"]] for record in records] if feed.totals else []
         if not batch.rows or not low <= len(batch.rows) <= high or (len(amounts) > 1 and not any(amounts)):
@@ -141,22 +160,15 @@ class Oracle:
         if says_total and amounts[-1] == sum(amount or 0 for amount in amounts[:-1]):
             return "held"
         if feed.replaces:
-            kept = {self._key(values) for values in found.new}
-            dropped = sum(self._key(each) not in kept for each in held) if feed.key else len(held) - len(found.new)
-            before = [Counter(self._fold([each])) for each in earlier]
-            reverts = Counter(found.new) in before[:-1] and Counter(found.new) != before[-1]
+            dropped = len(held.keys() - found.new.keys()) if feed.key else len(held) - len(found.new)
+            reverts = any(found.new == self._fold([each]) for each in earlier)
             return "held" if dropped * 10 > len(held) or reverts else None
-        overlaps = not feed.key and found.duplicates and not _resaved(batch, earlier)
-        return "held" if overlaps and batch.overlap == "hold" else None
+        return "held" if not feed.key and found.duplicates and batch.overlap == "hold" else None
 
 
 def _bytes(source: Source) -> bytes:
     return source if isinstance(source, bytes) else Path(source).read_bytes()
 
 
-def _valid(batch: Batch) -> list[tuple[Values, tuple[str, ...]]]:
-    return [(tuple(row.record.values()), row.undeclared) for row in batch.rows if row.record is not None]
-
-
 def _resaved(batch: Batch, earlier: list[Batch]) -> bool:
-    return any(Counter(_valid(batch)) == Counter(_valid(each)) for each in earlier)
+    return any(batch.content == each.content for each in earlier)

@@ -8,11 +8,11 @@ import tomllib
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 Record = dict[str, Any]
@@ -39,8 +39,7 @@ class Invalid(Exception):
     """A cell that breaks the contract however it is read."""
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """A record's typed values (None if it is invalid), and its cells in undeclared columns."""
 
     record: Record | None
@@ -60,6 +59,7 @@ class Feed:
         self.file: dict[str, Any] = toml.get("file", {})
         self.policy: dict[str, Any] = toml.get("policy", {})
         self.totals: dict[str, Any] = toml.get("totals", {})
+        self._known_value = lru_cache(2**16)(self._value)  # most columns repeat a few cells
         sections = [("", toml), ("file", self.file), ("policy", self.policy)]
         for kind, section in sections + [("column", column) for column in self.columns.values()]:
             if unknown := set(section) - UNDERSTOOD[kind]:
@@ -117,7 +117,7 @@ class Feed:
 
     def _record(self, cells: dict[str, str]) -> Record | None:
         try:
-            return {name: self._value(name, cells[name]) for name in self.columns}
+            return {name: self._known_value(name, cells[name]) for name in self.columns}
         except Invalid:
             return None
 

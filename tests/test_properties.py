@@ -1,0 +1,230 @@
+"""The pipeline against the oracle, on drawn histories. LAB_EXAMPLES=200 searches for longer."""
+
+import csv
+import hashlib
+import os
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from hypothesis import HealthCheck, event, example, given, settings
+from hypothesis import strategies as st
+
+import lab
+from lab.trials.oracle import Oracle
+from lab.trials.reconcile import reconcile
+
+SEEDED = settings(
+    max_examples=int(os.environ.get("LAB_EXAMPLES", 8)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+DOUBLE = """
+[transform]
+source = '''
+def transform(records):
+    return records.map("double", amount=pl.col("amount") * 2)
+'''
+"""
+WHO = {"actor": "test", "reason": "drawn"}
+
+
+def contract(key='["id"]', id_type="integer", mode="events", max_invalid="0", on_breach="reject", overlap="hold"):
+    return f"""
+        name = "feed"
+        mode = "{mode}"
+        key = {key}
+        timezone = "Europe/Paris"
+        policy = {{ max_invalid = {max_invalid}, on_breach = "{on_breach}", overlap = "{overlap}" }}
+        totals = {{ by = ["account"], period = {{ column = "at", every = "month" }}, sum = "amount" }}
+        [columns]
+        id = {{ type = "{id_type}" }}
+        account = {{ type = "text", required = false }}
+        amount = {{ type = "decimal", scale = 2 }}
+        at = {{ type = "timestamp" }}
+    """
+
+
+def line(number, twist="plain"):
+    """Event `number` as a CSV row: as it is, spelt another way, contradicted or broken."""
+    cells = {
+        "id": number,
+        "account": ["A", "B", ""][number % 3],
+        "amount": ["1.5", "-1.5", "999999999999999999.9"][number // 3 % 3],
+        "at": f"2026-01-31T{22 + number % 2}:30:00Z",
+        "note": "",
+    }
+    twists = {
+        "plain": {},
+        "respelt": {"amount": f" {cells['amount']}0", "at": cells["at"].replace("Z", "+00:00")},
+        "quoted": {"account": f'"{cells["account"]}"'},
+        "other amount": {"amount": "7"},
+        "other account": {"account": "" if cells["account"] else "A"},
+        "other note": {"note": "x"},
+        "too precise": {"amount": "1.005"},
+        "no such time": {"at": "2026-03-29T02:30:00"},
+        "too wide": {"note": "x,y"},
+    }
+    return ",".join(map(str, (cells | twists[twist]).values()))
+
+
+TWISTS = ["respelt", "quoted", "other amount", "other account", "other note", "too precise", "no such time", "too wide"]
+ROWS = st.builds(line, st.integers(1, 9), st.sampled_from(["plain"] * 14 + TWISTS))
+POLICIES = {"max_invalid": st.sampled_from(['"50%"', "0", "1", "99"]), "on_breach": st.sampled_from(["reject", "hold"])}
+KEYS = {"key": st.sampled_from(['["id"]', '["at", "id"]']), "id_type": st.sampled_from(["integer", "text"])}
+PICK = st.integers(0, 9)
+FILE = st.lists(ROWS, min_size=1, max_size=6)
+STEPS = st.lists(
+    st.one_of(
+        st.tuples(st.just("deliver"), FILE),
+        st.tuples(st.just("deliver"), st.lists(ROWS, max_size=3)),
+        st.tuples(st.just("supersede"), FILE, PICK),
+        st.tuples(st.sampled_from(["repeat", "resave", "withdraw", "replay"]), PICK),
+        st.tuples(st.just("release"), PICK, st.sampled_from(["duplicate", "new"])),
+    ),
+    min_size=4,
+    max_size=9,
+)
+
+
+def doubled(record):
+    return record | {"amount": record["amount"] * 2}
+
+
+class Pair:
+    """A store and an oracle that are told the same things, and must always answer alike."""
+
+    def __init__(self, folder, toml):
+        self.folder, self.toml = Path(folder), toml
+        self.store, self.oracle = lab.Store(self.folder / "store"), Oracle(toml)
+        self.contract, self.transform = lab.Contract.parse(toml), None
+        self.rows, self.paths, self.status, self.superseding = {}, {}, {}, {}
+        self.past = []
+
+    def having(self, pick, *statuses):
+        batches = [batch for batch, status in self.status.items() if status in statuses or not statuses]
+        return batches[pick % len(batches)] if batches else None
+
+    def settle(self, outcome, expected):
+        event(f"a batch is {outcome.status}")
+        assert {name: getattr(outcome, name) for name in asdict(expected)} == asdict(expected), outcome.reasons
+        self.status[outcome.batch] = outcome.status
+        if not outcome.refused and (superseded := self.superseding.pop(outcome.batch, None)):
+            self.status[superseded] = "withdrawn"
+
+    def deliver(self, rows, supersedes=None):
+        data = "\n".join(["id,account,amount,at,note", *rows, ""]).encode()
+        path = self.folder / f"{hashlib.sha256(data).hexdigest()}.csv"
+        if supersedes and path.exists():
+            return
+        path.write_bytes(data)
+        outcome = self.store.ingest(self.contract, path, supersedes=supersedes)
+        self.rows[outcome.batch], self.paths[outcome.batch], self.superseding[outcome.batch] = rows, path, supersedes
+        self.settle(outcome, self.oracle.deliver(path, self.paths.get(supersedes)))
+
+    def supersede(self, rows, pick):
+        self.deliver(rows, self.having(pick, "applied", "duplicate"))
+
+    def repeat(self, pick):
+        if batch := self.having(pick):
+            self.deliver(self.rows[batch])
+
+    def resave(self, pick):
+        if batch := self.having(pick):
+            self.deliver([*reversed(self.rows[batch]), ""])
+
+    def withdraw(self, pick):
+        if batch := self.having(pick, "applied", "duplicate"):
+            self.status[batch] = self.store.withdraw(batch, **WHO).status
+            self.oracle.withdraw(self.paths[batch])
+
+    def release(self, pick, overlap):
+        """Deliver again first, so that the release answers the holds that apply now."""
+        if batch := self.having(pick, "held"):
+            self.deliver(self.rows[batch])
+        if batch and self.status[batch] == "held":
+            outcome = self.store.release(batch, overlap=overlap, **WHO)
+            self.settle(outcome, self.oracle.release(self.paths[batch], overlap))
+
+    def replay(self, limit):
+        """In two goes, so that a partial replay is resumed."""
+        if self.transform is None and self.having(0, "applied"):
+            before = self.oracle.tally()
+            self.contract, self.transform = lab.Contract.parse(self.toml + DOUBLE), doubled
+            self.store.replay(self.contract, "v2", limit=limit + 1)
+            assert self.store.replay(self.contract, "v2").complete
+            self.agree(before, version="v1")
+
+    def agree(self, expected, **choice):
+        result = reconcile(expected, self.store.records("feed", **choice), self.store.totals("feed", **choice))
+        assert result.verdict == ("pass" if expected.events else "unknown"), result.observation
+
+    def play(self, steps):
+        self.deliver([line(1), line(2)])
+        for name, *arguments in steps:
+            getattr(self, name)(*arguments)
+            self.past.append((self.store.commit, self.oracle.tally(self.transform)))
+            self.agree(self.past[-1][1])
+        self.store = lab.Store(self.folder / "store")
+        for commit, expected in self.past[::2]:
+            self.agree(expected, as_of=commit)
+        assert self.store.check().is_empty()
+        self.receipts_name_their_rows()
+
+    def receipts_name_their_rows(self):
+        receipts = self.store.receipts("feed")
+        assert receipts.height == len(self.oracle.events())
+        for receipt in receipts.iter_rows(named=True):
+            assert self.status[receipt["batch"]] in ("applied", "duplicate")
+            cells = list(csv.reader((self.folder / f"{receipt['artifact']}.csv").read_text().splitlines()))
+            assert not self.contract.key or cells[receipt["line"] - 1][0] == str(receipt["id"])
+
+
+def play(toml, steps):
+    with TemporaryDirectory() as folder:
+        Pair(folder, toml).play(steps)
+
+
+@SEEDED
+@given(st.builds(contract, **KEYS, **POLICIES), STEPS)
+@example(
+    contract(max_invalid="1"),
+    [("deliver", [line(1, "other amount"), line(2), line(3)]), ("replay", 0), ("withdraw", 0)],
+)
+@example(
+    contract(),
+    [
+        ("deliver", [line(1, "other account"), line(2, "respelt"), line(3)]),
+        ("supersede", [line(1, "too precise"), line(4)], 0),
+        ("supersede", [line(1, "other amount"), line(4)], 0),
+        ("repeat", 0),
+    ],
+)
+def test_a_keyed_feed_agrees_with_the_oracle_after_every_step(toml, steps):
+    play(toml, steps)
+
+
+@SEEDED
+@given(st.builds(contract, st.just("[]"), overlap=st.sampled_from(["hold", "duplicate", "new"]), **POLICIES), STEPS)
+@example(contract("[]"), [("deliver", [line(1), line(1)]), ("release", 0, "duplicate"), ("withdraw", 0)])
+def test_a_keyless_feed_agrees_with_the_oracle_after_every_step(toml, steps):
+    play(toml, steps)
+
+
+@SEEDED
+@given(st.builds(contract, st.sampled_from(['["id"]', "[]"]), mode=st.just("replace")), STEPS)
+def test_a_replacement_feed_agrees_with_the_oracle_after_every_step(toml, steps):
+    play(toml, steps)
+
+
+@SEEDED
+@given(st.builds(contract, **KEYS), st.lists(st.tuples(st.integers(1, 30), st.integers(0, 4)), min_size=5, max_size=40))
+def test_no_result_depends_on_how_deliveries_were_split_or_ordered(toml, placed):
+    whole = Oracle(toml)
+    whole.deliver("\n".join(["id,account,amount,at,note", *map(line, sorted({n for n, _ in placed}))]).encode())
+    with TemporaryDirectory() as folder:
+        pair = Pair(folder, toml)
+        for file in dict.fromkeys(file for _, file in placed):
+            pair.deliver([line(number) for number, place in placed if place == file])
+        pair.agree(whole.tally())
