@@ -4,6 +4,7 @@ An observation holds a count and a digest for each side, so it is as small at a 
 `verdict` needs nothing else. The first offending rows are kept too, to say where the sides differ.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ def reconcile(
 
     `records` is one frame or several in turn; lazy ones are streamed. Further columns are ignored, and a timestamp
     with no zone is taken as UTC. `totals` has the `by` columns, `period`, `total` and `records`, or is None for a feed
-    that declares none. A `private` observation holds counts and whole-table digests: no record, account or amount.
+    that declares none. A `private` observation holds only counts, and digests that take every record to guess.
     """
     frames = [records] if isinstance(records, pl.DataFrame | pl.LazyFrame) else records
     parts: Iterable[pl.LazyFrame] = (_lines(frame.lazy(), expected.columns) for frame in frames)
@@ -68,7 +69,11 @@ def reconcile(
     columns = [*expected.by, "records", "total"]
     rows = [_lines(totals.lazy(), columns)]
     sums = _compare(len(expected.totals), expected.totals_digest, rows)
-    if not private:
+    if private:
+        # A plain digest of a few totals would give them away to anyone who tried every likely amount.
+        for side in (*events.values(), *sums.values()):
+            side["digest"] = hashlib.sha256(f"{expected.digest} {side['digest']}".encode()).hexdigest()
+    else:
         if sums["expected"] != sums["found"]:
             sums["differences"] = _differences(columns, expected.total_lines, rows)
         sums["grand_total"] = {"expected": _shown(spell(expected.grand_total)), "found": _grand_total(totals)}

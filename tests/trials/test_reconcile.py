@@ -83,6 +83,8 @@ def test_a_private_observation_holds_only_counts_and_digests(sides):
     expected, records = sides
     result = reconcile(expected, records[1:], totals(records[1:]), private=True)
     assert result.verdict == "fail"
+    assert reconcile(expected, records, totals(records), private=True).verdict == "pass"
+    assert f"{expected.totals_digest:x}" not in str(result.observation)
     assert {key for kind in result.observation.values() for side in kind.values() for key in side} == {"rows", "digest"}
 
 
