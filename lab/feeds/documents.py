@@ -23,6 +23,7 @@ from lab.feeds.layout import MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable, c
 from lab.feeds.streams import open_lines
 
 Row = tuple[int, Sequence[Any] | Fault]
+_SHEET_ROWS = 1 << 20
 _PYTHON_CELLS = 1_000_000
 _LOOKS_GROUPED = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
 
@@ -209,6 +210,8 @@ def worksheets(path: Path) -> Iterator[dict[str, Iterator[tuple[int, Sequence[An
                 some = list(islice(numbered, 200))
             if not some:
                 return
+            if some[-1][0] > _SHEET_ROWS:
+                raise Unreadable("limit", f"a sheet has more than the {_SHEET_ROWS:,} rows that xlsx allows")
             yield from some
 
     with path.open("rb") as file:

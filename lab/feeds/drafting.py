@@ -18,42 +18,52 @@ from lab.feeds.formats import open_table
 from lab.feeds.guess_columns import Guess, guess_column, guess_trailer
 from lab.feeds.guess_header import guess_header
 from lab.feeds.layout import Unreadable, fold
-from lab.feeds.reading import Reader
+from lab.feeds.reading import PROBLEMS, Reader
+from lab.feeds.validation import check_encoding
 
 SAMPLE_ROWS = 200_000
+_TRIALS = 4
 _AMOUNT = re.compile(r"amount|total|value|net|gross|sum|cost|price")
 
 
 def draft(path: str | Path, encoding: str = "utf-8", sheet: str | None = None) -> str:
     """TOML text. Every line that needs a person's decision is marked CHECK."""
     path = Path(path)
-    file = File(encoding=encoding, sheet=sheet)
-    feed = _identifier(re.sub(r"[-_ ]*[0-9][-_ 0-9]*$", "", path.name.partition(".")[0]))[:100] or "feed"
-    Contract.parse(f'name = "feed"\nfile.encoding = {_toml(encoding)}\ncolumns.a.type = "text"')
+    check_encoding(encoding, "--encoding")
     try:
-        header, file = guess_header(path, file)
-        once = Counter(map(fold, header))
-        headers = dict(zip(_names(usable := [h for h in header if h and once[fold(h)] == 1]), usable, strict=True))
-        if not headers:
-            raise Unreadable("header", "it has no header that names its columns")
-        # Declared as numbers, so that a typed file's true numbers come out with only one reading.
-        columns = {name: Column("float", header=text, required=False) for name, text in headers.items()}
-        rows, whole, comma = _sample(path, Contract(name=feed, columns=columns, file=file))
+        return _draft(path, File(encoding=encoding, sheet=sheet))
     except Unreadable as error:
         hint = "; for this command, use --encoding" if error.check.rule == "encoding" else ""
         raise LabError(f"cannot draft a contract for {path.name}: {error}{hint}") from None
-    trailer = guess_trailer(rows) if whole else None
-    body = rows.head(-1) if trailer else rows
-    guesses = {name: guess_column(name, headers[name], cells, comma) for name, cells in body.to_dict().items()}
-    notes = [] if whole else [f"types were drawn from the first {rows.height:,} rows"]
-    if doubled := sorted({h for h in header if h and once[fold(h)] > 1}):
+
+
+def _draft(path: Path, file: File) -> str:
+    feed = _identifier(re.sub(r"[-_ ]*[0-9][-_ 0-9]*$", "", path.name.partition(".")[0]))[:100] or "feed"
+    header, file = guess_header(path, file)
+    counts = Counter(map(fold, header))
+    usable = [text for text in header if text and counts[fold(text)] == 1]
+    if not usable:
+        raise Unreadable("header", "it has no header that names its columns")
+    headers = dict(zip(_names(usable), usable, strict=True))
+    notes = []
+    if doubled := sorted({text for text in header if text and counts[fold(text)] > 1}):
         notes.append(f"left out, because the header has them twice: {', '.join(map(_toml, doubled))}")
-    if any(re.fullmatch(r"[-+0-9.,/: ]+", text) for text in headers.values()):
+    if any(re.fullmatch(r"[-+0-9.,/: ]+", text) for text in usable):
         notes.append("some headers look like values; a file needs a header row, or its first record is lost")
-    file_lines = list(_file_lines(file, trailer, guesses, comma))
-    text = _render(feed, file_lines, guesses)
-    notes += _trial(path, Contract.parse(text))
-    return "".join(f"# CHECK: {' '.join(note.split())}\n" for note in map(_printable, notes)) + text
+    # Declared as numbers, so that a typed file's true numbers come out with only one reading.
+    columns = {name: Column("float", header=text, required=False) for name, text in headers.items()}
+    misfits: list[int] = []
+    for _ in range(_TRIALS):
+        rows, whole, comma = _sample(path, Contract(name=feed, columns=columns, file=file), misfits)
+        trailer = guess_trailer(rows) if whole else None
+        body = rows.head(-1) if trailer else rows
+        guesses = {cells.name: guess_column(cells.name, headers[cells.name], cells, comma) for cells in body}
+        text = _render(feed, list(_file_lines(file, trailer, guesses, comma)), guesses)
+        obstacles, lines = _trial(path, Contract.parse(text))
+        if whole or not lines:
+            break
+        misfits += lines
+    return "".join(f"# CHECK: {_printable(note)}\n" for note in notes + obstacles) + text
 
 
 def _identifier(text: str) -> str:
@@ -71,16 +81,18 @@ def _names(headers: list[str]) -> list[str]:
     return names
 
 
-def _sample(path: Path, contract: Contract) -> tuple[pl.DataFrame, bool, bool]:
-    """Well-formed rows as text; whether those are all; and whether the file is comma-separated."""
-    frames = [pl.DataFrame(schema=dict.fromkeys(contract.columns, pl.String))]
+def _sample(path: Path, contract: Contract, misfits: list[int]) -> tuple[pl.DataFrame, bool, bool]:
+    """The first well-formed rows and those on these lines; whether that is all; whether commas separate them."""
+    frames, whole = [pl.DataFrame(schema=dict.fromkeys(contract.columns, pl.String))], True
     with open_table(path, contract) as table:
+        named = [pl.col(str(position)).alias(name) for name, position in table.layout.positions.items()]
         for block in table.blocks:
-            if sum(map(len, frames)) >= SAMPLE_ROWS:
-                return pl.concat(frames), False, table.separator == ","
-            rows = block.rows.filter(~pl.col("_line").is_in([fault.line for fault in block.faults]))
-            frames.append(rows.select(pl.col(str(n)).alias(name) for name, n in table.layout.positions.items()))
-        return pl.concat(frames), True, table.separator == ","
+            whole = whole and sum(map(len, frames)) < SAMPLE_ROWS
+            if not whole and not misfits:
+                break
+            rows = block.rows if whole else block.rows.filter(pl.col("_line").is_in(misfits))
+            frames.append(rows.filter(~pl.col("_line").is_in([fault.line for fault in block.faults])).select(named))
+        return pl.concat(frames), whole, table.separator == ","
 
 
 def _file_lines(file: File, trailer: Trailer | None, guesses: dict[str, Guess], comma: bool) -> Iterator[str]:
@@ -152,16 +164,19 @@ def _render(feed: str, file_lines: list[str], guesses: dict[str, Guess]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _trial(path: Path, contract: Contract) -> Iterator[str]:
-    """What would stop this file under the draft."""
+def _trial(path: Path, contract: Contract) -> tuple[list[str], list[int]]:
+    """What would stop this file under the draft, and some lines whose values call for another."""
     reader = Reader(path, contract)
-    first = [chunk.problems.drop_nulls("record").head(1) for chunk in reader]
-    yield from (check.message for check in reader.checks if check.action in ("hold", "reject"))
-    if reader.measurements.invalid:
-        problem = pl.concat(first).row(0, named=True)
-        count = reader.measurements.invalid
-        yield f"{count:,} invalid under this draft, the first on line {problem['line']}: {problem['message']}."
-        yield f"Mend the file or the column, or set such records aside with max_invalid = {count} under [policy]."
+    examples = pl.col("record").is_not_null() & (pl.int_range(pl.len()).over("column", "rule") < 100)
+    problems = pl.concat([PROBLEMS.to_frame(), *(chunk.problems.filter(examples) for chunk in reader)])
+    obstacles = [check.message for check in reader.checks if check.action in ("hold", "reject")]
+    if count := reader.measurements.invalid:
+        line, message = problems.select("line", "message").row(0)
+        obstacles.append(f"{count:,} invalid under this draft, the first on line {line}: {message}.")
+        obstacles.append(f"Mend the file or the column, or set them aside with max_invalid = {count} under [policy].")
+    # The last record may be a trailer, which must not loosen the columns until it passes for data.
+    misfits = problems.filter(pl.col("column").is_not_null(), pl.col("record") < reader.measurements.records)
+    return obstacles, misfits["line"].to_list()
 
 
 def _printable(text: str) -> str:

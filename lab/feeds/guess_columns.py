@@ -56,7 +56,7 @@ def guess_column(name: str, header: str, cells: pl.Series, comma: bool) -> Guess
     if values.is_empty():
         return Guess(header, Column("text", required=False), ["no value shows its type"])
     digits = values.str.contains(r"\A[0-9]+\z").all()
-    if digits and (_IDENTIFIER.search(name) or values.str.contains(r"\A0[0-9]").any()):
+    if _IDENTIFIER.search(name) or (digits and values.str.contains(r"\A0[0-9]").any()):
         return text  # 007 and 7 are different identifiers.
     for column in _candidates(name, values, digits):
         options = times.ORDERS if column.type in TEMPORAL else numerals.MARKS
@@ -73,9 +73,7 @@ def guess_column(name: str, header: str, cells: pl.Series, comma: bool) -> Guess
 def _candidates(name: str, values: pl.Series, digits: bool) -> Iterator[Column]:
     if digits and re.search("date|day", name):
         yield Column("date")
-    yield Column("decimal")
-    if not _IDENTIFIER.search(name):  # 12e3 is as likely a code.
-        yield Column("float")
+    yield Column("float" if values.str.contains(r"[0-9.][eE][+-]?[0-9]").any() else "decimal")
     yield Column("timestamp" if values.str.contains(":", literal=True).any() else "date")
     if (values.str.len_chars() > 1).all():
         yield Column("boolean")
@@ -98,7 +96,7 @@ def _settled(guess: Guess, values: pl.Series, readings: list[str], comma: bool) 
     if column.type in NUMERIC:
         if comma and "." in readings:
             readings = ["."]
-        numbers = [numerals.canonical(values, mark, column.type == "float") for mark in readings]
+        numbers = [numerals.canonical(values, mark) for mark in readings]
         if len(readings) == 1 or not numbers[0].equals(numbers[1]):
             guess.needs = ("decimal", readings[0] if len(readings) == 1 else None)
         if column.type == "decimal":

@@ -1,7 +1,7 @@
 """Which row is the header, for a file that has no contract yet."""
 
 import re
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -41,28 +41,32 @@ def guess_header(path: Path, file: File) -> tuple[list[str], File]:
                 splits.setdefault(separator, []).append(cells)
                 last[separator] = len(taken)
 
-    def agreement(rows: list[list[str]]) -> tuple[bool, int, int]:
-        header = _likeliest(rows)
-        filled = [cells for cells in rows if "".join(cells).strip()]
-        below = filled[[[cell.strip() for cell in cells] for cells in filled].index(header) :] if header else []
-        return (
-            len(header) > 1 and 2 * len(below) > len(filled) - 8,
-            sum(len(c) == len(header) for c in below),
-            len(header),
-        )
+    return _likeliest(max(splits.values(), key=_agreement, default=[])), file
 
-    return _likeliest(max(splits.values(), key=agreement, default=[])), file
+
+def _agreement(rows: list[list[str]]) -> tuple[bool, int, int]:
+    """How well one separator explains the rows: whether it divides the header, and how many rows are as wide."""
+    filled = [[cell.strip() for cell in cells] for cells in rows if "".join(cells).strip()]
+    header = _likeliest(filled)
+    below = filled[filled.index(header) :] if header else []
+    return len(header) > 1, sum(len(cells) == len(header) for cells in below), len(header)
 
 
 def _likeliest(rows: list[list[str]]) -> list[str]:
-    """The first row that fills about as many cells as the rows of data do; a title fills fewer."""
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
-    counts = sorted(count for count in filled if count)
-    if not counts:
+    """The first row that is about as wide and as full as the rows of data are; a title is less so."""
+    rows = [[cell.strip() for cell in cells] for cells in rows if "".join(cells).strip()]
+    if not rows:
         return []
-    usual = counts[len(counts) * 3 // 4]
-    if len(counts) > 2 and usual == counts[-1] > counts[-2]:  # One long row proves nothing.
-        usual = counts[-2]
-    header = next(cells for cells, count in zip(rows, filled, strict=True) if count > usual * 0.7)
+    widths = [len(cells) for cells in rows]
+    reaches = [max(n for n, cell in enumerate(cells, 1) if cell) for cells in rows]
+    counts = [sum(map(bool, cells)) for cells in rows]
+    likely = zip(_near_usual(widths, 0.7), _near_usual(reaches, 0.7), _near_usual(counts, 0.5), strict=True)
+    header = next(compress(rows, map(all, likely)), rows[0])
     check_width(len(header))
-    return [cell.strip() for cell in header]
+    return header
+
+
+def _near_usual(sizes: list[int], share: float) -> list[bool]:
+    """The usual size is the upper quartile, but never one row's alone."""
+    rank = min(len(sizes) * 3 // 4, len(sizes) - 2) if len(sizes) > 2 else -1
+    return [size >= sorted(sizes)[rank] * share for size in sizes]

@@ -1,5 +1,7 @@
 """Numbers as people write them. Text is checked against a grammar before any cast, because polars' casts round."""
 
+from decimal import Decimal
+
 import polars as pl
 
 from lab.feeds.contract import DIGITS, Column
@@ -19,7 +21,7 @@ def plain_digits(cells: pl.Expr) -> pl.Expr:
     return cells.str.replace_many(_LOOKALIKES)
 
 
-def _grammar(mark: str, exponent: bool) -> str:
+def _grammar(mark: str) -> str:
     other = "," if mark == "." else "."
     grouped = "|".join(rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+" for group in (other, " ", "'"))
     if mark == ".":
@@ -29,19 +31,17 @@ def _grammar(mark: str, exponent: bool) -> str:
     signed = rf"(?:[+-] *{number}|\( *{number} *\)|{number} ?-)"
     forms = [rf"(?:[+-] *)?{money}", rf"\( *{money} *\)", rf"{money} ?-"]
     forms += [rf"{CURRENCY} *{signed}", rf"{signed} *{CURRENCY}"]
-    if exponent:
-        forms.append(rf"[+-]?(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)[eE][+-]?[0-9]+")
+    forms.append(rf"[+-]?(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)[eE][+-]?[0-9]{{1,3}}")
     return rf"\A(?:{'|'.join(forms)})\z"
 
 
-def canonical(cells: pl.Series, mark: str, exponent: bool = False) -> pl.Series:
-    """Each number as `-1234.50`, or null where the cell is not a number under this decimal mark."""
+def canonical(cells: pl.Series, mark: str) -> pl.Series:
+    """Each number as `-1234.50` or `1.5e3`, or null where the cell is not a number under this decimal mark."""
     cell = pl.col("cell")
     digits = cell.str.replace_all(rf"[^0-9{mark}]+", "")
     number = pl.when(cell.str.contains(r"[(-]")).then("-" + digits).otherwise(digits)
-    if exponent:
-        number = pl.when(cell.str.contains(r"[0-9.,][eE][+-]?[0-9]")).then(cell).otherwise(number)
-    fitting = pl.when(cell.str.contains(_grammar(mark, exponent))).then(number.str.replace(",", ".", literal=True))
+    number = pl.when(cell.str.contains(r"[0-9.,][eE][+-]?[0-9]")).then(cell).otherwise(number)
+    fitting = pl.when(cell.str.contains(_grammar(mark))).then(number.str.replace(",", ".", literal=True))
     return cells.to_frame("cell").select(plain_digits(cell)).select(fitting).to_series()
 
 
@@ -63,7 +63,7 @@ def quick(cells: pl.Expr, column: Column, mark: str | None) -> pl.Expr:
 def finish(numbers: pl.Series, column: Column) -> pl.DataFrame:
     """Canonical numbers as `value`, with the `rule` and `message` of each one that the column cannot hold."""
     number, value = pl.col("number"), pl.col("value")
-    frame = numbers.to_frame("number")
+    frame = (numbers if column.type == "float" else _without_exponents(numbers)).to_frame("number")
     scale = column.scale or 0
     if column.type == "float":
         floats = number.cast(pl.Float64, strict=False)
@@ -76,10 +76,31 @@ def finish(numbers: pl.Series, column: Column) -> pl.DataFrame:
         frame = frame.with_columns(value=quick(number, column, "."))
         too_fine = number.str.contains(rf"\.[0-9]{{{scale + 1}}}")
     failed = number.is_not_null() & value.is_null()
+    short = number.str.contains("E", literal=True) & (column.type != "float")
+    lost = "is in scientific notation and may have lost digits; write it out in full"
     fine = f"has more than {scale} decimal places, and is never rounded" if scale else "is not a whole number"
     large = f"has more than {DIGITS} digits" if column.type == "decimal" else "does not fit in 64 bits"
     return frame.select(
         value,
-        rule=pl.when(failed & too_fine).then(pl.lit("scale")).when(failed).then(pl.lit("range")),
-        message=pl.when(failed & too_fine).then(pl.lit(fine)).when(failed).then(pl.lit(large)),
+        rule=pl.when(short)
+        .then(pl.lit("type"))
+        .when(failed & too_fine)
+        .then(pl.lit("scale"))
+        .when(failed)
+        .then(pl.lit("range")),
+        message=pl.when(short)
+        .then(pl.lit(lost))
+        .when(failed & too_fine)
+        .then(pl.lit(fine))
+        .when(failed)
+        .then(pl.lit(large)),
     )
+
+
+def _without_exponents(numbers: pl.Series) -> pl.Series:
+    """Writes out 1.2345E+03, but not 1.23457E+11: that is what a spreadsheet leaves of a longer number."""
+    places = numbers.str.contains("[eE]").arg_true()
+    if places.is_empty():
+        return numbers
+    exact = map(Decimal, numbers[places])
+    return numbers.clone().scatter(places, [f"{n:f}" if int(n.as_tuple().exponent) <= 0 else f"{n:E}" for n in exact])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 
 import polars as pl
 
@@ -114,7 +115,10 @@ class Parser:
         for position in self._layout.undeclared:
             name, cell = fold(self._layout.header[position]), pl.col(str(position))
             seen[name] += 1
-            label = json.dumps(name) + "'" * (seen[name] - 1)
+            # Every row repeats the label, so a long header gives way to its digest.
+            label = json.dumps(name if len(name) < 32 else sha256(name.encode()).hexdigest()[:32]) + "'" * (
+                seen[name] - 1
+            )
             parts[label] = pl.concat_str(pl.lit(label), cell.str.len_bytes(), pl.lit(":"), cell)
         return pl.concat_str([parts[label] for label in sorted(parts)], ignore_nulls=True).alias("_rest")
 

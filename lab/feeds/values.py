@@ -59,6 +59,8 @@ class ValueReader:
 
     def careful(self, cells: pl.Series) -> pl.DataFrame:
         """For cells that are not missing: the `value` of each, or else the `rule` that it breaks and a `message`."""
+        if self.column.type == "date" and len(distinct := cells.unique()) < len(cells):  # Dates repeat.
+            return self.careful(distinct)[cells.replace_strict(distinct, pl.int_range(len(distinct), eager=True))]
         if self.column.type == "boolean":
             values = cells.to_frame().select(value=self.quick(cells))
             return _blame(values.with_columns(rule=None, message=None), True, "type", "is not true or false")
@@ -95,7 +97,7 @@ class ValueReader:
     def _under(self, texts: pl.Series, reading: str) -> pl.Series:
         if self.column.type in TEMPORAL:
             return times.days(texts, reading)
-        return numerals.canonical(texts, reading, exponent=self.column.type == "float")
+        return numerals.canonical(texts, reading)
 
     def _vote(self, texts: pl.Series) -> bool:
         """Take the reading that more of these cells call for. True if none calls for one, and one is needed."""

@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 
 from lab.cli import main
+from lab.feeds import blocks, drafting
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Reader
 
@@ -12,6 +13,10 @@ FILES = {
     "titled": ("Report, May\n\nDay;Net (€);Paid\n15.01.2026;1.234,50;yes\n01.02.2026;N/A;no\n", "date decimal boolean"),
     "sep line": ("sep=;\nname;n\nSmith, J;1\nJones, K;2\n", "text integer"),
     "trailer": ("name,n\na,1\nb,2\nc,4\n,7\n", "text integer"),
+    "unnamed index": (",a,b\n0,1.5,x\n1,2.5,y\n", "decimal text"),
+    "sparse rows": ("Title\nsub, title\n\nn,x,y,z\n1,2,,\n2,3,,\n", "integer integer text text"),
+    "commas in tabs": ("name\tnote\na\tx, y, z\nb\tp, q, r\n", "text text"),
+    "decimal commas": ("a;b\n1,5;2,5\n3,5;4,5\n5,5;1,5\n", "decimal decimal"),
     "one column": ("name\nAda\nAlan\n", "text"),
     "awkward headers": ('_x,"a ""b""\nc",金額,x,*\n1,b,c,d,e\n', "integer text text text text"),
     "json lines": ('{"n": 1.25, "big": 1e-30}\n{"n": 2, "note": "x"}\n', "decimal float text"),
@@ -56,8 +61,18 @@ def test_what_a_file_cannot_settle_stays_text_and_is_marked(tmp_path, capsys):
     assert "# CHECK: 1 invalid under this draft, the first on line 4" in text
 
 
-def test_another_encoding_must_be_named(tmp_path, capsys):
+def test_values_beyond_the_sample_loosen_the_draft(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(drafting, "SAMPLE_ROWS", 2)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 20)
+    (tmp_path / "a.csv").write_text("name,n\n" + "a,1\n" * 20 + ",2.125\na,1\n")
+    text, reader = drafted(tmp_path / "a.csv", capsys)
+    assert 'n = { type = "decimal", scale = 3 }' in text
+    assert reader.measurements.invalid == 0
+
+
+def test_another_encoding_must_be_named(tmp_path, capsys, monkeypatch):
     (tmp_path / "a.csv").write_text("name,n\né,1\n", "cp1252")
+    monkeypatch.delenv("LAB_DEBUG", raising=False)
     assert main(["init", str(tmp_path / "a.csv")]) == 2
     assert "--encoding" in capsys.readouterr().err
     assert drafted(tmp_path / "a.csv", capsys, "--encoding", "cp1252")[1].measurements.records == 1
