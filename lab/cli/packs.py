@@ -82,7 +82,7 @@ def reproduce(arguments: argparse.Namespace) -> int:
     from lab.evidence import plan, verify
 
     wanted = plan.again(verify.intact(arguments.pack), arguments.notebook, arguments.parameters)
-    # In an empty folder, a word from the pack cannot happen to name one of the user's stores.
+    # Unless the user gave paths of their own, whatever a word from the pack makes a notebook create is thrown away.
     with TemporaryDirectory(prefix="lab-") as empty:
         root = _execute(wanted, arguments, cwd=None if arguments.parameters or arguments.notebook else Path(empty))
     status = _compare(arguments.pack, root, arguments)

@@ -99,10 +99,12 @@ def again(manifest: Manifest, own: Sequence[str], words: Words) -> Plan:
 
 
 def _inert(value: Any) -> bool:
-    """Numbers and single words cannot point a notebook at a folder, server or program of the pack's choosing."""
+    """Numbers, and single words that name no file here, cannot point a notebook at a store, server or program."""
     if isinstance(value, list | dict):
         return all(map(_inert, [*value, *value.values()] if isinstance(value, dict) else value))
-    return not isinstance(value, str) or re.fullmatch(r"[\w-]*", value) is not None
+    if not isinstance(value, str) or not value:
+        return True
+    return re.fullmatch(r"[\w-]{1,80}", value) is not None and not Path(value).exists()
 
 
 def _typed(words: Words, notebook: Notebook) -> dict[str, Any]:

@@ -160,9 +160,12 @@ def test_a_newer_format_and_a_folder_that_is_no_pack_are_refused(pack, forge, ca
         assert status == 2 and message in error
 
 
-def test_reproducing_takes_neither_a_notebook_nor_a_path_from_the_pack(pack, sums, forge, capsys):
+@pytest.mark.parametrize("path", ["../elsewhere", "store"])
+def test_reproducing_takes_neither_a_notebook_nor_a_path_from_the_pack(pack, sums, forge, capsys, monkeypatch, path):
+    monkeypatch.chdir(pack.parent)
+    Path("store").mkdir()
     assert "not installed; give it with --notebook" in lab(capsys, "reproduce", pack)[1]
-    planted = {"withheld": [], "parameters": {"source": "../store"}}
+    planted = {"withheld": [], "parameters": {"source": path}}
     forge("manifest.json", lambda manifest: manifest["runs"][0].update(planted))
     assert "give it again with -p source" in lab(capsys, "reproduce", pack, "--notebook", sums)[1]
 
