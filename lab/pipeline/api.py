@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +20,7 @@ from lab.feeds.control import load_control
 from lab.pipeline import arrival, dispatch, explanation, history, ingestion, integrity, replay, retention, withdrawal
 from lab.pipeline.context import Context, notices
 from lab.pipeline.dispatch import OVERDUE, Recovery
+from lab.pipeline.display import Shown
 from lab.pipeline.results import View
 from lab.pipeline.selection import Where
 from lab.pipeline.verdicts import Outcome, problems_of, standing_outcome
@@ -24,7 +28,7 @@ from lab.store.entries import Overlap
 from lab.store.findings import Control
 from lab.store.ledger import Clock, now
 from lab.store.queue import LedgerQueue, Queue
-from lab.store.storage import Storage
+from lab.store.storage import Storage, needing_cluster
 
 if TYPE_CHECKING:
     import duckdb
@@ -32,8 +36,12 @@ if TYPE_CHECKING:
     from lab.lineage import Options
     from lab.pipeline.calculated import Calculation
     from lab.pipeline.calculations import Inputs, Steps
+    from lab.pipeline.difference import Difference
     from lab.pipeline.exported import Export
+    from lab.pipeline.fanout import Scheduler
     from lab.pipeline.outbound import Format
+    from lab.pipeline.tracing import Trace
+    from lab.store.broker import Broker
 
 ContractLike: TypeAlias = Contract | str | Path
 Source: TypeAlias = str | Path | pl.DataFrame
@@ -48,6 +56,14 @@ class Choice(TypedDict, total=False):
     as_of: int | datetime | None  # a commit, or the time of publication
     effective_on: date | None
     received_by: datetime | None
+
+
+@dataclass(repr=False)
+class Copied(Shown):
+    destination: str
+    commit: int
+    commits_copied: int
+    files_copied: int
 
 
 def as_contract(contract: ContractLike) -> Contract:
@@ -73,8 +89,8 @@ class Store:
     """A ledger and its files. Any number of processes may have it open; give each thread its own object."""
 
     def __init__(self, location: str | Path, *, create: bool = True, clock: Clock = now) -> None:
-        self.location = location
         self.context = Context(Storage.open(location, create=create, clock=clock))
+        self.location = self.context.storage.location
 
     def __repr__(self) -> str:
         return f"Store(feeds={self.feeds()}, commit={self.commit})"
@@ -106,12 +122,32 @@ class Store:
         return arrival.deliveries(paths, needs_control=needs_control)
 
     def ingest_all(
-        self, contract: ContractLike, paths: Iterable[str | Path] | str | Path, *, version: str | None = None
+        self,
+        contract: ContractLike,
+        paths: Iterable[str | Path] | str | Path,
+        *,
+        version: str | None = None,
+        scheduler: Scheduler | None = None,
     ) -> list[Outcome]:
-        """Ingest files and folders in order. A refused file stops no other."""
+        """Ingest files and folders in order. A refused file stops no other. With a Dask `scheduler`, its workers parse."""
         contract = as_contract(contract)
         found = self.deliveries(contract, [paths] if isinstance(paths, str | Path) else paths)
-        return [self.ingest(contract, path, control=control, version=version) for path, control in found]
+        return list(self.ingesting(contract, found, version=version, scheduler=scheduler))
+
+    def ingesting(
+        self,
+        contract: Contract,
+        found: Sequence[arrival.Delivery],
+        *,
+        version: str | None = None,
+        scheduler: Scheduler | None = None,
+    ) -> Iterator[Outcome]:
+        """Ingest deliveries in order, giving each outcome as it comes."""
+        if scheduler is None:
+            return (self.ingest(contract, path, control=control, version=version) for path, control in found)
+        with needing_cluster():
+            from lab.pipeline import fanout
+        return fanout.ingest(self.context, scheduler, contract, found, version)
 
     def release(self, batch: str, *, actor: str, reason: str, overlap: Overlap | None = None) -> Outcome:
         """Apply a held batch in spite of the checks that held it. Identities and references are judged again."""
@@ -142,14 +178,24 @@ class Store:
         batches: Sequence[str] | None = None,
         limit: int | None = None,
         promote: bool = False,
+        scheduler: Scheduler | None = None,
     ) -> replay.Replay:
         """Fill a version, or some `batches` or `limit` more records of it. An interrupted replay resumes.
 
         The version becomes current once it is complete, or with `promote` in any case.
         """
-        return replay.replay(
-            self.context, as_contract(contract), version, reread=reread, batches=batches, limit=limit, promote=promote
+        contract, gained = as_contract(contract), 0
+        if scheduler is not None:
+            if batches is not None or limit is not None:
+                raise LabError("a replay over Dask fills the whole version, so it takes no batches and no limit")
+            with needing_cluster():
+                from lab.pipeline import fanout
+            gained = fanout.fill(self.context, scheduler, contract, version, reread=reread)
+        result = replay.replay(
+            self.context, contract, version, reread=reread, batches=batches, limit=limit, promote=promote
         )
+        result.accepted += gained
+        return result
 
     def view(self, feed: str, **choice: Unpack[Choice]) -> View:
         """One consistent snapshot of a feed's results, unaffected by later commits."""
@@ -190,6 +236,35 @@ class Store:
     ) -> explanation.Explanation:
         """The records behind a total; with `raw` their bytes; with `prove`, the total recomputed from those bytes."""
         return explanation.explain(self.view(feed, **choice), where, summary=summary, raw=raw, prove=prove)
+
+    def trace(
+        self,
+        subject: str | Path,
+        where: Where | None = None,
+        *,
+        record: int | Sequence[int] | None = None,
+        line: int | None = None,
+        version: str | None = None,
+        as_of: int | datetime | None = None,
+        summary: bool = False,
+    ) -> Trace:
+        """What records of a feed, batch, file or artifact reached in results and exports, or why they reached none."""
+        from lab.pipeline.tracing import trace
+
+        return trace(
+            self, subject, where or {}, record=record, line=line, version=version, as_of=as_of, summary=summary
+        )
+
+    def diff(
+        self, feed: str, old: str | Choice, new: str | Choice, where: Where | None = None, *, summary: bool = False
+    ) -> Difference:
+        """What differs between two output versions, or choices like `{"publication": 1}`, and which records did it."""
+        from lab.pipeline.difference import diff
+
+        head = self.commit  # both sides read one snapshot, unless they name their own
+        sides = (Choice(version=side) if isinstance(side, str) else side.copy() for side in (old, new))
+        was, now = (self.view(feed, **s | ({"as_of": head} if s.get("as_of") is None else {})) for s in sides)
+        return diff(was, now, where or {}, summary=summary)
 
     def calculate(
         self,
@@ -253,6 +328,18 @@ class Store:
 
         return exports.listing(self.context.ledger.refresh())
 
+    def due(self, *feeds: ContractLike, now: datetime | None = None, max_age: timedelta | None = None) -> pl.DataFrame:
+        """What each feed owes, and how old its usable data is. Give a contract for a feed that has never come."""
+        from lab.pipeline import calendar
+
+        return calendar.due(self.context, feeds, now, max_age)
+
+    def arrivals(self, *feeds: ContractLike, now: datetime | None = None) -> pl.DataFrame:
+        """Each day that a feed's calendar expected, and what came for it."""
+        from lab.pipeline import calendar
+
+        return calendar.arrivals(self.context, feeds, now)
+
     def feeds(self) -> list[str]:
         return list(self.context.ledger.refresh().feeds)
 
@@ -296,7 +383,10 @@ class Store:
         """A DuckDB connection with views of one snapshot. It holds no lock on the store."""
         from lab.pipeline import sql
 
-        return sql.connect(self.context, self.context.ledger.as_of(as_of), feed, version)
+        with self.context.files.holding() as paths:
+            connection = sql.connect(self.context, self.context.ledger.as_of(as_of), feed, version)
+        weakref.finalize(connection, paths.clear)  # copies of remote files last as long as the connection
+        return connection
 
     def sql(
         self,
@@ -320,6 +410,20 @@ class Store:
     def queue(self, lease_s: float = 300) -> Queue:
         """The queue inside the ledger."""
         return LedgerQueue(self.context.ledger.database, lease_s)
+
+    def broker(self, url: str) -> Broker:
+        """This store's own queue on a RabbitMQ broker."""
+        with needing_cluster():
+            from lab.store.broker import Broker
+        return Broker(url, f"lab.{hashlib.sha256(self.context.storage.identity.encode()).hexdigest()[:16]}")
+
+    def copy(self, destination: str | Path) -> Copied:
+        """Copy every commit and file to a new store, or bring an earlier copy up to date."""
+        from lab.store import copying
+
+        target = Storage.open(destination, create=True)
+        commits, files = copying.copy(self.context.storage, target)
+        return Copied(target.location, target.state.head, commits, files)
 
     def submit(
         self,

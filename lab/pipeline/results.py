@@ -128,11 +128,13 @@ class View:
         """No rows, in the columns of this version's outputs with `_record` and `_line`."""
         return segments.read(self.context.files, self.version.declared.shape)
 
-    def sources(self, part: e.Part) -> Iterator[pl.LazyFrame]:
-        """The typed records that have a receipt in this part, before any transformation."""
+    def sources(self, part: e.Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
+        """The typed records with a receipt here, untransformed; with `near`, only segments that hold those numbers."""
         files = self.context.files
         skipped = outcomes.load(files, part.skipped)
         for segment in self.context.state.readings[part.reading].segments:
+            if near is not None and not near.is_between(segment.first, segment.last).any():
+                continue
             omitted = skipped.filter(pl.col("_record").is_between(segment.first, segment.last))
             if omitted.height < segment.records:
                 records = outcomes.without(segments.scan(files, segment.file), omitted)

@@ -1,0 +1,216 @@
+"""What differs between two views of a feed: the totals, the records responsible, and what was made from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import polars as pl
+
+from lab.lineage.expressions import scale_of
+from lab.lineage.versions import period_label
+from lab.pipeline import calculations, exports, versions
+from lab.pipeline.display import Shown
+from lab.pipeline.exported import Export, status_of
+from lab.pipeline.history import COUNT, TEXT, table
+from lab.pipeline.results import LINEAGE, View
+from lab.pipeline.selection import Where, equal, matching
+from lab.store.entries import Part
+
+PLACE = ["_batch", "_record"]
+
+
+@dataclass(repr=False)
+class Difference(Shown):
+    """`records` reads like a diff of text: a changed record has an `old` row and a `new` one.
+
+    Within a total, the new rows' `share` less the old rows' is its `change`.
+    """
+
+    old: str
+    new: str
+    caveats: list[str]
+    totals: pl.DataFrame | None
+    records: pl.DataFrame | None = None
+    affected: pl.DataFrame | None = None
+
+
+def diff(old: View, new: View, where: Where, *, summary: bool = False) -> Difference:
+    pair = Pair(old, new, where)
+    answer = Difference(label(old), label(new), pair.caveats(), pair.totals() if pair.totalled else None)
+    if not summary:
+        rows = pair.rows()
+        answer.records = pair.listed(rows)
+        if old.version.name != new.version.name and old.publication == new.publication:
+            answer.affected = table(
+                list(pair.affected(rows)), name=TEXT, kind=TEXT, status=TEXT, verdict=TEXT, records=COUNT
+            )
+    return answer
+
+
+def label(view: View) -> str:
+    publication = f", publication {view.publication}," if view.publication else ""
+    return f"{view.feed} {view.version.name}{publication} as of commit {view.commit}"
+
+
+def common(old: pl.DataType, new: pl.DataType) -> pl.DataType:
+    """A type that holds both sides' values without rounding."""
+    if old == new:
+        return old
+    if all(dtype.is_integer() or dtype.is_decimal() for dtype in (old, new)):
+        return pl.Decimal(38, max(scale_of(old), scale_of(new)))
+    return pl.String()
+
+
+def unmatched(old: pl.DataFrame, new: pl.DataFrame, on: list[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each side less the rows that the other has, occurrence for occurrence."""
+    if old.is_empty() or new.is_empty() or not on:
+        return old, new
+    old, new = (side.with_columns(_nth=pl.int_range(pl.len()).over(on)) for side in (old, new))
+    left, right = (
+        a.join(b, on=[*on, "_nth"], how="anti", nulls_equal=True, maintain_order="left").drop("_nth")
+        for a, b in ((old, new), (new, old))
+    )
+    return left, right
+
+
+def differing(old: pl.DataFrame, new: pl.DataFrame, on: list[str]) -> pl.DataFrame:
+    """A record on both sides is compared with itself. Any other may be matched by an equal one from another place."""
+    old, new = unmatched(old, new, [*PLACE, *on])
+    changed = [a.join(b, on=PLACE, how="semi", maintain_order="left") for a, b in ((old, new), (new, old))]
+    alone = (a.join(b, on=PLACE, how="anti", maintain_order="left") for a, b in ((old, new), (new, old)))
+    return pl.concat([*changed, *unmatched(next(alone), next(alone), on)])
+
+
+class Pair:
+    """Two views, over the columns that both have."""
+
+    def __init__(self, old: View, new: View, where: Where) -> None:
+        self.old, self.new, self.where, self.context = old, new, where, old.context
+        self.was, self.now = (view.shape().drop("_record", "_line").schema for view in (old, new))
+        self.types = {name: common(dtype, self.now[name]) for name, dtype in self.was.items() if name in self.now}
+        self.key = [name for name in old.contract.key if name in self.types]
+        self.groups = versions.groups(old.contract)
+        sums = old.contract.totals, new.contract.totals
+        self.totalled = all(sums) and set(self.groups) == set(versions.groups(new.contract))
+        self.share: pl.DataType = pl.Decimal(38, 0)
+        if self.totalled and sums[0] and sums[1]:
+            self.share = pl.Decimal(38, max(scale_of(self.was[sums[0].sum]), scale_of(self.now[sums[1].sum])))
+            self.types |= {"period": TEXT} if "period" in self.groups else {}
+
+    def caveats(self) -> list[str]:
+        found = [caveat for view in (self.old, self.new) for caveat in view.caveats + view.purge_notice()]
+        if odd := sorted(set(self.was) ^ set(self.now)):
+            found.append(f"Only one side has {', '.join(odd)}, so records were not compared on that.")
+        if not self.totalled and (self.old.contract.totals or self.new.contract.totals):
+            found.append("The two sides are not totalled by the same columns, so only records were compared.")
+        return list(dict.fromkeys(found))
+
+    def totals(self) -> pl.DataFrame:
+        sides = []
+        for side, view in (("old", self.old), ("new", self.new)):
+            if set(self.where) <= set(self.groups):
+                totals = view.totals()
+                totals = totals.filter(equal(self.where, totals.schema, view.contract.timezone))
+            else:
+                summed = versions.totals_of(view.traced(self.where), view.contract)
+                assert summed is not None
+                totals = summed
+            totals = totals.cast({name: self.types[name] for name in self.groups}).cast({"total": self.share})
+            named = {"total": f"{side}_total", "records": f"{side}_records"}
+            sides.append(totals.rename(named).with_columns(_all=True))
+        both = sides[0].join(sides[1], on=["_all", *self.groups], how="full", coalesce=True, nulls_equal=True)
+        both = both.with_columns(pl.col("old_records", "new_records").fill_null(0))
+        was, now = pl.col("old_total"), pl.col("new_total")
+        both = both.filter(was.ne_missing(now) | (pl.col("old_records") != pl.col("new_records")))
+        change = (now.fill_null(0) - was.fill_null(0)).alias("change")
+        both = both.sort("_all", *self.groups, nulls_last=True)
+        return both.select(*self.groups, was, now, change, "old_records", "new_records")
+
+    def rows(self) -> pl.DataFrame:
+        """Batch by batch, so that memory holds one batch and the differences."""
+        olds, news = ({part.batch: part for part in view.retained} for view in (self.old, self.new))
+        same_rules = self.old.version.declared.fingerprint == self.new.version.declared.fingerprint
+        compared = [*self.types, "_share"]
+        left, right = [self._side("old", None)], [self._side("new", None)]
+        for batch in olds | news:
+            a, b = olds.get(batch), news.get(batch)
+            if same_rules and a and b and (a.reading, a.skipped, a.outputs) == (b.reading, b.skipped, b.outputs):
+                continue
+            was, now = self._side("old", a), self._side("new", b)
+            if was["_record"].equals(now["_record"]):
+                tests = (was[name].ne_missing(now[name]) for name in compared)
+                changed = pl.DataFrame(list(tests)).select(pl.any_horizontal(pl.all())).to_series()
+                was, now = was.filter(changed), now.filter(changed)
+            was, now = unmatched(was, now, [*PLACE, *compared])
+            left.append(was)
+            right.append(now)
+        rows = differing(pl.concat(left), pl.concat(right), compared).with_row_index("_id")
+        moving = pl.Series(dtype=pl.UInt32)
+        if self.totalled:
+            narrow = list(dict.fromkeys([*self.groups, "_share"]))
+            by_place = unmatched(rows.filter(_side="old"), rows.filter(_side="new"), [*PLACE, *narrow])
+            moving = differing(*by_place, list(dict.fromkeys([*self.key, *narrow])))["_id"]
+        return rows.with_columns(_moves=pl.col("_id").is_in(moving.implode()))
+
+    def _side(self, side: str, part: Part | None) -> pl.DataFrame:
+        view = self.old if side == "old" else self.new
+        shape, totals = view.shape(), view.contract.totals
+        columns = {name: pl.col(name).cast(dtype) for name, dtype in self.types.items()}
+        share = pl.lit(None)
+        if self.totalled and totals:
+            share = pl.col(totals.sum)
+            if period := totals.period:
+                dtype = shape.schema[period.column]
+                columns["period"] = period_label(period.column, dtype, period.every, view.contract.timezone)
+        columns |= {"_share": share.cast(self.share), "_side": pl.lit(side)}
+        columns |= {"_batch": pl.lit(part.batch if part else ""), "_attempt": pl.lit(part.attempt if part else "")}
+        wanted = matching(self.where, shape.schema, view.contract)
+        frames = (shape.lazy(), *(view.outputs(part) if part else ()))
+        return pl.concat(frame.filter(wanted).select("_record", "_line", **columns).collect() for frame in frames)
+
+    def listed(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """In file order; between publications or commits, in key order, which keeps a revision's two rows together."""
+        batches = {batch.id: batch.received for batch in self.context.state.feeds[self.old.feed].batches}
+        of_batch = pl.col("_batch").replace_strict
+        order = [of_batch({batch: n for n, batch in enumerate(batches)}), pl.col("_record")]
+        if self.key and self.old.version.name == self.new.version.name:
+            order = [pl.col(name) for name in self.key]
+        rows = rows.sort(*order, pl.col("_side") == "new", maintain_order=True).with_columns(
+            _artifact=of_batch({batch: received.artifact for batch, received in batches.items()}, return_dtype=TEXT),
+            _file=of_batch({batch: received.file for batch, received in batches.items()}, return_dtype=TEXT),
+        )
+        lineage = {name: f"_{name}" for name in LINEAGE}
+        values = pl.struct(list(self.types)) if self.types else pl.lit(None)
+        return rows.select(side="_side", **lineage, moves_total="_moves", share="_share", values=values)
+
+    def affected(self, rows: pl.DataFrame) -> Iterator[dict[str, object]]:
+        """Calculations and exports of the old version that the differences touch.
+
+        Tracing the old rows is not enough: a total that a record should have been in, and was not, is wrong too.
+        """
+        state, old = self.context.state, self.old
+        for entry in (*calculations.runs(state), *exports.stored(state)):
+            inputs = (
+                used for used in entry.inputs.values() if (used.feed, used.version) == (old.feed, old.version.name)
+            )
+            batches = [batch for used in inputs for batch in used.batches]
+            if not batches or entry.id in state.purged:
+                continue
+            touched, certain = rows.filter(pl.col("_batch").is_in(batches)), False
+            about: dict[str, object] = {"name": entry.id, "kind": "calculation"}
+            if isinstance(entry, exports.Exported):
+                about |= {"kind": "export", "status": status_of(state, entry)}
+                if entry.kind != "result":
+                    touched, certain = self._exported(touched, Export(self.context, entry).where, entry.kind)
+            if count := touched.select(PLACE).n_unique():
+                yield about | {"verdict": "differs" if certain else "may differ", "records": count}
+
+    def _exported(self, rows: pl.DataFrame, where: Where, kind: str) -> tuple[pl.DataFrame, bool]:
+        """The differing rows that bear on an export, and whether its selection could be applied to both sides."""
+        usable = {k: v for k, v in where.items() if k in self.types and self.types[k] == self.was.get(k, TEXT)}
+        rows = rows.filter(equal(usable, self.types, self.old.contract.timezone))
+        if kind == "totals" and self.totalled:
+            sign = pl.when(_side="new").then(1).otherwise(-1).cast(COUNT)
+            share, groups = pl.col("_share"), self.groups or [pl.lit(0)]
+            nets = ((share * sign).sum(), sign.sum(), (sign * share.is_not_null()).sum())
+            rows = rows.filter("_moves", pl.any_horizontal(net.over(groups) != 0 for net in nets))
+        return rows, usable == where and (kind == "records" or self.totalled)

@@ -1,0 +1,225 @@
+"""Finding delivered records, applied or not, and saying what became of each and why."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from lab.errors import LabError
+from lab.feeds.contract import Contract
+from lab.feeds.reading import PROBLEMS
+from lab.pipeline import keys, outcomes, versions
+from lab.pipeline.context import Context
+from lab.pipeline.identity import Holding, paired
+from lab.pipeline.selection import Where, equal, typed
+from lab.pipeline.verdicts import checks_of
+from lab.store import entries as e
+from lab.store import segments
+from lab.store.state import Batch, Feed, State, Version
+
+FATES = pl.Schema(
+    {
+        "record": pl.Int64(),
+        "line": pl.Int64(),
+        "within": pl.String(),
+        "outcome": pl.String(),
+        "reason": pl.String(),
+        "original_batch": pl.String(),
+        "original_record": pl.Int64(),
+    }
+)
+POSITION = pl.Schema({"_record": pl.Int64(), "_line": pl.Int64()})
+
+
+def among(numbers: pl.Series | None) -> pl.Expr:
+    """None stands for every record."""
+    return pl.lit(True) if numbers is None else pl.col("_record").is_in(numbers.implode())
+
+
+def valid(context: Context, reading: e.Reading, numbers: pl.Series | None) -> Iterator[pl.LazyFrame]:
+    for segment in reading.segments:
+        if numbers is None or numbers.is_between(segment.first, segment.last).any():
+            yield segments.scan(context.files, segment.file).filter(among(numbers))
+
+
+def locate(context: Context, reading: e.Reading, where: Where, place: pl.Expr) -> pl.DataFrame | None:
+    """Positions of the matching records, invalid ones included. None if a purge has left too little to tell."""
+    contract = context.contract(reading.contract)
+    schema = versions.no_records(contract).schema
+    wanted = equal(where, schema, contract.timezone)
+    key = _key(where, schema, contract)
+    if digests := context.state.digests.get(reading.id):
+        if where and (key is None or set(where) != set(contract.key)):
+            return None
+        files = list(digests.segments)
+        if key is not None:
+            wanted = pl.col("_key") == key.select(keys.sha256(keys.canonical(key.schema, contract.key))).item()
+    else:
+        sought = None if key is None else keys.bounds_of(keys.leading(key, contract))
+        held = zip(reading.segments, context.keys.bounds(reading)[1], strict=True)
+        files = [segment.file for segment, bounds in held if keys.overlap(sought, bounds)]
+        files += [reading.invalid] if reading.invalid else []
+    frames = (segments.scan(context.files, file).filter(wanted, place).select(*POSITION) for file in files)
+    return pl.concat([POSITION.to_frame(), *(frame.collect() for frame in frames)])
+
+
+def _key(where: Where, schema: pl.Schema, contract: Contract) -> pl.DataFrame | None:
+    """The whole key as one typed row, if `where` gives it."""
+    if not contract.key or any(where.get(name) in (None, "") for name in contract.key):
+        return None
+    try:
+        row = {name: [typed(str(where[name]), schema[name], contract.timezone)] for name in contract.key}
+        return pl.DataFrame(row, schema={name: schema[name] for name in contract.key})
+    except (TypeError, OverflowError, pl.exceptions.PolarsError):
+        raise LabError(f"no key of {contract.name} can have the value given") from None
+
+
+@dataclass
+class Fates:
+    """Some records of one batch, or with no `numbers`, all. Without `reasons` only the outcomes are worked out."""
+
+    context: Context
+    state: State
+    batch: Batch
+    numbers: pl.Series | None
+    reasons: bool
+
+    @property
+    def feed(self) -> Feed:
+        return self.state.feeds[self.batch.received.feed]
+
+    def rows(self, chosen: Sequence[Version]) -> Iterator[pl.DataFrame]:
+        """A row for each record in each version; for a batch that is not applied, one for each record."""
+        batch = self.batch
+        admission = self.feed.admission_of(batch.id)
+        if purge := self.context.state.batches[batch.id].purged:
+            yield self._whole("purged", f"purged by {purge.actor}: {purge.reason}")
+        elif admission:
+            for version in chosen:
+                yield self._applied(admission, version).with_columns(within=pl.lit(version.name))
+        elif batch.decision and batch.decision.reading:
+            yield self._unapplied(batch.decision, self.state.readings[batch.decision.reading])
+        elif batch.decision:
+            yield self._whole(batch.status, f"discarded unread by {batch.decision.actor}: {batch.decision.reason}")
+        else:
+            yield self._whole("not yet processed", "the file is retained, and no attempt has come to a decision")
+
+    def _whole(self, outcome: str, reason: str) -> pl.DataFrame:
+        numbers = pl.Series([None], dtype=pl.Int64) if self.numbers is None else self.numbers
+        return numbers.to_frame("record").with_columns(outcome=pl.lit(outcome), reason=pl.lit(reason))
+
+    def _applied(self, admission: e.Admitted, version: Version) -> pl.DataFrame:
+        files, filled = self.context.files, version.filled.get(admission.number)
+        behind = f"not yet replayed into {version.name}"
+        if admission.repeats:
+            first = self.feed.admissions[admission.repeats - 1]
+            holding = Holding(self.context, self.state.readings[first.reading], None)
+            reason = f"its file repeats publication {first.publication}"
+            return self._judged(self.state.readings[admission.reading], [], "duplicate", reason, [holding])
+        if filled is None:
+            rows = self._positions(self.state.readings[admission.reading])
+            return rows.select(record="_record", line="_line", outcome=pl.lit("pending"), reason=pl.lit(behind))
+        part = filled.parts[0]
+        reading = self.state.readings[part.reading]
+        skipped = outcomes.load(files, part.skipped)
+        marks = [skipped.with_columns(reason=pl.when(outcome=outcomes.PENDING).then(pl.lit(behind)))]
+        marks += [segments.read(files, file).select("_record", "outcome", reason=at_step()) for file in part.ends]
+        history = self._history(self.feed, version, reading, admission.number)
+        return self._judged(reading, marks, "accepted", None, history)
+
+    def _unapplied(self, decision: e.Decided, reading: e.Reading) -> pl.DataFrame:
+        batch = self.batch
+        if batch.status == "withdrawn":
+            commit, entry = [(c, w) for c, w in self.state.log(e.Withdrawn) if w.batch == batch.id][-1]
+            who = f" by {entry.actor}" if entry.actor else ""
+            reason = f"withdrawn{who}: {entry.reason}. As of commit {commit.number - 1} its batch still counted."
+            return self._judged(reading, [], "withdrawn", reason, [])
+        failed = [check.message for check in checks_of(self.state, decision) if check.action in ("hold", "reject")]
+        why = f"by {decision.actor}: {decision.reason}" if batch.status == "discarded" else f"({' '.join(failed)})"
+        verdict = pl.when((pl.col("rule") == "conflict").any()).then(pl.lit("conflict")).otherwise(pl.lit("invalid"))
+        marks = [self._problems(reading).group_by(_record="record").agg(outcome=verdict).collect()]
+        history: list[Holding] = []
+        if decision.counts.duplicates or decision.counts.conflicts:
+            judged = [c.number for c, d in self.state.log(e.Decided) if d.batch == batch.id and d.attempt][-1]
+            then = self.context.ledger.as_of(judged).feeds[self.feed.name]
+            history = self._history(then, then.version(), reading, len(then.admissions) + 1) if then.current else []
+            marks.append(outcomes.load(self.context.files, reading.repeats))
+            if self.context.contract(reading.contract).key:
+                marks.append(outcomes.marked(self._originals(reading, self.numbers, history), outcomes.DUPLICATE))
+        return self._judged(reading, marks, "withheld", f"its batch was {batch.status} {why}", history)
+
+    def _judged(
+        self, reading: e.Reading, marks: list[pl.DataFrame], outcome: str, reason: str | None, history: list[Holding]
+    ) -> pl.DataFrame:
+        """Each record takes the first mark that names it, or else `outcome` and `reason`."""
+        invalid = outcomes.marked(outcomes.load(self.context.files, reading.invalid), outcomes.INVALID)
+        marked = pl.concat([invalid.with_columns(reason=pl.lit(None, pl.String)), *marks], how="diagonal")
+        marked = marked.filter(among(self.numbers)).unique("_record", keep="first")
+        rows = self._positions(reading).join(marked, on="_record", how="left", maintain_order="left")
+        rows = rows.with_columns(
+            pl.col("outcome").fill_null(outcome),
+            reason=pl.when(pl.col("outcome").is_null()).then(pl.lit(reason, pl.String)).otherwise("reason"),
+        )
+        if self.reasons:
+            rows = self._explained(rows, reading, history)
+        return rows.rename({"_record": "record", "_line": "line"})
+
+    def _explained(self, rows: pl.DataFrame, reading: e.Reading, history: list[Holding]) -> pl.DataFrame:
+        repeated = pl.col("outcome").is_in([outcomes.DUPLICATE, outcomes.CONFLICT])
+        failed = pl.col("outcome").is_in([outcomes.INVALID, outcomes.CONFLICT])
+        if not rows.select((repeated | failed).any()).item():
+            return rows
+        if reading.repeats:
+            history = [*history, Holding(self.context, reading, reading.repeats)]
+        originals = self._originals(reading, rows.filter(repeated)["_record"], history)
+        messages = self._problems(reading).group_by(_record="record").agg(pl.col("message").str.join(" ")).collect()
+        rows = rows.join(originals, on="_record", how="left", maintain_order="left")
+        rows = rows.join(messages, on="_record", how="left", maintain_order="left")
+        original = pl.format("record {} of {}", "original_record", "original_file")
+        reason = pl.coalesce(
+            pl.when(outcome=outcomes.DUPLICATE).then(pl.coalesce("reason", "repeats " + original)),
+            pl.when(failed).then(pl.coalesce("message", "differs from " + original)),
+            "reason",
+        )
+        return rows.with_columns(reason=reason).drop("message", "original_file")
+
+    def _positions(self, reading: e.Reading) -> pl.DataFrame:
+        frames = [POSITION.to_frame().lazy(), *valid(self.context, reading, self.numbers)]
+        if reading.invalid:
+            frames.append(segments.scan(self.context.files, reading.invalid).filter(among(self.numbers)))
+        return pl.concat(frame.select(*POSITION).collect() for frame in frames).sort("_record")
+
+    def _problems(self, reading: e.Reading) -> pl.LazyFrame:
+        decision = self.batch.decision
+        files = [reading.problems, decision.problems if decision and decision.reading == reading.id else None]
+        rows = pl.concat([pl.LazyFrame(schema=PROBLEMS), *(segments.scan(self.context.files, f) for f in files if f)])
+        return rows if self.numbers is None else rows.filter(pl.col("record").is_in(self.numbers.implode()))
+
+    def _history(self, feed: Feed, version: Version, reading: e.Reading, before: int) -> list[Holding]:
+        """What a reading's records were compared with. A batch that the version lacks is taken from one that has it."""
+        contract, holdings = self.context.contract(reading.contract), []
+        for number in (n for n in feed.active if n < before and contract.mode == "events"):
+            for part in (v.filled[number].parts[0] for v in (version, *feed.versions.values()) if number in v.filled):
+                theirs = self.state.readings[part.reading]
+                if versions.shape(self.context.contract(theirs.contract)) == versions.shape(contract):
+                    holdings.append(Holding(self.context, theirs, part.skipped))
+                    break
+        return holdings
+
+    def _originals(self, reading: e.Reading, numbers: pl.Series | None, history: list[Holding]) -> pl.DataFrame:
+        """The first earlier record with each record's key, or where there is no key, with its values."""
+        contract = self.context.contract(reading.contract)
+        schema = pl.Schema({"_record": pl.Int64, "original_record": pl.Int64, "original_batch": pl.String})
+        found = [schema.to_frame().with_columns(original_file=pl.lit(""))]
+        for frame in valid(self.context, reading, numbers) if history else ():
+            new = frame.collect().with_columns(_first=pl.col("_record").min().over(keys.identity(contract)))
+            for holding, pairs in paired(new.filter(pl.col("_record") == pl.col("_first")), contract, history):
+                source = self.state.batches[holding.reading.batch].received
+                first = pairs.group_by("_first").agg(original_record=pl.col("_was__record").min())
+                named = {"original_batch": pl.lit(source.batch), "original_file": pl.lit(source.file)}
+                found.append(new.join(first, on="_first").select("_record", "original_record", **named))
+        return pl.concat(found).unique("_record", keep="first")
+
+
+def at_step() -> pl.Expr:
+    return pl.concat_str("at step " + pl.col("step"), "detail", separator=": ", ignore_nulls=True)

@@ -1,0 +1,236 @@
+"""From a record or an artifact forwards: every result and export that it reached, or why it reached none."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import polars as pl
+
+from lab.errors import LabError, NotFound
+from lab.pipeline import calculations, exports, fates, versions
+from lab.pipeline.calculated import as_json
+from lab.pipeline.context import Context
+from lab.pipeline.display import Shown
+from lab.pipeline.history import COUNT, TEXT
+from lab.pipeline.results import View
+from lab.pipeline.selection import Where
+from lab.store.state import Batch, Feed, State, Version
+
+if TYPE_CHECKING:
+    from lab.pipeline.api import Store
+
+# Record numbers by batch. None stands for all of a batch's records.
+Chosen: TypeAlias = Mapping[str, pl.Series | None]
+
+SHORTEST_DIGEST = 8
+RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **fates.FATES})
+RESULTS = pl.Schema(
+    {
+        "kind": TEXT,
+        "name": TEXT,
+        "output_version": TEXT,
+        "publication": COUNT,
+        "status": TEXT,
+        "row": COUNT,
+        "records": COUNT,
+        "values": TEXT,
+    }
+)
+
+
+@dataclass(repr=False)
+class Trace(Shown):
+    """`within` names an output version or a calculation. A result's `records` counts the traced ones that are in it."""
+
+    commit: int
+    artifacts: list[str]
+    caveats: list[str]
+    outcomes: pl.DataFrame
+    records: pl.DataFrame | None
+    results: pl.DataFrame
+
+
+def trace(
+    store: Store,
+    subject: str | Path,
+    where: Where,
+    *,
+    record: int | Sequence[int] | None = None,
+    line: int | None = None,
+    version: str | None = None,
+    as_of: int | datetime | None = None,
+    summary: bool = False,
+) -> Trace:
+    context = store.context
+    state = context.ledger.as_of(as_of)
+    if subject in state.feeds and not where:
+        raise LabError(f"say which records of {subject} to trace with COLUMN=VALUE, or name a batch or a file")
+    candidates = batches_named(state, subject)
+    chosen, caveats = choose(context, candidates, where, record, line)
+    if not chosen:
+        asked = {**where, "record": record, "line": line}
+        words = " ".join(f"{name}={value}" for name, value in asked.items() if value is not None)
+        raise NotFound(" ".join([f"no record delivered in {subject} matches {words}.", *caveats]))
+
+    feeds = {name: state.feeds[name] for name in (state.batches[batch].received.feed for batch in chosen)}
+    wanted = {name: [f.version(version)] if version else list(f.versions.values()) for name, f in feeds.items()}
+    ends, results = [RECORDS.to_frame()], [RESULTS.to_frame()]
+    for feed in feeds.values():
+        results += [rows for each in wanted[feed.name] for rows in in_version(context, state, feed, each, chosen)]
+    for name, numbers in chosen.items():
+        batch = state.batches[name]
+        found = list(fates.Fates(context, state, batch, numbers, not summary).rows(wanted[batch.received.feed]))
+        stops, reached = in_derived(store, state, batch, numbers, version)
+        results += reached
+        rows = pl.concat([fates.FATES.to_frame(), *found, stops], how="diagonal")
+        if stops.height:
+            rows = rows.with_columns(pl.col("line").fill_null(pl.col("line").first().over("record")))
+        if rows.is_empty():
+            caveats.append(f"{batch.received.file} (batch {name}) is {batch.status}, and no record was read from it.")
+        rows = rows.sort("record", maintain_order=True)
+        ends.append(rows.with_columns(batch=pl.lit(name), file=pl.lit(batch.received.file)))
+
+    records = pl.concat(ends, how="diagonal")
+    counted = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
+    return Trace(
+        commit=state.head,
+        artifacts=list(dict.fromkeys(state.batches[name].received.artifact for name in chosen)),
+        caveats=caveats,
+        outcomes=records.group_by("batch", "file", "within", "outcome", maintain_order=True).agg(records=counted),
+        records=None if summary else records,
+        results=pl.concat(results, how="diagonal")
+        .group_by(pl.exclude("records"), maintain_order=True)
+        .agg(pl.when(pl.col("records").count() > 0).then(pl.col("records").sum()))
+        .select(*RESULTS),
+    )
+
+
+def batches_named(state: State, subject: str | Path) -> list[Batch]:
+    """A feed, a batch, an artifact's SHA-256 or its start, a file with delivered bytes, or a delivered file's name."""
+    name = str(subject)
+    if subject in state.feeds:
+        return state.feeds[name].batches
+    if name in state.batches:
+        return [state.batches[name]]
+    batches = state.batches.values()
+    found = [batch for batch in batches if len(name) >= SHORTEST_DIGEST and batch.received.artifact.startswith(name)]
+    if not found and Path(name).is_file():
+        with Path(name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        found = [batch for batch in batches if batch.received.artifact == digest]
+    found = found or [batch for batch in batches if batch.received.file == name]
+    if not found:
+        raise NotFound(f"{name} is no feed, batch, artifact or delivered file of this store; see `lab batches FEED`")
+    return found
+
+
+def choose(
+    context: Context, batches: list[Batch], where: Where, record: int | Sequence[int] | None, line: int | None
+) -> tuple[Chosen, list[str]]:
+    """A record is chosen if any reading of it matches, so a misread one is found by its right or its wrong value."""
+    if not where and record is None and line is None:
+        return dict.fromkeys(batch.id for batch in batches), []
+    numbers = None if record is None else pl.Series([record] if isinstance(record, int) else record, dtype=COUNT)
+    place = fates.among(numbers) & (pl.lit(True) if line is None else pl.col("_line") == line)
+    chosen: dict[str, pl.Series | None] = {}
+    unsearched: dict[str, None] = {}
+    refusal, understood = None, False
+    for batch in batches:
+        if not batch.readings:
+            unsearched[f"{batch.received.file} has not been read"] = None
+            chosen |= {} if where else {batch.id: numbers}
+        found = [fates.POSITION.to_frame()]
+        for reading in batch.readings:
+            try:
+                positions = fates.locate(context, reading, where, place)
+            except LabError as error:  # another version's reading may have the column, or another type for it
+                if type(error) is not LabError:
+                    raise
+                refusal = error
+                continue
+            understood = True
+            if positions is None:
+                unsearched[f"{batch.received.file} was purged, and can be searched only by its whole key"] = None
+            else:
+                found.append(positions)
+        if (matches := pl.concat(found)["_record"].unique().sort()).len():
+            chosen[batch.id] = matches
+    if refusal and not understood:
+        raise refusal
+    return chosen, [f"Not searched: {'; '.join(unsearched)}."] if unsearched and where else []
+
+
+def in_version(context: Context, state: State, feed: Feed, version: Version, chosen: Chosen) -> Iterator[pl.DataFrame]:
+    """The version's records, or each publication that holds a chosen record, and the totals that those are in."""
+    publications: list[int | None] = [None]
+    if version.declared.mode == "replace":
+        holding = (n for n, filled in version.filled.items() if any(part.batch in chosen for part in filled.parts))
+        publications = [feed.admissions[number - 1].publication for number in sorted(holding)]
+    for publication in publications:
+        view = View.of(context, state, feed.name, version.name, publication)
+        shares = list(shares_of(view, chosen))
+        if not (count := sum(share["records"].sum() for share in shares)):
+            continue
+        current = version.name == feed.current and view.admission == feed.published()
+        status = "current" if current else "not current"
+        if view.admission and view.admission.number not in feed.active:
+            status = "withdrawn"
+        facts = {"name": feed.name, "output_version": version.name, "publication": publication, "status": status}
+        about = {name: pl.lit(value, RESULTS[name]) for name, value in facts.items()}
+        yield pl.select(kind=pl.lit("publication" if publication else "records"), **about, records=pl.lit(count, COUNT))
+        if view.contract.totals:
+            groups, totals = versions.groups(view.contract), view.totals()
+            own = versions.combined(shares, view.contract).select(*groups, _traced="records")
+            own = totals.join(own, on=groups, nulls_equal=True, maintain_order="left") if groups else totals.hstack(own)
+            yield own.select(kind=pl.lit("total"), **about, records="_traced", values=as_json(totals.columns))
+
+
+def shares_of(view: View, chosen: Chosen) -> Iterator[pl.DataFrame]:
+    """What the chosen records add to the totals; where there are none, just a count of `records`."""
+    for part in (part for part in view.parts if part.batch in chosen):
+        numbers = chosen[part.batch]
+        if numbers is None and view.contract.totals:
+            yield from view.partial_totals(part)
+        elif part.batch not in view.context.state.purged:
+            own = part.outputs is None and numbers is not None
+            for frame in view.sources(part, numbers) if own else view.outputs(part):
+                rows = frame.filter(fates.among(numbers)).collect()
+                totals = versions.totals_of(rows, view.contract)
+                yield pl.DataFrame({"records": [rows.height]}) if totals is None else totals
+
+
+def in_derived(
+    store: Store, state: State, batch: Batch, numbers: pl.Series | None, version: str | None
+) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
+    """Where records stopped short in a calculation, and the rows of calculations and the exports that they reached."""
+    feed = batch.received.feed
+    used = {
+        entry.id: each.version
+        for entry in (*calculations.runs(state), *exports.stored(state))
+        for each in entry.inputs.values()
+        if each.feed == feed and batch.id in each.batches and version in (None, each.version)
+    }
+    if not used:
+        return fates.FATES.to_frame(), []
+    distinct = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
+
+    ends = calculations.reached(store, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
+    ends = ends if version is None else ends.filter(output_version=version)
+    arrived = pl.col("outcome").is_in(["emitted", "purged"])
+    stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=fates.at_step())
+    name = pl.when(pl.col("step") != "result").then(pl.format("{} {}", "calculation", "step")).otherwise("calculation")
+    status = pl.when(outcome="purged").then("outcome")
+    calculated = ends.filter(arrived).sort("row", maintain_order=True)
+    calculated = calculated.group_by("output_version", "row", "values", name=name, status=status, maintain_order=True)
+
+    sent = exports.reached(store, feed, batch.id, numbers).filter(pl.col("export").is_in(list(used)))
+    exported = sent.group_by("status", name="export", maintain_order=True).agg(pl.col("row").min(), records=distinct)
+    return stops, [
+        calculated.agg(records=distinct).with_columns(kind=pl.lit("calculation")).sort("name", maintain_order=True),
+        exported.with_columns(kind=pl.lit("export"), output_version=pl.col("name").replace(used)),
+    ]
