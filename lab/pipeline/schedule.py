@@ -57,12 +57,20 @@ class Schedule:
         return self.expected_for(day)
 
     def due_at(self, expected: date) -> datetime:
-        day = self.shifted(expected, 0)
+        day = self.shifted(expected, self.calendar.lag)
         return datetime.combine(day, self.calendar.due, self.zone).astimezone(UTC)
 
     def undated(self, received: date) -> date:
         """The day that a delivery is taken to be for when nothing in it says."""
-        return self.shifted(received, -0)
+        day = earlier = self.shifted(received, -self.calendar.lag)
+        expected = self.expected_for(day)
+        if expected <= day:
+            return day
+        # A file that comes early in a week or month is more likely the last one's, late, than this one's.
+        while self.expected_for(earlier) == expected:
+            earlier -= DAY
+        previous = self.expected_for(earlier)
+        return previous if day - previous < expected - day else day
 
     def last_due(self, now: datetime) -> date:
         """The latest expected day whose time has passed."""
