@@ -53,6 +53,10 @@ def test_invalid_records_are_set_aside_up_to_the_limit(row):
     assert Oracle(LENIENT).deliver(file("1,5", row, row)) == Delivery("rejected", 3, invalid=2, withheld=1)
 
 
+def test_a_header_that_ends_with_a_comma_asks_for_no_further_cell():
+    assert Oracle(KEYED).deliver(file("1,5", "2,7,", header="id,amount,")).accepted == 2
+
+
 def test_an_event_outlives_the_withdrawal_of_one_of_its_deliveries():
     oracle = Oracle(KEYED)
     oracle.deliver(file("1,5", "2,7"))

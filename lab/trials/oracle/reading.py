@@ -91,7 +91,8 @@ class Feed:
         others.sort(key=lambda place: header[place].casefold() if not unpivot else "")
         for line in lines:
             cells = [cell.strip() for cell in line]
-            ragged = len(cells) < len(header) or any(cells[len(header) :])
+            ragged = any(header[len(cells) :]) or any(cells[len(header) :])  # a header may end with a comma
+            cells += [""] * (len(header) - len(cells))
             if unpivot and (ragged or any(cells[place] for place in others if not header[place])):
                 raise Unreadable("The oracle does not unpivot a row that does not fit its header.")
             if ragged:
