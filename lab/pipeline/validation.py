@@ -1,14 +1,15 @@
 """An artifact becomes a reading: typed segments, problems, measurements, and keys that the file itself repeats."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
 import polars as pl
 
 from lab.feeds.contract import Contract
-from lab.feeds.reading import Reader
+from lab.feeds.reading import Chunk, Reader
 from lab.pipeline import keys, outcomes, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.progress import progress
@@ -49,6 +50,15 @@ class Keys:
         return keys.index_of(pieces) if pieces else None
 
 
+def read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Parse the next chunk while the caller stores this one, so that neither waits for the other's serial parts."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = pool.submit(next, chunks, None)
+            yield chunk
+
+
 @telemetry.stage("validate")
 def validate(context: Context, batch: Batch, contract: Contract, since: int, listen: Listener | None = None) -> Reading:
     """Read a batch's artifact and commit what was found, whatever is decided about the batch afterwards."""
@@ -61,7 +71,7 @@ def validate(context: Context, batch: Batch, contract: Contract, since: int, lis
     undeclared = False
     with files.checking(batch.received.artifact) as path, progress(batch.received.file, " records") as advance:
         reader = Reader(path, contract)
-        for chunk in reader:
+        for chunk in read_ahead(iter(reader)):
             advance(chunk.records.height + chunk.invalid.height)
             problems.append(chunk.problems)
             invalid.append(chunk.invalid.drop("_rest", strict=False))
