@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return 141  # as a shell reports SIGPIPE: files after the last one printed were not ingested
     except KeyboardInterrupt:
         return 130
     except Exception as error:
