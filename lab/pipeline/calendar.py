@@ -90,9 +90,10 @@ class Watch:
         came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(self.arrivals())}
         waiting = {schedule.expected_for(self._claimed(batch)): batch for batch in self.refused()}
         last = schedule.last_due(self.now)
-        first = self.feed.batches[0].received_at.astimezone(self.zone).date() if self.feed else last
-        # A load of history does not make its supplier late for the years before the feed began.
-        day = min(last, schedule.expected_for(schedule.undated(first)))
+        day = last
+        if self.feed:  # by receipt, as a load of history does not make its supplier late for the years before it
+            first = schedule.undated(self.feed.batches[0].received_at.astimezone(self.zone).date())
+            day = min(schedule.expected_for(first), schedule.following(last))
         while day <= schedule.following(last):
             row: dict[str, Any] = {"feed": self.contract.name, "expected": day, "due_at": schedule.due_at(day)}
             if arrival := came.get(day):

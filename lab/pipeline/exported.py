@@ -9,6 +9,7 @@ import polars as pl
 from lab.errors import Refused
 from lab.lineage.versions import period_label
 from lab.pipeline import acknowledgement, outbound
+from lab.pipeline.arrival import require_file
 from lab.pipeline.calculated import Calculation
 from lab.pipeline.context import Context
 from lab.pipeline.history import COUNT, TEXT, TIME, table
@@ -128,7 +129,7 @@ class Export:
     ) -> "Export":
         """Retain the recipient's answer (its bytes, or a path). If it differs from what left, this is `disputed`."""
         if not isinstance(evidence, bytes):
-            with Path(evidence).open("rb") as file:
+            with require_file(Path(evidence)).open("rb") as file:
                 evidence = file.read(acknowledgement.MAX_EVIDENCE_BYTES + 1)
         answer, given = evidence, {"sha256": sha256, "records": records, "total": total}
         checks = tuple(acknowledgement.compare(answer, given, self.control))

@@ -126,6 +126,12 @@ def test_each_expected_day_shows_what_came_for_it(desk, store, clock):
     assert store.due().select("status", "missed").row(0) == ("ok", 2)
 
 
+def test_nothing_was_missed_before_a_feed_began(desk, store):
+    desk.declare(more=DAILY)
+    desk.send("1,A,1.00")
+    assert (store.arrivals()["status"].to_list(), store.due()["missed"].item()) == (["on time"], 0)
+
+
 def test_latest_contract_gives_the_calendar(desk, store, clock):
     desk.send("1,A,1.00")
     with pytest.raises(NotFound, match="no feed in this store has"):
