@@ -116,10 +116,13 @@ class Store:
     def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[arrival.Delivery]:
         """The named files, and the complete deliveries in the named folders."""
         contract = as_contract(contract)
-        feed = self.context.ledger.refresh().feeds.get(contract.name)
+        state, paths = self.context.ledger.refresh(), list(map(Path, paths))
+        feed = state.feeds.get(contract.name)
         # A supplier that has sent control files is waited for, even when its folder holds none just now.
         needs_control = contract.policy.control or bool(feed and feed.batches[-1].received.control)
-        return arrival.deliveries(paths, needs_control=needs_control)
+        found = arrival.deliveries(paths, needs_control=needs_control)
+        scanned = {delivery.path for delivery in found}.difference(paths)
+        return [d for d in found if not (feed and d.path in scanned and ingestion.left_behind(state, feed, d))]
 
     def ingest_all(
         self,

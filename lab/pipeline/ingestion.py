@@ -9,14 +9,16 @@ from msgspec.structs import replace
 from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.pipeline import attempts, telemetry, versions
+from lab.pipeline.arrival import Delivery
 from lab.pipeline.context import Context
 from lab.pipeline.judgement import Authority, Case, require_supersedable, standing
 from lab.pipeline.validation import validate
 from lab.pipeline.verdicts import Outcome, outcome_of, standing_outcome
 from lab.pipeline.withdrawal import require_authority
 from lab.store import entries as e
+from lab.store.files import sha256_of
 from lab.store.findings import Control
-from lab.store.state import State
+from lab.store.state import Feed, State
 
 # Says what else to commit with a delivery, given the state, the batch, its version and its retained contract.
 Intent = Callable[[State, str, str, str], e.AnyEntry]
@@ -34,6 +36,14 @@ def batch_for(state: State, feed: str, artifact: str, control: Control | None) -
         if stated[0] in (None, theirs.business_date) and stated[1] in (None, theirs.sequence):
             return batch.id
     return hashlib.sha256(f"{feed}\n{artifact}\n{stated[0]}\n{stated[1]}".encode()).hexdigest()[:16]
+
+
+def left_behind(state: State, feed: Feed, delivery: Delivery) -> bool:
+    """Whether a file in a folder is only still there: unchanged, though its batch was closed or has been replaced."""
+    batch = feed.last_under.get(file_name(delivery.path))
+    if batch is None or batch.status in ("received", "held", "rejected") or standing(feed, batch.id):
+        return False
+    return batch_for(state, feed.name, sha256_of(delivery.path), delivery.control) == batch.id
 
 
 @telemetry.stage("receive")
@@ -77,6 +87,8 @@ def receive(
             if control and not state.feeds[contract.name].admission_of(batch):
                 restated = replace(control, business_date=old.business_date, sequence=old.sequence)
                 entries.insert(0, replace(known.received, control=restated))
+        if known and state.feeds[contract.name].last_under.get(file_name(path)) is not known:
+            entries.insert(0, e.Redelivered(batch=batch, file=file_name(path)))
         return entries
 
     commit = context.ledger.commit(decide, since=since)

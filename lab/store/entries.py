@@ -92,6 +92,13 @@ class Received(Entry, frozen=True, kw_only=True):
         yield self.batch, self.artifact
 
 
+class Redelivered(Entry, frozen=True, kw_only=True):
+    """A known batch came under a file name that last brought something else, or nothing."""
+
+    batch: str
+    file: str
+
+
 class Started(Entry, frozen=True, kw_only=True):
     """An attempt, recorded before its work so that a killed one stays visible."""
 
@@ -304,6 +311,7 @@ class ExportEvent(Entry, frozen=True, kw_only=True):
 
 AnyEntry: TypeAlias = (
     Received
+    | Redelivered
     | Started
     | Ended
     | Validated

@@ -68,6 +68,7 @@ class Feed:
     active: dict[int, e.Admitted] = field(default_factory=dict)  # those not withdrawn
     admitted_at: dict[int, datetime] = field(default_factory=dict)
     batches: list[Batch] = field(default_factory=list)
+    last_under: dict[str, Batch] = field(default_factory=dict)  # by file name
     changed: int = 0
 
     def fork(self) -> "Feed":
@@ -172,6 +173,10 @@ class State:
                 batch = self.batches[entry.batch] = Batch(entry, commit.at)
                 self.feeds.setdefault(entry.feed, Feed(entry.feed)).batches.append(batch)
                 self.deliveries.setdefault((entry.feed, entry.artifact), []).append(batch)
+                self.feeds[entry.feed].last_under[entry.file] = batch
+            case e.Redelivered():
+                batch = self.batches[entry.batch]
+                self.feeds[batch.received.feed].last_under[entry.file] = batch
             case e.Started():
                 self.attempts[entry.attempt] = Attempt(entry, commit.at, self.jobs.get(entry.work or ""))
                 self.batches[entry.batch].attempts.append(self.attempts[entry.attempt])

@@ -165,3 +165,20 @@ def test_a_folder_with_control_files_gives_what_they_name_in_their_order(desk):
     for control in inbox.glob("*.json"):
         control.unlink()
     assert desk.store.ingest_all(desk.contract, inbox) == []
+
+
+def test_scanning_a_folder_again_reopens_nothing(desk, who):
+    def scan():
+        return [(outcome.file, outcome.status) for outcome in desk.store.ingest_all(desk.contract, desk.folder / "in")]
+
+    (desk.folder / "in").mkdir()
+    desk.declare(top='mode = "replace"')
+    desk.save("1,A,1", name="in/a.csv")
+    desk.save("1,A,2", name="in/b.csv")
+    assert (scan(), scan()) == ([("a.csv", "applied"), ("b.csv", "applied")], [("b.csv", "duplicate")])
+    desk.save("1,A,3", name="in/b.csv")
+    assert scan() == [("b.csv", "applied")]
+    desk.save("1,A,2", name="in/b.csv")
+    assert scan() == [("b.csv", "held")]
+    desk.store.discard(desk.store.batches("pay").filter(status="held")["batch"].item(), **who)
+    assert scan() == []
