@@ -1,6 +1,7 @@
 """The `lab` command. Each module here registers a group of commands and imports its libraries only when one runs."""
 
 import argparse
+import gc
 import os
 import pkgutil
 import sys
@@ -17,6 +18,15 @@ def build_parser() -> argparse.ArgumentParser:
         if not module.name.startswith("_"):
             import_module(f"{__name__}.{module.name}").register(commands)
     return parser
+
+
+def run() -> int:
+    """The entry point of a process that does nothing else."""
+    # Importing the libraries makes many objects and no garbage. Searching them, then and at exit, is wasted.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

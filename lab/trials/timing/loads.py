@@ -42,7 +42,7 @@ peak_mib = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 print(time.perf_counter() - start, used.ru_utime + used.ru_stime, peak_mib)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
-INGEST = "import sys; from lab.cli import main; sys.exit(main())"
+INGEST = "import sys; from lab.cli import run; sys.exit(run())"
 HASH = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
 LOAD = """
 import importlib, pathlib, sys

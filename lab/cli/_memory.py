@@ -1,0 +1,20 @@
+"""Allocator settings for the commands that stream files.
+
+By default each block's buffers go back to the kernel and are faulted in again for the next block. Keeping them does
+not raise the peak much. A program that only imports `lab` is left as it is.
+"""
+
+import ctypes
+import os
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def reuse_memory() -> None:
+    """Call before polars is imported, which is when its allocator reads the variable."""
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:10000")
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
