@@ -100,7 +100,7 @@ def hunt(subject: str, *, drawn: int = 100, seed: int = 0) -> tuple[int, History
         plan = Plan(subject)
         calm = [s for s in plan.written() if not any(action.fault for action in s.actions)]
         rough = [s for s in plan.written() if s not in calm]
-        flips = plan.flips(12) if "flip" in plan.description.promises else ()
+        flips = plan.flips(40) if "flip" in plan.description.promises else ()
         schedules = chain(calm, plan.enumerated(), rough, flips, (plan.drawn(seed, n) for n in range(drawn)))
         count = 0
         for count, schedule in enumerate(schedules, 1):

@@ -151,10 +151,9 @@ def _differences(model: Model, state: State, reading: Reading) -> Iterator[tuple
     for number, (view, file) in enumerate(zip(reading.publications, state.published, strict=False), 1):
         yield from _view(f"publication {number}", view, model.events((file,)), "versions", state)
     exports = {tuple(sorted(view.events)) for view in reading.exports}
-    exported = {export.events for export in state.exported}
-    if exports - exported:
+    if exports - state.exported:
         yield "whole", "an export matches no state that was exported"
-    if exported - exports:
+    if len(reading.exports) < model.sent:
         yield "kept", "an acknowledged export is missing"
 
 
@@ -166,7 +165,10 @@ def _shown(events: Events, state: State) -> Events:
 def _view(name: str, view: View, counted: Events, check: str, state: State) -> Iterator[tuple[str, str]]:
     expected = _shown(counted, state)
     if extra := Counter(view.events) - Counter(expected.keys()):
-        yield check, f"{name} holds {_named(extra)} too often, or with other values"
+        known = extra.keys() <= expected.keys()
+        changed = {row.event_id for row in extra} <= {row.event_id for row in expected}
+        how = "more than once" if known else "with other values" if changed else "from no accepted file"
+        yield check, f"{name} holds {_named(extra)} {how}"
     elif lacking := expected.keys() - view.events:
         yield check, f"{name} lacks {_named(lacking)}"
     totals: Counter[str] = Counter()

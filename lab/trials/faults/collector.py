@@ -10,7 +10,12 @@ class DeadCollector:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.called = threading.Event()
         address = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
-        self.environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": address, "OPENLINEAGE_URL": address, "no_proxy": "127.0.0.1"}
+        self.environment = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": address,
+            "OPENLINEAGE_URL": address,
+            "no_proxy": "127.0.0.1",
+            "OTEL_BSP_SCHEDULE_DELAY": "5",
+        }
         threading.Thread(target=self._listen, args=(stalls,), daemon=True).start()
 
     def _listen(self, stalls: bool) -> None:

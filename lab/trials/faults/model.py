@@ -15,16 +15,11 @@ Events = dict[Row, tuple[str, int]]
 """Each event, with the file and record that first delivered it."""
 
 
-class Export(NamedTuple):
-    events: tuple[Row, ...]
-    batches: tuple[str, ...]
-
-
 class State(NamedTuple):
     admitted: tuple[str, ...] = ()
     before_replay: tuple[str, ...] | None = None  # what v1 holds, once v2 has taken over
     published: tuple[str, ...] = ()
-    exported: frozenset[Export] = frozenset()
+    exported: frozenset[tuple[Row, ...]] = frozenset()  # captured, and so free to reach the recipient
     held: frozenset[str] = frozenset()
     withdrawn: frozenset[str] = frozenset()
     purged: frozenset[str] = frozenset()
@@ -43,6 +38,7 @@ class Model:
         self.doubted = {name.removesuffix(".json") for name in files if name.endswith(".json")}
         self.open: dict[int, Action] = {}
         self.possible = {Possibility()}
+        self.sent = 0  # acknowledged exports
 
     def events(self, batches: tuple[str, ...], factor: int = 1) -> Events:
         found: Events = {}
@@ -68,7 +64,7 @@ class Model:
             for answer in answered & {(number, reply), (number, "")}
         }
         if fitting:
-            del self.open[number]
+            self.sent += (self.open.pop(number).operation, reply) == ("export", "done")
             self.possible = fitting
             self._spread()
         return bool(fitting)
@@ -132,8 +128,7 @@ class Model:
             case "withdraw":
                 yield state, "done" if file in state.withdrawn else "refused"
             case "purge":
-                exported = frozenset(export for export in state.exported if file not in export.batches)
-                yield state._replace(purged=state.purged | {file}, held=state.held - {file}, exported=exported), "done"
+                yield state._replace(purged=state.purged | {file}, held=state.held - {file}), "done"
                 if file not in state.admitted:  # it may never have been received
                     yield state, "refused"
             case "replay" if state.before_replay is None:
@@ -142,8 +137,7 @@ class Model:
                     yield state, "refused"
             case "export":
                 *_, current = self.versions(state).values()
-                export = Export(tuple(sorted(current)), state.admitted)
-                yield state._replace(exported=state.exported | {export}), "done"
+                yield state._replace(exported=state.exported | {tuple(sorted(current))}), "done"
                 if state.purged or not current:
                     yield state, "refused"
             case _:

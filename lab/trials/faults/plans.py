@@ -1,6 +1,6 @@
 """Where schedules come from: a few written by hand, an enumeration of every durable step, and draws from a seed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from lab.trials.faults import trial
 from lab.trials.faults.history import History
 from lab.trials.faults.schedule import FAULTS, Action, Schedule, parse
 from lab.trials.faults.steps import Point
+from lab.trials.subjects.protocol import Description
 
 WORKLOADS = 16  # few, so that the deliveries in thousands of saved histories compress to almost nothing
 
@@ -46,7 +47,7 @@ WRITTEN = (
     "deliver a; deliver b watch@all",
     "deliver a; deliver b quota@64; read; deliver b",
     "deliver a; deliver b quota@1500; read; deliver b",
-    *(f"deliver c; deliver a pause@0; deliver b pause@0; wake race@{turns}; read; deliver b" for turns in range(4)),
+    *(f"deliver c; deliver a pause@0; deliver b pause@0; wake race@{turns}; read; deliver b" for turns in range(2)),
     "deliver c; deliver a pause@0; deliver b pause@0; wake rush; read; deliver a; deliver b",
     "deliver c; deliver a pause@0; deliver a pause@0; wake rush; read; deliver a",
     "deliver a pause@0; deliver conflict pause@0; wake race@0",
@@ -71,6 +72,11 @@ TURNS = (
     *("withdraw {first}", "replay", "export", "purge {first}", "sweep", "publish p; publish q"),
     *("submit {file}; dispatch; work", "submit {file}; recover", "deliver miscounted; release miscounted"),
 )
+
+
+def written(description: Description) -> list[Schedule]:
+    audit = "; audit" * ("audit" in description.operations)
+    return [schedule for text in WRITTEN if not description.lacks(schedule := parse(text + audit))]
 
 
 class Scene(NamedTuple):
@@ -102,8 +108,7 @@ class Plan:
         self.kinds = trial.perform(subject, Schedule(self.stock, origin="survey"), options).kinds
 
     def written(self) -> list[Schedule]:
-        schedules = (parse(text) for text in WRITTEN)
-        return [s._replace(actions=s.actions + self.audit) for s in schedules if not self.description.lacks(s)]
+        return written(self.description)
 
     def enumerated(self) -> Iterator[Schedule]:
         """A kill at every point, a power cut wherever a sync has changed or could, and an error wherever one can be.
@@ -117,14 +122,25 @@ class Plan:
                     faults.append("tear" if at % 4 > 1 else "power")
                 if trial.can_fail(point):
                     faults.append(list(trial.ERRORS)[at // 2 % 4])
-                yield from (self._staged(scene, fault, str(at), f"enumerated: {name}", at) for fault in faults)
+                yield from (self._staged(scene, fault, str(at), f"enumerated: {name}") for fault in faults)
+        yield from self.overtaken()
+
+    def overtaken(self, rivals: Sequence[Action] = ()) -> Iterator[Schedule]:
+        """A writer is paused before each of its transactions, and passed by a twin, a sweep, or each of `rivals`."""
+        sweep = [Action("sweep")] * ("sweep" in self.description.operations)
+        for name, scene in self.scenes.items():
+            for at in (at for at, point in enumerate(scene.points) if point.step == "begin"):
+                paused = scene.action._replace(fault="pause", at=str(at))
+                for rival in rivals or dict.fromkeys([scene.action, *sweep]):
+                    actions = (*scene.before, paused, rival, Action("wake"), *self.audit, *scene.after)
+                    yield Schedule(actions, origin=f"enumerated: {name}")
 
     def timed(self, count: int, seed: int = 0) -> Iterator[Schedule]:
         """Kills at random times within a delivery, which also land inside native code and inside commits."""
         chance = Random(seed)
         for number in range(count):
             scene = self.scenes["delivery" if number % 2 else "first delivery"]
-            yield self._staged(scene, "kill", f"{int(chance.random() * scene.seconds * 1000)}ms", "timed", number)
+            yield self._staged(scene, "kill", f"{int(chance.random() * scene.seconds * 1000)}ms", "timed")
 
     def flips(self, each: int) -> Iterator[Schedule]:
         for kind in self.kinds:
@@ -134,10 +150,10 @@ class Plan:
                     (*self.stock, harm, *self.audit, Action("read"), Action("deliver", "c")), origin="flipped"
                 )
 
-    def _staged(self, scene: Scene, fault: str, at: str, origin: str, number: int) -> Schedule:
+    def _staged(self, scene: Scene, fault: str, at: str, origin: str) -> Schedule:
         harmed = scene.action._replace(fault=fault, at=at)
         # The audit comes before the retry, which might otherwise repair what the fault had broken.
-        return Schedule((*scene.before, harmed, Action("read"), *self.audit, *scene.after), number % WORKLOADS, origin)
+        return Schedule((*scene.before, harmed, Action("read"), *self.audit, *scene.after), origin=origin)
 
     def drawn(self, seed: int, number: int) -> Schedule:
         """A short story with one or two faults, all of kinds that the subject promises to withstand."""
@@ -145,7 +161,8 @@ class Plan:
         story = self._story(chance)
         parts = [[action] for action in story]
         for index in chance.sample(range(len(story)), 1 if chance.random() < 0.7 else 2):
-            parts[index] = self._harm(chance, story[index], story[index + 1 :] or story)
+            repeat = story[index] in story[:index]
+            parts[index] = self._harm(chance, story[index], story[index + 1 :] or story, repeat=repeat)
         actions = [action for part in parts for action in part]
         actions += [Action("recover")] * any(action.operation == "submit" for action in actions)
         actions += self.audit * any(
@@ -165,16 +182,19 @@ class Plan:
                 story += parse(turn).actions
         return story
 
-    def _harm(self, chance: Random, action: Action, rivals: list[Action]) -> list[Action]:
+    def _harm(self, chance: Random, action: Action, rivals: list[Action], *, repeat: bool) -> list[Action]:
         """One action with a fault, and whatever must happen around it."""
         stepped, promises = self.description.stepped, self.description.promises
 
         def somewhere(action: Action, fault: str) -> Action:
             same = [scene for scene in self.scenes.values() if scene.action.operation == action.operation]
-            return action._replace(fault=fault, at=str(chance.randrange(len(chance.choice(same).points))))
+            points = len(chance.choice(same).points)
+            if fault in trial.ERRORS:  # these do not fire beyond the last step, and a repeat has few
+                points = min(*(len(scene.points) - 2 for scene in same), 8 if repeat else points)
+            return action._replace(fault=fault, at=str(chance.randrange(max(1, points))))
 
-        faults = ["kill", "kill", "timed", "watch", "race", "race", "pause"]
-        faults += ["power", "tear", *trial.ERRORS] * stepped + ["duplicate", "drop"] * 4 * (
+        faults = ["kill", "kill", "timed", "watch", "race", "race"]
+        faults += ["pause", "power", "tear", *trial.ERRORS] * stepped + ["duplicate", "drop"] * 4 * (
             action == Action("dispatch")
         )
         fault = chance.choice([f for f in faults if FAULTS.get(f, "kill") in promises] or ["kill"])

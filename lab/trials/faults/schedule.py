@@ -69,12 +69,12 @@ _ONLY_ON = {
     **dict.fromkeys(("flip", "tamper"), "damage"),
     **dict.fromkeys(("duplicate", "reorder", "drop"), "dispatch"),
 }
-_POINT = r"\d+|ack|work|rename|commit"
+_POINT = r"[0-9]{1,9}|ack|work|rename|commit"
 _WHERE = {
-    "kill": rf"{_POINT}|\d+ms",
+    "kill": _POINT + "|[0-9]{1,7}ms",
     "watch": f"{_POINT}|all",
     **dict.fromkeys(("power", "tear", "pause"), _POINT),
-    **dict.fromkeys(("full", "stays-full", "eio", "stays-eio", "quota", "race", "flip"), r"\d+"),
+    **dict.fromkeys(("full", "stays-full", "eio", "stays-eio", "quota", "race", "flip"), "[0-9]{1,9}"),
 }
 
 
@@ -131,6 +131,8 @@ def _action(words: list[str]) -> Action:
     if fault or operation == "damage":
         own = operation in ("read", "wake", "damage")
         fitting = [name for name in FAULTS if _ONLY_ON.get(name, None if own else operation) == operation]
+        if not fitting:
+            raise refuse(f"{operation} takes no fault")
         known(fault, f"a fault that fits {operation}", fitting)
     if not re.fullmatch(_WHERE.get(fault, ""), at):
         raise refuse(f"what follows @ must match {_WHERE[fault]}" if fault in _WHERE else "nothing here takes an @")

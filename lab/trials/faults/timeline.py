@@ -1,4 +1,4 @@
-"""A history for people: as lines of text, or drawn."""
+"""Histories and their verdicts for people: as lines of text, or drawn."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ from lab.trials.faults.history import Entry, History, Reading
 from lab.trials.faults.schedule import FAMILIES
 
 if TYPE_CHECKING:
+    import polars as pl
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -53,12 +54,12 @@ def draw(failures: Mapping[str, History], title: str) -> "Figure":
     """A row for each history under its caption: time runs to the right, up to the check that failed."""
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(10, 0.5 + 0.8 * len(failures)))
+    figure, axes = pyplot.subplots(figsize=(7.6, 0.5 + 0.72 * len(failures)))
     top = 0.0
     for caption, history in failures.items():
         axes.text(0, top, caption, weight="bold", size=9, va="top")
-        top += 0.55 + 0.62 * _row(axes, history, top + 0.3)
-    axes.set(xlim=(-0.02, 10), ylim=(top, -0.05), title=title)
+        top += 0.5 + 0.62 * _row(axes, history, top + 0.3)
+    axes.set(xlim=(-0.02, 7.5), ylim=(top, -0.05), title=title)
     axes.axis("off")
     return figure
 
@@ -86,7 +87,7 @@ def _row(axes: "Axes", history: History, top: float) -> int:
         elif action and (entry.kind in ("reply", "error", "death") or action.operation == "damage"):
             left, lane = running.pop(entry.action, (x, 0))
             outcome = {"reply": entry.text, "error": "error", "death": "dies"}.get(entry.kind)
-            detail = ": ".join(filter(None, (faults.get(entry.action), outcome)))
+            detail = " → ".join(filter(None, (faults.get(entry.action), outcome)))
             x = max(x + 0.15, left + 0.14 + max(0.069 * len(str(action)), 0.056 * len(detail)))
             box(left, x, lane, str(action), detail, HARMED if action.fault else CALM)
             x += 0.06
@@ -96,3 +97,24 @@ def _row(axes: "Axes", history: History, top: float) -> int:
     message = problem.message.partition(": ")[0] if problem.check == "recovers" else problem.message
     axes.text(x + 0.04, top + 0.28, f"\N{BALLOT X} {problem.check}: {message}", color=WRONG, size=8.5, va="center")
     return lanes
+
+
+def grid(cells: "pl.DataFrame", title: str, gap_after: int) -> "Figure":
+    """A matrix of verdicts, whose first column names the rows."""
+    from matplotlib import pyplot
+    from matplotlib.patches import Rectangle
+
+    colours = {"pass": "#BFE6D9", "fail": "#F4B9A0", "never": HARMED, "partly": HARMED, "no ": HARMED}
+    figure, axes = pyplot.subplots(figsize=(11.5, 0.8 + 0.27 * cells.height))
+    for y, (name, *verdicts) in enumerate(cells.iter_rows()):
+        top = y + 0.6 * (y >= gap_after)
+        axes.text(-0.04, top + 0.45, name, ha="right", va="center", size=9)
+        for x, text in enumerate(verdicts):
+            colour = next((colour for start, colour in colours.items() if f"{text} ".startswith(start)), "#F3F5F7")
+            axes.add_patch(Rectangle((x, top), 0.98, 0.9, color=colour, linewidth=0))
+            axes.text(x + 0.49, top + 0.47, text, ha="center", va="center", size=7.5)
+    for x, subject in enumerate(cells.columns[1:]):
+        axes.text(x + 0.49, -0.4, subject, ha="center", va="center", weight="bold")
+    axes.set(xlim=(0, cells.width - 1), ylim=(cells.height + 0.6, -0.9), title=title)
+    axes.axis("off")
+    return figure

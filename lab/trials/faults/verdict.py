@@ -30,7 +30,7 @@ def raw(histories: Iterable[History]) -> pl.DataFrame:
 
 def histories(table: pl.DataFrame) -> list[History]:
     rows = (row | {name: msgspec.json.decode(row[name]) for name in AS_JSON} for row in table.iter_rows(named=True))
-    return [msgspec.convert(row, History) for row in rows]
+    return [msgspec.convert({name: row[name] for name in RAW}, History) for row in rows]
 
 
 def judged(table: pl.DataFrame) -> pl.DataFrame:

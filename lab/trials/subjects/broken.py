@@ -203,7 +203,7 @@ class SynchronousOff(SqliteRows):
 class Snapshot:
     """Control: one checksummed file, replaced by write, fsync, rename and fsync of the folder."""
 
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "power", "reader", "flip")
+    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "power", "reader", "invalid", "flip")
     stepped = True
 
     def __init__(self, place: Path) -> None:

@@ -52,6 +52,12 @@ def totals(place: Path) -> list[tuple[Any, ...]]:
 class DltMerge:
     # dlt documents resuming an interrupted load, and warns against running one pipeline twice at once.
     promises = ("repeat", "order", "kill", "acknowledgement", "invalid")
+    preload = (
+        "dlt._workspace._plugins",
+        "dlt.sources.helpers.requests",
+        "dlt.common.libs.pyarrow",
+        "dlt.common.libs.sql_alchemy_compat",
+    )
 
     def __init__(self, place: Path) -> None:
         self.place = place
@@ -62,6 +68,9 @@ class DltMerge:
         except pa.ArrowInvalid:
             return "refused"
         return "applied"
+
+    def files(self) -> dict[str, list[Path]]:
+        return {"duckdb": [self.place / "merged.duckdb"], "state": sorted(self.place.glob("dlt/*/state.json"))}
 
     def read(self) -> dict[str, Any]:
         events, sums = query(

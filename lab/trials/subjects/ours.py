@@ -1,6 +1,8 @@
 """This project's pipeline, driven through its Python API. The trial adds no hook to it."""
 
+import csv
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -73,7 +75,7 @@ class Ours:
     promises = tuple(FAMILIES)
     stepped = True
     works_in = "lab.pipeline.ingestion:validate"
-    preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.feeds.validation")
+    preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.feeds.validation", "lab.pipeline.exports")
 
     def __init__(self, place: Path, location: str | None = None) -> None:
         self.place = place
@@ -119,6 +121,17 @@ class Ours:
         except NotFound:
             return "refused"
 
+    def export(self) -> str:
+        """Send the current records, after whatever an earlier call left unsent."""
+
+        def send() -> None:
+            for export in self.store.exports().filter(purged=False).iter_rows(named=True):
+                if export["status"] in ("prepared", "sending"):
+                    self.store.exported(export["export"]).send(self.place / "outbox")
+            self.store.export(FEED).send(self.place / "outbox")
+
+        return _answer(send)
+
     def sweep(self) -> None:
         self.store.sweep(older_than=AT_ONCE)
 
@@ -153,6 +166,7 @@ class Ours:
         if SNAPSHOTS in feeds:
             numbers = store.publications(SNAPSHOTS)["publication"]
             reading["publications"] = [_view(store.view(SNAPSHOTS, publication=number)) for number in numbers]
+        reading["exports"] = [_received(control) for control in sorted(self.place.glob("outbox/*.control.json"))]
         stored = {blob.name.partition(".")[0] for blob in store.context.files.blobs.listing()}
         reading["retained"] = [b.received.file for b in state.batches.values() if b.received.artifact in stored]
         for batch in state.batches.values():
@@ -177,8 +191,9 @@ class Ours:
         files, state = self.store.context.files, self.store.context.ledger.refresh()
         kinds = {"ledger": [ledger]} if (ledger := self.place / "store" / LEDGER).exists() else {}
         named = state.named()
-        for kind, value in dict.fromkeys(_leaves(msgspec.to_builtins(state.commits), "")):
+        for kind, value in _leaves(msgspec.to_builtins(state.commits), ""):
             if value in named:
+                named.remove(value)
                 kinds.setdefault(kind, []).append(files.blobs.fetch(files.name(value)))
         return kinds
 
@@ -233,6 +248,16 @@ def _view(view: View) -> dict[str, Any]:
         "receipts": [(row["event_id"], row["file"], row["record"]) for row in view.receipts().to_dicts()],
         "rule": view.version.declared.fingerprint[:8],
     }
+
+
+def _received(control: Path) -> dict[str, Any]:
+    """An export as its recipient sees it, who takes the control file as the sign that it is complete."""
+    stated = json.loads(control.read_bytes())
+    data = control.with_name(stated["file"]).read_bytes()
+    if hashlib.sha256(data).hexdigest() != stated["sha256"]:
+        raise ValueError(f"{stated['file']} does not match its control file")
+    rows = csv.DictReader(data.decode("utf-8-sig").splitlines())
+    return {"events": [(row["event_id"], row["account"], row["amount"]) for row in rows]}
 
 
 def _leaves(value: object, field: str) -> Iterator[tuple[str, str]]:

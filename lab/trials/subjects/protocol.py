@@ -18,7 +18,7 @@ SHIPPED = {
     "delta": "delta_merge:DeltaMerge",
 }
 EXTRAS = {"dlt": "dlt", "delta": "deltalake"}
-NEEDS_STEPS = ("power", "tear", "full", "stays-full", "eio", "stays-eio")
+NEEDS_STEPS = ("power", "tear", "full", "stays-full", "eio", "stays-eio", "race")
 
 
 class Subject(Protocol):
@@ -46,7 +46,8 @@ class Description(NamedTuple):
         for action in schedule.actions:
             if action.operation not in {*self.operations, "wake", "damage"}:
                 return f"it has no {action.operation}"
-            if action.fault in NEEDS_STEPS and not self.stepped:
+            midway = action.fault == "pause" and action.at != "0"
+            if (action.fault in NEEDS_STEPS or midway) and not self.stepped:
                 return f"{action.fault} needs to see its durable steps, and it is not `stepped`"
             if action.fault.endswith("telemetry") and "telemetry" not in self.promises:
                 return "it says nothing of telemetry"

@@ -37,7 +37,7 @@ class Conflict(ValueError):
 class SqliteRows:
     promises = (
         *("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid"),
-        *("power", "conflict"),
+        *("power", "conflict", "pause"),
     )
     stepped = True
     synchronous = "EXTRA"

@@ -1,0 +1,22 @@
+"""The real pipeline with one safeguard removed, which exists only in a trial's child."""
+
+from lab.store import disk, files, ledger
+from lab.trials.subjects.ours import Ours
+
+
+class NoFolderSync(Ours):
+    def __init__(self, place):
+        super().__init__(place)
+        disk.publish = lambda scratch, target: (disk.sync(scratch), scratch.replace(target))
+
+
+class NoHashCheck(Ours):
+    def __init__(self, place):
+        super().__init__(place)
+        files.Files._require = lambda *_: None
+
+
+class NoSweepGuard(Ours):
+    def __init__(self, place):
+        super().__init__(place)
+        ledger.Ledger._guard = lambda *_: None
