@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from decimal import Decimal
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lab.errors import LabError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Handler = Callable[[argparse.Namespace], int | None]
+ROWS_MEASURED = 10_000  # for column widths, so that a long table starts to print at once
 
 
 def command(commands: Commands, name: str, handler: Handler, *, store: bool = True) -> argparse.ArgumentParser:
@@ -28,13 +30,19 @@ def command(commands: Commands, name: str, handler: Handler, *, store: bool = Tr
     parser.add_argument("--json", action="store_true", help="print one JSON object per line")
     if store:
         default = os.environ.get("LAB_STORE", "store")
-        parser.add_argument("--store", default=default, metavar="DIR", help="default: $LAB_STORE, or ./store")
+        parser.add_argument(
+            "--store", default=default, metavar="DIR", help="or a postgresql:// URL; default: $LAB_STORE, or ./store"
+        )
     return parser
 
 
 def add_authority(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--actor", required=True, help="who decides")
     parser.add_argument("--reason", required=True, help="why; it is kept for good, so leave personal data out")
+
+
+def add_scheduler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="fan out over this Dask cluster")
 
 
 def open_store(arguments: argparse.Namespace, *, create: bool = False) -> Store:
@@ -84,8 +92,9 @@ def show(frame: pl.DataFrame, arguments: argparse.Namespace) -> None:
         for row in frame.iter_rows(named=True):
             print_json(row, flush=False)
     elif frame.height:
-        cells = [["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in frame.iter_rows()]
-        widths = [max(map(len, column)) for column in zip(frame.columns, *cells, strict=True)]
+        cells = (["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in frame.iter_rows())
+        first = [frame.columns, *islice(cells, ROWS_MEASURED)]
+        widths = [max(map(len, column)) for column in zip(*first, strict=True)]
         pads = [str.rjust if dtype.is_numeric() else str.ljust for dtype in frame.dtypes]
-        for line in (frame.columns, *cells):
+        for line in chain(first, cells):
             say("  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip())

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lab.cli._parts import Commands, add_authority, command, open_store, print_json, report, say
+from lab.cli._memory import reuse_memory
+from lab.cli._parts import Commands, add_authority, add_scheduler, command, open_store, print_json, report, say
 from lab.errors import LabError
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def register(commands: Commands) -> None:
         parser.add_argument("--supersedes", metavar="BATCH", help="withdraw that batch in the same commit")
         if handler is ingest:
             parser.add_argument("--version", metavar="V", help="default: the current output version")
+            add_scheduler(parser)
 
     for name, decision in (("release", release), ("retry", retry), ("discard", discard), ("withdraw", withdraw)):
         parser = command(commands, name, decision)
@@ -41,6 +43,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--batch", action="append", help="only this batch; may be repeated")
     parser.add_argument("--limit", type=int, metavar="N", help="only N more records")
     parser.add_argument("--promote", action="store_true", help="make the version current even if it is incomplete")
+    add_scheduler(parser)
 
 
 def tell(outcomes: Iterable[Outcome], arguments: Namespace) -> int:
@@ -77,7 +80,12 @@ def arrivals(arguments: Namespace) -> tuple[Store, Contract, list[Delivery]]:
 
 def ingest(arguments: Namespace) -> int:
     """Receive, validate and apply files."""
+    reuse_memory()
     store, contract, found = arrivals(arguments)
+    if not arguments.supersedes:
+        return tell(
+            store.ingesting(contract, found, version=arguments.version, scheduler=arguments.scheduler), arguments
+        )
     options = {"supersedes": arguments.supersedes, "version": arguments.version}
     return tell((store.ingest(contract, path, control=control, **options) for path, control in found), arguments)
 
@@ -121,6 +129,7 @@ def replay(arguments: Namespace) -> int:
         batches=arguments.batch,
         limit=arguments.limit,
         promote=arguments.promote,
+        scheduler=arguments.scheduler,
     )
     report(result, arguments)
     return int(bool(result.reasons))

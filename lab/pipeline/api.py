@@ -132,7 +132,7 @@ class Store:
         version: str | None = None,
         scheduler: Scheduler | None = None,
     ) -> list[Outcome]:
-        """Ingest files and folders in order. A refused file stops no other. With a Dask `scheduler`, its workers parse."""
+        """Ingest files and folders in order. A refused file stops no other. A Dask `scheduler` shares the work."""
         contract = as_contract(contract)
         found = self.deliveries(contract, [paths] if isinstance(paths, str | Path) else paths)
         return list(self.ingesting(contract, found, version=version, scheduler=scheduler))

@@ -1,15 +1,18 @@
 """The ledger's SQL database: its tables, its format version, and its errors as ours."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateTable
 
 from lab.errors import Damaged, StoreError
+from lab.store.patience import patiently
 
+T = TypeVar("T")
 FORMAT = 1
 BUSY_TIMEOUT_S = 120
 
@@ -67,6 +70,15 @@ class Database:
                 raise Damaged(f"the ledger is damaged: {cause}. Restore it from a backup.", file="ledger") from error
             raise StoreError(f"the ledger failed: {cause}. Repeating the call is safe.") from error
 
+    def run(self, statements: Callable[[sa.Connection], T]) -> T:
+        """A transaction that is repeated while a server is away. An earlier try may have committed unheard."""
+
+        def once() -> T:
+            with self.transaction() as connection:
+                return statements(connection)
+
+        return patiently(once)
+
     def exists(self) -> bool:
         """Whether a store has been made here. One of a newer format is refused."""
         with self.transaction() as connection:
@@ -84,6 +96,9 @@ class Database:
     def create(self) -> None:
         """Safe to race and to interrupt: the store exists once its last statement commits."""
         with suppress(sa.exc.IntegrityError), self.transaction() as connection:
-            for table in metadata.sorted_tables:
-                connection.execute(CreateTable(table, if_not_exists=True))
-            connection.execute(store.insert().values(id=1, format=FORMAT, head=0))
+            self.define(connection)
+
+    def define(self, connection: sa.Connection) -> None:
+        for table in metadata.sorted_tables:
+            connection.execute(CreateTable(table, if_not_exists=True))
+        connection.execute(store.insert().values(id=1, format=FORMAT, head=0))

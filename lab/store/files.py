@@ -22,6 +22,7 @@ class Files:
     def __init__(self, blobs: Blobs, condemned: Mapping[str, list[int]]) -> None:
         self.blobs = blobs
         self._condemned = condemned
+        self._held: list[Path] | None = None
 
     def name(self, sha256: str) -> str:
         """A condemned name is never used again, so even a sweep that wakes up late cannot delete a live file."""
@@ -62,11 +63,21 @@ class Files:
         return content
 
     def path(self, sha256: str) -> Path:
-        """A local path whose bytes have just been checked."""
+        """A local path whose bytes have just been checked. A copy of a remote file lasts as long as this object."""
         with self._present(sha256):
-            path = self.blobs.fetch(self.name(sha256))
-            self._require(sha256, sha256_of(path))
+            path = self._checked(sha256, self.blobs.fetch(self.name(sha256)))
+        if self._held is not None:
+            self._held.append(path)
         return path
+
+    @contextmanager
+    def holding(self) -> Iterator[list[Path]]:
+        """Collect the paths that are handed out, for a reader that keeps only their text."""
+        self._held = []
+        try:
+            yield self._held
+        finally:
+            self._held = None
 
     @contextmanager
     def checking(self, sha256: str) -> Iterator[Path]:
@@ -75,14 +86,19 @@ class Files:
             path = self.blobs.fetch(self.name(sha256))
             large = path.stat().st_size >= LARGE_BYTES
         if not large:
-            yield self.path(sha256)
+            yield self._checked(sha256, path)
             return
         with ThreadPoolExecutor(1) as pool:
-            checked = pool.submit(self.path, sha256)
+            checked = pool.submit(self._checked, sha256, path)
             try:
                 yield path
             finally:
                 checked.result()
+
+    def _checked(self, sha256: str, path: Path) -> Path:
+        with self._present(sha256):
+            self._require(sha256, sha256_of(path))
+        return path
 
     @contextmanager
     def _present(self, sha256: str) -> Iterator[None]:

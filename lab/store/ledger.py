@@ -47,9 +47,7 @@ class Ledger:
 
     def refresh(self) -> State:
         """Read and verify the commits that this process has not seen."""
-        with self.database.transaction() as connection:
-            head = connection.scalar(_HEAD)
-            rows = connection.execute(_AFTER, {"known": self.state.head}).all()
+        head, rows = self.database.run(lambda c: (c.scalar(_HEAD), c.execute(_AFTER, {"known": self.state.head}).all()))
         for number, digest, body in rows:
             if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
                 raise self._damaged("does not match its digest")
@@ -93,8 +91,7 @@ class Ledger:
             commit = Commit(number=state.head + 1, at=self.clock(), writer=secrets.token_hex(8), entries=(*entries,))
             body = msgspec.json.encode(commit).decode()
             digest = chain(self._digest, body)
-            if self._insert(commit.number, digest, body):
-                self._advance(commit, digest)
+            if self._insert(commit, digest, body):
                 self.on_commit(commit)
                 return commit
 
@@ -110,15 +107,20 @@ class Ledger:
                 if file and (self.state.condemned.get(file, [0])[-1] > since or owner in self.state.purged):
                     raise Overtaken("a sweep or purge removed a file that this call had written; run it again")
 
-    def _insert(self, number: int, digest: str, body: str) -> bool:
+    def _insert(self, commit: Commit, digest: str, body: str) -> bool:
+        """If an answer is lost, the same insert is sent again. It waits for the first, and fails if that committed."""
+
+        def insert(connection: sa.Connection) -> None:
+            connection.execute(tables.commits.insert(), {"number": commit.number, "digest": digest, "body": body})
+            connection.execute(tables.store.update(), {"head": commit.number})
+
         try:
-            with self.database.transaction() as connection:
-                connection.execute(tables.commits.insert(), {"number": number, "digest": digest, "body": body})
-                connection.execute(tables.store.update(), {"head": number})
+            self.database.run(insert)
         except sa.exc.IntegrityError:
-            if self.refresh().head < number:
+            if self.refresh().head < commit.number:
                 raise self._damaged("can be neither read nor written") from None
-            return False
+            return self.state.commits[commit.number - 1].writer == commit.writer
+        self._advance(commit, digest)
         return True
 
     def _advance(self, commit: Commit, digest: str) -> None:

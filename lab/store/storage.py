@@ -1,10 +1,12 @@
 """A ledger and its files, opened together."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from lab.errors import Damaged, StoreError
+from lab.errors import Damaged, LabError, StoreError
 from lab.store.database import Database, sqlite_engine
 from lab.store.disk import Blobs, Folder, make_folder
 from lab.store.files import Files
@@ -13,15 +15,33 @@ from lab.store.state import State
 
 T = TypeVar("T")
 LEDGER = "ledger.sqlite"
+MAX_RESTARTS = 10
+
+
+@contextmanager
+def needing_cluster() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LabError(f"{error.name} is not installed; it comes with the `cluster` extra") from None
 
 
 class Storage:
-    def __init__(self, database: Database, blobs: Blobs, clock: Clock = now) -> None:
+    def __init__(self, database: Database, blobs: Blobs, location: str, identity: str, clock: Clock = now) -> None:
+        """`location` holds no password. `identity` is the same however the store is reached."""
+        self.location, self.identity = location, identity
         self.ledger = Ledger(database, clock)
         self.files = Files(blobs, self.ledger.state.condemned)
 
     @classmethod
     def open(cls, location: str | Path, *, create: bool, clock: Clock = now) -> "Storage":
+        if url := re.match(r"([a-z][a-z0-9+]*):/", str(location)):
+            if url[1] not in ("postgresql", "postgres", "postgresql+psycopg"):
+                raise StoreError(f"a store is a folder or a postgresql:// URL, not a {url[1]}:// one")
+            with needing_cluster():
+                from lab.store import postgres
+            server, objects, identity = postgres.connect(str(location), create=create)
+            return cls(server, objects, postgres.without_password(str(location)), identity, clock)
         folder = Path(location).absolute()
         blobs = Folder(folder / "files")
         if folder.is_file():
@@ -36,7 +56,7 @@ class Storage:
             make_folder(folder)
             make_folder(blobs.path)
             database.create()
-        return cls(database, blobs, clock)
+        return cls(database, blobs, str(folder), str(folder.resolve()), clock)
 
     @property
     def state(self) -> State:
@@ -45,17 +65,17 @@ class Storage:
 
     def persist(self, operation: Callable[[int], T]) -> T:
         """Run an operation that writes files, given the head it starts from, and again if it is overtaken."""
-        while True:
+        for _ in range(MAX_RESTARTS):
             since = self.ledger.refresh().head
             try:
                 return operation(since)
             except Overtaken:
-                if self.ledger.refresh().head == since:
-                    raise
+                self.ledger.refresh()
             except (Damaged, FileNotFoundError):
                 if not any(marks[-1] > since for marks in self.ledger.refresh().condemned.values()):
                     raise
             self.delete_condemned()
+        return operation(self.ledger.refresh().head)
 
     def delete_condemned(self) -> int:
         """Remove every blob whose name is dead, including those that an interrupted sweep left."""

@@ -1,0 +1,120 @@
+"""A store whose ledger is a PostgreSQL schema: `postgresql://user@host/database?schema=lab&files=s3://bucket/lab`.
+
+`files` is needed only to create the store. The ledger remembers it, and the object store remembers whose it is.
+"""
+
+import re
+import secrets
+import weakref
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from sqlalchemy.schema import CreateSchema, CreateTable
+
+from lab.errors import StoreError
+from lab.store.database import Database
+from lab.store.objects import Objects
+from lab.store.patience import Unreachable
+
+# A peer that vanishes without a word is noticed within a minute. The URL may set these otherwise.
+CONNECTION = {"connect_timeout": "10", "keepalives_idle": "30", "keepalives_interval": "10", "keepalives_count": "3"}
+CONNECTION |= {"tcp_user_timeout": "60000", "application_name": "lab", "client_encoding": "utf8"}
+SESSION = """
+SELECT set_config('search_path', quote_ident(%s), false),
+       -- A writer that stalls between its INSERT and its COMMIT would hold up all the others.
+       set_config('idle_in_transaction_session_timeout', '30s', false),
+       -- An acknowledged commit must survive a crash, whatever the server's default.
+       set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false)
+"""
+PASSING = (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected)
+CREATION_LOCK = 0x6C6162
+
+home = sa.Table(
+    "home",
+    sa.MetaData(),
+    sa.Column("identity", sa.Text, primary_key=True),
+    sa.Column("files", sa.Text),
+)
+
+
+def parse(location: str) -> sa.URL:
+    try:
+        url = sa.make_url(location)
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    if url is None or "@" in f"{url.host}{url.database}" or any(isinstance(v, tuple) for v in url.query.values()):
+        raise StoreError("a store's URL looks like postgresql://user@host/database; put the password in PGPASSWORD")
+    return url
+
+
+def without_password(location: str) -> str:
+    url = parse(location).difference_update_query(["password", "sslpassword"])
+    return url._replace(password=None).render_as_string()
+
+
+def engine_for(url: sa.URL, schema: str) -> sa.Engine:
+    url = url.set(drivername="postgresql+psycopg", query={**CONNECTION, **url.query})
+    # The primary key arbitrates, so a stricter level would only add failures.
+    engine = sa.create_engine(url, isolation_level="READ COMMITTED", pool_size=1)
+
+    @sa.event.listens_for(engine, "connect", insert=True)
+    def prepare(connection: psycopg.Connection[Any], _: object) -> None:
+        connection.execute(SESSION, [schema])
+        connection.commit()
+
+    @sa.event.listens_for(engine, "handle_error")
+    def translate(failure: sa.engine.ExceptionContext) -> None:
+        error = failure.original_exception
+        cause = " ".join(str(error).split())
+        connecting = failure.connection is None and isinstance(error, psycopg.OperationalError)
+        # SQLAlchemy also calls an interrupt a disconnection.
+        if connecting or (failure.is_disconnect and isinstance(error, psycopg.Error)) or isinstance(error, PASSING):
+            raise Unreachable(f"the ledger cannot be reached: {cause.rstrip('.')}. Repeating the call is safe.")
+        if isinstance(error, psycopg.errors.InsufficientPrivilege | psycopg.errors.ReadOnlySqlTransaction):
+            raise StoreError(f"the ledger refused this role: {cause}. Nothing was committed.")
+
+    return engine
+
+
+def connect(location: str, *, create: bool) -> tuple[Database, Objects, str]:
+    """The ledger's database, its files, and the store's identity."""
+    url = parse(location)
+    schema, files = str(url.query.get("schema", "lab")), str(url.query.get("files", "")).rstrip("/")
+    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", schema):
+        raise StoreError(f"a schema's name is at most 63 lower-case letters, digits and underscores, not {schema!r}")
+    if files:
+        Objects.require_plain(files)
+    database = Database(engine_for(url.difference_update_query(["schema", "files"]), schema))
+    weakref.finalize(database, database.engine.dispose)
+    if not database.exists():
+        if not (create and files):
+            raise StoreError(
+                f"there is no store in schema {schema} of {url.database or 'that database'}, or none that this role "
+                "may read. `lab ingest` creates one, given files=s3://BUCKET/PREFIX or files=az://CONTAINER/PREFIX "
+                "in the URL."
+            )
+        found(database, schema, files)
+    identity, recorded = database.run(lambda connection: connection.execute(home.select()).one())
+    if files not in ("", recorded):
+        raise StoreError(f"this store keeps its files in {recorded}, not {files}. `lab copy` moves a store.")
+    return database, Objects(recorded, identity), identity
+
+
+def found(database: Database, schema: str, files: str) -> None:
+    """Safe to race and to interrupt. The identity is committed before the object store hears of it."""
+    lock = sa.select(sa.func.pg_advisory_xact_lock(CREATION_LOCK))
+    with database.transaction() as connection:
+        connection.execute(lock)  # concurrent CREATE ... IF NOT EXISTS statements collide
+        if not sa.inspect(connection).has_schema(schema):
+            connection.execute(CreateSchema(schema))
+        connection.execute(CreateTable(home, if_not_exists=True))
+        identity = connection.scalar(sa.select(home.c.identity))
+        if identity is None:
+            connection.execute(home.insert().values(identity=(identity := secrets.token_hex(16))))
+    Objects(files, identity).claim()
+    with database.transaction() as connection:
+        connection.execute(lock)
+        connection.execute(home.update().where(home.c.files.is_(None)).values(files=files))
+        if not sa.inspect(connection).has_table("store"):
+            database.define(connection)
