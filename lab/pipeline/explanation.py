@@ -87,7 +87,8 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
     caveats = view.caveats + ([] if stored else view.purge_notice())
     if not shares:
         asked = " ".join(f"{name}={value}" for name, value in where.items())
-        raise NotFound(" ".join([f"nothing in {view.version.name} of {view.feed} matches {asked}.", *caveats]))
+        lack = f"matches {asked}" if where else "can be explained"
+        raise NotFound(" ".join([f"nothing in {view.version.name} of {view.feed} {lack}.", *caveats]))
     total, count = summed([share for _, share, _ in shares])
     sources = [context.state.batches[part.batch] for part, _, _ in shares]
     answer = Explanation(

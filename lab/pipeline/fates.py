@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import polars as pl
 
@@ -152,7 +153,7 @@ class Fates:
         self, reading: e.Reading, marks: list[pl.DataFrame], outcome: str, reason: str | None, history: list[Holding]
     ) -> pl.DataFrame:
         """Each record takes the first mark that names it, or else `outcome` and `reason`."""
-        invalid = outcomes.marked(outcomes.load(self.context.files, reading.invalid), outcomes.INVALID)
+        invalid = outcomes.marked(self._invalid(reading).collect(), outcomes.INVALID)
         marked = pl.concat([invalid.with_columns(reason=pl.lit(None, pl.String)), *marks], how="diagonal")
         marked = marked.filter(among(self.numbers)).unique("_record", keep="first")
         rows = self._positions(reading).join(marked, on="_record", how="left", maintain_order="left")
@@ -184,14 +185,19 @@ class Fates:
         return rows.with_columns(reason=reason).drop("message", "original_file")
 
     def _positions(self, reading: e.Reading) -> pl.DataFrame:
-        frames = [POSITION.to_frame().lazy(), *valid(self.context, reading, self.numbers)]
-        if reading.invalid:
-            frames.append(segments.scan(self.context.files, reading.invalid).filter(among(self.numbers)))
+        frames = chain(valid(self.context, reading, self.numbers), [self._invalid(reading)])
         return pl.concat(frame.select(*POSITION).collect() for frame in frames).sort("_record")
+
+    def _invalid(self, reading: e.Reading) -> pl.LazyFrame:
+        rows = segments.scan(self.context.files, reading.invalid) if reading.invalid else POSITION.to_frame().lazy()
+        return rows.select(*POSITION).filter(among(self.numbers))
 
     def _problems(self, reading: e.Reading) -> pl.LazyFrame:
         decision = self.batch.decision
-        files = [reading.problems, decision.problems if decision and decision.reading == reading.id else None]
+        files = [
+            reading.problems,
+            self.context.state.problems(decision) if decision and decision.reading == reading.id else None,
+        ]
         rows = pl.concat([pl.LazyFrame(schema=PROBLEMS), *(segments.scan(self.context.files, f) for f in files if f)])
         return rows if self.numbers is None else rows.filter(pl.col("record").is_in(self.numbers.implode()))
 

@@ -11,7 +11,7 @@ from lab.feeds.contract import Contract
 from lab.pipeline import keys, outcomes
 from lab.pipeline.context import Context
 from lab.store import segments
-from lab.store.entries import Reading
+from lab.store.entries import Reading, Received
 
 SEGMENTS_AT_ONCE = 4  # of new records: bounds memory when a large file repeats a large history
 
@@ -132,17 +132,24 @@ def overlapping(new: pl.DataFrame, contract: Contract, history: Sequence[Holding
     )
 
 
+def advice(source: Received) -> str:
+    """How every conflict with a batch ends, which is how a purge finds those that quote it."""
+    return f"If {source.file} was wrong, ingest its correction with --supersedes {source.batch}."
+
+
+def unquoted(source: Received) -> str:
+    return f"this event was accepted from {source.file} with other values, since purged. {advice(source)}"
+
+
 def conflicts(changed: pl.DataFrame, contract: Contract, holding: Holding, columns: list[str]) -> list[pl.DataFrame]:
     source = holding.context.state.batches[holding.reading.batch].received
     opening = pl.format("event {} was accepted from {}", outcomes.named(contract.key), pl.lit(source.file))
-    advice = pl.lit(f"If {source.file} was wrong, ingest its correction with --supersedes {source.batch}.")
     if holding.purged:
-        message = pl.format("{} with other values, since purged. {}", opening, advice)
-        return [outcomes.problems(changed, contract.key[0], "conflict", message)]
+        return [outcomes.problems(changed, contract.key[0], "conflict", pl.lit(unquoted(source)))]
     found = []
     for name in columns:
         was, now = outcomes.shown(f"_was_{name}"), outcomes.shown(name)
-        message = pl.format("{} with {} {} and now has {}. {}", opening, pl.lit(name), was, now, advice)
+        message = pl.format("{} with {} {} and now has {}. {}", opening, pl.lit(name), was, now, pl.lit(advice(source)))
         rows = changed.filter(pl.col(name).ne_missing(pl.col(f"_was_{name}")))
         found.append(outcomes.problems(rows, name, "conflict", message))
     return found

@@ -62,11 +62,15 @@ def receive(
 
     def identify(state: State) -> str:
         earlier = state.deliveries.get((contract.name, artifact), ())
-        batch = next((b.id for b in earlier if b.purged), None) or batch_for(state, contract.name, artifact, control)
+        batch = batch_for(state, contract.name, artifact, control)
+        if batch not in state.batches and earlier and all(b.purged for b in earlier):
+            batch = earlier[-1].id  # a new date does not bring purged bytes back
         if supersedes == batch:
             raise LabError(f"{path.name} is batch {batch} itself, so it cannot supersede it. Nothing was changed.")
-        if supersedes and not (batch in state.batches and standing(state.feeds[contract.name], batch)):
-            require_supersedable(state, contract.name, supersedes)
+        if supersedes:
+            repeated = batch in state.batches and standing(state.feeds[contract.name], batch)
+            if not (repeated and state.batch(supersedes).retired):
+                require_supersedable(state, contract.name, supersedes)
         return batch
 
     with context.files.staged(path) as (scratch, artifact):

@@ -120,7 +120,7 @@ class Case:
             number=len(feed.admissions) + 1,
             batch=batch.id,
             reading=reading.id,
-            overlap="new" if choice == "new" else "duplicate",
+            overlap=None if choice == "hold" else choice,
             unreferenced=segments.write_any(files, [outcomes.merged(marks)]),
             keep=contract.mode == "replace" and contract.policy.on_failure == "keep",
             effective=policy.effective_date(context, batch, reading, contract),
@@ -138,6 +138,7 @@ class Case:
             counts = replace(counts, accepted=0, duplicates=counts.duplicates + counts.accepted)
 
         checks = self._checks(settler, admission, settled, undecided=choice == "hold")
+        checks += policy.heirs(state, entries, started.version) if contract.mode == "events" else ()
         # Holds on the content itself were answered when the same content was applied.
         own = [check for check in reading.checks if check.action == "reject" or not settled.copy_of]
         actions = {check.action for check in own + checks if check.action == "reject" or not self._waives(check)}
@@ -180,7 +181,11 @@ class Case:
         if settled.copy_of:
             checks.append(Check("content", "note", f"These are the records of batch {settled.copy_of}."))
         elif contract.mode == "replace":
-            checks += policy.replacement(settler, admission, settled)
+            # A correction is measured against what readers see now, which is the batch that it supersedes.
+            seen = state.feeds[contract.name] if self.started.supersedes else settler.feed
+            checks += policy.replacement(
+                Settler(self.context, seen, settler.version.name, self.since), admission, settled
+            )
             if kept := sum(rows.height for _, rows in settled.carried):
                 checks.append(Check("on_failure", "note", f"{kept:,} keys keep their previous values.", str(kept)))
         elif not contract.key and undecided:

@@ -1,6 +1,6 @@
 """Checks on a batch that depend on what the feed already holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Literal
@@ -12,7 +12,7 @@ from lab.feeds.contract import Contract
 from lab.pipeline import conditions
 from lab.pipeline.context import Context
 from lab.pipeline.settlement import Settled, Settler
-from lab.store.entries import Admitted, Counts, Reading
+from lab.store.entries import Admitted, AnyEntry, Counts, Filled, Reading
 from lab.store.findings import Check, Control
 from lab.store.state import Batch, Feed, State
 
@@ -56,6 +56,18 @@ def overlap(counts: Counts) -> Check:
 def retired(batch: Batch) -> Iterator[Check]:
     if batch.retired:
         yield Check("retired", "hold", "This batch was withdrawn or discarded before; only a release applies it again.")
+
+
+def heirs(state: State, entries: Sequence[AnyEntry], version: str) -> Iterator[Check]:
+    """The batches that a correction's withdrawal hands records to, so that those records still count."""
+    for filled in (entry for entry in entries if isinstance(entry, Filled) and entry.version == version):
+        heir, had = filled.parts[0], state.feeds[filled.feed].versions[version].filled[filled.admission].parts[0]
+        if (gained := heir.counts.accepted - had.counts.accepted) > 0:
+            message = (
+                f"{state.batches[heir.batch].received.file} also delivered {gained:,} of the superseded records, and "
+                f"keeps them in force. If it is wrong too, run `lab withdraw {heir.batch}`."
+            )
+            yield Check("superseded", "note", message, str(gained))
 
 
 def effective_date(context: Context, batch: Batch, reading: Reading, contract: Contract) -> date | None:

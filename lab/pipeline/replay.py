@@ -51,6 +51,13 @@ def bring(
             f"{subject}: read this way it has {counts.invalid:,} invalid and {counts.conflicts:,} conflicting records, "
             f"and {allowed:,} may be set aside."
         )
+    read_as = settler.context.contract(reading.contract)
+    unchosen = not (read_as.key or settled.copy_of or admission.overlap) and read_as.policy.overlap == "hold"
+    if unchosen and current and counts.duplicates > current.parts[0].counts.duplicates:
+        raise Unfit(
+            f"{subject}: read this way {counts.duplicates:,} of its records equal earlier ones, and with no key they "
+            "may be repeats or new. Set overlap under [policy], and replay into a new version."
+        )
     return [settler.fill(admission, settled, attempt, limit), *settler.restate(admission.number, grown=True)]
 
 

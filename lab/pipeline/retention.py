@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 
 from lab.errors import LabError, NotFound
-from lab.pipeline import keys
+from lab.pipeline import identity, keys
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.withdrawal import require_authority
@@ -67,6 +67,22 @@ def digests_of(context: Context, reading: e.Reading) -> e.Digests:
     return e.Digests(segments=tuple(files), index=index)
 
 
+def redactions(context: Context, state: State, chosen: list[Batch]) -> dict[str, dict[str, str]]:
+    """A conflict quotes the accepted values, so the problems of batches that stay are written again without them."""
+    sources, message = [batch.received for batch in chosen], pl.col("message")
+    gone = state.purged | {source.batch for source in sources}
+    found: dict[str, dict[str, str]] = {}
+    for _, decision in state.log(e.Decided):
+        if decision.feed == sources[0].feed and decision.batch not in gone and (file := state.problems(decision)):
+            rows = before = segments.read(context.files, file)
+            for source in sources:
+                quotes = pl.when(message.str.ends_with(identity.advice(source)))
+                rows = rows.with_columns(message=quotes.then(pl.lit(identity.unquoted(source))).otherwise(message))
+            if not rows.equals(before):
+                found.setdefault(decision.batch, {})[file] = segments.write(context.files, rows)
+    return found
+
+
 def expired(state: State, name: str, before: datetime | None, batches: Sequence[str] | None) -> list[Batch]:
     feed = state.feed(name)
     if batches is not None:
@@ -106,10 +122,12 @@ def purge(
                 batches=tuple(batch.id for batch in chosen),
                 derived=tuple(derived),
                 digests=dict(digests),
+                redacted=redactions(context, state, chosen),
                 actor=actor,
                 reason=reason,
             )
             kept = state.named(without=[*ids, *derived]) | {file for _, file in purged.claims()}
+            kept = kept.difference(*purged.redacted.values())
             return [purged, e.Condemned(files=tuple(sorted(state.named() - kept)))]
 
         return context.ledger.commit(decide, since=since)

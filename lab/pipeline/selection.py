@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import UTC, date, datetime
-from decimal import Decimal
+from decimal import Context, Decimal
 from typing import TypeAlias
 from zoneinfo import ZoneInfo
 
@@ -16,14 +16,16 @@ Where: TypeAlias = Mapping[str, object]
 
 
 def typed(text: str, dtype: pl.DataType, timezone: str) -> object:
+    """None for a number that no value of this type can equal."""
     if dtype.is_integer():
-        return int(text)
+        return int(text) if abs(int(text)) < 2**127 else None
     if dtype.is_float():
         return float(text)
-    if dtype.is_decimal():
+    if isinstance(dtype, pl.Decimal):
         if not Decimal(text).is_finite():
             raise ValueError(text)
-        return Decimal(text)
+        scaled = Decimal(text).quantize(Decimal(1).scaleb(-dtype.scale), context=Context(prec=38, traps=[]))
+        return scaled if scaled == Decimal(text) else None
     if dtype == pl.Date:
         return date.fromisoformat(text)
     if dtype == pl.Datetime:
@@ -43,7 +45,8 @@ def equal(where: Where, schema: Mapping[str, pl.DataType], timezone: str = "UTC"
             tests.append(pl.col(name).is_null())
             continue
         try:
-            tests.append(pl.col(name) == pl.lit(typed(str(value), schema[name], timezone)))
+            sought = typed(str(value), schema[name], timezone)
+            tests.append(pl.lit(False) if sought is None else pl.col(name) == pl.lit(sought))
         except (ValueError, ArithmeticError, KeyError):
             raise LabError(f"{name} holds {schema[name]} values, and {value!r} is not one", column=name) from None
     return pl.all_horizontal(tests)

@@ -105,7 +105,7 @@ class Settler:
             settled.copy_of = next(copies, None)
             if settled.copy_of:
                 marks.append(outcomes.marked(conditions.columns_of(context, reading, []), outcomes.DUPLICATE))
-            elif contract.key or admission.overlap == "duplicate":
+            elif contract.key or (admission.overlap or contract.policy.overlap) != "new":
                 found, settled.problems = known(context, reading, contract, history)
                 marks += found
         settled.skipped = outcomes.merged([*marks, outcomes.load(context.files, admission.unreferenced), repeats])

@@ -50,7 +50,10 @@ class Views:
         """Rows of stored files, with `_file` the place of each in the list."""
         paths = ", ".join(literal(self.path(file)) for file in files)
         source = f"read_parquet([{paths}], hive_partitioning = false, union_by_name = true)"
-        return f"(SELECT *, file_index AS _file, file_row_number AS _row FROM {source})"
+        # Read under other names, since a feed's own file_index or file_row_number would hide the reader's.
+        columns = {f"_c{n}": name(column) for n, column in enumerate(self.connection.sql(f"FROM {source}").columns)}
+        own = ", ".join(f"{alias} AS {column}" for alias, column in columns.items())
+        return f"(SELECT {own}, file_index AS _file, file_row_number AS _row FROM {source} t({', '.join(columns)}))"
 
     def rows(self, view: View, pieces: list[tuple[Part, str]], *, skip: bool) -> str:
         """The files' rows with `_record`, `_line` and their part's origin, less the skipped ones if asked."""

@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 from lab.feeds.reading import PROBLEMS
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
+from lab.pipeline.judgement import standing
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check
@@ -44,14 +45,14 @@ def checks_of(state: State, decision: e.Decided | None) -> tuple[Check, ...]:
     return (*(state.readings[decision.reading].checks if decision.reading else ()), *decision.checks)
 
 
-def problems_of(context: Context, batch: Batch) -> pl.LazyFrame:
+def problems_of(context: Context, batch: Batch, *, ordered: bool = True) -> pl.LazyFrame:
     """Every problem behind a batch's latest decision, in file order."""
     decision = batch.decision
     reading = context.state.readings[decision.reading] if decision and decision.reading else None
     reading = reading or next(reversed(batch.readings), None)
-    files = [] if batch.purged else [reading.problems if reading else None, decision.problems if decision else None]
+    files = [] if batch.purged else [reading.problems if reading else None, context.state.problems(decision)]
     frames = [pl.LazyFrame(schema=PROBLEMS), *(segments.scan(context.files, file) for file in files if file)]
-    return pl.concat(frames).sort("line", "record", maintain_order=True)
+    return pl.concat(frames).sort("line", "record", maintain_order=True) if ordered else pl.concat(frames)
 
 
 def condition(state: State, batch: Batch, version: str | None = None) -> tuple[e.Status, e.Counts | None]:
@@ -59,7 +60,7 @@ def condition(state: State, batch: Batch, version: str | None = None) -> tuple[e
     feed = state.feeds[batch.received.feed]
     counts = batch.decision.counts if batch.decision else None
     admission = feed.admission_of(batch.id)
-    if admission is None or batch.status in ("held", "rejected"):
+    if admission is None or (batch.status in ("held", "rejected") and not standing(feed, batch.id)):
         if counts and batch.status == "withdrawn":
             counts = replace(counts, accepted=0, withheld=counts.withheld + counts.accepted)
         return batch.status, counts

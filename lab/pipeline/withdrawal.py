@@ -17,21 +17,21 @@ def require_authority(actor: str, reason: str) -> None:
 def withdrawal(context: Context, feed: Feed, entry: e.Withdrawn, since: int) -> list[e.AnyEntry]:
     """Entries that make every version what it would be had the batch never been applied; `feed` follows them."""
     first = next(number for number, admission in feed.active.items() if admission.batch == entry.batch)
-    latest = feed.published()
     feed.apply(entry)
     entries: list[e.AnyEntry] = [entry]
     for version in feed.versions:
         entries += Settler(context, feed, version, since).restate(first)
-    if latest and latest.batch == entry.batch:
-        entries += promote_repeat(context, feed, latest, since)
-    return entries
+    return entries + promote_repeat(context, feed, since)
 
 
-def promote_repeat(context: Context, feed: Feed, withdrawn: e.Admitted, since: int) -> list[e.AnyEntry]:
-    """A batch that only repeated the withdrawn publication would have been published in its place."""
-    repeats = (a for a in feed.active.values() if a.repeats == withdrawn.number and a.batch not in context.state.purged)
-    if (repeat := next(repeats, None)) is None:
+def promote_repeat(context: Context, feed: Feed, since: int) -> list[e.AnyEntry]:
+    """A batch that only repeated a withdrawn publication would have been published in its place."""
+    published = feed.published()
+    later = (a for a in feed.active.values() if published is None or a.number > published.number)
+    orphans = [a for a in later if a.repeats not in feed.active and a.repeats and a.batch not in context.state.purged]
+    if not orphans:
         return []
+    repeat = next(a for a in orphans if a.repeats == orphans[-1].repeats)
     admission = replace(repeat, number=len(feed.admissions) + 1, repeats=None, publication=feed.next_publication())
     feed.apply(admission)
     decision = context.state.batches[admission.batch].decision
@@ -71,7 +71,7 @@ def discard(context: Context, name: str, actor: str, reason: str) -> None:
         if batch.status not in ("held", "rejected", "received"):
             raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
         last = batch.decision or e.Decided(feed=batch.received.feed, batch=name, status="received", counts=e.Counts())
-        problems = None if batch.purged else last.problems
+        problems = None if batch.purged else state.problems(last)
         return [replace(last, status="discarded", attempt=None, problems=problems, actor=actor, reason=reason)]
 
     context.ledger.commit(decide, since=context.ledger.refresh().head)

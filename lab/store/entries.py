@@ -179,7 +179,7 @@ class Admitted(FeedEntry, frozen=True, kw_only=True):
     batch: str
     reading: str
     set_aside: int = 0
-    overlap: Overlap = "duplicate"
+    overlap: Overlap | None = None  # None where nobody had to choose
     unreferenced: str | None = None  # outcomes of records whose reference failed at that moment
     publication: int | None = None
     repeats: int | None = None  # the admission whose publication this batch merely repeats
@@ -221,12 +221,16 @@ class Purged(FeedEntry, frozen=True, kw_only=True):
     batches: tuple[str, ...]
     derived: tuple[str, ...]
     digests: dict[str, Digests]
+    redacted: dict[
+        str, dict[str, str]
+    ] = {}  # by batch: files of problems that quoted these records, and their stand-ins
     actor: str
     reason: str
 
     def claims(self) -> Claims:
         for digests in self.digests.values():
             yield from ((None, file) for file in (*digests.segments, digests.index))
+        yield from ((batch, file) for batch, files in self.redacted.items() for file in files.values())
 
 
 class Condemned(Entry, frozen=True, kw_only=True):

@@ -121,6 +121,7 @@ class State:
         self.attempts: dict[str, Attempt] = {}
         self.readings: dict[str, e.Reading] = {}
         self.digests: dict[str, e.Digests] = {}  # by reading
+        self.redacted: dict[str, str] = {}
         self.jobs: dict[str, Job] = {}
         self.derived: dict[str, e.Derived] = {}
         self.export_events: dict[str, list[tuple[e.Commit, e.ExportEvent]]] = {}
@@ -147,6 +148,13 @@ class State:
     def log(self, kind: type[E]) -> Iterator[tuple[e.Commit, E]]:
         """Every entry of one kind, oldest first, with its commit."""
         return ((commit, entry) for commit in self.commits for entry in commit.entries if isinstance(entry, kind))
+
+    def problems(self, decision: e.Decided | None) -> str | None:
+        """A decision's file of problems, as purges of the batches that it quotes have left it."""
+        file = decision.problems if decision else None
+        while file and file in self.redacted:
+            file = self.redacted[file]
+        return file
 
     def named(self, without: Iterable[str] = ()) -> set[str]:
         """The files that something still claims, or would once `without` were purged."""
@@ -200,6 +208,9 @@ class State:
             case e.Purged():
                 self.purged.update(entry.batches, entry.derived)
                 self.digests.update(entry.digests)
+                for name, files in entry.redacted.items():
+                    self.claims[name] -= files.keys()
+                    self.redacted.update(files)
                 for name in entry.batches:
                     self.batches[name].purged = entry
             case e.Condemned():

@@ -36,7 +36,8 @@ def audit(store: Store, contract: Path, *, private: bool = True, max_records: in
     try:
         oracle = Oracle(contract)
         for admission in admissions:
-            oracle.release(context.files.path(state.batches[admission.batch].received.artifact), admission.overlap)
+            path = context.files.path(state.batches[admission.batch].received.artifact)
+            oracle.release(path, admission.overlap or "duplicate")
         expected = oracle.tally()
     except Unreadable as reason:
         return undecided(reason)

@@ -118,3 +118,51 @@ def test_effective_received_and_published_times_answer_different_questions(desk,
     assert [desk.totals(effective_on=date(2026, 3, day))["A"] for day in (2, 3)] == [1, 2]
     assert [desk.totals(received_by=datetime(2026, 3, day))["A"] for day in (3, 4)] == [1, 2]
     assert [desk.totals(as_of=datetime(2026, 3, day))["A"] for day in (5, 6)] == [1, 2]
+
+
+def test_each_repeat_in_turn_takes_the_place_of_a_withdrawn_publication(desk, who):
+    desk.declare(top=REPLACE)
+    _, second, repeat, _, last = (desk.send(f"1,A,{amount}") for amount in ("1", "2", "2.0", "2.00", "3"))
+    for batch, standing in ((second, "file-5.csv"), (last, "file-3.csv"), (repeat, "file-4.csv")):
+        desk.store.withdraw(batch.batch, **who)
+        assert desk.origins() == [("1", standing, 1)]
+
+
+def test_a_correction_is_measured_against_what_is_published(desk, who):
+    desk.declare(top=REPLACE)
+    whole = desk.send(*(f"{n},A,1" for n in range(10)))
+    cut = desk.send("1,A,2", supersedes=whole.batch)
+    assert "would drop 9 of 10" in cut.reasons[0]
+    desk.store.discard(cut.batch, **who)
+    small = desk.store.release(desk.send("1,A,3").batch, **who)
+    assert desk.send("1,A,4", supersedes=small.batch).status == "applied"
+
+
+def test_a_publication_that_is_the_latest_again_is_no_longer_held(desk, who):
+    desk.declare(top=REPLACE)
+    _, second, again = (desk.send(f"1,A,{amount}") for amount in (1, 2, 1))
+    assert again.status == "held"
+    desk.store.withdraw(second.batch, **who)
+    assert desk.store.batches("pay").select("status", "accepted").rows() == [("applied", 1), ("withdrawn", 0)]
+    repeat = desk.send("1,A,1")
+    assert (repeat.status, repeat.duplicates, repeat.withheld) == ("duplicate", 1, 0)
+
+
+def test_an_applied_file_cannot_claim_to_supersede_what_was_never_applied(desk):
+    desk.send("1,A,1")
+    with pytest.raises(NotFound, match="no batch is called misspelt"):
+        desk.send("1,A,1", supersedes="misspelt")
+    with pytest.raises(Refused, match="nothing to supersede"):
+        desk.send("1,A,1", supersedes=desk.send("2,A,oops").batch)
+
+
+@pytest.mark.parametrize("key", [True, False])
+def test_a_correction_names_the_copy_that_keeps_the_old_records_in_force(desk, who, key):
+    desk.declare(key=key)
+    wrong, copy = desk.send("1,A,125"), desk.send("1,A,125.00")
+    right = desk.send("1,A,12", supersedes=wrong.batch)
+    assert right.status == ("rejected" if key else "applied")
+    assert any(f"`lab withdraw {copy.batch}`" in note for note in right.notes)
+    desk.store.withdraw(copy.batch, **who)
+    desk.send("1,A,12", supersedes=wrong.batch)
+    assert desk.totals() == {"A": 12}

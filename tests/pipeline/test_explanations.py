@@ -2,6 +2,7 @@ import hashlib
 import json
 from decimal import Decimal
 
+import polars as pl
 import pytest
 
 from lab import Contract, LabError, NotFound, Store
@@ -106,3 +107,18 @@ def test_commands_print_json_lines_and_exit_as_documented(desk, location, capsys
     assert lab("records", "pay", "id=9") == lab("explain", "pay", "account=Z") == (1, [])
     assert lab("records", "pay", "id") == lab("ingest", contract, "absent.csv") == (2, [])
     assert lab("check") == (0, [])
+
+
+@pytest.mark.parametrize("value", ["1e-50", "1e40", "1.504"])
+def test_a_number_that_a_column_cannot_hold_matches_nothing(desk, value):
+    desk.send("1,A,1.50")
+    assert desk.store.records("pay", {"amount": value}).is_empty()
+    assert desk.store.records("pay", {"amount": "1.5" + "0" * 50}).height == 1
+
+
+def test_sql_tells_a_feeds_columns_from_those_of_its_own_reader(store):
+    columns = 'file_index = {type = "integer"}\nFile_Row_Number = {type = "integer"}'
+    store.ingest(
+        Contract.parse(f'name = "odd"\n[columns]\n{columns}'), pl.DataFrame({"file_index": [7], "File_Row_Number": [9]})
+    )
+    assert store.sql("SELECT file_index, file_row_number, _record FROM records").rows() == [(7, 9, 1)]

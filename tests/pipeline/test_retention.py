@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from lab import Refused, Store
+from lab.store.findings import Control
 
 NOW = timedelta(0)
 
@@ -102,3 +103,25 @@ def test_a_purge_during_an_attempt_leaves_none_of_its_records(desk, location, be
     before_commit(desk.store, "Validated", purge)
     assert desk.send("secret,A,1").status == "rejected"
     assert holders(desk.store, "secret") == []
+
+
+def test_a_purge_reaches_the_conflicts_of_other_batches_that_quote_it(desk, who):
+    first, second = desk.send("1,secret-1,5"), desk.send("2,secret-2,5")
+    refused = desk.send("1,A,5", "2,A,5")
+    desk.store.purge("pay", batches=[first.batch], **who)
+    messages = desk.store.problems(refused.batch)["message"]
+    assert "since purged" in messages[0] and "secret-2" in messages[1]
+    desk.store.discard(refused.batch, **who)
+    desk.store.purge("pay", batches=[second.batch], **who)
+    assert desk.store.problems(refused.batch)["value"].to_list() == ["A", "A"]
+    # Only the totals keep them, as values of a `by` column.
+    assert len(holders(desk.store, "secret")) == 2
+    assert desk.store.check().is_empty()
+
+
+def test_a_purge_does_not_shut_out_bytes_that_a_later_batch_still_holds(desk, who):
+    desk.declare(top='mode = "replace"')
+    first, second = (desk.send("1,A,1", control=Control(sequence=n)) for n in (1, 2))
+    desk.store.purge("pay", batches=[second.batch], **who)
+    assert desk.send("1,A,1", control=Control(sequence=1)).batch == first.batch
+    assert desk.send("1,A,1", control=Control(sequence=3)).status == "duplicate"

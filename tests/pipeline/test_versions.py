@@ -97,3 +97,15 @@ def test_a_delivery_that_races_a_replay_is_not_left_out_of_the_current_version(d
     result = desk.store.replay(desk.declare(every="year"), "v2")
     assert (result.complete, result.current, result.accepted) == (True, True, 2)
     assert desk.totals() == {"A": 3}
+
+
+@pytest.mark.parametrize(
+    ("choice", "complete", "total"), [("hold", False, 5), ("new", True, 10), ("duplicate", True, 5)]
+)
+def test_a_replay_that_makes_keyless_records_equal_needs_a_choice(desk, choice, complete, total):
+    desk.send("1,A,5")
+    desk.send("2,A,5")
+    desk.declare(key=False, policy=f'overlap = "{choice}"')
+    result = desk.store.replay(Contract.parse(desk.toml.replace('id = { type = "text" }', "")), "v2")
+    assert (result.complete, desk.totals(version="v2")) == (complete, {"A": total})
+    assert complete or "overlap" in result.reasons[0]
