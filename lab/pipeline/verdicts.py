@@ -64,6 +64,8 @@ def condition(state: State, batch: Batch, version: str | None = None) -> tuple[e
         if counts and batch.status == "withdrawn":
             counts = replace(counts, accepted=0, withheld=counts.withheld + counts.accepted)
         return batch.status, counts
+    if counts and admission.repeats:
+        counts = replace(counts, duplicates=counts.duplicates + counts.withheld, withheld=0)
     filled = feed.version(version).filled.get(admission.number)
     counts = filled.parts[0].counts if filled else counts
     return "duplicate" if counts and counts.duplicates and not counts.accepted else "applied", counts
