@@ -7,13 +7,14 @@ import polars as pl
 
 from lab.lineage.expressions import scale_of
 from lab.lineage.versions import period_label
-from lab.pipeline import calculations, exports, versions
+from lab.pipeline import versions
 from lab.pipeline.display import Shown
 from lab.pipeline.exported import Export, status_of
 from lab.pipeline.history import COUNT, TEXT, table
 from lab.pipeline.results import LINEAGE, View
 from lab.pipeline.selection import Where, equal, matching
-from lab.store.entries import Part
+from lab.pipeline.tracing import derived
+from lab.store.entries import Exported, Part
 
 PLACE = ["_batch", "_record"]
 
@@ -188,7 +189,7 @@ class Pair:
         Tracing the old rows is not enough: a total that a record should have been in, and was not, is wrong too.
         """
         state, old = self.context.state, self.old
-        for entry in (*calculations.runs(state), *exports.stored(state)):
+        for entry in derived(state):
             inputs = (
                 used for used in entry.inputs.values() if (used.feed, used.version) == (old.feed, old.version.name)
             )
@@ -197,7 +198,7 @@ class Pair:
                 continue
             touched, certain = rows.filter(pl.col("_batch").is_in(batches)), False
             about: dict[str, object] = {"name": entry.id, "kind": "calculation"}
-            if isinstance(entry, exports.Exported):
+            if isinstance(entry, Exported):
                 about |= {"kind": "export", "status": status_of(state, entry)}
                 if entry.kind != "result":
                     touched, certain = self._exported(touched, Export(self.context, entry).where, entry.kind)
@@ -210,7 +211,7 @@ class Pair:
         rows = rows.filter(equal(usable, self.types, self.old.contract.timezone))
         if kind == "totals" and self.totalled:
             sign = pl.when(_side="new").then(1).otherwise(-1).cast(COUNT)
-            share, groups = pl.col("_share"), self.groups or [pl.lit(0)]
+            share, groups = pl.col("_share"), [pl.col(name) for name in self.groups] or [pl.lit(0)]
             nets = ((share * sign).sum(), sign.sum(), (sign * share.is_not_null()).sum())
             rows = rows.filter("_moves", pl.any_horizontal(net.over(groups) != 0 for net in nets))
         return rows, usable == where and (kind == "records" or self.totalled)

@@ -19,6 +19,7 @@ from lab.pipeline.display import Shown
 from lab.pipeline.history import COUNT, TEXT
 from lab.pipeline.results import View
 from lab.pipeline.selection import Where
+from lab.store.entries import Calculated, Exported
 from lab.store.state import Batch, Feed, State, Version
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ Chosen: TypeAlias = Mapping[str, pl.Series | None]
 
 SHORTEST_DIGEST = 8
 RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **fates.FATES})
+OUTCOMES = pl.Schema({"batch": TEXT, "file": TEXT, "within": TEXT, "outcome": TEXT, "records": COUNT})
 RESULTS = pl.Schema(
     {
         "kind": TEXT,
@@ -79,7 +81,7 @@ def trace(
 
     feeds = {name: state.feeds[name] for name in (state.batches[batch].received.feed for batch in chosen)}
     wanted = {name: [f.version(version)] if version else list(f.versions.values()) for name, f in feeds.items()}
-    ends, results = [RECORDS.to_frame()], [RESULTS.to_frame()]
+    ends, counts, results = [RECORDS.to_frame()], [OUTCOMES.to_frame()], [RESULTS.to_frame()]
     for feed in feeds.values():
         results += [rows for each in wanted[feed.name] for rows in in_version(context, state, feed, each, chosen)]
     for name, numbers in chosen.items():
@@ -87,27 +89,36 @@ def trace(
         found = list(fates.Fates(context, state, batch, numbers, not summary).rows(wanted[batch.received.feed]))
         stops, reached = in_derived(store, state, batch, numbers, version)
         results += reached
-        rows = pl.concat([fates.FATES.to_frame(), *found, stops], how="diagonal")
-        if stops.height:
-            rows = rows.with_columns(pl.col("line").fill_null(pl.col("line").first().over("record")))
-        if rows.is_empty():
+        source = {"batch": pl.lit(name), "file": pl.lit(batch.received.file)}
+        counts += [
+            counted(rows).with_columns(**source)
+            for rows in (*found, stops.unique(["record", "within", "outcome"], maintain_order=True))
+        ]
+        if not any(rows.height for rows in found):
             caveats.append(f"{batch.received.file} (batch {name}) is {batch.status}, and no record was read from it.")
-        rows = rows.sort("record", maintain_order=True)
-        ends.append(rows.with_columns(batch=pl.lit(name), file=pl.lit(batch.received.file)))
+        if not summary:
+            rows = pl.concat([fates.FATES.to_frame(), *found, stops], how="diagonal").sort(
+                "record", maintain_order=True
+            )
+            ends.append(rows.with_columns(pl.col("line").forward_fill(), **source))
 
-    records = pl.concat(ends, how="diagonal")
-    counted = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
     return Trace(
         commit=state.head,
         artifacts=list(dict.fromkeys(state.batches[name].received.artifact for name in chosen)),
         caveats=caveats,
-        outcomes=records.group_by("batch", "file", "within", "outcome", maintain_order=True).agg(records=counted),
-        records=None if summary else records,
+        outcomes=pl.concat(counts, how="diagonal"),
+        records=None if summary else pl.concat(ends, how="diagonal"),
         results=pl.concat(results, how="diagonal")
         .group_by(pl.exclude("records"), maintain_order=True)
         .agg(pl.when(pl.col("records").count() > 0).then(pl.col("records").sum()))
         .select(*RESULTS),
     )
+
+
+def counted(rows: pl.DataFrame) -> pl.DataFrame:
+    """A batch whose records are unknown has one row with no record, and so no count."""
+    counts = rows.group_by(pl.col("^(within|outcome)$"), maintain_order=True).agg(records=pl.col("record").count())
+    return counts.with_columns(pl.col("records").cast(COUNT).replace(0, None))
 
 
 def batches_named(state: State, subject: str | Path) -> list[Batch]:
@@ -182,7 +193,8 @@ def in_version(context: Context, state: State, feed: Feed, version: Version, cho
             status = "withdrawn"
         facts = {"name": feed.name, "output_version": version.name, "publication": publication, "status": status}
         about = {name: pl.lit(value, RESULTS[name]) for name, value in facts.items()}
-        yield pl.select(kind=pl.lit("publication" if publication else "records"), **about, records=pl.lit(count, COUNT))
+        whole = pl.DataFrame({"kind": ["publication" if publication else "records"], "records": [count]})
+        yield whole.with_columns(**about)
         if view.contract.totals:
             groups, totals = versions.groups(view.contract), view.totals()
             own = versions.combined(shares, view.contract).select(*groups, _traced="records")
@@ -204,6 +216,10 @@ def shares_of(view: View, chosen: Chosen) -> Iterator[pl.DataFrame]:
                 yield pl.DataFrame({"records": [rows.height]}) if totals is None else totals
 
 
+def derived(state: State) -> list[Calculated | Exported]:
+    return [*calculations.runs(state), *exports.stored(state)]
+
+
 def in_derived(
     store: Store, state: State, batch: Batch, numbers: pl.Series | None, version: str | None
 ) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
@@ -211,7 +227,7 @@ def in_derived(
     feed = batch.received.feed
     used = {
         entry.id: each.version
-        for entry in (*calculations.runs(state), *exports.stored(state))
+        for entry in derived(state)
         for each in entry.inputs.values()
         if each.feed == feed and batch.id in each.batches and version in (None, each.version)
     }
@@ -226,11 +242,11 @@ def in_derived(
     name = pl.when(pl.col("step") != "result").then(pl.format("{} {}", "calculation", "step")).otherwise("calculation")
     status = pl.when(outcome="purged").then("outcome")
     calculated = ends.filter(arrived).sort("row", maintain_order=True)
-    calculated = calculated.group_by("output_version", "row", "values", name=name, status=status, maintain_order=True)
+    rows = calculated.group_by("output_version", "row", "values", name=name, status=status, maintain_order=True)
 
     sent = exports.reached(store, feed, batch.id, numbers).filter(pl.col("export").is_in(list(used)))
     exported = sent.group_by("status", name="export", maintain_order=True).agg(pl.col("row").min(), records=distinct)
     return stops, [
-        calculated.agg(records=distinct).with_columns(kind=pl.lit("calculation")).sort("name", maintain_order=True),
+        rows.agg(records=distinct).with_columns(kind=pl.lit("calculation")).sort("name", maintain_order=True),
         exported.with_columns(kind=pl.lit("export"), output_version=pl.col("name").replace(used)),
     ]
