@@ -95,14 +95,10 @@ def narrow(
         ours = context.keys.index(reading.index)
     else:
         ours = keys.index_of([keys.hashes(segments.read(context.files, s.file), contract) for s in reading.segments])
-    suspects, found = [], []
-    for holding in near:
-        common = keys.shared(ours, context.keys.index(holding.index)) if holding.index else None
-        if common is None or common.size:
-            suspects.append(holding)
-            found.append(common)
-    pieces = [common for common in found if common is not None]
-    return suspects, np.sort(np.concatenate(pieces)) if pieces and len(pieces) == len(found) else None
+    indexes = [holding.index for holding in near]
+    common = context.keys.common(ours, filter(None, indexes))
+    suspects = [holding for holding, index in zip(near, indexes, strict=True) if index is None or index in common]
+    return suspects, keys.index_of(list(common.values())) if common and all(indexes) else None
 
 
 def paired(new: pl.DataFrame, contract: Contract, history: Sequence[Holding]) -> Iterator[tuple[Holding, pl.DataFrame]]:

@@ -19,6 +19,7 @@ from lab.store.files import Files
 Hashes: TypeAlias = NDArray[np.uint64]
 Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
 
+SMALL_INDEX, POOLED_HASHES = 50_000, 4_000_000
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -110,11 +111,38 @@ def overlap(left: Bounds, right: Bounds) -> bool:
     return left is None or right is None or bool(left[0] <= right[1] and right[0] <= left[1])
 
 
+class Pool:
+    """Small indexes merged in memory, so that a process searches a thousand small batches about as fast as ten."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self._runs: list[tuple[Hashes, NDArray[np.int32]]] = []  # sorted hashes, and the number of each one's file
+
+    def has_room(self, index: Hashes) -> bool:
+        return len(index) <= SMALL_INDEX and sum(len(run) for run, _ in self._runs) < POOLED_HASHES
+
+    def add(self, file: str, index: Hashes) -> None:
+        owners = np.full(len(index), self.numbers.setdefault(file, len(self.numbers)), np.int32)
+        while self._runs and len(self._runs[-1][0]) <= 2 * len(index):
+            run, theirs = self._runs.pop()
+            index, owners = np.concatenate([run, index]), np.concatenate([theirs, owners])
+            order = index.argsort(kind="stable")
+            index, owners = index[order], owners[order]
+        self._runs.append((index, owners))
+
+    def sharing(self, ours: Hashes) -> set[int]:
+        found = ((run, owners, shared(ours, run)) for run, owners in self._runs)
+        return {
+            n for run, owners, common in found if common.size for n in np.unique(owners[among(run, common)]).tolist()
+        }
+
+
 class KeyIndex:
     """Reads and writes the narrowing files. Bounds are key values, which is why they are not in the ledger."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
+        self._pool = Pool()
         self._bounds: dict[str, tuple[Bounds, list[Bounds]]] = {}
 
     def put_bounds(self, each: list[Bounds]) -> str:
@@ -134,3 +162,17 @@ class KeyIndex:
 
     def index(self, file: str) -> Hashes:
         return np.frombuffer(self._files.read(file), "<u8")
+
+    def common(self, ours: Hashes, files: Iterable[str]) -> dict[str, Hashes]:
+        """For each of these indexes that shares any hash with ours, the shared ones."""
+        pool, found = self._pool, {}
+        sharing = pool.sharing(ours)
+        for file in files:
+            if file in pool.numbers and pool.numbers[file] not in sharing:
+                continue
+            index = self.index(file)
+            if (both := shared(ours, index)).size:
+                found[file] = both
+            if file not in pool.numbers and pool.has_room(index):
+                pool.add(file, index)
+        return found

@@ -128,3 +128,10 @@ def test_types_may_still_be_corrected_while_nothing_is_applied(desk):
     assert desk.store.ingest(desk.contract, file).status == "rejected"
     assert desk.store.ingest(Contract.parse(desk.toml.replace("scale = 2", "scale = 3")), file).status == "applied"
     assert desk.totals() == {"A": Decimal("1.005")}
+
+
+def test_a_repeat_is_found_in_any_of_many_small_batches(desk):
+    for n in range(9):
+        desk.send(f"z{n},A,1", f"a{n},A,1")
+    outcome = desk.send("z0,A,1", "new,A,1", "a4,A,1", "z8,A,1")
+    assert counts(outcome) == ("applied", {"accepted": 1, "duplicates": 3})
