@@ -3,7 +3,7 @@ PROFILE ?= standard
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: evidence install test lint lab lock
+.PHONY: evidence install test test-services lint lab lock
 
 evidence: install
 	$(BIN)/lab run --profile $(PROFILE)
@@ -15,6 +15,11 @@ install: .venv/installed
 test: install
 	$(PYTEST) tests
 	$(PYTEST) --nbval --nbval-current-env notebooks
+
+# The pipeline's own tests again, and those of tests/services, on private PostgreSQL, S3, Azure, RabbitMQ and Dask.
+test-services: install .venv/with-cluster .venv/with-services
+	tests/services/install
+	LAB_SERVICES="s3 az" $(PYTEST) -m "not embedded" tests/services tests/pipeline
 
 # mypy reads the cluster libraries' own types.
 lint: install .venv/with-cluster

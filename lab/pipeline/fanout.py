@@ -165,7 +165,7 @@ def awaited(turn: Turn) -> Rehearsal:
 
 
 def deliver(context: Context, contract: Contract, delivery: Delivery, version: str | None, since: int) -> e.Commit:
-    def intent(state: State, batch: str, name: str, retained: str) -> e.AnyEntry:
+    def intent(state: State, batch: str, name: str, retained: str) -> e.Started:
         return attempts.start(state, batch, name, "ingest", retained)
 
     return ingestion.receive(context, contract, *delivery, None, version, intent, since)

@@ -4,19 +4,19 @@ import secrets
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 import pika
-from pika import exceptions
-from pika.adapters.blocking_connection import BlockingChannel
-from pika.adapters.utils.connection_workflow import AMQPConnectorException
+from pika.adapters.thread_safe_connection import Channel
+from pika.spec import Basic
 
 from lab.errors import StoreError
 from lab.store.patience import Unreachable, patiently
 from lab.store.queue import MAX_DELIVERIES, Message
 
 T = TypeVar("T")
-FAILURES = (exceptions.AMQPError, AMQPConnectorException, OSError)
+CONFIRM_S = 30
 
 
 def parameters_of(url: str) -> pika.URLParameters:
@@ -25,33 +25,36 @@ def parameters_of(url: str) -> pika.URLParameters:
         scheme, _, rest = url.partition("://")
         if scheme in ("amqp", "amqps") and not set("/?#") & set(rest.rpartition("@")[0]):
             parameters = pika.URLParameters(url)
-            # No heartbeat can be sent during a long job, so TCP's own probes watch the connection.
-            parameters.heartbeat = 0
-            parameters.tcp_options = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
             parameters.blocked_connection_timeout = 60  # a broker short of memory or disk stops reading
             return parameters
     raise StoreError("a broker's URL looks like amqp://user:password@host:5672/vhost, with the password %-encoded")
 
 
-def hang_up(connection: pika.BlockingConnection) -> None:
-    with suppress(*FAILURES):
-        connection.close()
-
-
 class Broker:
-    """A message is leased until its connection ends, or for the broker's `consumer_timeout`."""
+    """A message is leased until its connection ends, or for the broker's `consumer_timeout`.
+
+    pika sends heartbeats from a thread of its own, so a long job does not end the connection.
+    """
 
     def __init__(self, url: str, name: str) -> None:
         self.name, self.dead_letters = name, f"{name}.dead"
         self._parameters = parameters_of(url)
-        self._channel: BlockingChannel | None = None
+        self._channel: Channel | None = None
         self._leases: dict[str, int] = {}
+        self._answers: SimpleQueue[object] = SimpleQueue()
         self._hang_up: Callable[[], object] = lambda: None
         self._request(lambda _: None)
 
     def send(self, work: str) -> None:
         durable = pika.BasicProperties(delivery_mode=pika.DeliveryMode.Persistent)
-        self._repeated(lambda channel: channel.basic_publish("", self.name, work.encode(), durable, mandatory=True))
+
+        def publish(channel: Channel) -> None:
+            channel.basic_publish("", self.name, work.encode(), durable, mandatory=True)
+            # A message that found no queue is returned first, and then confirmed all the same.
+            if not isinstance(answer := self._answers.get(timeout=CONFIRM_S), Basic.Ack):
+                raise ConnectionError(f"it answered a message with {type(answer).__name__}")
+
+        self._repeated(publish)
 
     def receive(self) -> Message | None:
         delivery, _, body = self._repeated(lambda channel: channel.basic_get(self.name))
@@ -62,10 +65,10 @@ class Broker:
         return message
 
     def acknowledge(self, message: Message) -> None:
-        self._settle(message, BlockingChannel.basic_ack)
+        self._settle(message, Channel.basic_ack)
 
     def fail(self, message: Message) -> None:
-        self._settle(message, BlockingChannel.basic_reject)
+        self._settle(message, Channel.basic_reject)
 
     def close(self) -> None:
         """Give back every message that is still leased."""
@@ -73,29 +76,31 @@ class Broker:
         self._channel = None
         self._leases.clear()  # on another channel, the same tags would name other messages
 
-    def _settle(self, message: Message, answer: Callable[[BlockingChannel, int], None]) -> None:
+    def _settle(self, message: Message, answer: Callable[[Channel, int], None]) -> None:
         """If the lease has ended, the message is on its way back, and the ledger will know it for a repeat."""
         if tag := self._leases.pop(message.token, None):
             with suppress(Unreachable):
                 self._request(lambda channel: answer(channel, tag))
 
-    def _repeated(self, request: Callable[[BlockingChannel], T]) -> T:
+    def _repeated(self, request: Callable[[Channel], T]) -> T:
         return patiently(lambda: self._request(request))
 
-    def _request(self, request: Callable[[BlockingChannel], T]) -> T:
+    def _request(self, request: Callable[[Channel], T]) -> T:
         try:
             self._channel = self._channel or self._open()
             return request(self._channel)
-        except FAILURES as error:
+        except Exception as error:  # pika raises whatever ended the connection
             self.close()
             place = f"{self._parameters.host}:{self._parameters.port}"
             raise Unreachable(f"the broker at {place} failed: {error!r}. Repeating the call is safe.") from None
 
-    def _open(self) -> BlockingChannel:
-        connection = pika.BlockingConnection(self._parameters)
-        self._hang_up = weakref.finalize(self, hang_up, connection)
+    def _open(self) -> Channel:
+        connection = pika.Connection(self._parameters)
+        self._hang_up = weakref.finalize(self, connection.abort)
         channel = connection.channel()
-        channel.confirm_delivery()
+        answers = self._answers = SimpleQueue()
+        channel.confirm_delivery(lambda frame: answers.put(frame.method))
+        channel.add_on_return_callback(lambda _channel, method, *_: answers.put(method))
         channel.queue_declare(self.dead_letters, durable=True, arguments={"x-queue-type": "quorum"})
         arguments = {
             "x-queue-type": "quorum",

@@ -3,7 +3,6 @@
 Under the prefix, `owner` names the one ledger that these files belong to, and `files/` holds them.
 """
 
-import filecmp
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from obstore.store import ObjectStore, from_url
 from lab.errors import StoreError
 from lab.store import copies
 from lab.store.disk import Blob
+from lab.store.files import sha256_of
 from lab.store.patience import Unreachable, patience_s, patiently
 
 PIECE_BYTES = 8 << 20  # the most that one request carries, since each must end within obstore's 30 seconds
@@ -132,7 +132,7 @@ class Objects:
 
     def _holds(self, name: str, scratch: Path) -> bool:
         try:
-            return filecmp.cmp(self.fetch(name), scratch, shallow=False)
+            return sha256_of(self.fetch(name)) == sha256_of(scratch)
         except FileNotFoundError:
             return False
 

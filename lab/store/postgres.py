@@ -43,7 +43,9 @@ def parse(location: str) -> sa.URL:
         url = sa.make_url(location)
     except (sa.exc.ArgumentError, ValueError):
         url = None
-    if url is None or "@" in f"{url.host}{url.database}" or any(isinstance(v, tuple) for v in url.query.values()):
+    # With a stray @, part of a secret would be taken for the host, and then shown as one.
+    stray = location.count("@") > 1 or "@" in location.partition("://")[2].partition("/")[2]
+    if url is None or stray or any(isinstance(v, tuple) for v in url.query.values()):
         raise StoreError("a store's URL looks like postgresql://user@host/database; put the password in PGPASSWORD")
     return url
 

@@ -1,0 +1,1 @@
+"""Trials against real services on this machine: PostgreSQL, object stores, RabbitMQ and Dask."""

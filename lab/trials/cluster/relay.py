@@ -1,0 +1,79 @@
+"""A loopback relay in front of one of this machine's own services, which can lose what passes through it."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Literal
+
+from lab.trials.cluster.services import HOST
+
+Loss = Literal["request", "answer", "late"]
+LATE_S = 1
+
+
+class Relay:
+    def __init__(self, port: int) -> None:
+        self._upstream = HOST, port
+        self._listener = socket.create_server((HOST, 0))
+        self.port: int = self._listener.getsockname()[1]
+        self.cut = False  # while set, whoever sends anything is hung up on
+        self.fired = 0
+        self._plan: tuple[bytes, Loss] | None = None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self) -> "Relay":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        hang_up(self._listener)
+
+    def drop_commit(self, entry: str, loss: Loss) -> None:
+        """Drop the connection at the COMMIT of the next transaction that carries this kind of ledger entry.
+
+        The client cannot tell the three losses apart: the server never gets the COMMIT, or carries it out, or gets
+        it only once the client has had time to try again.
+        """
+        self._plan = f'"type":"{entry}"'.encode(), loss
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        with suppress(OSError), client, socket.create_connection(self._upstream) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            answers = threading.Thread(target=forward, args=(server, client), daemon=True)
+            answers.start()
+            marked = False
+            while sent := client.recv(1 << 16):
+                if self.cut:
+                    self.fired += 1
+                    break
+                plan = self._plan
+                marked |= bool(plan and plan[0] in sent)
+                if plan and marked and b"COMMIT" in sent:
+                    self._plan, self.fired = None, self.fired + 1
+                    client.shutdown(socket.SHUT_WR)
+                    if plan[1] != "request":
+                        time.sleep(LATE_S if plan[1] == "late" else 0)
+                        server.sendall(sent)
+                        answers.join()
+                    break
+                server.sendall(sent)
+            hang_up(client)
+            hang_up(server)
+
+
+def forward(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        while received := source.recv(1 << 16):
+            target.sendall(received)
+        target.shutdown(socket.SHUT_WR)
+
+
+def hang_up(end: socket.socket) -> None:
+    with suppress(OSError), end:
+        end.shutdown(socket.SHUT_RDWR)

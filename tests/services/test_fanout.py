@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from lab import Contract, ContractError, Store
+from lab.cli import main
+from lab.pipeline import versions
+
+FEED = "adjustments"
+TRANSFORM = """
+[transform]
+source = '''
+def transform(records):
+    return records.map("step", amount={})
+'''
+"""
+DOUBLE = TRANSFORM.format('pl.col("amount") * 2')
+
+
+def told(outcomes):
+    return [vars(outcome) | {"commit": None} for outcome in outcomes]
+
+
+def results(store):
+    return [frame.rows() for frame in (store.records(FEED), store.receipts(FEED), store.totals(FEED))]
+
+
+@pytest.fixture
+def pair(services, tmp_path):
+    return Store(services.location()), Store(tmp_path / "alone")
+
+
+@pytest.mark.parametrize(
+    "change", [str, lambda t: t + DOUBLE, lambda t: 'mode = "replace"\n' + t, lambda t: t.replace('"50%"', "0")]
+)
+def test_a_fanned_out_ingest_gives_what_one_process_does(client, pair, corpus, change):
+    contract, paths = Contract.parse(change(corpus[0].read_text())), [*corpus[1], corpus[1][0]]
+    spread, alone = pair
+    assert told(spread.ingest_all(contract, paths, scheduler=client)) == told(alone.ingest_all(contract, paths))
+    assert results(spread) == results(alone)
+    assert spread.check().is_empty()
+
+
+@pytest.mark.parametrize("reread", [False, True])
+def test_a_fanned_out_replay_leaves_the_transformation_to_the_workers(client, pair, corpus, reread, monkeypatch):
+    spread, alone = pair
+    doubled = Contract.parse(corpus[0].read_text() + DOUBLE)
+    for store in pair:
+        store.ingest_all(*corpus)
+    expected = alone.replay(doubled, "v2", reread=reread)
+    with monkeypatch.context() as patch:
+        patch.delattr(versions.Interpreter, "part")
+        assert spread.replay(doubled, "v2", reread=reread, scheduler=client) == expected
+    assert expected.current and results(spread) == results(alone)
+    assert spread.check().is_empty()
+
+
+def test_a_failing_step_is_reported_as_by_one_process_and_not_logged_by_dask(client, pair, corpus):
+    spread, _ = pair
+    spread.ingest_all(*corpus)
+    broken = Contract.parse(corpus[0].read_text() + TRANSFORM.format('pl.col("unit").cast(pl.Int64)'))
+    with pytest.raises(ContractError, match="cent"):
+        spread.replay(broken, "v2", scheduler=client)
+    assert "cent" not in str(client.get_worker_logs())
+    assert all(attempt.outcome for attempt in spread.context.state.attempts.values())
+
+
+def test_the_commands_take_a_schedulers_address(services, client, corpus, capsys):
+    contract, paths = corpus
+    where = ["--store", services.location("s3"), "--scheduler", client.scheduler.address, "--json"]
+    assert main(["ingest", str(contract), *map(str, paths), *where]) == 0
+    assert main(["replay", str(contract), "--version", "v2", *where]) == 0
+    *ingested, replayed = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [line["file"] for line in ingested] == [path.name for path in paths]
+    assert (replayed["accepted"], replayed["complete"]) == (sum(line["accepted"] for line in ingested), True)
+
+
+def test_a_fault_campaign_over_dask_breaks_no_promise(services, client, kind):
+    from lab.trials.cluster import trials
+    from lab.trials.faults.checks import judge
+
+    histories = list(trials.campaign(services, client, kind, every=12, first=6 * (kind == "az")))
+    assert [(h.schedule, judge(h).why) for h in histories if judge(h).verdict != "pass"] == []
+    assert {"kill", "race", "pause", "notification"} <= {family for h in histories for family in judge(h).families}
