@@ -120,6 +120,8 @@ class Pair:
             return
         path.write_bytes(data)
         outcome = self.store.ingest(self.contract, path, supersedes=supersedes)
+        waiting = self.superseding.get(outcome.batch) if self.status.get(outcome.batch) == "held" else None
+        supersedes = supersedes or (waiting if self.status.get(waiting) in ("applied", "duplicate") else None)
         self.rows[outcome.batch], self.paths[outcome.batch], self.superseding[outcome.batch] = rows, path, supersedes
         self.settle(outcome, self.oracle.deliver(path, self.paths.get(supersedes)))
 
@@ -145,7 +147,9 @@ class Pair:
             self.deliver(self.rows[batch])
         if batch and self.status[batch] == "held":
             outcome = self.store.release(batch, overlap=overlap, **WHO)
-            self.settle(outcome, self.oracle.release(self.paths[batch], overlap))
+            self.settle(
+                outcome, self.oracle.release(self.paths[batch], overlap, self.paths.get(self.superseding[batch]))
+            )
 
     def replay(self, limit):
         """In two goes, so that a partial replay is resumed."""

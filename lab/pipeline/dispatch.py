@@ -46,7 +46,7 @@ def submit(
 ) -> Submission:
     """Once this returns, the delivery will be processed, whatever is lost afterwards."""
 
-    def intent(_: State, batch: str, name: str, retained: str) -> e.AnyEntry:
+    def intent(_: State, batch: str, name: str, retained: str) -> e.Queued:
         return job(batch, name, retained, supersedes)
 
     receive = partial(ingestion.receive, context, contract, path, control, supersedes, None, intent)

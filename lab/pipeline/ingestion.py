@@ -21,7 +21,7 @@ from lab.store.findings import Control
 from lab.store.state import Feed, State
 
 # Says what else to commit with a delivery, given the state, the batch, its version and its retained contract.
-Intent = Callable[[State, str, str, str], e.AnyEntry]
+Intent = Callable[[State, str, str, str], e.Started | e.Queued]
 
 
 def file_name(path: Path) -> str:
@@ -44,6 +44,16 @@ def left_behind(state: State, feed: Feed, delivery: Delivery) -> bool:
     if batch is None or batch.status in ("received", "held", "rejected") or standing(feed, batch.id):
         return False
     return batch_for(state, feed.name, sha256_of(delivery.path), delivery.control) == batch.id
+
+
+def still_corrects(state: State, name: str) -> str | None:
+    """What a waiting correction supersedes. Were that lost when its file came again, both batches would count."""
+    batch = state.batches.get(name)
+    if batch is None or batch.status not in ("received", "held"):
+        return None
+    asked = [attempt.started.supersedes for attempt in batch.attempts[-1:]]
+    asked += [job.queued.supersedes for job in state.jobs.values() if job.queued.batch == name and not job.done]
+    return next((old for old in asked if old and state.feeds[batch.received.feed].admission_of(old)), None)
 
 
 @telemetry.stage("receive")
@@ -81,7 +91,8 @@ def receive(
 
     def decide(state: State) -> list[e.AnyEntry]:
         batch = identify(state)
-        entries: list[e.AnyEntry] = [intent(state, batch, name, retained)]
+        corrected = supersedes or still_corrects(state, batch)
+        entries: list[e.AnyEntry] = [replace(intent(state, batch, name, retained), supersedes=corrected)]
         if (known := state.batches.get(batch)) is None:
             file = file_name(path)
             new = e.Received(batch=batch, feed=contract.name, artifact=artifact, size_bytes=size_bytes, file=file)
@@ -132,7 +143,7 @@ def ingest(
     supersedes: str | None = None,
     version: str | None = None,
 ) -> Outcome:
-    def intent(state: State, batch: str, name: str, retained: str) -> e.AnyEntry:
+    def intent(state: State, batch: str, name: str, retained: str) -> e.Started:
         return attempts.start(state, batch, name, "ingest", retained, supersedes)
 
     def run(since: int) -> Outcome:

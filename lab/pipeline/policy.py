@@ -137,4 +137,6 @@ def content(settler: Settler, admission: Admitted, reading: Reading) -> bool:
     filled = settler.version.filled.get(admission.number)
     theirs = settler.context.state.readings[filled.parts[0].reading if filled else admission.reading]
     same_failures = theirs.measurements.invalid == reading.measurements.invalid
+    if admission.keep:  # which records failed decides which values are kept
+        same_failures = theirs.invalid == reading.invalid
     return reading.content is not None and theirs.content == reading.content and same_failures

@@ -177,7 +177,9 @@ class Settler:
                 continue
             own = filled.parts[0]
             if self.contract.mode == "replace":
-                depends = admission.keep and bool(own.counts.invalid or own.counts.conflicts)
+                kept_from = self.context.state.feeds[self.feed.name].published(admission.number)
+                moved = grown or bool(changed) or kept_from != self.feed.published(admission.number)
+                depends = moved and admission.keep and bool(own.counts.invalid or own.counts.conflicts)
             else:
                 depends = grown or bool(own.counts.duplicates or own.counts.conflicts or changed)
             if depends and own.batch in self.context.state.purged and not grown:

@@ -66,3 +66,12 @@ def test_a_message_that_always_fails_stops_no_other_and_is_given_up(desk):
     with pytest.raises(LabError, match="no job"):
         desk.store.work(queue)
     assert (desk.totals(), len(failures), queue.receive()) == ({"A": 1}, MAX_DELIVERIES, None)
+
+
+def test_submitting_a_correction_again_does_not_forget_what_it_supersedes(desk):
+    wrong, right = desk.send("1,A,125"), desk.save("2,A,12")
+    desk.store.submit(desk.contract, right, supersedes=wrong.batch)
+    desk.store.submit(desk.contract, right)
+    desk.store.dispatch()
+    desk.store.work()
+    assert desk.totals() == {"A": 12}

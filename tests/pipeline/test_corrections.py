@@ -166,3 +166,36 @@ def test_a_correction_names_the_copy_that_keeps_the_old_records_in_force(desk, w
     desk.store.withdraw(copy.batch, **who)
     desk.send("1,A,12", supersedes=wrong.batch)
     assert desk.totals() == {"A": 12}
+
+
+def test_a_replacement_in_which_another_key_fails_is_no_repeat(desk):
+    desk.declare(top=REPLACE, policy='on_failure = "keep"')
+    sound = [f"{n},A,1" for n in range(20)]
+    desk.send("a,A,1", "b,A,2", *sound)
+    desk.send("a,A,x", *sound)
+    assert (desk.send("b,A,x", *sound).status, desk.totals()) == ("applied", {"A": 20})
+
+
+def test_withdrawing_an_old_publication_leaves_kept_values_that_were_purged(desk, who):
+    desk.declare(top=REPLACE, policy='on_failure = "keep"')
+    first, second = desk.send("1,A,1", "2,A,1"), desk.send("1,A,2", "2,A,2")
+    desk.send("1,A,x", "2,A,4")
+    desk.store.purge("pay", batches=[second.batch], **who)
+    desk.store.withdraw(first.batch, **who)
+    assert desk.totals() == {"A": 6}
+
+
+def test_a_repeat_of_the_publication_that_is_the_latest_again_is_a_duplicate(desk, who):
+    desk.declare(top=REPLACE)
+    sent = [desk.send(f"1,A,{amount}") for amount in ("1", "1.0", "2", "1.0")]
+    desk.store.withdraw(sent[2].batch, **who)
+    assert desk.store.batches("pay").select("status", "duplicates", "withheld").row(1) == ("duplicate", 1, 0)
+
+
+def test_a_held_correction_stays_one_when_its_file_comes_again(desk, who):
+    desk.declare(policy="records = [2, 9]")
+    wrong = desk.send("1,A,1", "2,A,1")
+    held = desk.send("3,A,5", supersedes=wrong.batch)
+    desk.send("3,A,5")
+    desk.store.release(held.batch, **who)
+    assert desk.totals() == {"A": 5}

@@ -65,9 +65,9 @@ class Oracle:
         """Judge a file by the contract's policy, and apply it if it passes. A refusal changes nothing."""
         return self._take(source, supersedes, self.feed.policy.get("overlap", "hold"), released=False)
 
-    def release(self, source: Source, overlap: str | None = None) -> Delivery:
+    def release(self, source: Source, overlap: str | None = None, supersedes: Source | None = None) -> Delivery:
         """Apply a file that somebody has vouched for. Its failed records are still set aside."""
-        return self._take(source, None, overlap or self.feed.policy.get("overlap", "hold"), released=True)
+        return self._take(source, supersedes, overlap or self.feed.policy.get("overlap", "hold"), released=True)
 
     def withdraw(self, source: Source) -> None:
         """Hold what would be held had this file never been applied."""
@@ -160,9 +160,10 @@ class Oracle:
         if says_total and amounts[-1] == sum(amount or 0 for amount in amounts[:-1]):
             return "held"
         if feed.replaces:
-            dropped = len(held.keys() - found.new.keys()) if feed.key else len(held) - len(found.new)
+            shown = self._held  # what is published now, even if this batch supersedes it
+            dropped = len(shown.keys() - found.new.keys()) if feed.key else len(shown) - len(found.new)
             reverts = any(found.new == self._fold([each]) for each in earlier)
-            return "held" if dropped * 10 > len(held) or reverts else None
+            return "held" if dropped * 10 > len(shown) or reverts else None
         return "held" if not feed.key and found.duplicates and batch.overlap == "hold" else None
 
 
