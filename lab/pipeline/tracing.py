@@ -241,7 +241,7 @@ def in_derived(
     stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=fates.at_step())
     name = pl.when(pl.col("step") != "result").then(pl.format("{} {}", "calculation", "step")).otherwise("calculation")
     status = pl.when(outcome="purged").then("outcome")
-    calculated = ends.filter(arrived).sort("row", maintain_order=True)
+    calculated = ends.filter(arrived).with_columns(pl.col("row") + 1).sort("row", maintain_order=True)
     rows = calculated.group_by("output_version", "row", "values", name=name, status=status, maintain_order=True)
 
     sent = exports.reached(store, feed, batch.id, numbers).filter(pl.col("export").is_in(list(used)))

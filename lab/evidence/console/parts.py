@@ -55,7 +55,7 @@ def note(message: object, tone: str = "quiet") -> str:
 def lines(frame: pl.DataFrame) -> list[str]:
     """The header and each row, as grids with the same columns. A column with no values is left out."""
     columns = [column for column in frame if column.count()]
-    longest = (max(len(line) for v in (c.name, *c) for line in plain(v).split("\n")) for c in columns)
+    longest = (max(len(line) for v in (c.name, *c.to_list()) for line in plain(v).split("\n")) for c in columns)
     tracks = " ".join(f"minmax({min(n, 16) + 2}ch,{min(n, COLUMN_CHARACTERS) + 2}ch)" for n in longest)
 
     def cell(column: pl.Series, value: object) -> str:
