@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from lab.feeds.contract import Contract
@@ -95,9 +96,21 @@ def narrow(
     else:
         ours = keys.index_of([keys.hashes(segments.read(context.files, s.file), contract) for s in reading.segments])
     indexes = [holding.index for holding in near]
-    common = context.keys.common(ours, filter(None, indexes))
+    common = context.keys.common(ours, (holding.index for holding in near if holding.index and not holding.purged))
+    if purged := [holding.index for holding in near if holding.index and holding.purged]:
+        common |= common_with_purged(context, reading, contract, purged)
     suspects = [holding for holding, index in zip(near, indexes, strict=True) if index is None or index in common]
     return suspects, keys.index_of(list(common.values())) if common and all(indexes) else None
+
+
+def common_with_purged(
+    context: Context, reading: Reading, contract: Contract, indexes: list[str]
+) -> dict[str, keys.Hashes]:
+    frames = (segments.read(context.files, segment.file) for segment in reading.segments)
+    both = [(keys.hashes(frame, contract), keys.sealed(keys.digested(frame, contract))) for frame in frames]
+    ours, sealed = map(np.concatenate, zip(*both, strict=True))
+    found = context.keys.common(np.sort(sealed), indexes)
+    return {file: ours[keys.among(sealed, common)] for file, common in found.items()}
 
 
 def paired(new: pl.DataFrame, contract: Contract, history: Sequence[Holding]) -> Iterator[tuple[Holding, pl.DataFrame]]:

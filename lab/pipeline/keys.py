@@ -55,6 +55,11 @@ def digested(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
     )
 
 
+def sealed(digests: pl.DataFrame) -> Hashes:
+    """Hashes for the index of purged records. The ordinary ones are quicker, and can be turned back into keys."""
+    return digests["_key"].bin.head(8).bin.reinterpret(dtype=pl.UInt64).to_numpy()
+
+
 def content_sum(records: pl.DataFrame, contract: Contract) -> Hashes:
     """The records' SHA-256 digests added as four 64-bit lanes, so that order and splitting do not matter."""
     records = records if "_rest" in records.columns else records.with_columns(_rest=pl.lit(""))

@@ -59,11 +59,10 @@ def sweep(context: Context, older_than: timedelta = SWEEP_AFTER) -> int:
 def digests_of(context: Context, reading: e.Reading) -> e.Digests:
     contract, files, hashes = context.contract(reading.contract), [], []
     for segment in reading.segments:
-        records = segments.read(context.files, segment.file)
-        files.append(segments.write(context.files, keys.digested(records, contract)))
-        if not reading.index:
-            hashes.append(keys.hashes(records, contract))
-    index = context.keys.put_index(keys.index_of(hashes)) if hashes else reading.index
+        digested = keys.digested(segments.read(context.files, segment.file), contract)
+        files.append(segments.write(context.files, digested))
+        hashes.append(keys.sealed(digested))
+    index = context.keys.put_index(keys.index_of(hashes)) if hashes else None
     return e.Digests(segments=tuple(files), index=index)
 
 

@@ -99,7 +99,7 @@ class Views:
                 queries["totals"] = f"FROM {self.table(view.totals())}"
             every = [View.of(self.context, self.state, feed.name, each) for each in feed.versions]
             queries["lineage"] = " UNION ALL BY NAME ".join(map(self.lineage, every))
-            queries["receipts"] = f"SELECT * EXCLUDE (transformation, artifact, file, line) FROM {schema}.lineage"
+            queries["receipts"] = f"SELECT * EXCLUDE (transformation, artifact, file, line) FROM ({queries['lineage']})"
         for view_name, query in queries.items():
             self.connection.execute(f"CREATE VIEW {schema}.{view_name} AS {query}")
 

@@ -126,8 +126,9 @@ class Validated(Entry, frozen=True, kw_only=True):
 
     def claims(self) -> Claims:
         reading = self.reading
-        yield from ((None, file) for file in (reading.contract, reading.repeats, reading.index))
-        yield from ((reading.batch, file) for file in (reading.problems, reading.invalid, reading.bounds))
+        yield from ((None, file) for file in (reading.contract, reading.repeats))
+        yield from ((reading.batch, file) for file in (reading.problems, reading.invalid))
+        yield from ((reading.batch, file) for file in (reading.bounds, reading.index))
         yield from ((reading.batch, segment.file) for segment in reading.segments)
 
 

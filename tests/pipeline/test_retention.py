@@ -125,3 +125,11 @@ def test_a_purge_does_not_shut_out_bytes_that_a_later_batch_still_holds(desk, wh
     desk.store.purge("pay", batches=[second.batch], **who)
     assert desk.send("1,A,1", control=Control(sequence=1)).batch == first.batch
     assert desk.send("1,A,1", control=Control(sequence=3)).status == "duplicate"
+
+
+def test_a_purge_leaves_no_index_that_can_be_turned_back_into_keys(desk, who):
+    batch = desk.send("2,A,1", "1,A,1").batch
+    index = desk.store.context.state.batches[batch].readings[0].index
+    desk.store.purge("pay", batches=[batch], **who)
+    assert index and index not in {blob.name for blob in desk.store.context.files.blobs.listing()}
+    assert desk.send("3,A,1", "1,A,1").duplicates == 1
