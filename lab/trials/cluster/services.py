@@ -90,8 +90,9 @@ class Services:
         if absent := missing():
             raise LabError(f"{', '.join(absent)} not installed; `make test-services` installs everything")
         self._programs, self._stack = programs(), ExitStack()
-        self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="lab-services-")))
-        self._folder.chmod(0o711)  # PostgreSQL may run as another user
+        # PostgreSQL may run as another user, who could not enter a private $TMPDIR.
+        self._folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="lab-services-", dir="/tmp")))
+        self._folder.chmod(0o711)
         self._servers: dict[str, Server] = {}
         self._key = secrets.token_bytes(32)
         self._password = f"p{secrets.token_hex(12)}"
@@ -171,9 +172,9 @@ class Services:
             for path in (folder, folder / "password"):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
         create = "-D data -U lab --pwfile password --auth scram-sha-256 --encoding UTF8 --locale C --no-sync"
-        subprocess.run(
-            [str(self._programs["initdb"]), *create.split()], cwd=folder, check=True, capture_output=True, **user
-        )
+        made = subprocess.run([str(self._programs["initdb"]), *create.split()], cwd=folder, capture_output=True, **user)
+        if made.returncode:
+            raise LabError(f"initdb failed: {made.stderr.decode(errors='replace')}")
         port = self.ports["postgres"]
         command = [self._programs["postgres"], "-D", "data", "-h", HOST, "-p", port, "-k", "", "-N", 300]
         # SIGQUIT is its immediate shutdown: every process ends at once, and the next start replays the log.
