@@ -242,6 +242,7 @@ def test_records_are_traced_into_exports_directly_and_through_totals_and_results
     assert found == [("pay.1", 2), ("pay-totals.1", 3), ("sums.1", 1)]
 
 
+@pytest.mark.embedded
 def test_purge_removes_the_bytes_and_keeps_the_history(desk, store, location, out, who):
     batch = desk.send("secret-7,A,1.00").batch
     desk.send("2,B,2.00")

@@ -185,7 +185,7 @@ def drop_commit(loss: Loss, services: Services, kind: Kind, workload: Workload) 
 
 
 def cut_off_files(services: Services, kind: Kind, workload: Workload) -> Result:
-    """An outage that outlasts all patience makes dead letters of the jobs. `recover` then brings them back."""
+    """An outage that outlasts all patience fails the jobs and applies nothing. `recover` then brings them back."""
     location = services.location(kind)
     enqueue(services, Store(location), workload)
     variable = {"s3": "AWS_ENDPOINT_URL", "az": "AZURE_STORAGE_ENDPOINT"}[kind]
