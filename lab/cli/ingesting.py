@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from lab.pipeline.arrival import Delivery
     from lab.pipeline.verdicts import Outcome
 
+COUNTS = ("records", "accepted", "duplicates", "invalid", "conflicts", "withheld")
+
 
 def register(commands: Commands) -> None:
     for name, handler in (("ingest", ingest), ("submit", submit)):
@@ -54,9 +56,9 @@ def tell(outcomes: Iterable[Outcome], arguments: Namespace) -> int:
         if arguments.json:
             print_json(vars(outcome))
             continue
-        names = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
-        counts = "".join(f", {getattr(outcome, name):,} {name}" for name in names if getattr(outcome, name))
-        say(f"{outcome.file}: {outcome.status} (batch {outcome.batch}): {outcome.records:,} records{counts}")
+        counts = {name: getattr(outcome, name) for name in COUNTS if name == "records" or getattr(outcome, name)}
+        words = ", ".join(f"{n:,} {name.removesuffix('s') if n == 1 else name}" for name, n in counts.items())
+        say(f"{outcome.file}: {outcome.status} (batch {outcome.batch}): {words}")
         for line in (*outcome.reasons, *outcome.notes):
             say(f"  {line}")
     return int(refused)
