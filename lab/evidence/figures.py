@@ -12,7 +12,6 @@ from PIL import Image
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 GREY, INK = "#8B949E", "#1F2328"
 OURS, BASELINE = BLUE, GREY
-VERDICTS = {"pass": GREEN, "fail": RED, "missed": ORANGE, "unknown": GREY, "not run": "#D8DEE4"}
 DOTS_PER_INCH = 144
 
 

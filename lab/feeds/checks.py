@@ -7,11 +7,10 @@ from decimal import MAX_PREC, Context, Decimal
 import polars as pl
 
 from lab.feeds.contract import Contract
-from lab.feeds.control import verdict
 from lab.feeds.literals import spelled, typed
 from lab.feeds.rules import Rule
 from lab.feeds.values import schema
-from lab.store.findings import Check, ColumnMeasure, Measurements
+from lab.store.findings import Check, ColumnMeasure, Measurements, verdict
 
 EXACTLY = Context(prec=MAX_PREC)
 
@@ -69,20 +68,6 @@ class Tally:
         else:
             checks.append(Check("all_null", "pass", found="none", expected="a value"))
         return checks
-
-
-def inspect_frame(
-    frame: pl.DataFrame,
-    total: str | None = None,
-    *,
-    volume: Sequence[int] | None = None,
-    not_all_null: Sequence[str] = (),
-) -> tuple[Measurements, list[Check]]:
-    """Measure and check any frame as a delivery would be. `total` names its summed column, integer or decimal."""
-    summed = [total] if total else []
-    tally = Tally({name: dtype for name, dtype in frame.schema.items() if not name.startswith("_")}, summed)
-    tally.add(frame)
-    return tally.measurements(total), tally.checks(summed, not_all_null, volume)
 
 
 def watched_columns(contract: Contract) -> list[str]:

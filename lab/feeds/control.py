@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from lab.errors import LabError
-from lab.store.findings import Check, Control, Measurements
+from lab.store.findings import Check, Control, Measurements, verdict
 
 MAX_CONTROL_BYTES = 1 << 20
 
@@ -74,11 +74,6 @@ def compare(control: Control, measurements: Measurements, sha256: str) -> list[C
         message = "the extract was paged with no snapshot token, so its pages may show different moments"
         checks.append(Check("consistency", "note", message, found="unknown", expected="snapshot"))
     return checks
-
-
-def verdict(rule: str, passed: bool, message: str, found: object, expected: object) -> Check:
-    """A check that holds the batch unless it passed. Both sides are kept either way."""
-    return Check(rule, "pass" if passed else "hold", "" if passed else message, str(found), str(expected))
 
 
 def compare_count(rule: str, source: str, stated: int, measurements: Measurements) -> Check:

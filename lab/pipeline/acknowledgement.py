@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 
 from lab.errors import LabError
-from lab.pipeline.policy import verdict
-from lab.store.findings import Check, Control
+from lab.store.findings import Check, Control, verdict
 
 MAX_EVIDENCE_BYTES = 32 << 20
 ACCEPTED = ("applied", "duplicate", "accepted", "acknowledged", "ok", "success")
@@ -52,7 +51,7 @@ def compare(evidence: bytes, given: Mapping[str, object], sent: Control) -> list
             continue
         found = str(value)[:80]
         message = f"the recipient's {name} is {found}, and should be {expected}"
-        checks.append(verdict(name, not agrees, "reject", message, found, expected))
+        checks.append(verdict(name, agrees, message, found, expected, "reject"))
     if not any(check.rule in ("sha256", "records") or check.action == "reject" for check in checks):
         raise LabError(
             f"the evidence states no sha256 or count of records for {sent.supplier_id}, so nothing ties it to these "

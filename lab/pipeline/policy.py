@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Literal
 from zoneinfo import ZoneInfo
 
 import polars as pl
@@ -13,16 +12,8 @@ from lab.pipeline import conditions
 from lab.pipeline.context import Context
 from lab.pipeline.settlement import Settled, Settler
 from lab.store.entries import Admitted, AnyEntry, Counts, Filled, Reading
-from lab.store.findings import Check, Control
+from lab.store.findings import Action, Check, Control, verdict
 from lab.store.state import Batch, Feed, State
-
-Action = Literal["note", "hold", "reject"]
-
-
-def verdict(rule: str, failed: bool, action: Action, message: str, found: object, expected: object) -> Check:
-    if not failed:
-        return Check(rule, "pass", found=str(found), expected=str(expected))
-    return Check(rule, action, message, str(found), str(expected))
 
 
 def allowance(contract: Contract, records: int) -> int:
@@ -40,9 +31,9 @@ def tolerance(contract: Contract, counts: Counts) -> Check:
     kinds = ((counts.invalid, "invalid"), (counts.conflicts, "conflicting"))
     summary = f"{' and '.join(f'{n:,} {kind}' for n, kind in kinds if n)} of {counts.records:,} records"
     if bad <= allowed:
-        return verdict("max_invalid", bad > 0, "note", f"{summary} set aside.", bad, f"at most {allowed}")
+        return verdict("max_invalid", bad == 0, f"{summary} set aside.", bad, f"at most {allowed}", "note")
     message = f"{summary}, and max_invalid allows {allowed:,}."
-    return verdict("max_invalid", True, contract.policy.on_breach, message, bad, f"at most {allowed}")
+    return verdict("max_invalid", False, message, bad, f"at most {allowed}", contract.policy.on_breach)
 
 
 def overlap(counts: Counts) -> Check:
@@ -50,7 +41,7 @@ def overlap(counts: Counts) -> Check:
         f"{counts.duplicates:,} of {counts.records:,} records equal applied ones, and with no key they may be repeats "
         "or new. Choose with `lab release --overlap duplicate|new`, or set overlap under [policy]."
     )
-    return verdict("overlap", counts.duplicates > 0, "hold", message, counts.duplicates, 0)
+    return verdict("overlap", counts.duplicates == 0, message, counts.duplicates, 0)
 
 
 def retired(batch: Batch) -> Iterator[Check]:
@@ -89,8 +80,8 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract, *, 
     when_late: Action = "note" if late == "apply" else late
     if admission.effective and (dates := [a.effective for a in feed.active.values() if a.effective]):
         message = f"This batch is effective {admission.effective}, and one for {max(dates)} is applied (late = {late})."
-        failed = admission.effective < max(dates)
-        yield verdict("late", failed, when_late, message, admission.effective, f"{max(dates)} or later")
+        in_order = admission.effective >= max(dates)
+        yield verdict("late", in_order, message, admission.effective, f"{max(dates)} or later", when_late)
     if control.sequence is None and control.supplier_id is None:
         return
     stated = {a.number: state.batches[a.batch].received.control or Control() for a in feed.admissions}
@@ -99,16 +90,16 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract, *, 
         if value is not None:
             user = next((batch for batch, other in standing.items() if getattr(other, name) == value), None)
             message = f"Batch {user} has the same {name} and other content. If this corrects it, use --supersedes."
-            yield verdict(f"{name}_reused", user is not None, "hold", message, value, "unused")
+            yield verdict(f"{name}_reused", user is None, message, value, "unused")
     numbers = [other.sequence for other in stated.values() if other.sequence is not None]
     if control.sequence is not None and numbers:
         number, last = control.sequence, max(numbers)
         message = f"This is sequence {number} and the last applied is {last}, so there is a gap."
-        yield verdict("sequence", number > last + 1, "hold", message, number, last + 1)
+        yield verdict("sequence", number <= last + 1, message, number, last + 1)
         newest = max((other.sequence or 0 for other in standing.values()), default=0)
         if number < newest and not (corrects and contract.mode == "events"):
             message = f"This is sequence {number}, and {newest} is already applied (late = {late})."
-            yield verdict("late_sequence", True, when_late, message, number, f"above {newest}")
+            yield verdict("late_sequence", False, message, number, f"above {newest}", when_late)
 
 
 def replacement(settler: Settler, admission: Admitted, settled: Settled) -> Iterator[Check]:
@@ -129,7 +120,7 @@ def replacement(settler: Settler, admission: Admitted, settled: Settled) -> Iter
         had = sum(part.counts.accepted for part in filled.parts) if filled else rows
         dropped = max(0, had - settled.counts.accepted)
     message = f"This would drop {dropped:,} of {had:,} published {'keys' if key else 'rows'}, which is over a tenth."
-    yield verdict("shrinkage", dropped * 10 > had, "hold", message, dropped, f"at most {had // 10}")
+    yield verdict("shrinkage", dropped * 10 <= had, message, dropped, f"at most {had // 10}")
 
 
 def content(settler: Settler, admission: Admitted, reading: Reading) -> bool:

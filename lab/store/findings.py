@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+Action = Literal["pass", "note", "hold", "reject"]
+
 
 class Control(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A supplier's statement about one delivery."""
@@ -24,10 +26,15 @@ class Check(Struct, frozen=True, omit_defaults=True):
     """One rule's verdict on one collection, with both sides of the comparison."""
 
     rule: str
-    action: Literal["pass", "note", "hold", "reject"]
+    action: Action
     message: str = ""
     found: str | None = None
     expected: str | None = None
+
+
+def verdict(rule: str, passed: bool, message: str, found: object, expected: object, action: Action = "hold") -> Check:
+    """A check that calls for `action` unless it passed. Both sides are kept either way."""
+    return Check(rule, "pass" if passed else action, "" if passed else message, str(found), str(expected))
 
 
 class ColumnMeasure(Struct, frozen=True, omit_defaults=True):

@@ -1,11 +1,7 @@
-from decimal import Decimal
-
-import polars as pl
 import pytest
 
 from lab.errors import LabError
 from lab.feeds import blocks
-from lab.feeds.checks import inspect_frame
 from lab.feeds.control import compare, load_control
 from lab.store.findings import ColumnMeasure, Control, Measurements
 
@@ -108,12 +104,6 @@ def test_a_rule_that_raises_rejects_without_quoting_a_cell(read):
     found = read(HEADER + "secret,A,1,2026-01-15\n", rest="[rules]\nr = 'pl.col(\"id\").cast(pl.Int64) > 0'")
     assert found.refusals == {"r": "reject"}
     assert "secret" not in repr(found.reader.checks)
-
-
-def test_a_frame_is_checked_like_a_file():
-    measured, checks = inspect_frame(pl.DataFrame({"total": [Decimal("0.00")] * 2}), "total", volume=(3, 9))
-    assert (measured.records, measured.total) == (2, "0.00")
-    assert {check.rule for check in checks if check.action == "hold"} == {"all_zero", "volume"}
 
 
 def test_a_control_total_stays_exact(tmp_path):
