@@ -21,6 +21,7 @@ from lab.evidence import crate, executed, report
 from lab.evidence.catalogue import PACKAGE
 from lab.evidence.model import FORMAT, Code, Machine, Manifest, Run, findings, write_json
 from lab.evidence.scrub import Scrubber
+from lab.store.files import sha256_of
 
 DISTRIBUTION = "traceable-lab"
 
@@ -86,19 +87,14 @@ def _hashes(root: Path) -> dict[str, str]:
     for draft in root.rglob("*.new"):  # left by a process that was killed while saving
         draft.unlink()
     names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
-    return {name: sha256(root / name) for name in names}
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {name: sha256_of(root / name) for name in names}
 
 
 def _code() -> Code:
     sources = sorted(
         path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*") if path.suffix in (".py", ".sql")
     )
-    digest = hashlib.sha256("".join(f"{sha256(PACKAGE / name)}  {name}\n" for name in sources).encode()).hexdigest()
+    digest = hashlib.sha256("".join(f"{sha256_of(PACKAGE / name)}  {name}\n" for name in sources).encode()).hexdigest()
     commit = dirty = None
     # Only the package's own checkout counts: a wheel may well be installed inside some other repository.
     if (PACKAGE.parent / ".git").exists() and shutil.which("git"):

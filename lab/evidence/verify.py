@@ -9,8 +9,9 @@ from pathlib import Path
 import msgspec
 
 from lab.errors import LabError
-from lab.evidence import checks, model, pack, report, tables
+from lab.evidence import checks, model, report, tables
 from lab.evidence.model import Claim, Findings, Manifest, Run
+from lab.store.files import sha256_of
 
 MAX_BYTES = 512_000_000
 _LITTER = {".DS_Store", ".ipynb_checkpoints"}  # left by merely looking at a pack
@@ -80,7 +81,7 @@ def _hashes(root: Path, result: Verification) -> None:
             result.problems.append(f"{name} is not in SHA256SUMS")
         elif Path(name).suffix not in model.MEDIA_TYPES:
             result.problems.append(f"{name} is no kind of file that a pack holds")
-        elif pack.sha256(root / name) != listed[name]:
+        elif sha256_of(root / name) != listed[name]:
             result.problems.append(f"{name} has changed since the pack was sealed")
     result.files = len(entries)
 

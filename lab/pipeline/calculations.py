@@ -20,6 +20,7 @@ from lab.lineage.links import OUTCOMES, packed
 from lab.pipeline.calculated import ORIGIN, Calculation, Definition, Parameter, described
 from lab.pipeline.calendar import MaxAge, require_fresh_view
 from lab.pipeline.context import Context, notices
+from lab.pipeline.history import COUNT, FLAG, TEXT, TIME, table
 from lab.pipeline.results import View
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated
@@ -76,7 +77,7 @@ def calculate(
         tables = {f"origin/{source}": frame.select(ORIGIN) for source, frame in traced.items()}
         tables |= {f"output/{output}": frame for output, frame in run.outputs.items()}
         tables |= {f"dead/{step}": frame for step, frame in run.dead_letters.items()}
-        tables |= {f"links/{step}": packed(table()).collect() for step, table in run.tables.items()}
+        tables |= {f"links/{step}": packed(links()).collect() for step, links in run.tables.items()}
         ran = msgspec.structs.replace(definition, steps=list(run.steps.values()))
         payloads = {key: segments.write(context.files, frame.rechunk()) for key, frame in tables.items()}
         entry = Calculated(
@@ -143,8 +144,7 @@ def input_picks(text: str, function: str, inputs: Inputs, parameters: Mapping[st
 def view_of(context: Context, state: State, pick: Pick) -> View:
     chosen = (pick.get("version"), pick.get("publication"), pick.get("effective_on"), pick.get("received_by"))
     view = View.of(context, state, pick["feed"], *chosen)
-    if view.version.declared.mode == "replace" and view.admission is None:
-        raise NotFound(f"{view.feed} has no standing publication in {view.version.name}")
+    view.require_publication()
     if "max_age" in pick:
         require_fresh_view(view, state, pick["max_age"])
     return view
@@ -176,46 +176,26 @@ def find(context: Context, state: State, name: str) -> Calculation:
 
 
 def listing(state: State) -> pl.DataFrame:
-    schema = pl.Schema(
-        {
-            "calculation": pl.String(),
-            "name": pl.String(),
-            "pinned": pl.Int64(),
-            "inputs": pl.String(),
-            "purged": pl.Boolean(),
-            "stored_at": pl.Datetime("us", "UTC"),
-            "source": pl.String(),
-            "caveats": pl.String(),
-        }
-    )
     rows = [
-        (
-            entry.id,
-            entry.name,
-            entry.pinned,
-            "; ".join(described(entry)),
-            entry.id in state.purged,
-            commit.at,
-            entry.retained["source"],
-            " ".join(entry.caveats) or None,
-        )
+        {
+            "calculation": entry.id,
+            "name": entry.name,
+            "pinned": entry.pinned,
+            "inputs": "; ".join(described(entry)),
+            "purged": entry.id in state.purged,
+            "stored_at": commit.at,
+            "source": entry.retained["source"],
+            "caveats": " ".join(entry.caveats) or None,
+        }
         for commit, entry in state.log(Calculated)
     ]
-    return pl.DataFrame(rows, schema, orient="row")
+    run = {"calculation": TEXT, "name": TEXT, "pinned": COUNT, "inputs": TEXT}
+    return table(rows, **run, purged=FLAG, stored_at=TIME, source=TEXT, caveats=TEXT)
 
 
 REACHED = pl.Schema(
-    {
-        "calculation": pl.String(),
-        "input": pl.String(),
-        "output_version": pl.String(),
-        "record": pl.Int64(),
-        "outcome": pl.String(),
-        "step": pl.String(),
-        "detail": pl.String(),
-        "row": pl.Int64(),
-        "values": pl.String(),
-    }
+    {"calculation": TEXT, "input": TEXT, "output_version": TEXT, "record": COUNT}
+    | {"outcome": TEXT, "step": TEXT, "detail": TEXT, "row": COUNT, "values": TEXT}
 )
 
 

@@ -18,7 +18,8 @@ from lab.pipeline.history import COUNT, DAY, TEXT, TIME, table
 from lab.pipeline.results import View
 from lab.pipeline.schedule import Schedule
 from lab.pipeline.verdicts import condition
-from lab.store.entries import Admitted
+from lab.store.entries import UNAPPLIED, Admitted
+from lab.store.ledger import aware
 from lab.store.state import Batch, State
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Watch:
     def refused(self) -> list[Batch]:
         """Deliveries that came, and wait for a decision, a correction or a worker."""
         batches = self.feed.batches if self.feed else []
-        return [batch for batch in batches if batch.status in ("held", "rejected", "received") and not batch.purged]
+        return [batch for batch in batches if batch.status in UNAPPLIED and not batch.purged]
 
     def days(self) -> Iterator[dict[str, Any]]:
         """Each expected day from the first arrival to the next one that is not yet due."""
@@ -159,8 +160,7 @@ def resolved(feed: str | Path | Contract) -> str | Contract:
 
 def watches(context: Context, feeds: Feeds, now: datetime | None, *, calendar: bool) -> list[Watch]:
     """The named feeds as they stood at `now`; with none named, all that can be judged."""
-    state, now = context.ledger.as_of(now), now or context.ledger.clock()
-    now = now if now.tzinfo else now.replace(tzinfo=UTC)
+    state, now = context.ledger.as_of(now), aware(now or context.ledger.clock())
     named, found = [resolved(feed) for feed in feeds], []
     for feed in named or list(state.feeds):
         contract = feed if isinstance(feed, Contract) else latest_contract(context, state, state.feed(feed).name)
@@ -201,8 +201,7 @@ def require_fresh_view(view: View, state: State, max_age: MaxAge, now: datetime 
     contract = latest_contract(view.context, state, view.feed) or view.contract
     if max_age == "calendar" and contract.calendar is None:
         raise LabError(f"the contract of {view.feed} has no [calendar] to judge it by. Add one, or give a max age.")
-    now = now or view.context.ledger.clock()
-    watch = Watch(state, contract, now if now.tzinfo else now.replace(tzinfo=UTC))
+    watch = Watch(state, contract, aware(now or view.context.ledger.clock()))
     included = [a for a in state.feed(view.feed).active.values() if view.version.has(a)]
     usable = max(watch.arrivals([view.admission] if view.admission else included), default=None)
     if usable is None:

@@ -12,7 +12,7 @@ from lab.pipeline import acknowledgement, outbound
 from lab.pipeline.arrival import require_file
 from lab.pipeline.calculated import Calculation
 from lab.pipeline.context import Context
-from lab.pipeline.history import COUNT, TEXT, TIME, table
+from lab.pipeline.history import COUNT, TEXT, TIME, of_checks, table
 from lab.pipeline.results import View
 from lab.pipeline.withdrawal import require_authority
 from lab.store import segments
@@ -82,8 +82,7 @@ class Export:
         return [self._context.files.read(step.evidence) for _, step in steps if step.evidence]
 
     def checks(self) -> pl.DataFrame:
-        rows = [msgspec.structs.asdict(check) for check in self._entry.checks]
-        return table(rows, rule=TEXT, action=TEXT, found=TEXT, expected=TEXT, message=TEXT)
+        return of_checks(self._entry.checks)
 
     def history(self) -> pl.DataFrame:
         state = self._context.ledger.refresh()

@@ -58,8 +58,7 @@ def capture(store: Store, source: str, where: Where, totals: bool, output: str |
 
 
 def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
-    if view.version.declared.mode == "replace" and view.admission is None:
-        raise NotFound(f"{view.feed} has no standing publication in {view.version.name}")
+    view.require_publication()
     about = (view.feed, view.commit, {view.feed: view.as_input()})
     effective = view.admission.effective if view.admission else None
     if totals:

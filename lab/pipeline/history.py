@@ -1,5 +1,6 @@
 """The ledger as frames: batches, attempts, checks, measurements, publications and versions."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ import polars as pl
 from lab.pipeline.context import Context
 from lab.pipeline.verdicts import checks_of, condition
 from lab.store import entries as e
-from lab.store.findings import Control
+from lab.store.findings import Check, Control
 from lab.store.state import State
 
 TEXT, COUNT, TIME, DAY, FLAG = pl.String(), pl.Int64(), pl.Datetime("us", "UTC"), pl.Date(), pl.Boolean()
@@ -73,7 +74,11 @@ def decisions(state: State, name: str) -> pl.DataFrame:
 
 def checks(state: State, name: str) -> pl.DataFrame:
     """The rules behind a batch's latest decision, each with what was found and what was expected."""
-    rows = [msgspec.structs.asdict(check) for check in checks_of(state, state.batch(name).decision)]
+    return of_checks(checks_of(state, state.batch(name).decision))
+
+
+def of_checks(found: Iterable[Check]) -> pl.DataFrame:
+    rows = [msgspec.structs.asdict(check) for check in found]
     return table(rows, rule=TEXT, action=TEXT, found=TEXT, expected=TEXT, message=TEXT)
 
 

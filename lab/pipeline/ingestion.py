@@ -13,7 +13,7 @@ from lab.pipeline.arrival import Delivery
 from lab.pipeline.context import Context
 from lab.pipeline.judgement import Authority, Case, require_supersedable, standing
 from lab.pipeline.validation import validate
-from lab.pipeline.verdicts import Outcome, outcome_of, standing_outcome
+from lab.pipeline.verdicts import Outcome, checks_of, outcome_of, standing_outcome
 from lab.pipeline.withdrawal import require_authority
 from lab.store import entries as e
 from lab.store.files import sha256_of
@@ -41,7 +41,7 @@ def batch_for(state: State, feed: str, artifact: str, control: Control | None) -
 def left_behind(state: State, feed: Feed, delivery: Delivery) -> bool:
     """Whether a file in a folder is only still there: unchanged, though its batch was closed or has been replaced."""
     batch = feed.last_under.get(file_name(delivery.path))
-    if batch is None or batch.status in ("received", "held", "rejected") or standing(feed, batch.id):
+    if batch is None or batch.status in e.UNAPPLIED or standing(feed, batch.id):
         return False
     return batch_for(state, feed.name, sha256_of(delivery.path), delivery.control) == batch.id
 
@@ -190,7 +190,7 @@ def release(context: Context, name: str, actor: str, reason: str, overlap: e.Ove
         decision = batch.decision
         if batch.status != "held" or batch.purged or not (decision and decision.attempt and decision.reading):
             return standing_outcome(context, batch, releasing=True)
-        checks = (*state.readings[decision.reading].checks, *decision.checks)
+        checks = checks_of(state, decision)
         authority = Authority(actor, reason, frozenset(c.rule for c in checks if c.action == "hold"), overlap)
         return resume(context, state.attempts[decision.attempt].started, "release", authority, since)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 
 import polars as pl
 
@@ -13,6 +13,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.selection import Where, matching
 from lab.store import entries as e
 from lab.store import segments
+from lab.store.ledger import aware
 from lab.store.state import Feed, State, Version
 
 LINEAGE = pl.Schema(
@@ -42,8 +43,7 @@ def choose_publication(
         return found
     standing = [a for a in feed.active.values() if a.publication and a.number in version.filled]
     if received_by:
-        moment = received_by if received_by.tzinfo else received_by.replace(tzinfo=UTC)
-        standing = [a for a in standing if state.batches[a.batch].received_at <= moment]
+        standing = [a for a in standing if state.batches[a.batch].received_at <= aware(received_by)]
     if effective_on:
         dated = (a for a in standing if a.effective and a.effective <= effective_on)
         standing = sorted(dated, key=lambda a: (a.effective, a.number))
@@ -116,9 +116,12 @@ class View:
 
     def purge_notice(self) -> list[str]:
         count = sum(part.counts.accepted for part in self.purged)
-        return [f"{count:,} records of {self.feed} were purged. They count in totals, and cannot be shown."][
-            : bool(count)
-        ]
+        notice = f"{count:,} records of {self.feed} were purged. They count in totals, and cannot be shown."
+        return [notice] if count else []
+
+    def require_publication(self) -> None:
+        if self.version.declared.mode == "replace" and self.admission is None:
+            raise NotFound(f"{self.feed} has no standing publication in {self.version.name}")
 
     def as_input(self) -> e.Input:
         batches = tuple(dict.fromkeys(part.batch for part in self.parts))

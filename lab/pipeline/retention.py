@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import polars as pl
 
@@ -14,7 +14,7 @@ from lab.pipeline.withdrawal import require_authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.disk import Blob
-from lab.store.ledger import now
+from lab.store.ledger import aware, now
 from lab.store.state import Batch, State
 
 SWEEP_AFTER = timedelta(hours=1)  # younger files may be a running writer's, which would have to start again
@@ -89,7 +89,7 @@ def expired(state: State, name: str, before: datetime | None, batches: Sequence[
             raise NotFound(f"{name} has no batch {', '.join(sorted(strangers))}. Nothing was purged.")
         return [batch for batch in feed.batches if batch.id in batches and not batch.purged]
     assert before
-    cutoff = before if before.tzinfo else before.replace(tzinfo=UTC)
+    cutoff = aware(before)
     published = feed.published()
     filled = feed.version().filled.get(published.number) if published else None
     in_use = {part.batch for part in filled.parts} if filled else set()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,6 +19,7 @@ from lab.pipeline.history import COUNT, TEXT
 from lab.pipeline.results import View
 from lab.pipeline.selection import Where
 from lab.store.entries import Calculated, Exported
+from lab.store.files import sha256_of
 from lab.store.state import Batch, Feed, State, Version
 
 if TYPE_CHECKING:
@@ -131,8 +131,7 @@ def batches_named(state: State, subject: str | Path) -> list[Batch]:
     batches = state.batches.values()
     found = [batch for batch in batches if len(name) >= SHORTEST_DIGEST and batch.received.artifact.startswith(name)]
     if not found and Path(name).is_file():
-        with Path(name).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = sha256_of(Path(name))
         found = [batch for batch in batches if batch.received.artifact == digest]
     found = found or [batch for batch in batches if batch.received.file == name]
     if not found:

@@ -68,7 +68,7 @@ def discard(context: Context, name: str, actor: str, reason: str) -> None:
         batch = state.batch(name)
         if batch.status == "discarded":
             return []
-        if batch.status not in ("held", "rejected", "received"):
+        if batch.status not in e.UNAPPLIED:
             raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
         last = batch.decision or e.Decided(feed=batch.received.feed, batch=name, status="received", counts=e.Counts())
         problems = None if batch.purged else state.problems(last)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from lab.store.findings import Check, Control, Measurements
 
 Status: TypeAlias = Literal["received", "applied", "duplicate", "held", "rejected", "discarded", "withdrawn"]
+UNAPPLIED = ("received", "held", "rejected")  # these wait for a worker, a decision or a correction
 Overlap: TypeAlias = Literal["duplicate", "new"]
 
 # (owner, SHA-256). A purge ends its owner's claims; a claim with no owner is for good.
@@ -222,9 +223,8 @@ class Purged(FeedEntry, frozen=True, kw_only=True):
     batches: tuple[str, ...]
     derived: tuple[str, ...]
     digests: dict[str, Digests]
-    redacted: dict[
-        str, dict[str, str]
-    ] = {}  # by batch: files of problems that quoted these records, and their stand-ins
+    # By batch: files of problems that quoted these records, and their stand-ins.
+    redacted: dict[str, dict[str, str]] = {}
     actor: str
     reason: str
 

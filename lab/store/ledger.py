@@ -33,6 +33,11 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
+def aware(moment: datetime) -> datetime:
+    """A caller's time with no zone is UTC."""
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
 def chain(previous: str, body: str) -> str:
     return hashlib.sha256((previous + body).encode()).hexdigest()
 
@@ -60,7 +65,7 @@ class Ledger:
         """The state just after a commit, or at a time; with None, the latest."""
         state = self.refresh()
         if isinstance(moment, datetime):
-            moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+            moment = aware(moment)
             moment = next((c.number - 1 for c in state.commits if c.at > moment), state.head)
         if moment is None:
             return state

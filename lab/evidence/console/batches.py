@@ -11,9 +11,9 @@ from lab.evidence.console.panel import Panel, Session, Source
 from lab.evidence.console.parts import Pages, Row, bar, button, field, heading, note, offer, table
 from lab.pipeline.calendar import latest_contract
 from lab.pipeline.verdicts import Outcome
+from lab.store.entries import UNAPPLIED
 
 LISTED = ("batch", "file", "status", "received_at", "records", "accepted", "duplicates", "invalid", "conflicts")
-UNAPPLIED = ("held", "rejected", "received")
 LATEST = 20
 
 
