@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
-from datetime import date
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -62,6 +63,21 @@ def pairs(words: Iterable[str]) -> dict[str, str]:
             raise LabError(f"{name} is given twice; give each column one value")
         found[name] = value
     return found
+
+
+def moment(text: str) -> int | datetime:
+    return int(text) if text.isdigit() else datetime.fromisoformat(text)
+
+
+def age(text: str) -> timedelta:
+    if not (match := re.fullmatch(r"([0-9]{1,6})([mhd])", text)):
+        raise argparse.ArgumentTypeError(f"expected minutes, hours or days, such as 90m, 36h or 3d, and found {text!r}")
+    return timedelta(**{{"m": "minutes", "h": "hours", "d": "days"}[match[2]]: int(match[1])})
+
+
+def beside_values(origin: pl.DataFrame, values: pl.Series) -> pl.DataFrame:
+    """Lineage columns, then a column for each field of `values`. A field whose name is taken gains an underscore."""
+    return origin.hstack(values.struct.unnest().rename(lambda name: f"{name}_" if name in origin.columns else name))
 
 
 def plain(value: object) -> str:

@@ -7,9 +7,7 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lab.cli._parts import Commands, command, open_store, pairs, print_json, say, show
-from lab.cli.expecting import age
-from lab.cli.querying import moment
+from lab.cli._parts import Commands, age, command, moment, open_store, pairs, print_json, say, show
 from lab.errors import LabError
 
 if TYPE_CHECKING:

@@ -1,17 +1,10 @@
 """The command for deliveries that should have come."""
 
-import re
-from argparse import ArgumentTypeError, Namespace
-from datetime import datetime, timedelta
+from argparse import Namespace
+from datetime import datetime
 
-from lab.cli._parts import Commands, command, open_store, show
+from lab.cli._parts import Commands, age, command, open_store, show
 from lab.errors import LabError
-
-
-def age(text: str) -> timedelta:
-    if not (match := re.fullmatch(r"([0-9]{1,6})([mhd])", text)):
-        raise ArgumentTypeError(f"expected minutes, hours or days, such as 90m, 36h or 3d, and found {text!r}")
-    return timedelta(**{{"m": "minutes", "h": "hours", "d": "days"}[match[2]]: int(match[1])})
 
 
 def register(commands: Commands) -> None:

@@ -6,8 +6,7 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from lab.cli._parts import Commands, add_authority, command, open_store, pairs, print_json, say, show
-from lab.cli.querying import moment
+from lab.cli._parts import Commands, add_authority, command, moment, open_store, pairs, print_json, say, show
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:

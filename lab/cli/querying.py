@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from datetime import date, datetime
 from typing import TYPE_CHECKING
 
-from lab.cli._parts import Commands, Handler, command, open_store, pairs, print_json, say, show
+from lab.cli._parts import Commands, Handler, beside_values, command, moment, open_store, pairs, print_json, say, show
 from lab.errors import LabError
 
 if TYPE_CHECKING:
@@ -27,10 +27,6 @@ BRIEF = {
     "batches": ["batch", "status", "file", "attempts", "records", "accepted", "duplicates", "invalid", "conflicts"],
     "versions": ["output_version", "current", "complete", "receipts", "transformation"],
 }
-
-
-def moment(text: str) -> int | datetime:
-    return int(text) if text.isdigit() else datetime.fromisoformat(text)
 
 
 def add_choice(parser: ArgumentParser) -> None:
@@ -113,9 +109,7 @@ def explain(arguments: Namespace) -> int:
     say(answer)
     if rows is not None:
         say("")
-        values = rows["values"].struct.unnest()
-        origin = rows.drop("values", "artifact", "batch")
-        show(origin.hstack(values.rename(lambda name: f"{name}_" if name in origin.columns else name)), arguments)
+        show(beside_values(rows.drop("values", "artifact", "batch"), rows["values"]), arguments)
     return 0
 
 

@@ -6,8 +6,7 @@ import json
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from lab.cli._parts import Commands, command, open_store, pairs, print_json, say, show
-from lab.cli.querying import moment
+from lab.cli._parts import Commands, beside_values, command, moment, open_store, pairs, print_json, say, show
 from lab.errors import LabError
 
 if TYPE_CHECKING:
@@ -80,9 +79,7 @@ def diff(arguments: Namespace) -> None:
         section("Totals that differ", answer.totals, arguments)
     if answer.records is not None:
         origin = answer.records.select("side", "file", "record", "line")
-        values = answer.records["values"].struct.unnest()
-        rows = origin.hstack(values.rename(lambda name: f"{name}_" if name in origin.columns else name))
-        section("Records that differ", rows, arguments)
+        section("Records that differ", beside_values(origin, answer.records["values"]), arguments)
     if answer.affected is not None:
         section("Calculations and exports affected", answer.affected, arguments)
     for caveat in answer.caveats:
