@@ -88,8 +88,10 @@ def rehearse_replay(context: Context, started: e.Started, since: int) -> Rehears
     contract = context.contract(started.contract)
     feed = context.state.feeds[contract.name]
     admission = feed.admission_of(started.batch)
-    reading = admission and Settler(context, feed.fork(), started.version, since).reading(admission, afresh=True)
-    current = admission and feed.version().filled.get(admission.number)
+    if admission is None:
+        return Rehearsal()
+    reading = Settler(context, feed.fork(), started.version, since).reading(admission, afresh=True)
+    current = feed.version().filled.get(admission.number)
     if not (reading and current):
         return Rehearsal(reading)
     # A new version nearly always leaves out the records that the current one does.
