@@ -60,19 +60,19 @@ def open_delimited(text: Lines, search: HeaderSearch) -> Table:
 
 def _blocks(text: Lines, splitter: "_Splitter", line: int) -> Iterator[Block]:
     size, growing = blocks.BLOCK_BYTES, False
-    while data := text.take(size, line):
-        # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
-        plain = splitter.names + _with_line_feeds(data)
+    # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
+    while (data := text.take(size, line, splitter.names)) != splitter.names:
+        plain = _with_line_feeds(data)
         count = pl.scan_csv(plain, quote_char=None, infer_schema=False).select(pl.len()).collect().item()
         excess = max(count / blocks.BLOCK_ROWS, count * splitter.layout.width / blocks.BLOCK_CELLS)
         if excess > 1 and count > 1 and not growing:
-            text.put_back(data)
+            text.put_back(data[len(splitter.names) :])
             size = max(int(len(data) / excess * 0.8), 1)
             continue
         block, used = splitter.split(data, plain, line)
         growing = not used
         if used < count:
-            rest = b"".join(data.splitlines(keepends=True)[used:])
+            rest = b"".join(data.splitlines(keepends=True)[1 + used :])
             if text.exhausted or len(rest) > MAX_ROW_BYTES:
                 if used:
                     yield block
@@ -186,7 +186,7 @@ class _CarefulRows:
     def _split(self, text: str, number: int) -> tuple[list[str], int]:
         with suppress(Unclosed):
             return split_row(text, iter(()), self._separator)
-        self._lines = self._lines or self._data.splitlines(keepends=True)  # as supplied: a cell keeps its CR
+        self._lines = self._lines or self._data.splitlines(keepends=True)[1:]  # as supplied: a cell keeps its CR
         lines = self._from(number)
         cells, count = split_row(next(lines), lines, self._separator)
         for row in rows_inside(cells, list(islice(self._from(number), count)), self._separator, self._layout.least):

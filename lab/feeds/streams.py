@@ -97,8 +97,11 @@ class Lines:
     def exhausted(self) -> bool:
         return self._ended and not self._pending
 
-    def take(self, size: int, line: int) -> bytes:
-        """About `size` bytes, or one line if that is longer. `line` is the number of the first, for messages."""
+    def take(self, size: int, line: int, heading: bytes = b"") -> bytes:
+        """About `size` bytes, or one line if that is longer. `line` is the number of the first, for messages.
+
+        A `heading` is put in front of them here, which saves the caller a copy of the block.
+        """
         parts, length = [self._pending], len(self._pending)
         while True:
             while length <= size and not self._ended:
@@ -113,12 +116,12 @@ class Lines:
                 size *= 2
             else:
                 raise Unreadable("limit", f"line {line} is over the limit of {MAX_ROW_BYTES >> 20} MiB", line)
-        block, self._pending = b"".join([*parts[:-1], memoryview(last)[:cut]]), last[cut:]
+        block, self._pending = b"".join([heading, *parts[:-1], memoryview(last)[:cut]]), last[cut:]
         if not block.isascii():
             try:
                 block.decode()
             except UnicodeDecodeError as error:
-                raise self._undecodable(line + len(block[: error.start + 1].splitlines()) - 1) from None
+                raise self._undecodable(line + len(block[len(heading) : error.start + 1].splitlines()) - 1) from None
         return block
 
     def put_back(self, data: bytes) -> None:

@@ -19,7 +19,7 @@ from lab.store.files import Files
 Hashes: TypeAlias = NDArray[np.uint64]
 Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
 
-SMALL_INDEX, POOLED_HASHES = 50_000, 4_000_000
+SMALL_INDEX, POOLED_HASHES, MERGE_FROM = 50_000, 4_000_000, 1_000_000
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -80,9 +80,7 @@ def hashes(records: pl.DataFrame, contract: Contract) -> Hashes:
 
 
 def index_of(pieces: Sequence[Hashes]) -> Hashes:
-    index = np.concatenate(pieces)
-    index.sort()
-    return index
+    return pl.Series(np.concatenate(pieces)).sort().to_numpy()
 
 
 def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:
@@ -93,7 +91,16 @@ def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:
 
 def shared(left: Hashes, right: Hashes) -> Hashes:
     small, large = sorted((left, right), key=len)
-    return small[among(small, large)]
+    if len(small) < MERGE_FROM:
+        return small[among(small, large)]
+    # Two long sorted runs merge several times faster than one is looked up in the other.
+    ours, theirs = (pl.LazyFrame({"hash": distinct(side)}).set_sorted("hash") for side in (small, large))
+    return ours.join(theirs, on="hash", maintain_order="left").collect().to_series().to_numpy()
+
+
+def distinct(index: Hashes) -> Hashes:
+    new = index[1:] != index[:-1]
+    return index if new.all() else index[np.concatenate([[True], new])]
 
 
 def leading(records: pl.DataFrame, contract: Contract) -> pl.Series:

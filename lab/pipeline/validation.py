@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +19,7 @@ from lab.store import segments
 from lab.store.entries import Reading, Segment, Validated
 from lab.store.state import Batch
 
+T = TypeVar("T")
 Listener = Callable[[Segment, pl.DataFrame], None]
 
 
@@ -50,13 +53,26 @@ class Keys:
         return keys.index_of(pieces) if pieces else None
 
 
-def read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Parse the next chunk while the caller stores this one, so that neither waits for the other's serial parts."""
+@contextmanager
+def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Make the next item in a thread while the caller works on this one. The thread has ended when the block has."""
+
+    def each() -> Iterator[T]:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, chunks, None)
-        while (chunk := coming.result()) is not None:
-            coming = pool.submit(next, chunks, None)
-            yield chunk
+        yield each()
+
+
+def write_segment(context: Context, contract: Contract, chunk: Chunk) -> tuple[Chunk, Segment | None]:
+    if chunk.records.is_empty():
+        return chunk, None
+    file = segments.write(context.files, chunk.records.drop("_rest", strict=False), contract.key)
+    numbers = chunk.records["_record"]
+    return chunk, Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
 
 
 @telemetry.stage("validate")
@@ -69,24 +85,27 @@ def validate(context: Context, batch: Batch, contract: Contract, since: int, lis
     compares_content = contract.mode == "replace" or not contract.key
     content = np.zeros(4, np.uint64)
     undeclared = False
-    with files.checking(batch.received.artifact) as path, progress(batch.received.file, " records") as advance:
-        reader = Reader(path, contract)
-        for chunk in read_ahead(iter(reader)):
+    # Parsing, writing and summing each have serial parts, so they run side by side, a chunk apart.
+    with (
+        files.checking(batch.received.artifact) as path,
+        ahead(iter(reader := Reader(path, contract))) as chunks,
+        ahead(write_segment(context, contract, chunk) for chunk in chunks) as written,
+        progress(batch.received.file, " records") as advance,
+    ):
+        for chunk, segment in written:
             advance(chunk.records.height + chunk.invalid.height)
             problems.append(chunk.problems)
             invalid.append(chunk.invalid.drop("_rest", strict=False))
-            if chunk.records.is_empty():
+            if segment is None:
                 continue
             undeclared |= "_rest" in chunk.records.columns
             if compares_content:
                 content += keys.content_sum(chunk.records, contract)
             records = chunk.records.drop("_rest", strict=False)
             followed.add(records, stored)
-            numbers = records["_record"]
-            file = segments.write(files, records)
-            stored.append(Segment(file=file, records=records.height, first=numbers[0], last=numbers[-1]))
+            stored.append(segment)
             if listen:
-                listen(stored[-1], records)
+                listen(segment, records)
 
         index = followed.index()
         repeats: list[pl.DataFrame] = []

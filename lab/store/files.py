@@ -1,6 +1,7 @@
 """Immutable files, named by SHA-256 and checked against that name on every read."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,10 @@ LARGE_BYTES = 8 << 20
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _mark(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Files:
@@ -41,17 +46,19 @@ class Files:
         """A private copy of a delivered file, and its hash. It is removed unless passed to `keep`."""
         with removing(self.blobs.scratch()) as scratch:
             before = source.stat()
-            shutil.copyfile(source, scratch)
-            after = source.stat()
-            if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            if before.st_size < LARGE_BYTES:
+                shutil.copyfile(source, scratch)
+                sha256 = sha256_of(scratch)
+            else:
+                # Hashed beside the copying. The copy itself is checked against this hash before it is interpreted.
+                with ThreadPoolExecutor(1) as pool:
+                    hashing = pool.submit(sha256_of, source)
+                    shutil.copyfile(source, scratch)
+                    sync(scratch)
+                sha256 = hashing.result()
+            if _mark(before) != _mark(source.stat()):
                 raise LabError(f"{source.name} changed while it was being read. Deliver it again once it is complete.")
-            if after.st_size < LARGE_BYTES:
-                yield scratch, sha256_of(scratch)
-                return
-            with ThreadPoolExecutor(1) as pool:
-                hashing = pool.submit(sha256_of, scratch)
-                sync(scratch)
-            yield scratch, hashing.result()
+            yield scratch, sha256
 
     def keep(self, scratch: Path, sha256: str) -> None:
         self.blobs.keep(scratch, self.name(sha256))

@@ -11,16 +11,39 @@ import polars as pl
 
 from lab.store.files import Files
 
+LARGE_ROWS = 150_000
 RECORD, LINE = pl.col("_record"), pl.col("_line")
 
 
-def write(files: Files, frame: pl.DataFrame) -> str:
+def write(files: Files, frame: pl.DataFrame, key: Sequence[str] = ()) -> str:
+    """A `key` of one column hardly repeats, so no time is spent on compressing it."""
     offsets = {"_record": RECORD - pl.int_range(pl.len(), dtype=pl.Int64), "_line": LINE - RECORD}
     offsets = {name: offset for name, offset in offsets.items() if name in frame.columns}
     frame = frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets})
+    if frame.height >= LARGE_ROWS:
+        return files.put(encoded_by_column(frame, key))
     buffer = BytesIO()
     frame.write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
     return files.put(buffer.getbuffer())
+
+
+def encoded_by_column(frame: pl.DataFrame, key: Sequence[str]) -> memoryview:
+    """pyarrow can encode each column as suits it. For a large frame that repays the time to import it."""
+    from pyarrow import BufferOutputStream, parquet
+
+    buffer = BufferOutputStream()
+    whole = [name for name, dtype in frame.schema.items() if dtype.is_integer() or dtype in (pl.Date, pl.Datetime)]
+    plain = {*whole, *(key if len(key) == 1 else ())}
+    others = [name for name in frame.columns if name not in plain]
+    parquet.write_table(
+        frame.to_arrow(compat_level=pl.CompatLevel.newest()),
+        buffer,
+        column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),
+        use_dictionary=others,
+        compression=dict.fromkeys(others, "zstd"),
+        write_statistics=False,
+    )
+    return memoryview(buffer.getvalue())
 
 
 def write_any(files: Files, frames: Sequence[pl.DataFrame]) -> str | None:

@@ -135,3 +135,10 @@ def test_a_repeat_is_found_in_any_of_many_small_batches(desk):
         desk.send(f"z{n},A,1", f"a{n},A,1")
     outcome = desk.send("z0,A,1", "new,A,1", "a4,A,1", "z8,A,1")
     assert counts(outcome) == ("applied", {"accepted": 1, "duplicates": 3})
+
+
+@pytest.mark.parametrize("merge_from", [1, 100])
+def test_long_and_short_indexes_share_the_same_hashes(monkeypatch, merge_from):
+    monkeypatch.setattr(keys, "MERGE_FROM", merge_from)
+    left, right = (pl.Series(side, dtype=pl.UInt64).to_numpy() for side in ([1, 5, 5, 2**63], [0, 5, 5, 7, 2**63]))
+    assert sorted(set(keys.shared(left, right).tolist())) == [5, 2**63]

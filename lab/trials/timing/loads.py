@@ -20,7 +20,7 @@ from lab.trials.corpus import Corpus
 from lab.trials.reconcile import reconcile
 from lab.trials.timing.bench import Bench, Workload
 
-OURS, FLOOR = "lab", "floor"
+FLOOR = "floor"
 # Each peer's module in lab.trials.subjects, and the library that it needs.
 PEERS = {
     "duckdb": ("duckdb_plain", "duckdb"),

@@ -1,0 +1,40 @@
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import polars as pl
+import pytest
+
+from lab import Contract
+from lab.feeds.values import schema
+from lab.store import segments
+
+TYPES = ("text", "integer", "date", "timestamp", "boolean", "float")
+COLUMNS = "".join(f'"a.{kind}" = {{ type = "{kind}", required = false }}\n' for kind in TYPES)
+CONTRACT = Contract.parse(
+    f'name = "all"\n[columns]\n{COLUMNS}exact = {{ type = "decimal", scale = 2, required = false }}'
+)
+ROWS = [
+    (
+        "é",
+        2**63 - 1,
+        date(1, 1, 1),
+        datetime(9998, 1, 1, tzinfo=UTC),
+        True,
+        0.1,
+        Decimal("-99999999999999999999999999.99"),
+    ),
+    ("x" * 50, -(2**63) + 1, date(9999, 1, 1), datetime(1001, 1, 1, tzinfo=UTC), False, -1e300, Decimal("0.01")),
+    ("only", None, None, None, None, None, None),
+    (None, 0, None, None, None, None, None),
+]
+
+
+@pytest.mark.parametrize("large_rows", [1, 100])
+def test_either_encoding_gives_every_type_back_to_polars_and_duckdb(store, monkeypatch, large_rows):
+    monkeypatch.setattr(segments, "LARGE_ROWS", large_rows)
+    frame = pl.DataFrame(ROWS, schema(CONTRACT), orient="row")
+    assert store.ingest(CONTRACT, frame).accepted == len(ROWS)
+    assert store.records("all").rows() == ROWS
+    assert store.sql("SELECT * EXCLUDE (_batch, _line) FROM records ORDER BY _record").rows() == [
+        (*row, number) for number, row in enumerate(ROWS, 1)
+    ]
