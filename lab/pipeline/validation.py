@@ -70,7 +70,7 @@ def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
 def write_segment(context: Context, contract: Contract, chunk: Chunk) -> tuple[Chunk, Segment | None]:
     if chunk.records.is_empty():
         return chunk, None
-    file = segments.write(context.files, chunk.records.drop("_rest", strict=False), contract.key)
+    file = segments.write_records(context.files, chunk.records.drop("_rest", strict=False), contract.key)
     numbers = chunk.records["_record"]
     return chunk, Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
 

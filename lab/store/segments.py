@@ -15,26 +15,28 @@ LARGE_ROWS = 150_000
 RECORD, LINE = pl.col("_record"), pl.col("_line")
 
 
-def write(files: Files, frame: pl.DataFrame, key: Sequence[str] = ()) -> str:
-    """A `key` of one column hardly repeats, so no time is spent on compressing it."""
+def with_offsets(frame: pl.DataFrame) -> pl.DataFrame:
     offsets = {"_record": RECORD - pl.int_range(pl.len(), dtype=pl.Int64), "_line": LINE - RECORD}
     offsets = {name: offset for name, offset in offsets.items() if name in frame.columns}
-    frame = frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets})
-    if frame.height >= LARGE_ROWS:
-        return files.put(encoded_by_column(frame, key))
+    return frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets})
+
+
+def write(files: Files, frame: pl.DataFrame) -> str:
     buffer = BytesIO()
-    frame.write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
+    with_offsets(frame).write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
     return files.put(buffer.getbuffer())
 
 
-def encoded_by_column(frame: pl.DataFrame, key: Sequence[str]) -> memoryview:
-    """pyarrow can encode each column as suits it. For a large frame that repays the time to import it."""
+def write_records(files: Files, records: pl.DataFrame, key: Sequence[str]) -> str:
+    """A contract's types only. pyarrow encodes each column as suits it, which on many rows repays its import."""
+    if records.height < LARGE_ROWS:
+        return write(files, records)
     from pyarrow import BufferOutputStream, parquet
 
-    buffer = BufferOutputStream()
-    whole = [name for name, dtype in frame.schema.items() if dtype.is_integer() or dtype in (pl.Date, pl.Datetime)]
-    plain = {*whole, *(key if len(key) == 1 else ())}
-    others = [name for name in frame.columns if name not in plain]
+    frame, buffer = with_offsets(records), BufferOutputStream()
+    whole = [name for name, dtype in frame.schema.items() if dtype in (pl.Int64, pl.Date, pl.Datetime)]
+    # A key of one column never repeats, so a dictionary and compression would gain little for their time.
+    others = [name for name in frame.columns if name not in whole and [name] != list(key)]
     parquet.write_table(
         frame.to_arrow(compat_level=pl.CompatLevel.newest()),
         buffer,
@@ -43,7 +45,7 @@ def encoded_by_column(frame: pl.DataFrame, key: Sequence[str]) -> memoryview:
         compression=dict.fromkeys(others, "zstd"),
         write_statistics=False,
     )
-    return memoryview(buffer.getvalue())
+    return files.put(memoryview(buffer.getvalue()))
 
 
 def write_any(files: Files, frames: Sequence[pl.DataFrame]) -> str | None:

@@ -49,7 +49,9 @@ def stages(bench: Bench, corpus: Corpus) -> pl.DataFrame:
         with stage("key ranges and index"):
             keys.add(chunk.records, stored)
         with stage("write segments"):
-            stored.append(Segment(file=segments.write(files, chunk.records, contract.key), records=0, first=0, last=0))
+            stored.append(
+                Segment(file=segments.write_records(files, chunk.records, contract.key), records=0, first=0, last=0)
+            )
         with stage("totals"):
             partials.append(versions.totals_of(chunk.records, contract))
     with stage("key ranges and index"):
@@ -76,7 +78,7 @@ def footprint(bench: Bench, corpus: Corpus) -> pl.DataFrame:
 
     def without_positions(file: str) -> str:
         values = segments.read(context.files, file).drop("_record", "_line")
-        return segments.write(spare.context.files, values, view.contract.key)
+        return segments.write_records(spare.context.files, values, view.contract.key)
 
     kinds = {
         "artifact": sum(store.batches(FEED)["size_bytes"]),
