@@ -32,6 +32,7 @@ def run_campaign(arguments: argparse.Namespace) -> int:
     """Run every schedule that a pipeline can take, and some drawn at random. Exit 1 if it breaks a promise."""
     from tqdm import tqdm
 
+    from lab.store.storage import needing_cluster
     from lab.trials.faults import campaign, checks, plans, timeline
 
     if not 0 <= arguments.random <= 1_000_000 or arguments.every < 1:
@@ -41,7 +42,12 @@ def run_campaign(arguments: argparse.Namespace) -> int:
     schedules += [plan.drawn(arguments.seed, number) for number in range(arguments.random)]
     counts: Counter[str] = Counter()
     shown = set()
-    ran = campaign.run(arguments.subject, schedules, journal=arguments.journal)
+    spread = None
+    if arguments.scheduler:
+        with needing_cluster():
+            from distributed import Client
+        spread = Client(arguments.scheduler, set_as_default=False).get_executor(pure=False).map
+    ran = campaign.run(arguments.subject, schedules, map=spread, journal=arguments.journal)
     for history in tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None):
         verdict, problems, families, promised, _ = checks.judge(history)
         counts[verdict if promised or verdict != "fail" else "unpromised"] += 1
@@ -72,3 +78,4 @@ def register(commands: Commands) -> None:
     many.add_argument("--seed", type=int, default=0, help="draws them")
     many.add_argument("--every", type=int, default=1, metavar="N", help="run only each Nth enumerated schedule")
     many.add_argument("--journal", type=Path, metavar="FILE", help="keep histories here, and resume from it")
+    many.add_argument("--scheduler", metavar="ADDRESS", help="run the trials on this Dask scheduler's workers")

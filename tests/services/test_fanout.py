@@ -82,3 +82,13 @@ def test_a_fault_campaign_over_dask_breaks_no_promise(services, client, kind):
     histories = list(trials.campaign(services, client, kind, every=12, first=6 * (kind == "az")))
     assert [(h.schedule, judge(h).why) for h in histories if judge(h).verdict != "pass"] == []
     assert {"kill", "race", "pause", "notification"} <= {family for h in histories for family in judge(h).families}
+
+
+def test_the_campaign_command_spreads_over_a_scheduler(client, capsys):
+    from distributed import get_task_stream
+
+    options = ["--random", "2", "--every", "1000", "--scheduler", client.scheduler.address]
+    with get_task_stream(client) as stream:
+        assert main(["campaign", "sqlite", *options]) == 0
+    assert " 0 broke a promise" in capsys.readouterr().out
+    assert len(stream.data) > 2
