@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import os
 import pkgutil
 import sys
@@ -24,6 +25,8 @@ def run() -> int:
     """The entry point of a process that does nothing else."""
     # Importing the libraries makes many objects and no garbage. Searching them, then and at exit, is wasted.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character that a file has
     status = main()
     gc.freeze()
     return status
