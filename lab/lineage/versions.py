@@ -15,6 +15,8 @@ from lab.lineage.steps import RESERVED
 if TYPE_CHECKING:
     from lab.lineage.transformation import Transformation
 
+MANY_ROWS = 50_000
+
 
 @lru_cache(maxsize=32)
 def load_transform(source: str) -> Transformation:
@@ -37,6 +39,9 @@ def total(
         raise ContractError(f"totals sum {sum}, which is {schema[sum]}; only integers and decimals add up exactly")
     keys = {name: pl.col(name) for name in by}
     day, amount = RESERVED + "day", RESERVED + "amount"
+    if period and isinstance(frame, pl.DataFrame) and (only := _only_period(frame, *period, timezone)):
+        summed = total(frame, by=by, period=None, timezone=timezone, sum=sum)
+        return summed.insert_column(len(by), pl.lit(only).alias("period"))
     if period:
         rows = rows.with_columns(_local_day(period[0], schema[period[0]], timezone).alias(day))
         keys["period"] = _period_number(pl.col(day), period[1])
@@ -53,6 +58,17 @@ def total(
     numbers = totals["period"].unique().sort()
     labels = numbers.to_frame().select(_label(pl.col("period"), period[1])).to_series()
     return totals.with_columns(labels.gather(numbers.search_sorted(totals["period"])).alias("period"))
+
+
+def _only_period(frame: pl.DataFrame, column: str, every: str, timezone: str) -> str | None:
+    """The label that all rows share, as a block of a time-ordered file's often do; then none needs its own."""
+    times = frame[column]
+    if frame.height < MANY_ROWS or times.has_nulls():
+        return None
+    ends = times[[times.arg_min() or 0, times.arg_max() or 0]].to_frame()
+    first, last = ends.select(period_label(column, times.dtype, every, timezone)).to_series()
+    # Where clocks go back at midnight the local day can too, so only UTC is judged by its ends.
+    return str(first) if first == last and (timezone == "UTC" or times.dtype == pl.Date) else None
 
 
 def period_label(column: str, dtype: pl.DataType, every: str, timezone: str) -> pl.Expr:

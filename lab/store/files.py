@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -51,9 +51,12 @@ class Files:
                 sha256 = sha256_of(scratch)
             else:
                 # Hashed beside the copying. The copy itself is checked against this hash before it is interpreted.
-                with ThreadPoolExecutor(1) as pool:
-                    hashing = pool.submit(sha256_of, source)
-                    shutil.copyfile(source, scratch)
+                scratch.touch()
+                with ThreadPoolExecutor(2) as pool:
+                    hashing, copying = pool.submit(sha256_of, source), pool.submit(shutil.copyfile, source, scratch)
+                    while wait([copying], timeout=0.02).not_done:
+                        sync(scratch)  # so that the disk keeps up, and little is left for the last sync
+                    copying.result()
                     sync(scratch)
                 sha256 = hashing.result()
             if _mark(before) != _mark(source.stat()):
