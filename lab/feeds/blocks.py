@@ -32,6 +32,7 @@ class Block:
     rows: pl.DataFrame
     faults: list[Fault] = field(default_factory=list)
     swallowed: pl.DataFrame | None = None
+    spaceless: bool = False  # known to hold no space at all
 
 
 @dataclass
@@ -59,10 +60,12 @@ def trimmed(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(cells.str.strip_chars()).with_columns(pl.when(cells != "").then(cells).name.keep())
 
 
-def finished(rows: pl.DataFrame, faults: list[Fault], swallowed: pl.DataFrame | None = None) -> Block:
-    """A block without the rows that have no content, and within the limit on a field."""
+def finished(
+    rows: pl.DataFrame, faults: list[Fault], swallowed: pl.DataFrame | None = None, *, short: bool = False
+) -> Block:
+    """A block without the rows that have no content, and within the limit on a field, as `short` rows must be."""
     cells = [column for column in rows if column.name != "_line"]
-    for column in cells:
+    for column in () if short else cells:
         sizes = column.str.len_bytes()
         if (largest := sizes.arg_max()) is not None and sizes[largest] > MAX_FIELD_BYTES:
             line = rows["_line"][largest]

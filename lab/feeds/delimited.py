@@ -13,7 +13,7 @@ import polars as pl
 
 from lab.feeds import blocks
 from lab.feeds.blocks import Block, Fault, Table
-from lab.feeds.layout import MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
+from lab.feeds.layout import MAX_FIELD_BYTES, MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
 from lab.feeds.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
 from lab.feeds.streams import Lines
 
@@ -112,7 +112,10 @@ class _Splitter:
                 if fault := blocks.shape_fault(text.split(self.separator), self.layout, number, text):
                     faults.append(fault)
         padded = not data.isascii() or any(space in data for space in self._spaces)
-        return blocks.finished(blocks.trimmed(rows) if padded else rows, faults), rows.height
+        short = bool((sizes <= MAX_FIELD_BYTES).all())
+        block = blocks.finished(blocks.trimmed(rows) if padded else rows, faults, short=short)
+        block.spaceless = not padded
+        return block, rows.height
 
     def _split_quoted(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
         lines = self._lines(plain, line)
@@ -148,7 +151,7 @@ class _Splitter:
 
 
 def _numbered(frame: pl.DataFrame, line: int) -> pl.DataFrame:
-    return frame.with_columns(_line=pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True))
+    return frame.hstack([pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True).alias("_line")])
 
 
 class _CarefulRows:

@@ -72,7 +72,7 @@ def _localised(local: pl.Expr, timezone: str) -> pl.Expr:
     return local.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null").dt.convert_time_zone("UTC")
 
 
-def quick(cells: pl.Expr, sample: list[str], kind: str, timezone: str) -> pl.Expr:
+def quick(cells: pl.Expr, sample: list[str], kind: str, timezone: str, *, spaceless: bool = False) -> pl.Expr:
     """The cells that have the ISO 8601 layout of the first few, and null for the rest.
 
     polars would also take a leap second, a short or signed year and padded fields, so the layout is proved apart.
@@ -88,8 +88,9 @@ def quick(cells: pl.Expr, sample: list[str], kind: str, timezone: str) -> pl.Exp
         decimals = r"(?:\.[0-9]{1,6})?" if fraction else ""
         proved &= cells.str.contains(rf"\A....-[01].-[0-3].{gap}[0-2].:[0-5].:[0-5].{decimals}{offset}\z")
     else:
-        proved &= (cells.str.len_bytes() == len(layout[0])) & ~cells.str.contains(" ", literal=True)
-        proved &= ~cells.str.ends_with("60" + zone)
+        proved &= (cells.str.len_bytes() == len(layout[0])) & ~cells.str.ends_with("60" + zone)
+        if not spaceless:
+            proved &= ~cells.str.contains(" ", literal=True)
     if kind == "date":
         return pl.when(proved).then(cells.str.to_date("%Y-%m-%d", strict=False, cache=False))
     form = f"%Y-%m-%d{gap}%H:%M:%S{'%.f' if fraction else ''}{'%:z' if len(zone) > 1 else zone}"

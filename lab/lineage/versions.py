@@ -39,9 +39,9 @@ def total(
         raise ContractError(f"totals sum {sum}, which is {schema[sum]}; only integers and decimals add up exactly")
     keys = {name: pl.col(name) for name in by}
     day, amount = RESERVED + "day", RESERVED + "amount"
-    if period and isinstance(frame, pl.DataFrame) and (only := _only_period(frame, *period, timezone)):
-        summed = total(frame, by=by, period=None, timezone=timezone, sum=sum)
-        return summed.insert_column(len(by), pl.lit(only).alias("period"))
+    if period and isinstance(frame, pl.DataFrame) and (pieces := _by_period(frame, *period, timezone)):
+        each = {label: total(piece, by=by, period=None, timezone=timezone, sum=sum) for label, piece in pieces.items()}
+        return pl.concat(sums.insert_column(len(by), pl.lit(label).alias("period")) for label, sums in each.items())
     if period:
         rows = rows.with_columns(_local_day(period[0], schema[period[0]], timezone).alias(day))
         keys["period"] = _period_number(pl.col(day), period[1])
@@ -60,15 +60,22 @@ def total(
     return totals.with_columns(labels.gather(numbers.search_sorted(totals["period"])).alias("period"))
 
 
-def _only_period(frame: pl.DataFrame, column: str, every: str, timezone: str) -> str | None:
-    """The label that all rows share, as a block of a time-ordered file's often do; then none needs its own."""
+def _by_period(frame: pl.DataFrame, column: str, every: str, timezone: str) -> dict[str, pl.DataFrame]:
+    """Rows in order of time, cut where a period ends, so that none needs a period of its own; else nothing."""
     times = frame[column]
-    if frame.height < MANY_ROWS or times.has_nulls():
-        return None
-    ends = times[[times.arg_min() or 0, times.arg_max() or 0]].to_frame()
-    first, last = ends.select(period_label(column, times.dtype, every, timezone)).to_series()
-    # Where clocks go back at midnight the local day can too, so only UTC is judged by its ends.
-    return str(first) if first == last and (timezone == "UTC" or times.dtype == pl.Date) else None
+    # Where clocks go back at midnight the local day can too, so only UTC and plain dates are cut.
+    steady = times.dtype == pl.Date or (times.dtype == pl.Datetime("us", "UTC") and timezone == "UTC")
+    if frame.height < MANY_ROWS or not steady or times.has_nulls() or not times.is_sorted():
+        return {}
+    pieces, step = {}, {"day": "1d", "month": "1mo", "quarter": "1q", "year": "1y"}[every]
+    for _ in range(frame.height // MANY_ROWS + 1):
+        first = frame[column].head(1)
+        size = frame[column].search_sorted(first.dt.truncate(step).dt.offset_by(step)).item()
+        label = first.to_frame().select(period_label(column, times.dtype, every, timezone)).item()
+        pieces[label], frame = frame.head(size), frame.slice(size)
+        if frame.is_empty():
+            return pieces
+    return {}  # the periods are too short to be worth a query each
 
 
 def period_label(column: str, dtype: pl.DataType, every: str, timezone: str) -> pl.Expr:
