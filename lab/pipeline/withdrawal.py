@@ -52,7 +52,7 @@ def withdraw(context: Context, name: str, actor: str, reason: str) -> None:
             if feed.admission_of(name):
                 entry = e.Withdrawn(feed=feed_name, batch=name, actor=actor, reason=reason)
                 return withdrawal(context, feed, entry, since)
-            if batch.status == "withdrawn":
+            if any(admission.batch == name for admission in feed.admissions):  # withdrawn, even if it is back and held
                 return []
             raise Refused(f"batch {name} is {batch.status}, so it has no effect to withdraw. See `lab discard`.")
 

@@ -36,6 +36,16 @@ def test_a_withdrawn_file_sent_again_waits_for_a_release(desk, who):
     assert desk.totals() == {"A": 1}
 
 
+def test_a_withdrawal_may_be_repeated_after_the_file_has_come_again(desk, who):
+    first = desk.send("1,A,1")
+    desk.store.withdraw(first.batch, **who)
+    again = desk.send("1,A,1")
+    desk.store.withdraw(first.batch, **who)
+    assert (desk.store.commit, desk.totals()) == (again.commit, {})
+    with pytest.raises(Refused, match="no effect to withdraw"):
+        desk.store.withdraw(desk.send("2,A,x").batch, **who)
+
+
 def test_a_correction_is_one_commit_and_may_be_repeated(desk):
     wrong = desk.send("1,A,125", "2,A,1")
     right = desk.send("1,A,12", "2,A,1", supersedes=wrong.batch)
