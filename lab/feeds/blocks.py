@@ -32,7 +32,6 @@ class Block:
     rows: pl.DataFrame
     faults: list[Fault] = field(default_factory=list)
     swallowed: pl.DataFrame | None = None
-    spaceless: bool = False  # known to hold no space at all
 
 
 @dataclass

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+import numpy as np
 import polars as pl
 
 from lab.feeds import blocks
@@ -19,6 +20,7 @@ from lab.feeds.streams import Lines
 
 _LONE_CR = re.compile(rb"\r(?!\n)")
 _HEADER_LINES = 200
+_WINDOW_BYTES = 1 << 20  # stays in the processor's cache from one count to the next
 
 
 def head_rows(text: Lines) -> Iterator[tuple[int, str, list[str], list[bytes]]]:
@@ -63,13 +65,13 @@ def _blocks(text: Lines, splitter: "_Splitter", line: int) -> Iterator[Block]:
     # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
     while (data := text.take(size, line, splitter.names)) != splitter.names:
         plain = _with_line_feeds(data)
-        count = pl.scan_csv(plain, quote_char=None, infer_schema=False).select(pl.len()).collect().item()
+        count, bare = splitter.survey(plain)
         excess = max(count / blocks.BLOCK_ROWS, count * splitter.layout.width / blocks.BLOCK_CELLS)
         if excess > 1 and count > 1 and not growing:
             text.put_back(data[len(splitter.names) :])
             size = max(int(len(data) / excess * 0.8), 1)
             continue
-        block, used = splitter.split(data, plain, line)
+        block, used = splitter.split(data, plain, line, bare=bare)
         growing = not used
         if used < count:
             rest = b"".join(data.splitlines(keepends=True)[1 + used :])
@@ -97,11 +99,21 @@ class _Splitter:
         self.layout, self.separator = layout, separator
         self.schema = blocks.cell_schema(layout.width)
         self.names = f"{separator.join(self.schema)}\n".encode()
-        self._spaces = [bytes([code]) for code in b" \t\v\f" if chr(code) != separator]
 
-    def split(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
+    def survey(self, plain: bytes) -> tuple[int, bool]:
+        """The number of lines below the names, and whether they are bare: ASCII, with no quote and nothing to trim."""
+        lines = suspects = 0
+        codes = np.frombuffer(plain, np.int8)  # signed, so that all but ASCII is below zero
+        for window in np.array_split(codes, len(codes) // _WINDOW_BYTES + 1):
+            lines += int(np.count_nonzero(window == ord("\n")))
+            suspects += int(np.count_nonzero(window <= ord('"')))
+            if self.separator == "\t":
+                suspects -= int(np.count_nonzero(window == ord("\t")))
+        return lines - 1, suspects == lines
+
+    def split(self, data: bytes, plain: bytes, line: int, *, bare: bool) -> tuple[Block, int]:
         """The block's rows, and how many lines they take: all, unless the last row goes on in the next block."""
-        if b'"' in data:
+        if not bare and b'"' in data:
             return self._split_quoted(data, plain, line)
         rows, faults = self._read(plain, line, quoted=False), []
         # Padding shows as a null in the last column. With none, a row cut to width shows as bytes unaccounted for.
@@ -111,11 +123,8 @@ class _Splitter:
             for text, number in odd.filter(self._is_irregular()).iter_rows():
                 if fault := blocks.shape_fault(text.split(self.separator), self.layout, number, text):
                     faults.append(fault)
-        padded = not data.isascii() or any(space in data for space in self._spaces)
         short = bool((sizes <= MAX_FIELD_BYTES).all())
-        block = blocks.finished(blocks.trimmed(rows) if padded else rows, faults, short=short)
-        block.spaceless = not padded
-        return block, rows.height
+        return blocks.finished(rows if bare else blocks.trimmed(rows), faults, short=short), rows.height
 
     def _split_quoted(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
         lines = self._lines(plain, line)

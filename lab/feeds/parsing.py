@@ -73,8 +73,7 @@ class Parser:
             # Cells of a misshapen row may have slipped into other columns, so they have no vote and no problems.
             misshapen = cells["_line"].is_in(faults["_line"].implode())
             sound = cells.filter(~misshapen)
-        # An unpivoted column is made of headers, of which the block knows nothing.
-        records = self._typed(sound, problems, spaceless=block.spaceless and not self._contract.file.unpivot)
+        records = self._typed(sound, problems)
         if not problems:
             return Chunk(records, records.clear(), PROBLEMS.to_frame())
         found = pl.concat(problems).sort("line", "record", maintain_order=True, nulls_last=True)
@@ -143,8 +142,8 @@ class Parser:
         lost = _on_lines(block.faults) & (position == 0) & ~present.any().over("_line") if block.faults else False
         return long.filter(present | lost).drop("_cell")
 
-    def _typed(self, cells: pl.DataFrame, problems: list[pl.DataFrame], *, spaceless: bool = False) -> pl.DataFrame:
-        quick = [reader.quick(cells[name], spaceless=spaceless).alias(name) for name, reader in self.readers.items()]
+    def _typed(self, cells: pl.DataFrame, problems: list[pl.DataFrame]) -> pl.DataFrame:
+        quick = [reader.quick(cells[name]).alias(name) for name, reader in self.readers.items()]
         records = cells.select("_record", "_line", *quick, *(["_rest"] if "_rest" in cells else []))
         for name, column in self._contract.columns.items():
             if records[name].null_count() > cells[name].null_count():

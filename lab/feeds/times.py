@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime
 import polars as pl
 
 from lab.feeds.numerals import plain_digits
+from lab.store import segments
 
 ORDERS = ("dmy", "mdy")
 _NAMES = "january february march april may june july august september october november december"
@@ -72,15 +73,35 @@ def _localised(local: pl.Expr, timezone: str) -> pl.Expr:
     return local.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null").dt.convert_time_zone("UTC")
 
 
-def quick(cells: pl.Expr, sample: list[str], kind: str, timezone: str, *, spaceless: bool = False) -> pl.Expr:
-    """The cells that have the ISO 8601 layout of the first few, and null for the rest.
+def _all_iso(cells: pl.Series, *, zoned: bool) -> pl.Series | None:
+    """The timestamps, if every one is ISO 8601. pyarrow reads those twice as fast as polars, but all or none."""
+    import pyarrow as pa
+
+    # pyarrow would also take a bare hour or a bare date, which are shorter.
+    if not (cells.str.len_bytes() >= len("2026-01-01T00:00:00") + zoned).all():
+        return None
+    kind = pa.timestamp("us", "UTC" if zoned else None)
+    try:  # a chunk at a time, so that a bad cell ends the work early
+        moments = pl.concat(pl.Series(chunk.to_arrow().cast(kind)) for chunk in cells.get_chunks())
+    except pa.ArrowInvalid:
+        return None
+    years = pl.concat([moments.to_frame().min(), moments.to_frame().max()]).to_series().dt.year()
+    return moments if years.is_between(1000, 9998).all() else None
+
+
+def quick(column: pl.Series, kind: str, timezone: str) -> pl.Expr:
+    """At least the cells that have the ISO 8601 layout of the first few, and null for those that it leaves.
 
     polars would also take a leap second, a short or signed year and padded fields, so the layout is proved apart.
     """
+    cells, sample = pl.col(column.name), column.drop_nulls().head(20)
     layouts = (found for found in map(_ISO.fullmatch, sample) if found and bool(found[1]) == (kind == "timestamp"))
     if not (layout := next(layouts, None)):
         return pl.lit(None, pl.Date if kind == "date" else pl.Datetime("us", "UTC"))
     gap, fraction, zone = layout.groups("")
+    large = kind == "timestamp" and len(column) >= segments.LARGE_ROWS
+    if large and (whole := _all_iso(column, zoned=bool(zone))) is not None:
+        return pl.lit(whole) if zone else _localised(pl.lit(whole), timezone)
     # The first and last years are left to the careful path, where an offset cannot carry them out of range.
     proved = (cells >= "1") & (cells < "9999")
     if gap == " " or fraction or len(zone) > 1:
@@ -89,8 +110,7 @@ def quick(cells: pl.Expr, sample: list[str], kind: str, timezone: str, *, spacel
         proved &= cells.str.contains(rf"\A....-[01].-[0-3].{gap}[0-2].:[0-5].:[0-5].{decimals}{offset}\z")
     else:
         proved &= (cells.str.len_bytes() == len(layout[0])) & ~cells.str.ends_with("60" + zone)
-        if not spaceless:
-            proved &= ~cells.str.contains(" ", literal=True)
+        proved &= ~cells.str.contains(" ", literal=True)
     if kind == "date":
         return pl.when(proved).then(cells.str.to_date("%Y-%m-%d", strict=False, cache=False))
     form = f"%Y-%m-%d{gap}%H:%M:%S{'%.f' if fraction else ''}{'%:z' if len(zone) > 1 else zone}"

@@ -44,7 +44,7 @@ class ValueReader:
         self._voting = declared is None
         self._whole_column: Callable[[], Iterable[pl.Series]] | None = whole_column
 
-    def quick(self, cells: pl.Series, *, spaceless: bool = False) -> pl.Expr:
+    def quick(self, cells: pl.Series) -> pl.Expr:
         """An expression over the column named as `cells` is: null wherever it is not certain."""
         cell = pl.col(cells.name)
         if self.column.type in NUMERIC:
@@ -52,8 +52,7 @@ class ValueReader:
                 self._vote(cells.head(100))
             return numerals.quick(cell, self.column, self.reading)
         if self.column.type in TEMPORAL:
-            sample = cells.drop_nulls().head(20).to_list()
-            return times.quick(cell, sample, self.column.type, self.timezone, spaceless=spaceless)
+            return times.quick(cells, self.column.type, self.timezone)
         if self.column.type == "boolean":
             return cell.str.to_lowercase().replace_strict(BOOLEANS, default=None, return_dtype=pl.Boolean)
         return cell

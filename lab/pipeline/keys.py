@@ -80,7 +80,7 @@ def hashes(records: pl.DataFrame, contract: Contract) -> Hashes:
 
 
 def index_of(pieces: Sequence[Hashes]) -> Hashes:
-    return pl.Series(np.concatenate(pieces)).sort().to_numpy()
+    return pl.concat(map(pl.Series, pieces), rechunk=False).sort().to_numpy()
 
 
 def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:

@@ -67,12 +67,18 @@ def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
         yield each()
 
 
-def write_segment(context: Context, contract: Contract, chunk: Chunk) -> tuple[Chunk, Segment | None]:
-    if chunk.records.is_empty():
-        return chunk, None
-    file = segments.write_records(context.files, chunk.records.drop("_rest", strict=False), contract.key)
-    numbers = chunk.records["_record"]
-    return chunk, Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
+def detached(rows: pl.DataFrame) -> pl.DataFrame:
+    """A copy that owns its text. Rows picked out of a block point into it, and would keep all of it in memory."""
+    return pl.DataFrame.deserialize(rows.serialize()) if rows.height else rows.clear()
+
+
+def write_segment(context: Context, contract: Contract, chunk: Chunk) -> tuple[Chunk, pl.DataFrame, Segment | None]:
+    """The chunk, its records without their undeclared cells, and the segment that holds those."""
+    records = chunk.records.drop("_rest", strict=False)
+    if records.is_empty():
+        return chunk, records, None
+    file, numbers = segments.write_records(context.files, records, contract.key), records["_record"]
+    return chunk, records, Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
 
 
 @telemetry.stage("validate")
@@ -92,16 +98,15 @@ def validate(context: Context, batch: Batch, contract: Contract, since: int, lis
         ahead(write_segment(context, contract, chunk) for chunk in chunks) as written,
         progress(batch.received.file, " records") as advance,
     ):
-        for chunk, segment in written:
+        for chunk, records, segment in written:
             advance(chunk.records.height + chunk.invalid.height)
-            problems.append(chunk.problems)
-            invalid.append(chunk.invalid.drop("_rest", strict=False))
+            problems.append(detached(chunk.problems))
+            invalid.append(detached(chunk.invalid.drop("_rest", strict=False)))
             if segment is None:
                 continue
             undeclared |= "_rest" in chunk.records.columns
             if compares_content:
                 content += keys.content_sum(chunk.records, contract)
-            records = chunk.records.drop("_rest", strict=False)
             followed.add(records, stored)
             stored.append(segment)
             if listen:
@@ -113,8 +118,8 @@ def validate(context: Context, batch: Batch, contract: Contract, since: int, lis
             # Undeclared cells stay in the artifact alone, so comparing them means reading it again.
             again = (chunk.records for chunk in Reader(path, contract))
             frames = again if undeclared else (segments.read(files, segment.file) for segment in stored)
-            suspects = pl.concat(f.filter(keys.among(keys.hashes(f, contract), twice)) for f in frames if f.height)
-            repeats, found = repeated_keys(suspects, contract)
+            suspects = (detached(f.filter(keys.among(keys.hashes(f, contract), twice))) for f in frames if f.height)
+            repeats, found = repeated_keys(pl.concat(suspects), contract)
             problems.append(found)
 
     reading = Reading(

@@ -11,7 +11,7 @@ import polars as pl
 
 from lab.store.files import Files
 
-LARGE_ROWS = 150_000
+LARGE_ROWS = 150_000  # from here on, work done by pyarrow repays its import
 RECORD, LINE = pl.col("_record"), pl.col("_line")
 
 
@@ -28,21 +28,27 @@ def write(files: Files, frame: pl.DataFrame) -> str:
 
 
 def write_records(files: Files, records: pl.DataFrame, key: Sequence[str]) -> str:
-    """A contract's types only. pyarrow encodes each column as suits it, which on many rows repays its import."""
+    """A contract's types only. On many rows, pyarrow encodes each column as suits it."""
     if records.height < LARGE_ROWS:
         return write(files, records)
-    from pyarrow import BufferOutputStream, parquet
+    import pyarrow as pa
+    from pyarrow import parquet
 
-    frame, buffer = with_offsets(records), BufferOutputStream()
-    whole = [name for name, dtype in frame.schema.items() if dtype in (pl.Int64, pl.Date, pl.Datetime)]
+    frame, buffer = with_offsets(records), pa.BufferOutputStream()
+    table = frame.to_arrow(compat_level=pl.CompatLevel.newest())
+    offsets = [name for name in frame.columns if name not in records.columns]
+    whole = frame.drop(offsets).select(pl.col(pl.Int64, pl.Date, pl.Datetime)).columns
     # A key of one column never repeats, so a dictionary and compression would gain little for their time.
-    others = [name for name in frame.columns if name not in whole and [name] != list(key)]
+    others = [name for name in frame.columns if name not in offsets + whole and [name] != list(key)]
+    # A column with nothing missing is written without a flag for each value.
+    fields = (field.with_nullable(frame[field.name].has_nulls()) for field in table.schema)
     parquet.write_table(
-        frame.to_arrow(compat_level=pl.CompatLevel.newest()),
+        pa.table(table.columns, pa.schema(fields)),
         buffer,
         column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),
         use_dictionary=others,
-        compression=dict.fromkeys(others, "zstd"),
+        compression=dict.fromkeys(others, "zstd") | dict.fromkeys(offsets, "lz4"),
+        max_rows_per_page=records.height,
         write_statistics=False,
     )
     return files.put(memoryview(buffer.getvalue()))

@@ -2,9 +2,12 @@
 
 import csv
 import io
+from itertools import product
+from random import Random
 from unittest.mock import patch
 
 import polars as pl
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +15,7 @@ from lab.feeds import blocks
 from lab.feeds.contract import Column
 from lab.feeds.quoting import Misquoted, Unclosed, split_row
 from lab.feeds.values import ValueReader
+from lab.store import segments
 
 TEXTS = "\n".join(f'{name} = {{ type = "text", required = false }}' for name in "abc")
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
@@ -80,19 +84,39 @@ PLAIN = [
 ]
 
 
+def misspelled(random, text):
+    characters = list(text)
+    for _ in range(random.randint(1, 3)):
+        at = random.randrange(len(characters))
+        characters[at] = random.choice([*"0123456789+-.,:eETZ é", "", "0" + characters[at]])
+    return "".join(characters).strip() or "0"
+
+
 @settings(seeded, max_examples=3)
 @given(st.randoms(use_true_random=True))
 def test_a_cell_that_the_quick_path_takes_has_the_same_value_on_the_careful_one(random):
     for column, reading, plain in PLAIN:
-        texts = list(plain)
-        for _ in range(3000):
-            characters = list(random.choice(plain))
-            for _ in range(random.randint(1, 3)):
-                at = random.randrange(len(characters))
-                characters[at] = random.choice([*"0123456789+-.,:eETZ é", "", "0" + characters[at]])
-            texts.append("".join(characters).strip() or "0")
+        texts = [*plain, *(misspelled(random, random.choice(plain)) for _ in range(3000))]
         cells, reader = pl.Series("v", texts), ValueReader(column, "Europe/London", reading, tuple)
         both = cells.to_frame().with_columns(quick=reader.quick(cells), careful=reader.careful(cells)["value"])
         taken = both.drop_nulls("quick")
         assert taken.height > 20
         assert taken.filter(pl.col("quick").ne_missing(pl.col("careful"))).rows() == []
+
+
+@pytest.mark.parametrize("plain", MOMENTS)
+def test_a_large_block_reads_each_timestamp_as_a_small_one_does(plain, monkeypatch):
+    monkeypatch.setattr(segments, "LARGE_ROWS", 1)
+    random, reader = Random(0), ValueReader(Column("timestamp"), "Europe/London", "dmy", tuple)
+    clocks = ["", "T01", "T01:30", " 01:30:00", "T01:30:60", "T24:00:00", "T01:30:00.", "T01:30:00.1234567"]
+    days, zones = ["2026-03-29", "0000-01-01", "9999-12-31"], ["", "Z", "+01", "-2330", "+01:00", "+24:00"]
+    texts = [*map("".join, product(days, clocks, zones)), *(misspelled(random, plain) for _ in range(600))]
+    expected, taken = reader.careful(pl.Series("v", texts))["value"], 0
+    # One bad cell sends a whole block another way, so each is tried in a block of its own.
+    for text, value in zip(texts, expected, strict=True):
+        cells = pl.Series("v", [plain, None, text])
+        _, missing, found = cells.to_frame().select(reader.quick(cells)).to_series()
+        assert missing is None
+        assert found in (None, value), text
+        taken += found is not None
+    assert taken > 10

@@ -1,11 +1,13 @@
+import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from lab import Damaged, Store, StoreError
+from lab import Damaged, LabError, Store, StoreError
 from lab.cli import main
 from lab.pipeline import versions
+from lab.store import files
 
 pytestmark = pytest.mark.embedded
 
@@ -47,6 +49,29 @@ def test_an_altered_ledger_is_refused(desk, location, statement):
     with pytest.raises(Damaged, match="ledger"):
         Store(location).totals("pay")
     assert main(["check", "--store", str(location)]) == 1
+
+
+@pytest.mark.parametrize("large_bytes", [1, 1 << 20])
+def test_a_file_that_changes_while_it_is_copied_is_not_received(desk, location, monkeypatch, large_bytes):
+    def growing(source, target, copy=shutil.copyfile):
+        copy(source, target)
+        source.write_bytes(source.read_bytes() + b"2,A,2,2026-01-15\n")
+
+    monkeypatch.setattr(files, "LARGE_BYTES", large_bytes)
+    monkeypatch.setattr(shutil, "copyfile", growing)
+    with pytest.raises(LabError, match="changed while it was being read"):
+        desk.send("1,A,1")
+    assert (desk.store.commit, list((location / "files").iterdir())) == (0, [])
+
+
+def test_a_large_file_that_was_copied_wrongly_is_not_applied_until_it_comes_again(desk, monkeypatch):
+    monkeypatch.setattr(files, "LARGE_BYTES", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfile", lambda old, new: new.write_bytes(old.read_bytes().replace(b"A,1", b"A,9")))
+        with pytest.raises(Damaged, match="does not match its SHA-256"):
+            desk.send("1,A,1")
+    assert desk.store.batches("pay")["status"].to_list() == ["received"]
+    assert (desk.send("1,A,1").status, desk.totals(), desk.store.check().height) == ("applied", {"A": 1}, 0)
 
 
 def test_check_recomputes_totals(desk, monkeypatch):

@@ -2,10 +2,12 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from lab import Contract
 from lab.feeds.values import schema
+from lab.pipeline.validation import detached
 from lab.store import segments
 
 TYPES = ("text", "integer", "date", "timestamp", "boolean", "float")
@@ -38,3 +40,22 @@ def test_either_encoding_gives_every_type_back_to_polars_and_duckdb(store, monke
     assert store.sql("SELECT * EXCLUDE (_batch, _line) FROM records ORDER BY _record").rows() == [
         (*row, number) for number, row in enumerate(ROWS, 1)
     ]
+
+
+def test_large_segments_with_and_without_gaps_are_read_together(desk, monkeypatch):
+    monkeypatch.setattr(segments, "LARGE_ROWS", 1)
+    desk.declare(account=", required = false", policy="max_invalid = 1")
+    desk.send("1,A,1", "2,A,x", "", "3,B,2")
+    desk.send("4,,4")
+    expected = [("1", "A", 1, 2), ("3", "B", 3, 5), ("4", None, 1, 2)]
+    assert desk.store.sql("SELECT id, account, _record, _line FROM records ORDER BY id").rows() == expected
+    assert desk.store.records("pay")["account"].to_list() == ["A", "B", None]
+    assert desk.store.receipts("pay")["line"].to_list() == [2, 5, 2]
+
+
+def test_rows_that_are_kept_from_a_block_do_not_keep_the_block():
+    block = pl.select(text=pl.int_range(100_000).cast(pl.String).str.zfill(40))
+    picked = block.gather_every(100)
+    kept = detached(picked)
+    assert kept.equals(picked)
+    assert pa.table(kept).get_total_buffer_size() < 100 * kept.height < pa.table(picked).get_total_buffer_size()
