@@ -36,6 +36,8 @@ def unreferenced(context: Context, reading: Reading, contract: Contract) -> list
             raise ContractError(f"{name} refers to {reference.feed}.{reference.column}, but {error}") from error
         wanted = " and ".join(f"{key} {value}" for key, value in reference.where.items())
         where = f"is not a current {reference.column} of {reference.feed}" + (f" with {wanted}." if wanted else ".")
+        if view.purged:
+            where += f" Records of {reference.feed} were purged, and cannot be referred to."
         message = pl.format("{} {} {}", pl.lit(name), outcomes.shown(name), pl.lit(where))
         failed = ours.filter(~pl.col(name).is_in(theirs.drop_nulls().implode()))
         found.append(outcomes.problems(failed, name, "references", message))

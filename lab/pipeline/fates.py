@@ -13,7 +13,7 @@ from lab.pipeline import keys, outcomes, versions
 from lab.pipeline.context import Context
 from lab.pipeline.identity import Holding, paired
 from lab.pipeline.selection import Where, equal, typed
-from lab.pipeline.verdicts import checks_of
+from lab.pipeline.verdicts import checks_of, problems_of
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.state import Batch, Feed, State, Version
@@ -194,11 +194,12 @@ class Fates:
 
     def _problems(self, reading: e.Reading) -> pl.LazyFrame:
         decision = self.batch.decision
-        files = [
-            reading.problems,
-            self.context.state.problems(decision) if decision and decision.reading == reading.id else None,
-        ]
-        rows = pl.concat([pl.LazyFrame(schema=PROBLEMS), *(segments.scan(self.context.files, f) for f in files if f)])
+        if decision and decision.reading == reading.id:
+            rows = problems_of(self.context, self.batch, self.state, ordered=False)
+        else:
+            rows = (
+                segments.scan(self.context.files, reading.problems) if reading.problems else PROBLEMS.to_frame().lazy()
+            )
         return rows if self.numbers is None else rows.filter(pl.col("record").is_in(self.numbers.implode()))
 
     def _history(self, feed: Feed, version: Version, reading: e.Reading, before: int) -> list[Holding]:

@@ -6,9 +6,11 @@ import polars as pl
 from msgspec.structs import asdict, replace
 
 from lab.feeds.reading import PROBLEMS
+from lab.pipeline import outcomes
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.judgement import standing
+from lab.pipeline.settlement import Settled, Settler
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check
@@ -45,14 +47,34 @@ def checks_of(state: State, decision: e.Decided | None) -> tuple[Check, ...]:
     return (*(state.readings[decision.reading].checks if decision.reading else ()), *decision.checks)
 
 
-def problems_of(context: Context, batch: Batch, *, ordered: bool = True) -> pl.LazyFrame:
-    """Every problem behind a batch's latest decision, in file order."""
+def problems_of(context: Context, batch: Batch, state: State | None = None, *, ordered: bool = True) -> pl.LazyFrame:
+    """Every problem behind a batch's counts, in file order. `state` is the one that the batch was taken from."""
     decision = batch.decision
     reading = context.state.readings[decision.reading] if decision and decision.reading else None
     reading = reading or next(reversed(batch.readings), None)
-    files = [] if batch.purged else [reading.problems if reading else None, context.state.problems(decision)]
-    frames = [pl.LazyFrame(schema=PROBLEMS), *(segments.scan(context.files, file) for file in files if file)]
+    files = [None, None] if batch.purged else [reading.problems if reading else None, context.state.problems(decision)]
+    read, judged = (segments.scan(context.files, file) if file else pl.LazyFrame(schema=PROBLEMS) for file in files)
+    frames = [read, judged]
+    if settled := restated(context, state or context.state, batch):
+        failed = settled.skipped.filter(outcome=outcomes.INVALID)["_record"].implode()
+        unreferenced = judged.filter(pl.col("record").is_in(failed), rule="references")
+        frames = [read, unreferenced, *(rows.lazy().sort("record", "column") for rows in settled.problems)]
     return pl.concat(frames).sort("line", "record", maintain_order=True) if ordered else pl.concat(frames)
+
+
+def restated(context: Context, state: State, batch: Batch) -> Settled | None:
+    """An applied batch against history as it stands, if a withdrawal may have ended a conflict or begun one."""
+    feed, decision = state.feeds[batch.received.feed], batch.decision
+    admission = feed.admission_of(batch.id)
+    if batch.purged or not (admission and decision) or all(n in feed.active for n in range(1, admission.number)):
+        return None
+    if feed.version().declared.mode != "events" or feed.missing(feed.version()):
+        return None
+    part = feed.version().filled[admission.number].parts[0]
+    if part.reading != decision.reading or not (decision.problems or part.counts != decision.counts):
+        return None
+    settler = Settler(context, feed.fork(), feed.version().name, state.head)
+    return settler.settle(admission, state.readings[part.reading])
 
 
 def condition(state: State, batch: Batch, version: str | None = None) -> tuple[e.Status, e.Counts | None]:

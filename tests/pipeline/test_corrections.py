@@ -28,6 +28,24 @@ def test_a_withdrawal_frees_its_keys(desk, who):
     assert desk.totals() == {"A": 14}
 
 
+def test_problems_follow_a_withdrawal_as_the_counts_do(desk, who):
+    desk.declare(policy="max_invalid = 2")
+    first = desk.send("1,A,1")
+    heir, repeat, rival = desk.send("1,A,2", "2,A,x", "3,A,1"), desk.send("1,A,1", "4,A,1"), desk.send("1,A,3", "5,A,1")
+    before = desk.store.commit
+    assert desk.store.problems(heir.batch)["rule"].to_list() == ["conflict", "type"]
+    assert desk.store.problems(repeat.batch).is_empty()
+
+    desk.store.withdraw(first.batch, **who)
+    assert desk.store.batches("pay")["conflicts"].to_list() == [0, 0, 1, 1]
+    assert desk.store.problems(heir.batch)["rule"].to_list() == ["type"]
+    for batch in (repeat.batch, rival.batch):
+        (message,) = desk.store.problems(batch)["message"]
+        assert "accepted from file-2.csv with amount 2.00" in message
+        assert desk.store.trace(batch, record=1).records["reason"].to_list() == [message]
+    assert "from file-1.csv" in desk.store.trace(rival.batch, record=1, as_of=before).records["reason"].item()
+
+
 def test_a_withdrawn_file_sent_again_waits_for_a_release(desk, who):
     first = desk.send("1,A,1")
     desk.store.withdraw(first.batch, **who)

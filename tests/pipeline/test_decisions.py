@@ -116,6 +116,23 @@ def test_an_account_closed_before_a_release_is_caught(desk, who):
     assert desk.store.problems(held.batch).select("record", "rule", "value").rows() == [(1, "references", "A")]
 
 
+def test_a_failed_reference_outlasts_another_batchs_withdrawal(desk, who):
+    set_account(desk.store, "closed")
+    desk.declare(account=OPEN, policy="max_invalid = 2")
+    first, second = desk.send("1,B,1"), desk.send("1,B,2", "2,A,1", "3,B,1")
+    desk.store.withdraw(first.batch, **who)
+    assert desk.store.problems(second.batch).select("record", "rule").rows() == [(2, "references")]
+
+
+def test_a_reference_to_a_purged_record_names_the_purge(desk, who):
+    accounts = Contract.parse('name = "accounts"\nkey = ["code"]\n[columns]\ncode = {type = "text"}')
+    batch = desk.store.ingest(accounts, pl.DataFrame({"code": ["A"]})).batch
+    desk.declare(account=', references = { feed = "accounts", column = "code" }')
+    assert "purged" not in desk.send("1,B,1").reasons[1]
+    desk.store.purge("accounts", batches=[batch], **who)
+    assert "Records of accounts were purged" in desk.send("1,A,1").reasons[1]
+
+
 def test_an_account_closed_in_a_race_is_caught(desk, location, before_commit):
     set_account(desk.store, "open")
     desk.declare(account=OPEN)
