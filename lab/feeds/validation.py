@@ -19,6 +19,7 @@ from lab.feeds.literals import spelled, typed
 
 MAX_SCALE = 18
 FEED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+SQL_SCHEMAS = ("information_schema", "pg_catalog")
 NOT_FLOAT = ("text", "boolean", *EXACT, *TEMPORAL)
 
 
@@ -102,6 +103,7 @@ def _check_names(contract: Contract, where: str, names: Iterable[str | None], ty
 
 def _check_feed(contract: Contract) -> None:
     _require(FEED_NAME.fullmatch(contract.name), f"name {contract.name!r} must be 1 to 100 letters, digits, - and _")
+    _require(contract.name.lower() not in SQL_SCHEMAS, f"name {contract.name!r} is reserved in SQL; choose another")
     _require(0 < len(contract.columns) <= MAX_COLUMNS, f"[columns] must declare 1 to {MAX_COLUMNS} columns")
     _require(
         len({name.lower() for name in contract.columns}) == len(contract.columns), "two columns differ only in case"

@@ -21,13 +21,13 @@ from msgspec.structs import replace
 
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingestion, outcomes, replay, telemetry, versions
+from lab.pipeline import attempts, ingestion, outcomes, replay, versions
 from lab.pipeline.arrival import Delivery
 from lab.pipeline.context import Context, notices
-from lab.pipeline.judgement import Authority, Case, standing
+from lab.pipeline.judgement import standing
 from lab.pipeline.settlement import Settler
 from lab.pipeline.validation import validate
-from lab.pipeline.verdicts import Outcome, outcome_of
+from lab.pipeline.verdicts import Outcome
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.ledger import Overtaken
@@ -174,16 +174,13 @@ def deliver(context: Context, contract: Contract, delivery: Delivery, version: s
 
 
 def judge(context: Context, contract: Contract, turn: Turn, *, follows_current: bool) -> Outcome:
-    if not turn.future.exception() and not awaited(turn).reading:
-        return ingestion.process(context, turn.begun, contract, turn.since, follows_current=follows_current)
-    with attempts.running(context, turn.begun) as started:
+    def prepared() -> tuple[e.Reading | None, Rehearsed]:
         reading, part = awaited(turn)
-        interpreter = Rehearsed(contract, part)
-        case = Case(context, started, contract, interpreter, reading, Authority(), follows_current, turn.since)
-        with telemetry.stage("apply"):
-            commit = context.ledger.commit(case.decide, since=turn.since, watch=case.watch)
-    assert commit
-    return outcome_of(context, started, commit)
+        return reading, Rehearsed(contract, part)
+
+    return ingestion.process(
+        context, turn.begun, contract, turn.since, follows_current=follows_current, prepared=prepared
+    )
 
 
 def ingest(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lab.errors import LabError
+from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
 from lab.pipeline import attempts, telemetry, versions
 from lab.pipeline.arrival import Delivery
@@ -56,6 +56,13 @@ def still_corrects(state: State, name: str) -> str | None:
     return next((old for old in asked if old and state.feeds[batch.received.feed].admission_of(old)), None)
 
 
+def require_distinct(state: State, feed: str) -> None:
+    """A slip of the shift key would start a second feed, which SQL could not tell from the first."""
+    for other in state.feeds:
+        if other != feed and other.lower() == feed.lower():
+            raise ContractError(f"the store has a feed {other}, and {feed} differs only in case. Nothing was changed.")
+
+
 @telemetry.stage("receive")
 def receive(
     context: Context,
@@ -71,6 +78,7 @@ def receive(
     name = versions.target(context, context.state.feeds.get(contract.name), contract, version)
 
     def identify(state: State) -> str:
+        require_distinct(state, contract.name)
         earlier = state.deliveries.get((contract.name, artifact), ())
         batch = batch_for(state, contract.name, artifact, control)
         if batch not in state.batches and earlier and all(b.purged for b in earlier):
@@ -121,11 +129,12 @@ def process(
     *,
     authority: Authority | None = None,
     follows_current: bool = False,
-    reading: e.Reading | None = None,
+    prepared: Callable[[], tuple[e.Reading | None, versions.Interpreter]] | None = None,
 ) -> Outcome:
-    """Carry a started attempt through to its decision."""
+    """Carry a started attempt through to its decision. `prepared` gives work done elsewhere, or raises its failure."""
     with attempts.running(context, begun) as started:
-        batch, interpreter = context.state.batches[started.batch], versions.Interpreter(contract)
+        batch = context.state.batches[started.batch]
+        reading, interpreter = prepared() if prepared else (None, versions.Interpreter(contract))
         if not (reading or batch.purged or standing(context.state.feeds[contract.name], batch.id)):
             reading = validate(context, batch, contract, since, interpreter.foresee)
         case = Case(context, started, contract, interpreter, reading, authority or Authority(), follows_current, since)
@@ -178,7 +187,11 @@ def resume(
         return [replace(started, work=earlier.work)]
 
     begun = context.ledger.commit(begin, since=since)
-    return process(context, begun, contract, since, authority=authority, follows_current=True, reading=reading)
+
+    def prepared() -> tuple[e.Reading | None, versions.Interpreter]:
+        return reading, versions.Interpreter(contract)
+
+    return process(context, begun, contract, since, authority=authority, follows_current=True, prepared=prepared)
 
 
 def release(context: Context, name: str, actor: str, reason: str, overlap: e.Overlap | None) -> Outcome:

@@ -83,9 +83,10 @@ def test_a_wrong_contract_is_refused_by_name(top, more, says):
         Contract.parse(BASE.format(top=top, more=more))
 
 
-def test_a_feed_name_cannot_be_a_path():
-    with pytest.raises(ContractError, match="name"):
-        Contract.parse(BASE.format(top="", more="").replace('"feed"', '"../feed"'))
+@pytest.mark.parametrize("name", ["../feed", "Information_Schema", "pg_catalog"])
+def test_a_feed_name_cannot_be_a_path_or_one_of_duckdbs_schemas(name):
+    with pytest.raises(ContractError, match=f"name '{name}'"):
+        Contract.parse(BASE.format(top="", more="").replace('"feed"', f'"{name}"'))
 
 
 def test_a_plain_contract_loads_without_polars():

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from lab import LabError, Store
+from lab import ContractError, LabError, Store
 from lab.store.queue import MAX_DELIVERIES
 
 NOW = timedelta(0)
@@ -75,3 +75,11 @@ def test_submitting_a_correction_again_does_not_forget_what_it_supersedes(desk):
     desk.store.dispatch()
     desk.store.work()
     assert desk.totals() == {"A": 12}
+
+
+def test_a_feed_cannot_differ_from_another_only_in_case(desk):
+    before = desk.send("1,A,1").commit
+    desk.declare(name="Pay")
+    with pytest.raises(ContractError, match="has a feed pay, and Pay differs only in case"):
+        desk.send("2,A,1")
+    assert desk.store.commit == before
