@@ -3,7 +3,10 @@
 import argparse
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lab.cli._parts import Commands, command, print_json, say
 from lab.errors import LabError
@@ -28,11 +31,24 @@ def trial(arguments: argparse.Namespace) -> int:
     return int(judgement.verdict != "pass")
 
 
+@contextmanager
+def spreading(scheduler: str | None) -> Iterator[Any]:
+    """A `map` over this Dask scheduler's workers, if one is named."""
+    from lab.store.storage import needing_cluster
+
+    if not scheduler:
+        yield None
+        return
+    with needing_cluster():
+        from lab.pipeline.fanout import connected
+    with connected(scheduler) as client:
+        yield client.get_executor(pure=False).map
+
+
 def run_campaign(arguments: argparse.Namespace) -> int:
     """Run every schedule that a pipeline can take, and some drawn at random. Exit 1 if it breaks a promise."""
     from tqdm import tqdm
 
-    from lab.store.storage import needing_cluster
     from lab.trials.faults import campaign, checks, plans, timeline
 
     if not 0 <= arguments.random <= 1_000_000 or arguments.every < 1:
@@ -42,21 +58,17 @@ def run_campaign(arguments: argparse.Namespace) -> int:
     schedules += [plan.drawn(arguments.seed, number) for number in range(arguments.random)]
     counts: Counter[str] = Counter()
     shown = set()
-    spread = None
-    if arguments.scheduler:
-        with needing_cluster():
-            from distributed import Client
-        spread = Client(arguments.scheduler, set_as_default=False).get_executor(pure=False).map
-    ran = campaign.run(arguments.subject, schedules, map=spread, journal=arguments.journal)
-    for history in tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None):
-        verdict, problems, families, promised, _ = checks.judge(history)
-        counts[verdict if promised or verdict != "fail" else "unpromised"] += 1
-        if arguments.json:
-            print_json(checks.summary(history))
-        elif problems and (kind := (problems[0].check, promised, *families)) not in shown:
-            shown.add(kind)
-            with tqdm.external_write_mode(sys.stdout):
-                say(f"{timeline.conclusion(campaign.shrink(history) if promised else history)}\n")
+    with spreading(arguments.scheduler) as spread:
+        ran = campaign.run(arguments.subject, schedules, map=spread, journal=arguments.journal)
+        for history in tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None):
+            verdict, problems, families, promised, _ = checks.judge(history)
+            counts[verdict if promised or verdict != "fail" else "unpromised"] += 1
+            if arguments.json:
+                print_json(checks.summary(history))
+            elif problems and (kind := (problems[0].check, promised, *families)) not in shown:
+                shown.add(kind)
+                with tqdm.external_write_mode(sys.stdout):
+                    say(f"{timeline.conclusion(campaign.shrink(history) if promised else history)}\n")
     if not arguments.json:
         say(
             f"{len(schedules):,} schedules: {counts['pass']:,} passed, {counts['fail']:,} broke a promise, "

@@ -19,11 +19,15 @@ NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKA
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
-    """The `lab` entry of a notebook's metadata. `skip` lists the profiles whose default run leaves it out."""
+    """The `lab` entry of a notebook's metadata. `skip` lists the profiles whose default run leaves it out.
+
+    `no_pack` says why a notebook cannot be run into a pack at all.
+    """
 
     standard: dict[str, Any] = {}
     large: dict[str, Any] = {}
     skip: list[str] = []
+    no_pack: str = ""
 
 
 @dataclass(frozen=True)

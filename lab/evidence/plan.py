@@ -26,6 +26,10 @@ class Step:
     notebook: Notebook
     parameters: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        if reason := self.notebook.settings.no_pack:
+            raise LabError(f"{self.notebook.name} cannot be run into a pack: {reason}")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -46,8 +50,6 @@ def notebooks(names: Sequence[str], profile: str, words: Words) -> Plan:
     chosen = [notebook for notebook in found if names or profile not in notebook.settings.skip]
     if not chosen:
         raise LabError("there is no notebook to run; name one by its path")
-    if any(notebook.path == catalogue.installed().get("review") for notebook in chosen):
-        raise LabError("review is a console and makes no claims for a pack; open it with `lab review`")
     if len({notebook.name for notebook in chosen}) < len(chosen):
         raise LabError("two of the notebooks have one name; to run a notebook several times, use --sweep")
     catalogue.refuse_unknown([name for name, _ in words], [name for notebook in chosen for name in notebook.defaults])

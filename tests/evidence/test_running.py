@@ -47,6 +47,7 @@ def spawn(*words):
         (["-p", "records", "1.5"], "records takes a value like 5"),
         (["-p", "records", "1", "-p", "records", "2"], "given twice"),
         (["nonesuch"], "no notebook is named 'nonesuch'"),
+        (["review"], "review cannot be run into a pack: it is a console"),
     ],
 )
 def test_a_wrong_call_runs_nothing(sums, words, message, capsys):

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import duckdb
@@ -18,16 +17,11 @@ from lab.errors import LabError
 from lab.pipeline.api import Store
 from lab.trials.corpus import Corpus
 from lab.trials.reconcile import reconcile
+from lab.trials.subjects.protocol import SHIPPED, missing
 from lab.trials.timing.bench import Bench, Workload
 
 FLOOR = "floor"
-# Each peer's module in lab.trials.subjects, and the library that it needs.
-PEERS = {
-    "duckdb": ("duckdb_plain", "duckdb"),
-    "dlt": ("dlt_merge", "dlt"),
-    "delta": ("delta_merge", "deltalake"),
-    "sqlite": ("sqlite_rows", "sqlite3"),
-}
+PEERS = {name: f"lab.trials.subjects.{home.partition(':')[0]}" for name, home in SHIPPED.items() if name != "lab"}
 RUNS = pl.Schema(
     {"ids": pl.String(), "round": pl.Int64(), "subject": pl.String(), "records": pl.Int64()}
     | dict.fromkeys(("wall_s", "cpu_s", "peak_mib"), pl.Float64())
@@ -63,10 +57,6 @@ def timed(arguments: Sequence[object]) -> list[float]:
     return [float(word) for word in done.stdout.split()]
 
 
-def installed(subject: str) -> bool:
-    return subject not in PEERS or find_spec(PEERS[subject][1]) is not None
-
-
 def peer_rows(subject: str, place: Path) -> Iterator[pl.DataFrame]:
     """The events that a columnar peer holds."""
     if subject == "delta":
@@ -93,7 +83,7 @@ def sqlite_rows(place: Path, source: Path) -> pl.DataFrame:
 
 def reconcile_peer(bench: Bench, name: str, subject: str, place: Path, work: Workload) -> None:
     frames = [sqlite_rows(place, work.paths[0])] if subject == "sqlite" else list(peer_rows(subject, place))
-    sums = import_module(f"lab.trials.subjects.{PEERS[subject][0]}").totals(place)
+    sums = import_module(PEERS[subject]).totals(place)
     totals = pl.DataFrame(sums, ["account", "period", "total"], orient="row")
     # Peers keep sums and no counts, so each count is taken from their rows.
     time = pl.col("effective_at")
@@ -109,7 +99,7 @@ def run_once(bench: Bench, name: str, subject: str, work: Workload) -> list[floa
         return timed([HASH, work.paths[0]])
     place = bench.place()
     if subject in PEERS:
-        measured = timed([LOAD, f"lab.trials.subjects.{PEERS[subject][0]}", place, work.paths[0], work.corpus.ids])
+        measured = timed([LOAD, PEERS[subject], place, work.paths[0], work.corpus.ids])
         reconcile_peer(bench, name, subject, place, work)
     else:
         measured = timed([INGEST, "ingest", work.contract_file, *work.paths, "--store", place])
@@ -128,7 +118,7 @@ def side_by_side(bench: Bench, entrants: Mapping[str, Corpus], rounds: int) -> p
     for turn, subject in bench.progress(order, ", ".join(names)):
         corpus = entrants[subject]
         name = f"{subject}, {corpus.records:,} {corpus.ids} ids, run {len(bench.reconciliations) + 1}"
-        measured = run_once(bench, name, subject, bench.workload(corpus)) if installed(subject) else [None] * 3
+        measured = [None] * 3 if missing(subject) else run_once(bench, name, subject, bench.workload(corpus))
         rows.append((corpus.ids, turn + 1, subject, corpus.records, *measured))
     return pl.DataFrame(rows, RUNS, orient="row")
 
