@@ -82,7 +82,10 @@ def arrivals(arguments: Namespace) -> tuple[Store, Contract, list[Delivery]]:
 
 def ingest(arguments: Namespace) -> int:
     """Receive, validate and apply files."""
+    from lab.store.hashing import foresee
+
     reuse_memory()
+    foresee(arguments.files[0])
     store, contract, found = arrivals(arguments)
     if not arguments.supersedes:
         return tell(

@@ -21,7 +21,7 @@ from lab.evidence import crate, executed, report
 from lab.evidence.catalogue import PACKAGE
 from lab.evidence.model import FORMAT, Code, Machine, Manifest, Run, findings, write_json
 from lab.evidence.scrub import Scrubber
-from lab.store.files import sha256_of
+from lab.store.hashing import sha256_of
 
 DISTRIBUTION = "traceable-lab"
 

@@ -11,7 +11,7 @@ import msgspec
 from lab.errors import LabError
 from lab.evidence import checks, model, report, tables
 from lab.evidence.model import Claim, Findings, Manifest, Run
-from lab.store.files import sha256_of
+from lab.store.hashing import sha256_of
 
 MAX_BYTES = 512_000_000
 _LITTER = {".DS_Store", ".ipynb_checkpoints"}  # left by merely looking at a pack

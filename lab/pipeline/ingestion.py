@@ -16,8 +16,8 @@ from lab.pipeline.validation import validate
 from lab.pipeline.verdicts import Outcome, checks_of, outcome_of, standing_outcome
 from lab.pipeline.withdrawal import require_authority
 from lab.store import entries as e
-from lab.store.files import sha256_of
 from lab.store.findings import Control
+from lab.store.hashing import sha256_of
 from lab.store.state import Feed, State
 
 # Says what else to commit with a delivery, given the state, the batch, its version and its retained contract.

@@ -19,7 +19,7 @@ from lab.pipeline.history import COUNT, TEXT
 from lab.pipeline.results import View
 from lab.pipeline.selection import Where
 from lab.store.entries import Calculated, Exported
-from lab.store.files import sha256_of
+from lab.store.hashing import sha256_of
 from lab.store.state import Batch, Feed, State, Version
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """Immutable files, named by SHA-256 and checked against that name on every read."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,18 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lab.errors import Damaged, LabError
+from lab.store import hashing
 from lab.store.disk import Blobs, removing, sync
-
-LARGE_BYTES = 8 << 20
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _mark(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+from lab.store.hashing import mark, sha256_of
 
 
 class Files:
@@ -46,20 +36,20 @@ class Files:
         """A private copy of a delivered file, and its hash. It is removed unless passed to `keep`."""
         with removing(self.blobs.scratch()) as scratch:
             before = source.stat()
-            if before.st_size < LARGE_BYTES:
+            if before.st_size < hashing.LARGE_BYTES:
                 shutil.copyfile(source, scratch)
                 sha256 = sha256_of(scratch)
             else:
                 # Hashed beside the copying. The copy itself is checked against this hash before it is interpreted.
                 scratch.touch()
-                with ThreadPoolExecutor(2) as pool:
-                    hashing, copying = pool.submit(sha256_of, source), pool.submit(shutil.copyfile, source, scratch)
+                with ThreadPoolExecutor(1) as pool:
+                    hashed, copying = hashing.beside(source, before), pool.submit(shutil.copyfile, source, scratch)
                     while wait([copying], timeout=0.02).not_done:
                         sync(scratch)  # so that the disk keeps up, and little is left for the last sync
                     copying.result()
                     sync(scratch)
-                sha256 = hashing.result()
-            if _mark(before) != _mark(source.stat()):
+                sha256 = hashed.result()
+            if mark(before) != mark(source.stat()):
                 raise LabError(f"{source.name} changed while it was being read. Deliver it again once it is complete.")
             yield scratch, sha256
 
@@ -94,7 +84,7 @@ class Files:
         """A local path. A large file is checked beside the caller's work, and that work fails if the check does."""
         with self._present(sha256):
             path = self.blobs.fetch(self.name(sha256))
-            large = path.stat().st_size >= LARGE_BYTES
+            large = path.stat().st_size >= hashing.LARGE_BYTES
         if not large:
             yield self._checked(sha256, path)
             return

@@ -17,7 +17,7 @@ from obstore.store import ObjectStore, from_url
 from lab.errors import StoreError
 from lab.store import copies
 from lab.store.disk import Blob
-from lab.store.files import sha256_of
+from lab.store.hashing import sha256_of
 from lab.store.patience import Unreachable, patience_s, patiently
 
 PIECE_BYTES = 8 << 20  # the most that one request carries, since each must end within obstore's 30 seconds

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lab.feeds import blocks
+from lab.feeds import blocks, delimited
 from lab.feeds.contract import Column
 from lab.feeds.quoting import Misquoted, Unclosed, split_row
 from lab.feeds.values import ValueReader
@@ -55,6 +55,15 @@ def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separato
     assert ("quote" in found.refusals) == open_quote
     if not open_quote:
         assert (found.records.drop("_record").rows(), found.invalid["_line"].to_list()) == (valid, invalid)
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("padding", " \t\v\f\u00a0")
+def test_one_padded_cell_is_noticed_wherever_it_lies_in_a_block(read, monkeypatch, separator, padding):
+    monkeypatch.setattr(delimited, "_WINDOW_BYTES", 5)
+    for at in range(3):
+        rows = ["abc", *(["x", "y", "z" + padding * (row == at)] for row in range(3))]
+        assert read("\n".join(map(separator.join, rows)), TEXTS).texts("c") == ["z"] * 3
 
 
 @settings(seeded, max_examples=60)

@@ -7,7 +7,7 @@ import pytest
 from lab import Damaged, LabError, Store, StoreError
 from lab.cli import main
 from lab.pipeline import versions
-from lab.store import files
+from lab.store import hashing
 
 pytestmark = pytest.mark.embedded
 
@@ -57,7 +57,7 @@ def test_a_file_that_changes_while_it_is_copied_is_not_received(desk, location, 
         copy(source, target)
         source.write_bytes(source.read_bytes() + b"2,A,2,2026-01-15\n")
 
-    monkeypatch.setattr(files, "LARGE_BYTES", large_bytes)
+    monkeypatch.setattr(hashing, "LARGE_BYTES", large_bytes)
     monkeypatch.setattr(shutil, "copyfile", growing)
     with pytest.raises(LabError, match="changed while it was being read"):
         desk.send("1,A,1")
@@ -65,13 +65,29 @@ def test_a_file_that_changes_while_it_is_copied_is_not_received(desk, location, 
 
 
 def test_a_large_file_that_was_copied_wrongly_is_not_applied_until_it_comes_again(desk, monkeypatch):
-    monkeypatch.setattr(files, "LARGE_BYTES", 1)
+    monkeypatch.setattr(hashing, "LARGE_BYTES", 1)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "copyfile", lambda old, new: new.write_bytes(old.read_bytes().replace(b"A,1", b"A,9")))
         with pytest.raises(Damaged, match="does not match its SHA-256"):
             desk.send("1,A,1")
     assert desk.store.batches("pay")["status"].to_list() == ["received"]
     assert (desk.send("1,A,1").status, desk.totals(), desk.store.check().height) == ("applied", {"A": 1}, 0)
+
+
+def test_a_hash_that_was_begun_early_serves_only_the_file_as_it_was(desk, monkeypatch):
+    monkeypatch.setattr(hashing, "LARGE_BYTES", 1)
+    monkeypatch.setattr(hashing, "_begun", begun := {})
+    path = desk.save("1,A,1")
+    hashing.foresee(path)
+    (early,) = begun.values()
+    stale = early.result()
+    path.write_bytes(path.read_bytes() + b"2,A,2,2026-01-15\n")
+    assert desk.store.ingest(desk.contract, path).accepted == 2
+    assert desk.store.batches("pay")["artifact"].item() == hashing.sha256_of(path) != stale
+
+    hashing.foresee(path)
+    assert len(begun) == 2
+    assert (desk.store.ingest(desk.contract, path).status, list(begun.values())) == ("duplicate", [early])
 
 
 def test_check_recomputes_totals(desk, monkeypatch):

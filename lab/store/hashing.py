@@ -1,0 +1,52 @@
+"""SHA-256 of files. A command may start on a delivery's while it is still importing its libraries."""
+
+import hashlib
+import os
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from threading import Thread
+
+LARGE_BYTES = 8 << 20
+
+Mark = tuple[int, ...]
+_begun: dict[Mark, Future[str]] = {}
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def mark(status: os.stat_result) -> Mark:
+    """Names a file in one state: any write gives it another mark."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def foresee(path: Path) -> None:
+    """Start hashing a large file, for `beside` to take over. Whatever is wrong with the path is found later."""
+    with suppress(OSError):
+        if path.is_file() and (status := path.stat()).st_size >= LARGE_BYTES:
+            _begun[mark(status)] = beside(path, status)
+
+
+def beside(path: Path, status: os.stat_result) -> Future[str]:
+    """The hash of a file in this state, from a thread that does not hold up a process that ends early."""
+
+    def run() -> None:
+        digest = hashlib.sha256()
+        try:
+            with path.open("rb") as file:
+                # Large pieces, since after each one the thread must wait its turn at the interpreter.
+                while piece := file.read(LARGE_BYTES):
+                    digest.update(piece)
+        except OSError as error:
+            future.set_exception(error)
+        else:
+            future.set_result(digest.hexdigest())
+
+    if begun := _begun.pop(mark(status), None):
+        return begun
+    future: Future[str] = Future()
+    Thread(target=run, daemon=True).start()
+    return future
