@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from lab.errors import ContractError, Damaged, LabError, NotFound, Refused, StoreError
 
 if TYPE_CHECKING:
+    from lab.api import Store
     from lab.feeds.contract import Contract
-    from lab.pipeline.api import Store
 
 __all__ = ["Contract", "ContractError", "Damaged", "LabError", "NotFound", "Refused", "Store", "StoreError"]
 
 # Imported on first use, so that a command pays only for the libraries it needs.
-_HOMES = {"Contract": "lab.feeds.contract", "Store": "lab.pipeline.api"}
+_HOMES = {"Contract": "lab.feeds.contract", "Store": "lab.api"}
 
 
 def __getattr__(name: str) -> object:

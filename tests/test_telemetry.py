@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import lab
-from lab.pipeline import ingestion, telemetry
+from lab.pipeline import ingest, telemetry
 from lab.pipeline.telemetry import runs
 
 CONTRACT = """
@@ -81,7 +81,7 @@ def interrupted(store, monkeypatch, error):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(type(error)):
-        patch.setattr(ingestion.Case, "decide", fail)
+        patch.setattr(ingest.Case, "decide", fail)
         store.ingest("pay.toml", "payroll.csv")
 
 
@@ -168,14 +168,14 @@ def test_recovery_aborts_killed_attempts_whether_or_not_work_is_owed(store, even
 
 
 def test_an_overtaken_attempt_that_was_only_slow_ends_once(store, events, monkeypatch):
-    validate = ingestion.validate
+    validate = ingest.validate
 
     def overtaken(*arguments):
-        monkeypatch.setattr(ingestion, "validate", validate)
+        monkeypatch.setattr(ingest, "validate", validate)
         lab.Store("store").ingest("pay.toml", "payroll.csv")
         return validate(*arguments)
 
-    monkeypatch.setattr(ingestion, "validate", overtaken)
+    monkeypatch.setattr(ingest, "validate", overtaken)
     assert store.ingest("pay.toml", "payroll.csv").status == "duplicate"
     assert story(events()) == ["START 1", "START 2", "ABORT 1", "COMPLETE 2"]
 

@@ -17,7 +17,7 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab.pipeline.api import Store
+    from lab.api import Store
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Handler = Callable[[argparse.Namespace], int | None]
@@ -47,7 +47,7 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
 
 
 def open_store(arguments: argparse.Namespace, *, create: bool = False) -> Store:
-    from lab.pipeline.api import Store
+    from lab.api import Store
 
     return Store(arguments.store, create=create)
 

@@ -11,7 +11,7 @@ from lab.cli._parts import Commands, age, command, moment, open_store, pairs, pr
 from lab.errors import LabError
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Store
+    from lab.api import Store
     from lab.pipeline.calculated import Calculation
     from lab.pipeline.calculations import Pick
 

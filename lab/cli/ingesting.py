@@ -12,8 +12,8 @@ from lab.cli._parts import Commands, add_authority, add_scheduler, command, open
 from lab.errors import LabError
 
 if TYPE_CHECKING:
+    from lab.api import Store
     from lab.feeds.contract import Contract
-    from lab.pipeline.api import Store
     from lab.pipeline.arrival import Delivery
     from lab.pipeline.verdicts import Outcome
 

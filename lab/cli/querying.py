@@ -10,7 +10,7 @@ from lab.cli._parts import Commands, Handler, beside_values, command, moment, op
 from lab.errors import LabError
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Choice
+    from lab.api import Choice
 
 LISTINGS = {
     "batches": ("FEED", "List a feed's deliveries."),

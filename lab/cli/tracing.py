@@ -12,7 +12,7 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab.pipeline.api import Choice
+    from lab.api import Choice
 
 ROWS_SHOWN = 40
 

@@ -34,13 +34,13 @@ def trial(arguments: argparse.Namespace) -> int:
 @contextmanager
 def spreading(scheduler: str | None) -> Iterator[Any]:
     """A `map` over this Dask scheduler's workers, if one is named."""
-    from lab.store.storage import needing_cluster
+    from lab.cluster.locations import needing_cluster
 
     if not scheduler:
         yield None
         return
     with needing_cluster():
-        from lab.pipeline.fanout import connected
+        from lab.cluster.dask import connected
     with connected(scheduler) as client:
         yield client.get_executor(pure=False).map
 

@@ -14,7 +14,7 @@ from lab.cli.ingesting import tell
 from lab.errors import LabError
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Store
+    from lab.api import Store
     from lab.store.queue import Queue
 
 POLL_S = 1

@@ -8,7 +8,6 @@ import polars as pl
 
 from lab.feeds.layout import MAX_FIELD_BYTES, Layout, Unreadable
 
-BLOCK_BYTES = 24 << 20
 BLOCK_ROWS = 800_000
 BLOCK_CELLS = 5_000_000
 

@@ -12,6 +12,7 @@ from itertools import islice
 import numpy as np
 import polars as pl
 
+from lab import thresholds
 from lab.feeds import blocks
 from lab.feeds.blocks import Block, Fault, Table
 from lab.feeds.layout import MAX_FIELD_BYTES, MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
@@ -61,7 +62,7 @@ def open_delimited(text: Lines, search: HeaderSearch) -> Table:
 
 
 def _blocks(text: Lines, splitter: "_Splitter", line: int) -> Iterator[Block]:
-    size, growing = blocks.BLOCK_BYTES, False
+    size, growing = thresholds.BLOCK_BYTES, False
     # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
     while (data := text.take(size, line, splitter.names)) != splitter.names:
         plain = _with_line_feeds(data)

@@ -16,6 +16,7 @@ from typing import Any
 
 import polars as pl
 
+from lab import thresholds
 from lab.feeds import blocks
 from lab.feeds.blocks import Block, Fault, Table
 from lab.feeds.contract import NUMERIC, Contract
@@ -73,7 +74,7 @@ def _blocks(rows: Iterator[Row], layout: Layout, contract: Contract) -> Iterator
             texts.append(cells)
             lines.append(line)
             size += sum(map(len, filter(None, cells)))
-            if size > blocks.BLOCK_BYTES or len(lines) * layout.width > _PYTHON_CELLS:
+            if size > thresholds.BLOCK_BYTES or len(lines) * layout.width > _PYTHON_CELLS:
                 break
         if not lines:
             return

@@ -5,8 +5,8 @@ from datetime import UTC, date, datetime
 
 import polars as pl
 
+from lab import thresholds
 from lab.feeds.numerals import plain_digits
-from lab.store import segments
 
 ORDERS = ("dmy", "mdy")
 _NAMES = "january february march april may june july august september october november december"
@@ -99,7 +99,7 @@ def quick(column: pl.Series, kind: str, timezone: str) -> pl.Expr:
     if not (layout := next(layouts, None)):
         return pl.lit(None, pl.Date if kind == "date" else pl.Datetime("us", "UTC"))
     gap, fraction, zone = layout.groups("")
-    large = kind == "timestamp" and len(column) >= segments.LARGE_ROWS
+    large = kind == "timestamp" and len(column) >= thresholds.LARGE_BLOCK_ROWS
     if large and (whole := _all_iso(column, zoned=bool(zone))) is not None:
         return pl.lit(whole) if zone else _localised(pl.lit(whole), timezone)
     # The first and last years are left to the careful path, where an offset cannot carry them out of range.

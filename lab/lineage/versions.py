@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from lab import thresholds
 from lab.errors import ContractError
 from lab.lineage.combining import Aggregate
 from lab.lineage.expressions import scale_of
@@ -14,8 +15,6 @@ from lab.lineage.steps import RESERVED
 
 if TYPE_CHECKING:
     from lab.lineage.transformation import Transformation
-
-MANY_ROWS = 50_000
 
 
 @lru_cache(maxsize=32)
@@ -65,10 +64,10 @@ def _by_period(frame: pl.DataFrame, column: str, every: str, timezone: str) -> d
     times = frame[column]
     # Where clocks go back at midnight the local day can too, so only UTC and plain dates are cut.
     steady = times.dtype == pl.Date or (times.dtype == pl.Datetime("us", "UTC") and timezone == "UTC")
-    if frame.height < MANY_ROWS or not steady or times.has_nulls() or not times.is_sorted():
+    if frame.height < thresholds.MANY_ROWS or not steady or times.has_nulls() or not times.is_sorted():
         return {}
     pieces, step = {}, {"day": "1d", "month": "1mo", "quarter": "1q", "year": "1y"}[every]
-    for _ in range(frame.height // MANY_ROWS + 1):
+    for _ in range(frame.height // thresholds.MANY_ROWS + 1):
         first = frame[column].head(1)
         size = frame[column].search_sorted(first.dt.truncate(step).dt.offset_by(step)).item()
         label = first.to_frame().select(period_label(column, times.dtype, every, timezone)).item()

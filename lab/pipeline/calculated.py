@@ -18,9 +18,9 @@ from lab.lineage.links import unpacked
 from lab.lineage.steps import Step
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.explanation import reread, with_raw
-from lab.pipeline.results import View
-from lab.pipeline.selection import Where, equal
+from lab.pipeline.results.explain import reread, with_raw
+from lab.pipeline.results.selection import Where, equal
+from lab.pipeline.results.view import View
 from lab.pipeline.versions import Interpreter
 from lab.store import segments
 from lab.store.entries import Calculated

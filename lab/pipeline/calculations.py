@@ -20,14 +20,14 @@ from lab.lineage.links import OUTCOMES, packed
 from lab.pipeline.calculated import ORIGIN, Calculation, Definition, Parameter, described
 from lab.pipeline.calendar import MaxAge, require_fresh_view
 from lab.pipeline.context import Context, notices
-from lab.pipeline.history import COUNT, FLAG, TEXT, TIME, table
-from lab.pipeline.results import View
+from lab.pipeline.results.tables import COUNT, FLAG, TEXT, TIME, table
+from lab.pipeline.results.view import View
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated
 from lab.store.state import State
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Store
+    from lab.api import Store
 
 
 class Pick(TypedDict, total=False):

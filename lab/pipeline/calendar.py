@@ -14,8 +14,8 @@ import polars as pl
 from lab.errors import LabError, NotFound, Refused
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
-from lab.pipeline.history import COUNT, DAY, TEXT, TIME, table
-from lab.pipeline.results import View
+from lab.pipeline.results.tables import COUNT, DAY, TEXT, TIME, table
+from lab.pipeline.results.view import View
 from lab.pipeline.schedule import Schedule
 from lab.pipeline.verdicts import condition
 from lab.store.entries import UNAPPLIED, Admitted
@@ -23,7 +23,7 @@ from lab.store.ledger import aware
 from lab.store.state import Batch, State
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Store
+    from lab.api import Store
 
 Feeds: TypeAlias = Iterable[str | Path | Contract]
 MaxAge: TypeAlias = timedelta | Literal["calendar"]

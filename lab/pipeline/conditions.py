@@ -4,8 +4,9 @@ import polars as pl
 
 from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract, Group
-from lab.pipeline import outcomes, results
+from lab.pipeline import outcomes
 from lab.pipeline.context import Context
+from lab.pipeline.results.view import View
 from lab.store import segments
 from lab.store.entries import Reading
 
@@ -28,7 +29,7 @@ def unreferenced(context: Context, reading: Reading, contract: Contract) -> list
             continue
         ours = columns_of(context, reading, [name]).drop_nulls(name)
         try:
-            view = results.View.of(context, context.state, reference.feed)
+            view = View.of(context, context.state, reference.feed)
             theirs = view.records(reference.where)[reference.column].cast(ours.schema[name])
         except (LabError, pl.exceptions.PolarsError) as error:
             if isinstance(error, LabError) and error.facts.get("file"):

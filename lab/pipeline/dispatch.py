@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingestion, retention, telemetry
+from lab.pipeline import attempts, ingest, retention, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.verdicts import Outcome, standing_outcome
@@ -49,7 +49,7 @@ def submit(
     def intent(_: State, batch: str, name: str, retained: str) -> e.Queued:
         return job(batch, name, retained, supersedes)
 
-    receive = partial(ingestion.receive, context, contract, path, control, supersedes, None, intent)
+    receive = partial(ingest.receive, context, contract, path, control, supersedes, None, intent)
     queued = context.storage.persist(receive).entries[-1]
     assert isinstance(queued, e.Queued)
     return Submission(queued.batch, queued.work)
@@ -73,7 +73,7 @@ def perform(context: Context, work: str, since: int) -> Outcome:
         raise LabError(f"the ledger has no job {work!r}")
     queued = state.jobs[work].queued
     if not state.jobs[work].done:
-        return ingestion.resume(context, queued, "work", None, since)
+        return ingest.resume(context, queued, "work", None, since)
 
     def repeat(state: State) -> list[e.AnyEntry]:
         started = attempts.start(state, queued.batch, queued.version, "notification", queued.contract)

@@ -12,9 +12,9 @@ from lab.pipeline import acknowledgement, outbound
 from lab.pipeline.arrival import require_file
 from lab.pipeline.calculated import Calculation
 from lab.pipeline.context import Context
-from lab.pipeline.history import COUNT, TEXT, TIME, of_checks, table
-from lab.pipeline.results import View
-from lab.pipeline.withdrawal import require_authority
+from lab.pipeline.results.tables import COUNT, TEXT, TIME, of_checks, table
+from lab.pipeline.results.view import View
+from lab.pipeline.withdraw import require_authority
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated, Exported, ExportEvent
 from lab.store.findings import Check

@@ -17,16 +17,16 @@ from lab.pipeline import calculations, outbound
 from lab.pipeline.calculated import ORIGIN
 from lab.pipeline.context import Context
 from lab.pipeline.exported import Export, status_of
-from lab.pipeline.history import COUNT, FLAG, TEXT, TIME, table
-from lab.pipeline.results import View
-from lab.pipeline.selection import Where, equal
+from lab.pipeline.results.selection import Where, equal
+from lab.pipeline.results.tables import COUNT, FLAG, TEXT, TIME, table
+from lab.pipeline.results.view import View
 from lab.store import segments
 from lab.store.entries import AnyEntry, Exported, Input
 from lab.store.findings import Check, Control, Measurements
 from lab.store.state import State
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Choice, Store
+    from lab.api import Choice, Store
 
 
 @dataclass

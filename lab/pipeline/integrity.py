@@ -8,7 +8,7 @@ from lab.errors import Damaged
 from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.progress import progress
-from lab.pipeline.results import View
+from lab.pipeline.results.view import View
 from lab.store.entries import Part
 from lab.store.ledger import Ledger
 

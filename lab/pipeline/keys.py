@@ -12,6 +12,7 @@ import polars as pl
 import polars_hash
 from numpy.typing import NDArray
 
+from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.store.entries import Reading
 from lab.store.files import Files
@@ -19,7 +20,6 @@ from lab.store.files import Files
 Hashes: TypeAlias = NDArray[np.uint64]
 Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
 
-SMALL_INDEX, POOLED_HASHES, MERGE_FROM = 50_000, 4_000_000, 1_000_000
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -91,7 +91,7 @@ def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:
 
 def shared(left: Hashes, right: Hashes) -> Hashes:
     small, large = sorted((left, right), key=len)
-    if len(small) < MERGE_FROM:
+    if len(small) < thresholds.MERGED_HASHES:
         return small[among(small, large)]
     # Two long sorted runs merge several times faster than one is looked up in the other.
     ours, theirs = (pl.LazyFrame({"hash": distinct(side)}).set_sorted("hash") for side in (small, large))
@@ -131,7 +131,10 @@ class Pool:
         self._runs: list[tuple[Hashes, NDArray[np.int32]]] = []  # sorted hashes, and the number of each one's file
 
     def has_room(self, index: Hashes) -> bool:
-        return len(index) <= SMALL_INDEX and sum(len(run) for run, _ in self._runs) < POOLED_HASHES
+        return (
+            len(index) <= thresholds.SMALL_INDEX_HASHES
+            and sum(len(run) for run, _ in self._runs) < thresholds.POOLED_HASHES
+        )
 
     def add(self, file: str, index: Hashes) -> None:
         owners = np.full(len(index), self.numbers.setdefault(file, len(self.numbers)), np.int32)

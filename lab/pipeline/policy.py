@@ -10,7 +10,7 @@ import polars as pl
 from lab.feeds.contract import Contract
 from lab.pipeline import conditions
 from lab.pipeline.context import Context
-from lab.pipeline.settlement import Settled, Settler
+from lab.pipeline.settle import Settled, Settler
 from lab.store.entries import Admitted, AnyEntry, Counts, Filled, Reading
 from lab.store.findings import Action, Check, Control, verdict
 from lab.store.state import Batch, Feed, State

@@ -10,7 +10,7 @@ from lab.pipeline import attempts, policy, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.progress import progress
-from lab.pipeline.settlement import Settler
+from lab.pipeline.settle import Settler
 from lab.store import entries as e
 from lab.store.state import State
 

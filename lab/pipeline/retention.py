@@ -10,7 +10,7 @@ from lab.errors import LabError, NotFound
 from lab.pipeline import identity, keys
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.withdrawal import require_authority
+from lab.pipeline.withdraw import require_authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.disk import Blob

@@ -8,9 +8,9 @@ from msgspec.structs import asdict, replace
 from lab.feeds.reading import PROBLEMS
 from lab.pipeline import outcomes
 from lab.pipeline.context import Context
+from lab.pipeline.decide import standing
 from lab.pipeline.display import Shown
-from lab.pipeline.judgement import standing
-from lab.pipeline.settlement import Settled, Settler
+from lab.pipeline.settle import Settled, Settler
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check

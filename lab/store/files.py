@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+from lab import thresholds
 from lab.errors import Damaged, LabError
 from lab.store import hashing
 from lab.store.disk import Blobs, removing, sync
@@ -36,7 +37,7 @@ class Files:
         """A private copy of a delivered file, and its hash. It is removed unless passed to `keep`."""
         with removing(self.blobs.scratch()) as scratch:
             before = source.stat()
-            if before.st_size < hashing.LARGE_BYTES:
+            if before.st_size < thresholds.LARGE_FILE_BYTES:
                 shutil.copyfile(source, scratch)
                 sha256 = sha256_of(scratch)
             else:
@@ -84,7 +85,7 @@ class Files:
         """A local path. A large file is checked beside the caller's work, and that work fails if the check does."""
         with self._present(sha256):
             path = self.blobs.fetch(self.name(sha256))
-            large = path.stat().st_size >= hashing.LARGE_BYTES
+            large = path.stat().st_size >= thresholds.LARGE_FILE_BYTES
         if not large:
             yield self._checked(sha256, path)
             return

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 
-LARGE_BYTES = 8 << 20
+from lab import thresholds
 
 Mark = tuple[int, ...]
 _begun: dict[Mark, Future[str]] = {}
@@ -26,7 +26,7 @@ def mark(status: os.stat_result) -> Mark:
 def foresee(path: Path) -> None:
     """Start hashing a large file, for `beside` to take over. Whatever is wrong with the path is found later."""
     with suppress(OSError):
-        if path.is_file() and (status := path.stat()).st_size >= LARGE_BYTES:
+        if path.is_file() and (status := path.stat()).st_size >= thresholds.LARGE_FILE_BYTES:
             _begun[mark(status)] = beside(path, status)
 
 
@@ -38,7 +38,7 @@ def beside(path: Path, status: os.stat_result) -> Future[str]:
         try:
             with path.open("rb") as file:
                 # Large pieces, since after each one the thread must wait its turn at the interpreter.
-                while piece := file.read(LARGE_BYTES):
+                while piece := file.read(thresholds.LARGE_FILE_BYTES):
                     digest.update(piece)
         except OSError as error:
             future.set_exception(error)

@@ -9,9 +9,9 @@ from io import BytesIO
 
 import polars as pl
 
+from lab import thresholds
 from lab.store.files import Files
 
-LARGE_ROWS = 150_000  # from here on, work done by pyarrow repays its import
 RECORD, LINE = pl.col("_record"), pl.col("_line")
 
 
@@ -29,7 +29,7 @@ def write(files: Files, frame: pl.DataFrame) -> str:
 
 def write_records(files: Files, records: pl.DataFrame, key: Sequence[str]) -> str:
     """A contract's types only. On many rows, pyarrow encodes each column as suits it."""
-    if records.height < LARGE_ROWS:
+    if records.height < thresholds.LARGE_BLOCK_ROWS:
         return write(files, records)
     import pyarrow as pa
     from pyarrow import parquet

@@ -1,12 +1,10 @@
 """A ledger and its files, opened together."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from lab.errors import Damaged, LabError, StoreError
+from lab.errors import Damaged, StoreError
 from lab.store.database import Database, sqlite_engine
 from lab.store.disk import Blobs, Folder, make_folder
 from lab.store.files import Files
@@ -18,14 +16,6 @@ LEDGER = "ledger.sqlite"
 MAX_RESTARTS = 10
 
 
-@contextmanager
-def needing_cluster() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise LabError(f"{error.name} is not installed; it comes with the `cluster` extra") from None
-
-
 class Storage:
     def __init__(self, database: Database, blobs: Blobs, location: str, identity: str, clock: Clock = now) -> None:
         """`location` holds no password. `identity` is the same however the store is reached."""
@@ -34,14 +24,7 @@ class Storage:
         self.files = Files(blobs, self.ledger.state.condemned)
 
     @classmethod
-    def open(cls, location: str | Path, *, create: bool, clock: Clock = now) -> "Storage":
-        if url := re.match(r"([a-z][a-z0-9+]*):/", str(location)):
-            if url[1] not in ("postgresql", "postgres", "postgresql+psycopg"):
-                raise StoreError(f"a store is a folder or a postgresql:// URL, not a {url[1]}:// one")
-            with needing_cluster():
-                from lab.store import postgres
-            server, objects, identity = postgres.connect(str(location), create=create)
-            return cls(server, objects, postgres.without_password(str(location)), identity, clock)
+    def in_folder(cls, location: str | Path, *, create: bool, clock: Clock = now) -> "Storage":
         folder = Path(location).absolute()
         blobs = Folder(folder / "files")
         if folder.is_file():

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from lab.api import Store
 from lab.feeds.contract import Contract
-from lab.pipeline.api import Store
 from lab.trials.oracle import Oracle, Unreadable
 from lab.trials.reconcile import Reconciliation, reconcile, undecided
 

@@ -10,9 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 import lab
+from lab import thresholds
 from lab.cli import main
 from lab.evidence.console import Console, demonstration, paging
-from lab.feeds import blocks
 
 MARKUP = "<img src=x onerror=window.ran=1> $x^2$ \\(y\\)"
 PLAIN = """
@@ -47,7 +47,7 @@ def deliver(store, tmp_path):
 
 
 def test_pages_of_records_meet_exactly_across_batches_and_segments(store, deliver, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 64)
     for start in (1, 41):
         deliver(f"{start}.csv", *(f"{n},{'ab'[n % 3 > 0]}" for n in range(start, start + 40)))
     view = store.view("plain")

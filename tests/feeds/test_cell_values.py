@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from lab.feeds import blocks
+from lab import thresholds
 
 MONEY = 'type = "decimal", scale = 2'
 
@@ -117,7 +117,7 @@ def test_readings_that_agree_need_no_setting(read):
 
 
 def test_a_later_block_settles_an_earlier_one(read, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 20)
     found, result = column(read, 'type = "date"', ["01/02/2026", "03/02/2026", "02/13/2026"])
     assert result.chunks == 3
     assert list(found.values()) == ["2026-01-02", "2026-03-02", "2026-02-13"]

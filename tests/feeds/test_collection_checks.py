@@ -1,7 +1,7 @@
 import pytest
 
+from lab import thresholds
 from lab.errors import LabError
-from lab.feeds import blocks
 from lab.feeds.control import compare, load_control
 from lab.store.findings import ColumnMeasure, Control, Measurements
 
@@ -62,7 +62,7 @@ def test_an_empty_column_holds_the_batch_only_where_it_is_the_point(read):
     ids=range(4),
 )
 def test_a_trailer_is_compared_and_is_no_record(read, monkeypatch, block_bytes, last, refusals):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", block_bytes)
     found = read(amounts("1", "2") + last, file='trailer = { total = "amount", count = "at" }')
     assert (found.refusals, found.reader.measurements.records) == (refusals, 2)
 
@@ -88,7 +88,7 @@ def test_a_record_inside_a_quoted_cell_holds_the_batch(read, rows, held):
 
 
 def test_own_rules_judge_records_and_whole_collections(read, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 20)
     rules = """[rules]
     small = 'pl.col("amount") < 10'
     balanced = 'pl.col("amount").sum() == 0'

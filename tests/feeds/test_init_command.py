@@ -3,8 +3,9 @@ import gzip
 import polars as pl
 import pytest
 
+from lab import thresholds
 from lab.cli import main
-from lab.feeds import blocks, drafting
+from lab.feeds import drafting
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Reader
 
@@ -63,7 +64,7 @@ def test_what_a_file_cannot_settle_stays_text_and_is_marked(tmp_path, capsys):
 
 def test_values_beyond_the_sample_loosen_the_draft(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(drafting, "SAMPLE_ROWS", 2)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 20)
     (tmp_path / "a.csv").write_text("name,n\n" + "a,1\n" * 20 + ",2.125\na,1\n")
     text, reader = drafted(tmp_path / "a.csv", capsys)
     assert 'n = { type = "decimal", scale = 3 }' in text

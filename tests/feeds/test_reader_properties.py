@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lab.feeds import blocks, delimited
+from lab import thresholds
+from lab.feeds import delimited
 from lab.feeds.contract import Column
 from lab.feeds.quoting import Misquoted, Unclosed, split_row
 from lab.feeds.values import ValueReader
-from lab.store import segments
 
 TEXTS = "\n".join(f'{name} = {{ type = "text", required = false }}' for name in "abc")
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
@@ -49,7 +49,7 @@ def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separato
     row = st.one_of(st.lists(cell, min_size=3, max_size=3), st.lists(cell, max_size=5)).map(separator.join)
     lines = data.draw(st.lists(st.tuples(row, st.sampled_from(["\n", "\n", "\r\n", "\r", ""])), max_size=8))
     body = "".join(text + end for text, end in lines).removeprefix("\n")
-    with patch.object(blocks, "BLOCK_BYTES", size):
+    with patch.object(thresholds, "BLOCK_BYTES", size):
         found = read(separator.join("abc") + "\n" + body, TEXTS)
     valid, invalid, open_quote = row_by_row(body, separator)
     assert ("quote" in found.refusals) == open_quote
@@ -76,7 +76,7 @@ def test_one_padded_cell_is_noticed_wherever_it_lies_in_a_block(read, monkeypatc
 def test_what_the_csv_module_writes_is_read_back(read, rows, separator, quoting, size):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("a", "b", "c"), *rows])
-    with patch.object(blocks, "BLOCK_BYTES", size):
+    with patch.object(thresholds, "BLOCK_BYTES", size):
         found = read(text.getvalue(), TEXTS)
     expected = [tuple(cell.strip() or None for cell in row) for row in rows]
     assert found.records.select("a", "b", "c").rows() == [row for row in expected if any(row)]
@@ -115,7 +115,7 @@ def test_a_cell_that_the_quick_path_takes_has_the_same_value_on_the_careful_one(
 
 @pytest.mark.parametrize("plain", MOMENTS)
 def test_a_large_block_reads_each_timestamp_as_a_small_one_does(plain, monkeypatch):
-    monkeypatch.setattr(segments, "LARGE_ROWS", 1)
+    monkeypatch.setattr(thresholds, "LARGE_BLOCK_ROWS", 1)
     random, reader = Random(0), ValueReader(Column("timestamp"), "Europe/London", "dmy", tuple)
     clocks = ["", "T01", "T01:30", " 01:30:00", "T01:30:60", "T24:00:00", "T01:30:00.", "T01:30:00.1234567"]
     days, zones = ["2026-03-29", "0000-01-01", "9999-12-31"], ["", "Z", "+01", "-2330", "+01:00", "+24:00"]

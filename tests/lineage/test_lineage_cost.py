@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from lab.errors import LabError
-from lab.trials import lineage_cost
+from lab.trials.timing import lineage_cost
 
 
 def test_every_way_is_timed_beside_the_plain_query_on_the_same_rows():

@@ -3,6 +3,7 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 
+from lab import thresholds
 from lab.lineage import versions
 
 TIMES = [
@@ -23,7 +24,7 @@ def test_rows_in_order_of_time_total_as_any_others_do(monkeypatch, by, every, dt
     rows = pl.DataFrame({"account": list("ABAABA"), "at": times, "n": [1, 2, 4, 8, 16, 32]})
     how = {"by": by, "period": ("at", every), "timezone": "UTC", "sum": "n"}
     expected = versions.total(rows, **how).sort(pl.all())
-    monkeypatch.setattr(versions, "MANY_ROWS", 1)
+    monkeypatch.setattr(thresholds, "MANY_ROWS", 1)
     assert len(versions._by_period(rows, "at", every, "UTC")) == expected["period"].n_unique()
     assert versions.total(rows, **how).sort(pl.all()).equals(expected)
     assert versions.total(rows.reverse(), **how).sort(pl.all()).equals(expected)

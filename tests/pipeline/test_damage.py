@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from lab import Damaged, LabError, Store, StoreError
+from lab import Damaged, LabError, Store, StoreError, thresholds
 from lab.cli import main
 from lab.pipeline import versions
 from lab.store import hashing
@@ -57,7 +57,7 @@ def test_a_file_that_changes_while_it_is_copied_is_not_received(desk, location, 
         copy(source, target)
         source.write_bytes(source.read_bytes() + b"2,A,2,2026-01-15\n")
 
-    monkeypatch.setattr(hashing, "LARGE_BYTES", large_bytes)
+    monkeypatch.setattr(thresholds, "LARGE_FILE_BYTES", large_bytes)
     monkeypatch.setattr(shutil, "copyfile", growing)
     with pytest.raises(LabError, match="changed while it was being read"):
         desk.send("1,A,1")
@@ -65,7 +65,7 @@ def test_a_file_that_changes_while_it_is_copied_is_not_received(desk, location, 
 
 
 def test_a_large_file_that_was_copied_wrongly_is_not_applied_until_it_comes_again(desk, monkeypatch):
-    monkeypatch.setattr(hashing, "LARGE_BYTES", 1)
+    monkeypatch.setattr(thresholds, "LARGE_FILE_BYTES", 1)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "copyfile", lambda old, new: new.write_bytes(old.read_bytes().replace(b"A,1", b"A,9")))
         with pytest.raises(Damaged, match="does not match its SHA-256"):
@@ -75,7 +75,7 @@ def test_a_large_file_that_was_copied_wrongly_is_not_applied_until_it_comes_agai
 
 
 def test_a_hash_that_was_begun_early_serves_only_the_file_as_it_was(desk, monkeypatch):
-    monkeypatch.setattr(hashing, "LARGE_BYTES", 1)
+    monkeypatch.setattr(thresholds, "LARGE_FILE_BYTES", 1)
     monkeypatch.setattr(hashing, "_begun", begun := {})
     path = desk.save("1,A,1")
     hashing.foresee(path)

@@ -12,7 +12,7 @@ from lab import Contract, LabError, NotFound, Refused, Store
 from lab.cli import main
 from lab.pipeline import exports
 from lab.pipeline.outbound import render
-from lab.pipeline.results import View
+from lab.pipeline.results.view import View
 
 SUMS = """
 def calculate(pay):

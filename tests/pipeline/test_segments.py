@@ -5,10 +5,9 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from lab import Contract
+from lab import Contract, thresholds
 from lab.feeds.values import schema
-from lab.pipeline.validation import detached
-from lab.store import segments
+from lab.pipeline.validate import detached
 
 TYPES = ("text", "integer", "date", "timestamp", "boolean", "float")
 COLUMNS = "".join(f'"a.{kind}" = {{ type = "{kind}", required = false }}\n' for kind in TYPES)
@@ -33,7 +32,7 @@ ROWS = [
 
 @pytest.mark.parametrize("large_rows", [1, 100])
 def test_either_encoding_gives_every_type_back_to_polars_and_duckdb(store, monkeypatch, large_rows):
-    monkeypatch.setattr(segments, "LARGE_ROWS", large_rows)
+    monkeypatch.setattr(thresholds, "LARGE_BLOCK_ROWS", large_rows)
     frame = pl.DataFrame(ROWS, schema(CONTRACT), orient="row")
     assert store.ingest(CONTRACT, frame).accepted == len(ROWS)
     assert store.records("all").rows() == ROWS
@@ -43,7 +42,7 @@ def test_either_encoding_gives_every_type_back_to_polars_and_duckdb(store, monke
 
 
 def test_large_segments_with_and_without_gaps_are_read_together(desk, monkeypatch):
-    monkeypatch.setattr(segments, "LARGE_ROWS", 1)
+    monkeypatch.setattr(thresholds, "LARGE_BLOCK_ROWS", 1)
     desk.declare(account=", required = false", policy="max_invalid = 1")
     desk.send("1,A,1", "2,A,x", "", "3,B,2")
     desk.send("4,,4")

@@ -21,14 +21,14 @@ def remote(store):
 
 
 def local_copies():
-    from lab.store import copies
+    from lab.cluster import downloads
 
     gc.collect()
-    return list(copies.temporary().parent.iterdir())
+    return list(downloads.temporary().parent.iterdir())
 
 
 def test_a_large_blob_travels_in_pieces_and_an_empty_one_whole(services, kind, monkeypatch):
-    monkeypatch.setattr("lab.store.objects.PIECE_BYTES", 5 << 20)
+    monkeypatch.setattr("lab.cluster.objects.PIECE_BYTES", 5 << 20)
     store = Store(services.location(kind))
     for content in (b"", os.urandom(11 << 20)):
         name = store.context.files.put(content)
@@ -44,7 +44,7 @@ def test_a_blob_replaced_during_a_read_is_never_returned_as_a_mixture(services, 
 
     store = Store(services.location(kind))
     name, get = store.context.files.put(b"a" * 30), obstore.get
-    monkeypatch.setattr("lab.store.objects.PIECE_BYTES", 10)
+    monkeypatch.setattr("lab.cluster.objects.PIECE_BYTES", 10)
     replacements = [b"b" * 30]
 
     def meddling(client, key, options=None):
@@ -99,18 +99,18 @@ def test_local_copies_are_private_and_last_no_longer_than_their_use(services, co
 
 
 def test_copies_left_by_a_killed_process_are_removed_and_a_living_ones_are_not(tmp_path, monkeypatch):
-    from lab.store import copies
+    from lab.cluster import downloads
 
-    script = "from lab.store import copies; p = copies.temporary(); p.touch(); print(p, flush=True); input()"
+    script = "from lab.store import copies; p = downloads.temporary(); p.touch(); print(p, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with subprocess.Popen([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes) as child:
         copy = Path(child.stdout.readline().strip())
-        copies.remove_abandoned()
+        downloads.remove_abandoned()
         assert copy.exists()
         child.send_signal(signal.SIGKILL)
         child.wait()
-    copies.remove_abandoned()
+    downloads.remove_abandoned()
     assert list(tmp_path.iterdir()) == []
 
 

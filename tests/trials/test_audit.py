@@ -2,9 +2,9 @@ import pytest
 
 import lab
 from lab.evidence.figures import png
-from lab.pipeline.results import View
+from lab.pipeline.results.view import View
 from lab.trials.audit import audit
-from lab.trials.overview import overview
+from lab.trials.scenarios.overview import overview
 
 COLUMNS = """
 name = "f"

@@ -6,12 +6,12 @@ from tempfile import TemporaryDirectory
 
 import ipywidgets as w
 
+from lab.api import Store
 from lab.evidence.console import demonstration
 from lab.evidence.console.batches import Arrivals, Batches, Rejected
 from lab.evidence.console.panel import Session
 from lab.evidence.console.parts import Notice, bar, button, note, offer
 from lab.evidence.console.results import Totals, Trace
-from lab.pipeline.api import Store
 
 
 class Console(w.VBox):

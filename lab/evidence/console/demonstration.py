@@ -3,8 +3,8 @@
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from lab.api import Store
 from lab.feeds.contract import Contract
-from lab.pipeline.api import Store
 
 PAYMENTS = """
 name = "payments"

@@ -4,8 +4,8 @@ import polars as pl
 
 from lab.pipeline import versions
 from lab.pipeline.context import Context
-from lab.pipeline.results import View
-from lab.pipeline.selection import Where, equal, matching
+from lab.pipeline.results.selection import Where, equal, matching
+from lab.pipeline.results.view import View
 from lab.pipeline.verdicts import problems_of
 from lab.store.state import Batch
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import ipywidgets as w
 import polars as pl
 
+from lab.api import Store
 from lab.evidence.console.parts import Notice, button, heading, note, text
-from lab.pipeline.api import Store
-from lab.pipeline.explanation import with_raw
+from lab.pipeline.results.explain import with_raw
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from lab.evidence.console import paging
 from lab.evidence.console.panel import Panel, Session, Source
 from lab.evidence.console.parts import Pages, Row, bar, button, field, heading, note, offer, plain, table, text
 from lab.pipeline import versions
-from lab.pipeline.selection import Where
+from lab.pipeline.results.selection import Where
 
 UNTOTALLED_FILTERS = 4
 

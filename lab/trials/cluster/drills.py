@@ -19,12 +19,12 @@ from unittest import mock
 import obstore
 from obstore.store import from_url
 
+from lab.api import Store
+from lab.cluster.objects import FILES, Objects
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
 from lab.pipeline import dispatch
-from lab.pipeline.api import Store
 from lab.store import entries as e
-from lab.store.objects import FILES, Objects
 from lab.store.state import State
 from lab.trials.cluster.relay import Loss, Relay
 from lab.trials.cluster.services import Kind, Services, dask

@@ -8,9 +8,9 @@ from pathlib import Path
 import polars as pl
 from distributed import Client
 
+from lab.api import Store
+from lab.cluster import dask
 from lab.feeds.contract import Contract
-from lab.pipeline import fanout
-from lab.pipeline.api import Store
 from lab.pipeline.arrival import Delivery
 
 
@@ -21,14 +21,14 @@ def stages(store: Store, client: Client, contract: Contract, paths: Sequence[Pat
     """
     context, rows = store.context, []
     for path in paths:
-        beginning = partial(fanout.deliver, context, contract, Delivery(path), None)
-        with fanout.turns(context, client, fanout.rehearse_delivery, [beginning]) as ready:
+        beginning = partial(dask.deliver, context, contract, Delivery(path), None)
+        with dask.turns(context, client, dask.rehearse_delivery, [beginning]) as ready:
             began = time.perf_counter()
             turn = next(ready)
             received = time.perf_counter()
-            fanout.awaited(turn)
+            dask.awaited(turn)
             rehearsed = time.perf_counter()
-            fanout.judge(context, contract, turn, follows_current=True)
+            dask.judge(context, contract, turn, follows_current=True)
             rows.append((received - began, rehearsed - received, time.perf_counter() - rehearsed))
     return pl.DataFrame(rows, schema=["receive_s", "rehearse_s", "commit_s"], orient="row")
 

@@ -4,4 +4,4 @@ from lab.trials.subjects.ours import Ours
 
 
 class OnServices(Ours):
-    preload = ("lab.store.postgres", "sqlalchemy.dialects.postgresql", *Ours.preload)  # type: ignore[assignment]
+    preload = ("lab.cluster.postgres", "sqlalchemy.dialects.postgresql", *Ours.preload)  # type: ignore[assignment]

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
+from lab.api import Store
 from lab.errors import ContractError, NotFound, Refused, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline.api import Store
-from lab.pipeline.results import View
+from lab.pipeline.results.view import View
 from lab.store.queue import Queue
 from lab.store.storage import LEDGER
 from lab.trials.faults.schedule import FAMILIES
@@ -74,7 +74,7 @@ class Ours:
 
     promises = tuple(FAMILIES)
     stepped = True
-    works_in = "lab.pipeline.ingestion:validate"
+    works_in = "lab.pipeline.ingest:validate"
     preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.feeds.validation", "lab.pipeline.exports")
 
     def __init__(self, place: Path, location: str | None = None) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import polars as pl
 
+from lab.api import Store
 from lab.feeds.reading import Reader
 from lab.pipeline import versions
-from lab.pipeline.api import Store
-from lab.pipeline.validation import Keys
+from lab.pipeline.validate import Keys
 from lab.store import segments
 from lab.store.entries import Segment
 from lab.trials.corpus import Corpus

@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from lab.api import Store
 from lab.feeds.contract import Contract
-from lab.pipeline.api import Store
 from lab.trials.corpus import Corpus
 from lab.trials.oracle import Tally, tally_files
 from lab.trials.reconcile import Reconciliation, reconcile

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import polars as pl
 
+from lab.api import Store
 from lab.errors import LabError
-from lab.pipeline.api import Store
 from lab.store.ledger import now
 from lab.trials.corpus import Corpus
 from lab.trials.timing.bench import FEED, Bench, Workload

@@ -13,8 +13,8 @@ from pathlib import Path
 import duckdb
 import polars as pl
 
+from lab.api import Store
 from lab.errors import LabError
-from lab.pipeline.api import Store
 from lab.trials.corpus import Corpus
 from lab.trials.reconcile import reconcile
 from lab.trials.subjects.protocol import SHIPPED, missing

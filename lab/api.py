@@ -14,34 +14,35 @@ from typing import TYPE_CHECKING, TypeAlias, TypedDict, Unpack
 
 import polars as pl
 
+from lab.cluster.locations import needing_cluster, open_storage
 from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
-from lab.pipeline import arrival, dispatch, explanation, history, ingestion, integrity, replay, retention, withdrawal
+from lab.pipeline import arrival, dispatch, ingest, integrity, replay, retention, withdraw
 from lab.pipeline.context import Context, notices
 from lab.pipeline.dispatch import OVERDUE, Recovery
 from lab.pipeline.display import Shown
-from lab.pipeline.results import View
-from lab.pipeline.selection import Where
+from lab.pipeline.results import explain, tables
+from lab.pipeline.results.selection import Where
+from lab.pipeline.results.view import View
 from lab.pipeline.verdicts import Outcome, problems_of, standing_outcome
 from lab.store.entries import Overlap
 from lab.store.findings import Control
 from lab.store.ledger import Clock, now
 from lab.store.queue import LedgerQueue, Queue
-from lab.store.storage import Storage, needing_cluster
 
 if TYPE_CHECKING:
     import duckdb
 
+    from lab.cluster.broker import Broker
+    from lab.cluster.dask import Scheduler
     from lab.lineage import Options
     from lab.pipeline.calculated import Calculation
     from lab.pipeline.calculations import Inputs, Steps
-    from lab.pipeline.difference import Difference
     from lab.pipeline.exported import Export
-    from lab.pipeline.fanout import Scheduler
     from lab.pipeline.outbound import Format
-    from lab.pipeline.tracing import Trace
-    from lab.store.broker import Broker
+    from lab.pipeline.results.diff import Difference
+    from lab.pipeline.results.trace import Trace
 
 ContractLike: TypeAlias = Contract | str | Path
 Source: TypeAlias = str | Path | pl.DataFrame
@@ -89,7 +90,7 @@ class Store:
     """A ledger and its files. Any number of processes may have it open; give each thread its own object."""
 
     def __init__(self, location: str | Path, *, create: bool = True, clock: Clock = now) -> None:
-        self.context = Context(Storage.open(location, create=create, clock=clock))
+        self.context = Context(open_storage(location, create=create, clock=clock))
         self.location = self.context.storage.location
 
     def __repr__(self) -> str:
@@ -111,7 +112,7 @@ class Store:
     ) -> Outcome:
         """Apply all of a file or none of it. Whatever happens, calling again is safe."""
         with as_file(source) as path:
-            return ingestion.ingest(self.context, as_contract(contract), path, as_control(control), supersedes, version)
+            return ingest.ingest(self.context, as_contract(contract), path, as_control(control), supersedes, version)
 
     def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[arrival.Delivery]:
         """The named files, and the complete deliveries in the named folders."""
@@ -122,7 +123,7 @@ class Store:
         needs_control = contract.policy.control or bool(feed and feed.batches[-1].received.control)
         found = arrival.deliveries(paths, needs_control=needs_control)
         scanned = {delivery.path for delivery in found}.difference(paths)
-        return [d for d in found if not (feed and d.path in scanned and ingestion.left_behind(state, feed, d))]
+        return [d for d in found if not (feed and d.path in scanned and ingest.left_behind(state, feed, d))]
 
     def ingest_all(
         self,
@@ -149,27 +150,27 @@ class Store:
         if scheduler is None:
             return (self.ingest(contract, path, control=control, version=version) for path, control in found)
         with needing_cluster():
-            from lab.pipeline import fanout
-        return fanout.ingest(self.context, scheduler, contract, found, version)
+            from lab.cluster import dask
+        return dask.ingest_all(self.context, scheduler, contract, found, version)
 
     def release(self, batch: str, *, actor: str, reason: str, overlap: Overlap | None = None) -> Outcome:
         """Apply a held batch in spite of the checks that held it. Identities and references are judged again."""
         if overlap not in (None, "duplicate", "new"):
             raise LabError(f"overlap is 'duplicate' or 'new', not {overlap!r}")
-        return ingestion.release(self.context, batch, actor, reason, overlap)
+        return ingest.release(self.context, batch, actor, reason, overlap)
 
     def retry(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Judge a retained batch again, waiving nothing."""
-        return ingestion.retry(self.context, batch, actor, reason)
+        return ingest.retry(self.context, batch, actor, reason)
 
     def discard(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Close a batch that was not applied. Its evidence stays."""
-        withdrawal.discard(self.context, batch, actor, reason)
+        withdraw.discard(self.context, batch, actor, reason)
         return standing_outcome(self.context, self.context.state.batches[batch])
 
     def withdraw(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Make results what they would be had the batch never been applied. Earlier commits stay as they were."""
-        withdrawal.withdraw(self.context, batch, actor, reason)
+        withdraw.withdraw(self.context, batch, actor, reason)
         return standing_outcome(self.context, self.context.state.batches[batch])
 
     def replay(
@@ -192,8 +193,8 @@ class Store:
             if batches is not None or limit is not None:
                 raise LabError("a replay over Dask fills the whole version, so it takes no batches and no limit")
             with needing_cluster():
-                from lab.pipeline import fanout
-            gained = fanout.fill(self.context, scheduler, contract, version, reread=reread)
+                from lab.cluster import dask
+            gained = dask.fill(self.context, scheduler, contract, version, reread=reread)
         result = replay.replay(
             self.context, contract, version, reread=reread, batches=batches, limit=limit, promote=promote
         )
@@ -236,9 +237,9 @@ class Store:
         raw: bool = False,
         prove: bool = False,
         **choice: Unpack[Choice],
-    ) -> explanation.Explanation:
+    ) -> explain.Explanation:
         """The records behind a total; with `raw` their bytes; with `prove`, the total recomputed from those bytes."""
-        return explanation.explain(self.view(feed, **choice), where, summary=summary, raw=raw, prove=prove)
+        return explain.explain(self.view(feed, **choice), where, summary=summary, raw=raw, prove=prove)
 
     def trace(
         self,
@@ -252,7 +253,7 @@ class Store:
         summary: bool = False,
     ) -> Trace:
         """What records of a feed, batch, file or artifact reached in results and exports, or why they reached none."""
-        from lab.pipeline.tracing import trace
+        from lab.pipeline.results.trace import trace
 
         return trace(
             self, subject, where or {}, record=record, line=line, version=version, as_of=as_of, summary=summary
@@ -262,7 +263,7 @@ class Store:
         self, feed: str, old: str | Choice, new: str | Choice, where: Where | None = None, *, summary: bool = False
     ) -> Difference:
         """What differs between two output versions, or choices like `{"publication": 1}`, and which records did it."""
-        from lab.pipeline.difference import diff
+        from lab.pipeline.results.diff import diff
 
         head = self.commit  # both sides read one snapshot, unless they name their own
         sides = (Choice(version=side) if isinstance(side, str) else side.copy() for side in (old, new))
@@ -351,26 +352,26 @@ class Store:
         return self.context.contract(self.context.ledger.refresh().feed(feed).version(version).declared.contract)
 
     def batches(self, feed: str) -> pl.DataFrame:
-        return history.batches(self.context.ledger.refresh(), feed)
+        return tables.batches(self.context.ledger.refresh(), feed)
 
     def attempts(self, feed: str) -> pl.DataFrame:
         """An attempt with no outcome is still running, or was killed."""
-        return history.attempts(self.context.ledger.refresh(), feed)
+        return tables.attempts(self.context.ledger.refresh(), feed)
 
     def measurements(self, feed: str) -> pl.DataFrame:
-        return history.measurements(self.context.ledger.refresh(), feed)
+        return tables.measurements(self.context.ledger.refresh(), feed)
 
     def publications(self, feed: str) -> pl.DataFrame:
-        return history.publications(self.context.ledger.refresh(), feed)
+        return tables.publications(self.context.ledger.refresh(), feed)
 
     def versions(self, feed: str) -> pl.DataFrame:
-        return history.versions(self.context, self.context.ledger.refresh(), feed)
+        return tables.versions(self.context, self.context.ledger.refresh(), feed)
 
     def checks(self, batch: str) -> pl.DataFrame:
-        return history.checks(self.context.ledger.refresh(), batch)
+        return tables.checks(self.context.ledger.refresh(), batch)
 
     def decisions(self, batch: str) -> pl.DataFrame:
-        return history.decisions(self.context.ledger.refresh(), batch)
+        return tables.decisions(self.context.ledger.refresh(), batch)
 
     def problems(self, batch: str) -> pl.DataFrame:
         found = self.context.ledger.refresh().batch(batch)
@@ -384,7 +385,7 @@ class Store:
         self, feed: str | None = None, *, version: str | None = None, as_of: int | datetime | None = None
     ) -> duckdb.DuckDBPyConnection:
         """A DuckDB connection with views of one snapshot. It holds no lock on the store."""
-        from lab.pipeline import sql
+        from lab.pipeline.results import sql
 
         with self.context.files.holding() as paths:
             connection = sql.connect(self.context, self.context.ledger.as_of(as_of), feed, version)
@@ -401,7 +402,7 @@ class Store:
         as_of: int | datetime | None = None,
     ) -> pl.DataFrame:
         """Query `records`, `receipts`, `lineage`, `batches`, `attempts` and `totals`; each feed is a schema."""
-        from lab.pipeline import sql
+        from lab.pipeline.results import sql
 
         with self.connect(feed, version=version, as_of=as_of) as connection:
             return sql.query(connection, query, parameters)
@@ -417,15 +418,15 @@ class Store:
     def broker(self, url: str) -> Broker:
         """This store's own queue on a RabbitMQ broker."""
         with needing_cluster():
-            from lab.store.broker import Broker
+            from lab.cluster.broker import Broker
         return Broker(url, f"lab.{hashlib.sha256(self.context.storage.identity.encode()).hexdigest()[:16]}")
 
     def copy(self, destination: str | Path) -> Copied:
         """Copy every commit and file to a new store, or bring an earlier copy up to date."""
-        from lab.store import copying
+        from lab.cluster import copy
 
-        target = Storage.open(destination, create=True)
-        commits, files = copying.copy(self.context.storage, target)
+        target = open_storage(destination, create=True)
+        commits, files = copy.copy(self.context.storage, target)
         return Copied(target.location, target.state.head, commits, files)
 
     def submit(

@@ -14,8 +14,8 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import ObjectStore, from_url
 
+from lab.cluster import downloads
 from lab.errors import StoreError
-from lab.store import copies
 from lab.store.disk import Blob
 from lab.store.hashing import sha256_of
 from lab.store.patience import Unreachable, patience_s, patiently
@@ -73,7 +73,7 @@ class Objects:
                 raise StoreError(f"{self.url} holds the files of another store. Give this one a prefix of its own.")
 
     def scratch(self) -> Path:
-        return copies.temporary()
+        return downloads.temporary()
 
     def keep(self, scratch: Path, name: str) -> None:
         size_bytes = scratch.stat().st_size
@@ -107,7 +107,7 @@ class Objects:
                         yield Blob(name, item["size"], item["last_modified"])
 
     def delete(self, names: list[str]) -> None:
-        copies.remove_abandoned()
+        downloads.remove_abandoned()
         with self._requests():
             for name in names:
                 # One at a time, because Azure fails a whole batch for a blob that is already gone.
@@ -115,7 +115,7 @@ class Objects:
                     obstore.delete(self._remote, FILES + name)
 
     def _download(self, key: str) -> Path:
-        path, response = copies.temporary(), obstore.get(self._remote, key)
+        path, response = downloads.temporary(), obstore.get(self._remote, key)
         size_bytes, tag = response.meta["size"], response.meta["e_tag"]
         with path.open("wb") as file:
             if size_bytes <= PIECE_BYTES:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from lab.errors import LabError, Refused
 from lab.pipeline.context import Context
-from lab.pipeline.settlement import Settler
+from lab.pipeline.settle import Settler
 from lab.store import entries as e
 from lab.store.state import Feed, State
 

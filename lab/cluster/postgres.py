@@ -12,9 +12,9 @@ import psycopg
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateSchema, CreateTable
 
+from lab.cluster.objects import Objects
 from lab.errors import StoreError
 from lab.store.database import Database
-from lab.store.objects import Objects
 from lab.store.patience import Unreachable
 
 # A peer that vanishes without a word is noticed within a minute. The URL may set these otherwise.

@@ -11,8 +11,8 @@ from lab.feeds.reading import Reader
 from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.results import LINEAGE, View
-from lab.pipeline.selection import Where, equal, matching
+from lab.pipeline.results.selection import Where, equal, matching
+from lab.pipeline.results.view import LINEAGE, View
 from lab.store.entries import Part
 
 

@@ -10,7 +10,7 @@ from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
 from lab.pipeline import outcomes, versions
 from lab.pipeline.context import Context
-from lab.pipeline.selection import Where, matching
+from lab.pipeline.results.selection import Where, matching
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.ledger import aware

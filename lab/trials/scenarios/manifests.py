@@ -12,11 +12,11 @@ from unittest.mock import patch
 import polars as pl
 import pyarrow.parquet as pq
 
+from lab.api import Store
 from lab.feeds.reading import Reader
 from lab.pipeline import versions
-from lab.pipeline.api import Store
-from lab.pipeline.results import View
-from lab.pipeline.selection import Where, equal, matching
+from lab.pipeline.results.selection import Where, equal, matching
+from lab.pipeline.results.view import View
 from lab.store.files import Files
 
 Place = tuple[str, int]  # a file's name, and a record's number in it

@@ -13,7 +13,7 @@ from lab.errors import Refused
 from lab.pipeline import conditions, outcomes, versions
 from lab.pipeline.context import Context
 from lab.pipeline.identity import Holding, known
-from lab.pipeline.validation import validate
+from lab.pipeline.validate import validate
 from lab.store.entries import Admitted, Counts, Filled, Part, Reading
 from lab.store.state import Feed, Version
 

@@ -10,10 +10,10 @@ from lab.lineage.versions import period_label
 from lab.pipeline import versions
 from lab.pipeline.display import Shown
 from lab.pipeline.exported import Export, status_of
-from lab.pipeline.history import COUNT, TEXT, table
-from lab.pipeline.results import LINEAGE, View
-from lab.pipeline.selection import Where, equal, matching
-from lab.pipeline.tracing import derived
+from lab.pipeline.results.selection import Where, equal, matching
+from lab.pipeline.results.tables import COUNT, TEXT, table
+from lab.pipeline.results.trace import derived
+from lab.pipeline.results.view import LINEAGE, View
 from lab.store.entries import Exported, Part
 
 PLACE = ["_batch", "_record"]

@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, TypeAlias
 import polars as pl
 
 from lab.errors import LabError, NotFound
-from lab.pipeline import calculations, exports, fates, versions
+from lab.pipeline import calculations, exports, versions
 from lab.pipeline.calculated import as_json
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.history import COUNT, TEXT
-from lab.pipeline.results import View
-from lab.pipeline.selection import Where
+from lab.pipeline.results import fates
+from lab.pipeline.results.selection import Where
+from lab.pipeline.results.tables import COUNT, TEXT
+from lab.pipeline.results.view import View
 from lab.store.entries import Calculated, Exported
 from lab.store.hashing import sha256_of
 from lab.store.state import Batch, Feed, State, Version
 
 if TYPE_CHECKING:
-    from lab.pipeline.api import Store
+    from lab.api import Store
 
 # Record numbers by batch. None stands for all of a batch's records.
 Chosen: TypeAlias = Mapping[str, pl.Series | None]

@@ -19,21 +19,21 @@ import polars as pl
 from distributed import Client, Future, KilledWorker
 from msgspec.structs import replace
 
+from lab.cluster.locations import open_storage
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingestion, outcomes, replay, versions
+from lab.pipeline import attempts, ingest, outcomes, replay, versions
 from lab.pipeline.arrival import Delivery
 from lab.pipeline.context import Context, notices
-from lab.pipeline.judgement import standing
-from lab.pipeline.settlement import Settler
-from lab.pipeline.validation import validate
+from lab.pipeline.decide import standing
+from lab.pipeline.settle import Settler
+from lab.pipeline.validate import validate
 from lab.pipeline.verdicts import Outcome
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.ledger import Overtaken
 from lab.store.patience import patiently
 from lab.store.state import State
-from lab.store.storage import Storage
 
 Scheduler: TypeAlias = Client | str
 AHEAD = 2  # rehearsals in flight for each of the cluster's threads
@@ -101,7 +101,7 @@ def rehearse_replay(context: Context, started: e.Started, since: int) -> Rehears
 
 def on_worker(call: str, location: str, rehearse: Rehearse, begun: e.Commit, since: int) -> Rehearsal:
     if getattr(_opened, "call", None) != call:
-        _opened.context, _opened.call = Context(patiently(partial(Storage.open, location, create=False))), call
+        _opened.context, _opened.call = Context(patiently(partial(open_storage, location, create=False))), call
     context: Context = _opened.context
     if context.ledger.refresh().commits[begun.number - 1 : begun.number] != [begun]:
         raise StoreError(f"a Dask worker finds another store at {location}")
@@ -170,7 +170,7 @@ def deliver(context: Context, contract: Contract, delivery: Delivery, version: s
     def intent(state: State, batch: str, name: str, retained: str) -> e.Started:
         return attempts.start(state, batch, name, "ingest", retained)
 
-    return ingestion.receive(context, contract, *delivery, None, version, intent, since)
+    return ingest.receive(context, contract, *delivery, None, version, intent, since)
 
 
 def judge(context: Context, contract: Contract, turn: Turn, *, follows_current: bool) -> Outcome:
@@ -178,12 +178,10 @@ def judge(context: Context, contract: Contract, turn: Turn, *, follows_current: 
         reading, part = awaited(turn)
         return reading, Rehearsed(contract, part)
 
-    return ingestion.process(
-        context, turn.begun, contract, turn.since, follows_current=follows_current, prepared=prepared
-    )
+    return ingest.process(context, turn.begun, contract, turn.since, follows_current=follows_current, prepared=prepared)
 
 
-def ingest(
+def ingest_all(
     context: Context, scheduler: Scheduler, contract: Contract, deliveries: Sequence[Delivery], version: str | None
 ) -> Iterator[Outcome]:
     beginnings = (partial(deliver, context, contract, delivery, version) for delivery in deliveries)
@@ -192,8 +190,8 @@ def ingest(
             try:
                 outcome = judge(context, contract, turn, follows_current=version is None)
             except (Overtaken, Damaged):  # perhaps by a sweep or a new version; if not, this will say so again
-                outcome = ingestion.ingest(context, contract, path, control, version=version)
-            outcome.file = ingestion.file_name(path)
+                outcome = ingest.ingest(context, contract, path, control, version=version)
+            outcome.file = ingest.file_name(path)
             yield outcome
 
 

@@ -6,9 +6,9 @@ import duckdb
 import polars as pl
 
 from lab.errors import LabError
-from lab.pipeline import history
 from lab.pipeline.context import Context, notices
-from lab.pipeline.results import LINEAGE, View
+from lab.pipeline.results import tables
+from lab.pipeline.results.view import LINEAGE, View
 from lab.store.entries import Part
 from lab.store.state import Feed, State
 
@@ -87,8 +87,8 @@ class Views:
     def add(self, feed: Feed, version: str | None) -> None:
         schema = f"memory.{name(feed.name)}"
         self.connection.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
-        queries = {"batches": f"FROM {self.table(history.batches(self.state, feed.name))}"}
-        queries["attempts"] = f"FROM {self.table(history.attempts(self.state, feed.name))}"
+        queries = {"batches": f"FROM {self.table(tables.batches(self.state, feed.name))}"}
+        queries["attempts"] = f"FROM {self.table(tables.attempts(self.state, feed.name))}"
         if feed.current:
             view = View.of(self.context, self.state, feed.name, version)
             for caveat in (*view.caveats, *view.purge_notice()):

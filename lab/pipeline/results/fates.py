@@ -12,7 +12,7 @@ from lab.feeds.reading import PROBLEMS
 from lab.pipeline import keys, outcomes, versions
 from lab.pipeline.context import Context
 from lab.pipeline.identity import Holding, paired
-from lab.pipeline.selection import Where, equal, typed
+from lab.pipeline.results.selection import Where, equal, typed
 from lab.pipeline.verdicts import checks_of, problems_of
 from lab.store import entries as e
 from lab.store import segments

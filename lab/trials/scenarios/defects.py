@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import polars as pl
 
+from lab.api import Store
 from lab.feeds.contract import Contract
-from lab.pipeline.api import Store
-from lab.trials.manifests import Manifests, Place, Question, changed
+from lab.trials.scenarios.manifests import Manifests, Place, Question, changed
 
 FEED = "payments"
 HEADER = "id,account,kind,amount,day\n"

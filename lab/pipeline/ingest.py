@@ -11,10 +11,10 @@ from lab.feeds.contract import Contract
 from lab.pipeline import attempts, telemetry, versions
 from lab.pipeline.arrival import Delivery
 from lab.pipeline.context import Context
-from lab.pipeline.judgement import Authority, Case, require_supersedable, standing
-from lab.pipeline.validation import validate
+from lab.pipeline.decide import Authority, Case, require_supersedable, standing
+from lab.pipeline.validate import validate
 from lab.pipeline.verdicts import Outcome, checks_of, outcome_of, standing_outcome
-from lab.pipeline.withdrawal import require_authority
+from lab.pipeline.withdraw import require_authority
 from lab.store import entries as e
 from lab.store.findings import Control
 from lab.store.hashing import sha256_of

@@ -15,8 +15,8 @@ from lab.feeds.control import compare
 from lab.pipeline import conditions, outcomes, policy, versions
 from lab.pipeline.context import Context
 from lab.pipeline.replay import bring
-from lab.pipeline.settlement import Settled, Settler
-from lab.pipeline.withdrawal import withdrawal
+from lab.pipeline.settle import Settled, Settler
+from lab.pipeline.withdraw import withdrawal
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check

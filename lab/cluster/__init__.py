@@ -1,0 +1,1 @@
+"""What a store needs to span machines: PostgreSQL, object storage, RabbitMQ and Dask."""

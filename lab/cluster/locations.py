@@ -1,0 +1,30 @@
+"""A store's location is a folder or a URL. The cluster's libraries are imported only for a URL."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab.errors import LabError, StoreError
+from lab.store.ledger import Clock, now
+from lab.store.storage import Storage
+
+
+@contextmanager
+def needing_cluster() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LabError(f"{error.name} is not installed; it comes with the `cluster` extra") from None
+
+
+def open_storage(location: str | Path, *, create: bool, clock: Clock = now) -> Storage:
+    url = re.match(r"([a-z][a-z0-9+]*):/", str(location))
+    if url is None:
+        return Storage.in_folder(location, create=create, clock=clock)
+    if url[1] not in ("postgresql", "postgres", "postgresql+psycopg"):
+        raise StoreError(f"a store is a folder or a postgresql:// URL, not a {url[1]}:// one")
+    with needing_cluster():
+        from lab.cluster import postgres
+    database, objects, identity = postgres.connect(str(location), create=create)
+    return Storage(database, objects, postgres.without_password(str(location)), identity, clock)

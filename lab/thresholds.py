@@ -1,0 +1,36 @@
+"""Every size at which the code takes another path. None of them may change a result.
+
+Read each as `thresholds.NAME` at the moment of use, so that `tiny` can send small files down the paths of large ones.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+BLOCK_BYTES = 24 << 20  # a file is parsed, and stored, in pieces of about this size
+LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
+LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
+MANY_ROWS = 50_000  # from here on, totals label each period once, not each row
+SMALL_INDEX_HASHES = 50_000  # indexes up to this size are pooled in memory
+POOLED_HASHES = 4_000_000  # the most that the pool holds
+MERGED_HASHES = 1_000_000  # two indexes this long are merged, not searched
+
+TINY = {
+    "BLOCK_BYTES": 256,
+    "LARGE_FILE_BYTES": 16,
+    "LARGE_BLOCK_ROWS": 1,
+    "MANY_ROWS": 1,
+    "SMALL_INDEX_HASHES": 2,
+    "POOLED_HASHES": 4,
+    "MERGED_HASHES": 1,
+}
+
+
+@contextmanager
+def tiny() -> Iterator[None]:
+    """For tests and fault trials: within the block, this process treats a few records as it would millions."""
+    usual = {name: globals()[name] for name in TINY}
+    globals().update(TINY)
+    try:
+        yield
+    finally:
+        globals().update(usual)

@@ -1,0 +1,1 @@
+"""Made-up suppliers and worked cases that only the notebooks use."""
