@@ -14,7 +14,7 @@ def register(commands: Commands) -> None:
 
 def init(arguments: argparse.Namespace) -> None:
     """Print a draft contract for a file, with CHECK on what the file cannot settle."""
-    from lab.feeds.drafting import draft
+    from lab.feeds.draft.drafting import draft
 
     text = draft(arguments.file, arguments.encoding, arguments.sheet)
     if arguments.json:

@@ -7,8 +7,8 @@ from decimal import MAX_PREC, Context, Decimal
 import polars as pl
 
 from lab.feeds.contract import Contract
-from lab.feeds.literals import spelled, typed
 from lab.feeds.rules import Rule
+from lab.feeds.terms import spelled, typed
 from lab.feeds.values import schema
 from lab.store.findings import Check, ColumnMeasure, Measurements, verdict
 

@@ -1,130 +1,29 @@
-"""The feed contract: what a delivery must look like, how it is totalled and when it is refused."""
+"""From TOML to a contract that is known to make sense."""
 
+import ast
+import re
 import tomllib
-from datetime import time
+from collections.abc import Collection, Iterable
 from decimal import Decimal
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import inspect
+from msgspec.structs import replace
 
 from lab.errors import ContractError
+from lab.feeds.terms import EXACT, MAX_COLUMNS, NUMERIC, TEMPORAL, Column, Terms, Transform, fold, spelled, typed
 
-EXACT = ("integer", "decimal")
-NUMERIC = (*EXACT, "float")
-TEMPORAL = ("date", "timestamp")
-DIGITS = 28  # of the 38 that a decimal has, so ten billion records can be summed without overflow
-
-
-class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    pass
+MAX_SCALE = 18
+FEED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+SQL_SCHEMAS = ("information_schema", "pg_catalog")
+NOT_FLOAT = ("text", "boolean", *EXACT, *TEMPORAL)
 
 
-class Trailer(Section, frozen=True):
-    total: str | None = None
-    count: str | None = None
-    required: bool = True
-
-
-class Unpivot(Section, frozen=True):
-    """A column-per-thing file: each undeclared header becomes a value of `names`, and its cell one of `values`."""
-
-    names: str
-    values: str
-
-
-class File(Section, frozen=True):
-    encoding: str = "utf-8"
-    decimal: Literal[".", ","] | None = None
-    date_order: Literal["dmy", "mdy"] | None = None
-    trailer: Trailer | None = None
-    unpivot: Unpivot | None = None
-    sheet: str | None = None
-
-
-class Reference(Section, frozen=True):
-    """A value must be in `column` of another feed's current records that match `where`, when it is applied."""
-
-    feed: str
-    column: str
-    where: dict[str, str | int | bool] = {}
-
-
-class Column(Section, frozen=True):
-    """Once parsed, `min`, `max` and `one_of` hold JSON values: exact decimals, dates and times are strings."""
-
-    type: Literal["text", "integer", "decimal", "date", "timestamp", "boolean", "float"]
-    header: str | list[str] | None = None
-    required: bool = True
-    null: list[str] = []
-    scale: int | None = None
-    min: Any = None
-    max: Any = None
-    one_of: list[Any] | None = None
-    pattern: str | None = None
-    references: Reference | None = None
-
-
-class Period(Section, frozen=True):
-    column: str
-    every: Literal["day", "month", "quarter", "year"]
-
-
-class Totals(Section, frozen=True):
-    sum: str
-    by: list[str] = []
-    period: Period | None = None
-
-
-class Group(Section, frozen=True):
-    """Records that share `by` are applied together or not at all; with `balance`, that column must sum to zero."""
-
-    by: list[str]
-    balance: str | None = None
-
-
-class Policy(Section, frozen=True):
-    max_invalid: int | str = 0
-    on_breach: Literal["reject", "hold"] = "reject"
-    records: tuple[int, int] | None = None
-    overlap: Literal["hold", "duplicate", "new"] = "hold"
-    on_failure: Literal["reject", "incomplete", "keep"] = "reject"
-    late: Literal["apply", "hold", "reject"] | None = None
-    required_keys: dict[str, list[Any]] = {}
-    not_all_null: list[str] = []
-    control: bool = False
-
-
-class Calendar(Section, frozen=True):
-    every: Literal["day", "business_day", "week", "month"] = "business_day"
-    due: time = time(23, 59)
-    holidays: str | None = None
-    effective: str | None = None
-    lag: int = 0
-
-
-class Transform(Section, frozen=True):
-    """Python source that defines `transform(records)`. Loading a contract turns `file` into `source`."""
-
-    source: str | None = None
-    file: str | None = None
-
-
-class Contract(Section, frozen=True):
-    name: str
-    columns: dict[str, Column]
-    mode: Literal["events", "replace"] = "events"
-    key: list[str] = []
-    timezone: str = "UTC"
-    file: File = field(default_factory=File)
-    totals: Totals | None = None
-    policy: Policy = field(default_factory=Policy)
-    rules: dict[str, str] = {}
-    groups: list[Group] = []
-    calendar: Calendar | None = None
-    transform: Transform | None = None
-
+class Contract(Terms, frozen=True):
     @classmethod
     def load(cls, path: str | Path) -> "Contract":
         path = Path(path)
@@ -140,17 +39,11 @@ class Contract(Section, frozen=True):
     @classmethod
     def parse(cls, text: str, folder: str | Path | None = None) -> "Contract":
         """A checked contract from TOML. `transform.file` is relative to `folder`. This evaluates any `rules`."""
-        from lab.feeds.validation import build
-
         try:
             document = tomllib.loads(text.removeprefix("\ufeff"), parse_float=Decimal)
         except tomllib.TOMLDecodeError as error:
             raise ContractError(f"the contract is not valid TOML: {error}") from None
-        return build(document, Path(folder or "."))
-
-    def encode(self) -> bytes:
-        """Canonical JSON: layout, comments and spelled-out defaults make no difference; the columns' order does."""
-        return msgspec.json.encode(_without_defaults(self))
+        return _build(document, Path(folder or "."))
 
     @classmethod
     def decode(cls, data: bytes | str) -> "Contract":
@@ -159,31 +52,213 @@ class Contract(Section, frozen=True):
         except msgspec.DecodeError as error:
             raise ContractError(f"a stored contract cannot be read: {error}") from None
 
-    def headers(self) -> dict[str, list[str]]:
-        """The headers sought for each column that a file must have."""
-        unpivot = self.file.unpivot
-        return {
-            name: [column.header] if isinstance(column.header, str) else column.header or [name]
-            for name, column in self.columns.items()
-            if not (unpivot and name in (unpivot.names, unpivot.values))
-        }
 
-    def summed(self) -> str | None:
-        """The declared column that a supplier's total refers to."""
-        if self.totals and self.totals.sum in self.columns and self.columns[self.totals.sum].type in EXACT:
-            return self.totals.sum
-        return self.file.trailer.total if self.file.trailer else None
+def _build(document: dict[str, Any], folder: Path) -> Contract:
+    _check_keys(document, inspect.type_info(Contract), "")
+    if isinstance(document.get("columns"), dict):
+        # Converted one by one, because msgspec leaves a mapping's key out of its messages.
+        columns = {name: _convert(table, Column, f"columns.{name}") for name, table in document["columns"].items()}
+        document = document | {"columns": columns}
+    contract: Contract = _convert(document, Contract, "")
+    _check_feed(contract)
+    columns = {name: _column(name, column, contract.timezone) for name, column in contract.columns.items()}
+    contract = replace(contract, columns=columns, transform=_transform(contract.transform, folder))
+    _check_file(contract)
+    _check_totals(contract)
+    _check_policy(contract)
+    _check_collections(contract)
+    if contract.rules or any(column.pattern is not None for column in columns.values()):
+        from lab.feeds.rules import check_expressions
+
+        check_expressions(contract)
+    keys = {
+        name: [_literal(value, columns[name], contract.timezone, f"policy.required_keys.{name}") for value in values]
+        for name, values in sorted(contract.policy.required_keys.items())
+    }
+    return replace(contract, policy=replace(contract.policy, required_keys=keys))
 
 
-def _without_defaults(value: Any) -> Any:
-    """msgspec omits a default only if it is the very same object, and a string that was parsed is not."""
-    if isinstance(value, Section):
-        given = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
-        return {field.name: _without_defaults(item) for field, item in given if not _is_default(field, item)}
-    if isinstance(value, dict):
-        return {key: _without_defaults(item) for key, item in value.items()}
-    return [_without_defaults(item) for item in value] if isinstance(value, list) else value
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ContractError(message)
 
 
-def _is_default(field: msgspec.structs.FieldInfo, value: Any) -> bool:
-    return bool(value == (field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()))
+def _nearest(word: str, known: Collection[str]) -> str:
+    close = get_close_matches(word.lower(), known, n=1, cutoff=0.5)
+    return f"did you mean {close[0]}?" if close else f"expected one of {', '.join(known)}"
+
+
+def _check_keys(value: Any, expected: inspect.Type, where: str) -> None:
+    match expected, value:
+        case inspect.UnionType(types=options), _:
+            for option in options:
+                _check_keys(value, option, where)
+        case inspect.StructType(fields=fields), dict():
+            known = {field.name: field.type for field in fields}
+            for key, item in value.items():
+                path = f"{where}.{key}".lstrip(".")
+                if key not in known:
+                    raise ContractError(f"unknown key {path}; {_nearest(key, known)}", key=path)
+                _check_keys(item, known[key], path)
+        case inspect.DictType(value_type=inner), dict():
+            for key, item in value.items():
+                _check_keys(item, inner, f"{where}.{key}")
+        case inspect.ListType(item_type=inner), list():
+            for item in value:
+                _check_keys(item, inner, where)
+        case inspect.LiteralType(values=choices), _ if value not in choices:
+            raise ContractError(f"{where} cannot be {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def _convert(value: Any, kind: type, where: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        message, _, path = str(error).partition(" - at `$")
+        place = (where + path.rstrip("`")).lstrip(".") or "the contract"
+        message = message.replace("Object missing required field", "missing").replace("`object", "`table")
+        raise ContractError(f"{place}: {message[0].lower()}{message[1:].replace(' | null', '')}") from None
+
+
+def _check_names(contract: Contract, where: str, names: Iterable[str | None], types: Collection[str] = ()) -> None:
+    """Each name must be a declared column, once, and of one of these types if any are given."""
+    given = [name for name in names if name is not None]
+    for name in given:
+        if name not in contract.columns:
+            raise ContractError(f"{where} names {name}, which is not a column; {_nearest(name, contract.columns)}")
+        kind = contract.columns[name].type
+        _require(not types or kind in types, f"{where} names the {kind} column {name}; expected {' or '.join(types)}")
+        _require(given.count(name) == 1, f"{where} names {name} twice")
+
+
+def _check_feed(contract: Contract) -> None:
+    _require(FEED_NAME.fullmatch(contract.name), f"name {contract.name!r} must be 1 to 100 letters, digits, - and _")
+    _require(contract.name.lower() not in SQL_SCHEMAS, f"name {contract.name!r} is reserved in SQL; choose another")
+    _require(0 < len(contract.columns) <= MAX_COLUMNS, f"[columns] must declare 1 to {MAX_COLUMNS} columns")
+    _require(
+        len({name.lower() for name in contract.columns}) == len(contract.columns), "two columns differ only in case"
+    )
+    try:
+        ZoneInfo(contract.timezone)
+    except (KeyError, ValueError, OSError):
+        raise ContractError(f"timezone {contract.timezone!r} is unknown; expected a name like Europe/London") from None
+    _require(contract.timezone not in ("localtime", "posixrules"), "timezone must not depend on the machine")
+    _check_names(contract, "key", contract.key, NOT_FLOAT)
+    for name in contract.key:
+        _require(contract.columns[name].required, f"key names {name}, which is not required; a key is never missing")
+
+
+def _literal(value: Any, column: Column, timezone: str, where: str) -> Any:
+    try:
+        return spelled(typed(value, column, timezone))
+    except (ValueError, ArithmeticError):
+        scale = f" of scale {column.scale}" if column.type == "decimal" else ""
+        raise ContractError(f"{where}: {value} is not a value of this {column.type} column{scale}") from None
+
+
+def _column(name: str, column: Column, timezone: str) -> Column:
+    where = f"columns.{name}"
+    _require(not name.startswith("_"), f"{where}: names that start with _ are reserved; rename it and set `header`")
+    # polars would take the last two for a wildcard and a regular expression.
+    usable = name and name.isprintable() and name == name.strip() and name != "*" and not name.startswith("^")
+    _require(usable, f"{name!r} cannot name a column; rename it and set `header`")
+    if column.type == "decimal":
+        scaled = column.scale is not None and 0 <= column.scale <= MAX_SCALE
+        _require(scaled, f"{where} needs a scale from 0 to {MAX_SCALE}: its number of decimal places")
+    else:
+        _require(column.scale is None, f"{where}: only a decimal has a scale")
+    _require(column.pattern is None or column.type == "text", f"{where}: only text has a pattern")
+    _require(column.one_of != [], f"{where}.one_of is empty, so no value could be valid")
+    _require(column.header != [], f"{where}.header is empty")
+    if column.references:
+        _require(FEED_NAME.fullmatch(column.references.feed), f"{where}.references.feed is not the name of a feed")
+        _require(column.type != "float", f"{where}: a float cannot refer to another feed")
+    bounds = {key: value for key, value in (("min", column.min), ("max", column.max)) if value is not None}
+    _require(not bounds or column.type in NUMERIC + TEMPORAL, f"{where}: only numbers and times have a min or max")
+    bounds = {key: _literal(value, column, timezone, f"{where}.{key}") for key, value in bounds.items()}
+    ordered = [typed(value, column, timezone) for value in bounds.values()]
+    _require(ordered == sorted(ordered), f"{where}: min is above max")
+    one_of = column.one_of and [_literal(value, column, timezone, f"{where}.one_of") for value in column.one_of]
+    return replace(column, one_of=one_of, null=[marker.strip() for marker in column.null], **bounds)
+
+
+def check_encoding(encoding: str, where: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise ContractError(f"{where} {encoding!r} is not a Python text codec, such as cp1252") from None
+
+
+def _check_file(contract: Contract) -> None:
+    file = contract.file
+    check_encoding(file.encoding, "file.encoding")
+    if file.unpivot:
+        _check_names(contract, "file.unpivot", (file.unpivot.names, file.unpivot.values))
+        _require(contract.headers(), "file.unpivot needs one more column, by which to find the header")
+        _require(not file.trailer, "file.trailer cannot be combined with file.unpivot")
+    if file.trailer:
+        named = (file.trailer.total, file.trailer.count)
+        _require(any(named), "file.trailer must name the column of its `total`, of its `count`, or both")
+        _check_names(contract, "file.trailer", named)
+        _check_names(contract, "file.trailer.total", named[:1], EXACT)
+        others = [name for name, column in contract.columns.items() if column.required and name not in named]
+        _require(others, "file.trailer needs another required column, which the trailer leaves empty")
+    owners: dict[str, str] = {}
+    for name, headers in contract.headers().items():
+        for header in headers:
+            _require(fold(header), f"columns.{name}.header is empty")
+            owner = owners.setdefault(fold(header), name)
+            _require(owner == name, f"columns {owner} and {name} both have the header {header!r}")
+
+
+def _check_totals(contract: Contract) -> None:
+    if not (totals := contract.totals):
+        return
+    for name in totals.by:
+        _require(name not in ("period", "total", "records"), f"totals.by: totals have a column {name} of their own")
+    _require(len(set(totals.by)) == len(totals.by), "totals.by names a column twice")
+    _require(totals.sum not in totals.by, f"totals.by names {totals.sum}, which is the summed column")
+    if not contract.transform:  # A transformation may make or retype any of these columns.
+        _check_names(contract, "totals.sum", [totals.sum], EXACT)
+        _check_names(contract, "totals.by", totals.by, NOT_FLOAT)
+        _check_names(contract, "totals.period.column", [totals.period.column] if totals.period else [], TEMPORAL)
+
+
+def _check_policy(contract: Contract) -> None:
+    policy = contract.policy
+    if isinstance(policy.max_invalid, str):
+        share = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)%", policy.max_invalid)
+        _require(share and float(share[1]) <= 100, 'policy.max_invalid must be a count, or a share such as "2%"')
+    else:
+        _require(policy.max_invalid >= 0, "policy.max_invalid cannot be negative")
+    if policy.records:
+        _require(0 <= policy.records[0] <= policy.records[1], "policy.records must be [fewest, most]")
+    _require(policy.on_failure == "reject" or contract.mode == "replace", 'policy.on_failure needs mode = "replace"')
+    _require(policy.on_failure != "keep" or contract.key, 'policy.on_failure = "keep" needs a key')
+    _check_names(contract, "policy.required_keys", policy.required_keys, NOT_FLOAT)
+    _check_names(contract, "policy.not_all_null", policy.not_all_null)
+
+
+def _check_collections(contract: Contract) -> None:
+    for group in contract.groups:
+        _require(group.by, "groups.by must name at least one column")
+        _check_names(contract, "groups.by", group.by, NOT_FLOAT)
+        _check_names(contract, "groups.balance", [group.balance], EXACT)
+    if contract.calendar:
+        _require(0 <= contract.calendar.lag <= 366, "calendar.lag must be from 0 to 366")
+        _check_names(contract, "calendar.effective", [contract.calendar.effective], TEMPORAL)
+
+
+def _transform(transform: Transform | None, folder: Path) -> Transform | None:
+    if transform is None:
+        return None
+    _require((transform.source is None) != (transform.file is None), "[transform] needs either `file` or `source`")
+    try:
+        source = (folder / transform.file).read_text("utf-8-sig") if transform.file else transform.source or ""
+        ast.parse(source, "transform")
+    except OSError as error:
+        raise ContractError(f"cannot read transform.file {error.filename}: {error.strerror}") from None
+    except (SyntaxError, ValueError) as error:
+        raise ContractError(f"the transformation is not valid Python: {error}") from None
+    _require(re.search(r"\btransform\b", source), "the transformation must define transform(records)")
+    return Transform(source=source)

@@ -10,12 +10,14 @@ from hashlib import sha256
 
 import polars as pl
 
-from lab.feeds.blocks import Block, Fault, Table
-from lab.feeds.contract import NUMERIC, TEMPORAL, Contract
-from lab.feeds.layout import Unreadable, fold
-from lab.feeds.numerals import CURRENCY
+from lab.feeds.contract import Contract
+from lab.feeds.formats.blocks import Block, Fault, Table
+from lab.feeds.formats.layout import Unreadable
 from lab.feeds.rules import Rule, column_rules
-from lab.feeds.values import ValueReader, schema
+from lab.feeds.terms import NUMERIC, TEMPORAL, fold
+from lab.feeds.values import schema
+from lab.feeds.values.cells import ValueReader
+from lab.feeds.values.numerals import CURRENCY
 from lab.store.findings import Check
 
 PROBLEMS = pl.Schema(

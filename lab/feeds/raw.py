@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from lab.errors import LabError
-from lab.feeds import documents
 from lab.feeds.contract import Contract
-from lab.feeds.formats import open_table
-from lab.feeds.layout import HeaderSearch, Unreadable
-from lab.feeds.quoting import Misquoted, Unclosed, split_row
-from lab.feeds.streams import Lines, container, open_lines
+from lab.feeds.formats import documents
+from lab.feeds.formats.layout import HeaderSearch, Unreadable
+from lab.feeds.formats.opening import open_table
+from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
+from lab.feeds.formats.streams import Lines, container, open_lines
 
 
 def raw_records(path: str | Path, contract: Contract, lines: Sequence[int]) -> dict[int, bytes]:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import polars as pl
 
-from lab.feeds.blocks import Block, Table
 from lab.feeds.checks import Collection, Tally, watched_columns
-from lab.feeds.contract import EXACT, Contract
-from lab.feeds.formats import open_table
-from lab.feeds.layout import Layout, Unreadable
+from lab.feeds.contract import Contract
+from lab.feeds.formats.blocks import Block, Table
+from lab.feeds.formats.layout import Layout, Unreadable
+from lab.feeds.formats.opening import open_table
 from lab.feeds.parsing import PROBLEMS, Chunk, Parser
 from lab.feeds.rules import own_rules
+from lab.feeds.terms import EXACT
 from lab.feeds.trailers import DeclaredTrailer, TotalRow
 from lab.feeds.values import schema
 from lab.store.findings import Check, Measurements

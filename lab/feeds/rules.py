@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from lab.errors import ContractError
-from lab.feeds.contract import Contract
-from lab.feeds.literals import typed
+from lab.feeds.terms import Terms, typed
 from lab.feeds.values import schema
 from lab.store.findings import Check
 
@@ -26,7 +25,7 @@ class Rule:
         return Check(self.name, "reject", f"the rule {self.name} failed on these records ({type(error).__name__})")
 
 
-def column_rules(contract: Contract) -> Iterator[Rule]:
+def column_rules(contract: Terms) -> Iterator[Rule]:
     types = schema(contract)
     for name, column in contract.columns.items():
         value = pl.col(name)
@@ -47,7 +46,7 @@ def column_rules(contract: Contract) -> Iterator[Rule]:
             yield Rule("pattern", [name], whole, f"does not match the pattern {column.pattern}")
 
 
-def own_rules(contract: Contract) -> tuple[list[Rule], list[Rule]]:
+def own_rules(contract: Terms) -> tuple[list[Rule], list[Rule]]:
     """The contract's `rules`: those that judge a record by itself, and those that need the whole collection."""
     by_record: list[Rule] = []
     by_collection: list[Rule] = []
@@ -72,7 +71,7 @@ def own_rules(contract: Contract) -> tuple[list[Rule], list[Rule]]:
     return by_record, by_collection
 
 
-def check_expressions(contract: Contract) -> None:
+def check_expressions(contract: Terms) -> None:
     for name, column in contract.columns.items():
         try:
             if column.pattern is not None:

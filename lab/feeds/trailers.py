@@ -6,13 +6,14 @@ from decimal import Decimal
 
 import polars as pl
 
-from lab.feeds import numerals
-from lab.feeds.blocks import Block
 from lab.feeds.checks import EXACTLY
-from lab.feeds.contract import Contract, Trailer
+from lab.feeds.contract import Contract
 from lab.feeds.control import compare_count, compare_total
-from lab.feeds.layout import Layout
+from lab.feeds.formats.blocks import Block
+from lab.feeds.formats.layout import Layout
 from lab.feeds.parsing import Chunk
+from lab.feeds.terms import Trailer
+from lab.feeds.values import numerals
 from lab.store.findings import Check, Measurements
 
 _COUNT = re.compile(r"([0-9]{1,18}|[1-9][0-9]{0,2}(?:[,.'\s][0-9]{3}){1,5})(?:[.,]0{1,2})?")

@@ -3,7 +3,8 @@
 import polars as pl
 
 from lab.errors import ContractError, LabError
-from lab.feeds.contract import Contract, Group
+from lab.feeds.contract import Contract
+from lab.feeds.terms import Group
 from lab.pipeline import outcomes
 from lab.pipeline.context import Context
 from lab.pipeline.results.view import View

@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from lab.errors import ContractError
-from lab.feeds.contract import Calendar
+from lab.feeds.terms import Calendar
 
 DAY = timedelta(days=1)
 

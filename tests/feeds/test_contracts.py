@@ -92,5 +92,5 @@ def test_a_feed_name_cannot_be_a_path_or_one_of_duckdbs_schemas(name):
 def test_a_plain_contract_loads_without_polars():
     code = "import sys; from lab.feeds.contract import Contract; Contract.parse(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, BASE.format(top="", more="")], text=True).split()
-    assert "lab.feeds.validation" in loaded
+    assert "lab.feeds.contract" in loaded
     assert "polars" not in loaded

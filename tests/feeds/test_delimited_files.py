@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from lab.feeds import blocks, delimited
+from lab.feeds.formats import blocks, delimited
 from lab.feeds.raw import raw_records
 
 HEADER = "id,account,amount,at\n"
@@ -139,7 +139,7 @@ def test_unpivoting_makes_a_record_of_each_value(read):
 def test_clean_and_plainly_quoted_blocks_never_reach_python(read, monkeypatch):
     monkeypatch.setattr(delimited, "_CarefulRows", None)
     monkeypatch.setattr(blocks, "shape_fault", None)
-    monkeypatch.setattr("lab.feeds.values.ValueReader.careful", None)
+    monkeypatch.setattr("lab.feeds.values.cells.ValueReader.careful", None)
     for content in (PLAIN, PLAIN.replace("\n", "\r\n"), PLAIN.replace("Å", '"a, ""b"""')):
         assert read(content).records.height == 2
 

@@ -5,8 +5,8 @@ import pytest
 
 from lab import thresholds
 from lab.cli import main
-from lab.feeds import drafting
 from lab.feeds.contract import Contract
+from lab.feeds.draft import drafting
 from lab.feeds.reading import Reader
 
 FILES = {

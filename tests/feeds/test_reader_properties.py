@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lab import thresholds
-from lab.feeds import delimited
-from lab.feeds.contract import Column
-from lab.feeds.quoting import Misquoted, Unclosed, split_row
-from lab.feeds.values import ValueReader
+from lab.feeds.formats import delimited
+from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
+from lab.feeds.terms import Column
+from lab.feeds.values.cells import ValueReader
 
 TEXTS = "\n".join(f'{name} = {{ type = "text", required = false }}' for name in "abc")
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)

@@ -7,7 +7,7 @@ import pytest
 
 from lab import ContractError, LabError, NotFound, Refused, Store
 from lab.cli import main
-from lab.feeds.contract import Calendar
+from lab.feeds.terms import Calendar
 from lab.pipeline.calendar import require_fresh
 from lab.pipeline.schedule import Schedule
 from lab.store.findings import Control

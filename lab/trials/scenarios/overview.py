@@ -5,7 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from lab.feeds.contract import Contract, Totals
+from lab.feeds.contract import Contract
+from lab.feeds.terms import Totals
 
 STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
 LINES, BARS, LABEL_CHARACTERS = 4, 12, 40

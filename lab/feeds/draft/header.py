@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lab.feeds import documents
-from lab.feeds.contract import File
-from lab.feeds.delimited import head_rows
-from lab.feeds.formats import is_json_lines
-from lab.feeds.layout import Unreadable, check_width
-from lab.feeds.streams import container, open_lines
+from lab.feeds.formats import documents
+from lab.feeds.formats.delimited import head_rows
+from lab.feeds.formats.layout import Unreadable, check_width
+from lab.feeds.formats.opening import is_json_lines
+from lab.feeds.formats.streams import container, open_lines
+from lab.feeds.terms import File
 
 _HEAD_ROWS = 60
 

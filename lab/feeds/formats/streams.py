@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from lab.feeds.layout import MAX_ROW_BYTES, Unreadable
+from lab.feeds.formats.layout import MAX_ROW_BYTES, Unreadable
 
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 32 << 20

@@ -13,11 +13,11 @@ import numpy as np
 import polars as pl
 
 from lab import thresholds
-from lab.feeds import blocks
-from lab.feeds.blocks import Block, Fault, Table
-from lab.feeds.layout import MAX_FIELD_BYTES, MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
-from lab.feeds.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
-from lab.feeds.streams import Lines
+from lab.feeds.formats import blocks
+from lab.feeds.formats.blocks import Block, Fault, Table
+from lab.feeds.formats.layout import MAX_FIELD_BYTES, MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
+from lab.feeds.formats.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
+from lab.feeds.formats.streams import Lines
 
 _LONE_CR = re.compile(rb"\r(?!\n)")
 _HEADER_LINES = 200

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import polars as pl
 from msgspec.structs import replace
 
-from lab.feeds import numerals, times
-from lab.feeds.contract import NUMERIC, TEMPORAL, Column, Trailer
+from lab.feeds.terms import NUMERIC, TEMPORAL, Column, Trailer
 from lab.feeds.trailers import SAYS_TOTAL
-from lab.feeds.values import ValueReader
+from lab.feeds.values import numerals, times
+from lab.feeds.values.cells import ValueReader
 
 NULL_MARKERS = ["N/A", "n/a", "NA", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", "\\N"]
 _IDENTIFIER = re.compile(r"(^|_)(id|uuid|key|no|nr|number|ref|reference|code|zip|postcode|phone|account)$")

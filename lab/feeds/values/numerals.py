@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import polars as pl
 
-from lab.feeds.contract import DIGITS, Column
+from lab.feeds.terms import DIGITS, Column
 
 MARKS = (".", ",")
 CURRENCY = r"(?:[A-Z]{1,3}\$|[\p{Sc}--¢])"

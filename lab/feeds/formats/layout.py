@@ -1,13 +1,12 @@
 """Where a contract's columns are in a file, and the limits on a file's shape."""
 
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lab.feeds.contract import Contract
+from lab.feeds.terms import MAX_COLUMNS, fold
 from lab.store.findings import Check
 
-MAX_COLUMNS = 4096
 MAX_TITLE_ROWS = 1000
 MAX_FIELD_BYTES = 4 << 20
 MAX_ROW_BYTES = 16 << 20
@@ -40,11 +39,6 @@ class Layout:
     @property
     def undeclared(self) -> list[int]:
         return sorted(set(range(self.width)) - set(self.positions.values()))
-
-
-def fold(header: str) -> str:
-    """What two spellings of one header share."""
-    return " ".join(unicodedata.normalize("NFKC", header).casefold().split())
 
 
 class HeaderSearch:

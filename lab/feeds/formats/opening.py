@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lab.feeds import documents
-from lab.feeds.blocks import Table
 from lab.feeds.contract import Contract
-from lab.feeds.delimited import open_delimited
-from lab.feeds.layout import HeaderSearch, Unreadable
-from lab.feeds.streams import Lines, container, open_lines
+from lab.feeds.formats import documents
+from lab.feeds.formats.blocks import Table
+from lab.feeds.formats.delimited import open_delimited
+from lab.feeds.formats.layout import HeaderSearch, Unreadable
+from lab.feeds.formats.streams import Lines, container, open_lines
 
 
 def is_json_lines(text: Lines) -> bool:

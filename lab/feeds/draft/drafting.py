@@ -12,14 +12,14 @@ import polars as pl
 from msgspec.structs import replace
 
 from lab.errors import LabError
-from lab.feeds import numerals
-from lab.feeds.contract import EXACT, NUMERIC, TEMPORAL, Column, Contract, File, Trailer
-from lab.feeds.formats import open_table
-from lab.feeds.guess_columns import Guess, guess_column, guess_trailer
-from lab.feeds.guess_header import guess_header
-from lab.feeds.layout import Unreadable, fold
+from lab.feeds.contract import Contract, check_encoding
+from lab.feeds.draft.columns import Guess, guess_column, guess_trailer
+from lab.feeds.draft.header import guess_header
+from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.opening import open_table
 from lab.feeds.reading import PROBLEMS, Reader
-from lab.feeds.validation import check_encoding
+from lab.feeds.terms import EXACT, NUMERIC, TEMPORAL, Column, File, Trailer, fold
+from lab.feeds.values import numerals
 
 SAMPLE_ROWS = 200_000
 _TRIALS = 4

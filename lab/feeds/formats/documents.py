@@ -17,11 +17,12 @@ from typing import Any
 import polars as pl
 
 from lab import thresholds
-from lab.feeds import blocks
-from lab.feeds.blocks import Block, Fault, Table
-from lab.feeds.contract import NUMERIC, Contract
-from lab.feeds.layout import MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable, check_width, fold
-from lab.feeds.streams import open_lines
+from lab.feeds.contract import Contract
+from lab.feeds.formats import blocks
+from lab.feeds.formats.blocks import Block, Fault, Table
+from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable, check_width
+from lab.feeds.formats.streams import open_lines
+from lab.feeds.terms import NUMERIC, fold
 
 Row = tuple[int, Sequence[Any] | Fault]
 _SHEET_ROWS = 1 << 20

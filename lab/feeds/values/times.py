@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 import polars as pl
 
 from lab import thresholds
-from lab.feeds.numerals import plain_digits
+from lab.feeds.values.numerals import plain_digits
 
 ORDERS = ("dmy", "mdy")
 _NAMES = "january february march april may june july august september october november december"

@@ -8,23 +8,10 @@ from collections.abc import Callable, Iterable
 
 import polars as pl
 
-from lab.feeds import numerals, times
-from lab.feeds.contract import NUMERIC, TEMPORAL, Column, Contract
+from lab.feeds.terms import NUMERIC, TEMPORAL, Column
+from lab.feeds.values import numerals, times
 
 BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
-_TYPES: dict[str, pl.DataType] = {
-    "text": pl.String(),
-    "integer": pl.Int64(),
-    "date": pl.Date(),
-    "timestamp": pl.Datetime("us", "UTC"),
-    "boolean": pl.Boolean(),
-    "float": pl.Float64(),
-}
-
-
-def schema(contract: Contract) -> dict[str, pl.DataType]:
-    """The type of each declared column, in the contract's order."""
-    return {name: _TYPES.get(c.type) or pl.Decimal(38, c.scale or 0) for name, c in contract.columns.items()}
 
 
 class ValueReader:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from lab.feeds.layout import MAX_FIELD_BYTES, Layout, Unreadable
+from lab.feeds.formats.layout import MAX_FIELD_BYTES, Layout, Unreadable
 
 BLOCK_ROWS = 800_000
 BLOCK_CELLS = 5_000_000

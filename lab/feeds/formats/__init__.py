@@ -1,0 +1,1 @@
+"""Each file format, reduced to a layout and blocks of rows whose cells are text."""

@@ -1,0 +1,197 @@
+"""What a feed contract can say: what a delivery must look like, how it is totalled and when it is refused."""
+
+import math
+import unicodedata
+from datetime import UTC, date, datetime, time
+from decimal import Context, Decimal
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+import msgspec
+from msgspec import Struct, field
+
+EXACT = ("integer", "decimal")
+NUMERIC = (*EXACT, "float")
+TEMPORAL = ("date", "timestamp")
+DIGITS = 28  # of the 38 that a decimal has, so ten billion records can be summed without overflow
+MAX_COLUMNS = 4096
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Trailer(Section, frozen=True):
+    total: str | None = None
+    count: str | None = None
+    required: bool = True
+
+
+class Unpivot(Section, frozen=True):
+    """A column-per-thing file: each undeclared header becomes a value of `names`, and its cell one of `values`."""
+
+    names: str
+    values: str
+
+
+class File(Section, frozen=True):
+    encoding: str = "utf-8"
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    trailer: Trailer | None = None
+    unpivot: Unpivot | None = None
+    sheet: str | None = None
+
+
+class Reference(Section, frozen=True):
+    """A value must be in `column` of another feed's current records that match `where`, when it is applied."""
+
+    feed: str
+    column: str
+    where: dict[str, str | int | bool] = {}
+
+
+class Column(Section, frozen=True):
+    """Once parsed, `min`, `max` and `one_of` hold JSON values: exact decimals, dates and times are strings."""
+
+    type: Literal["text", "integer", "decimal", "date", "timestamp", "boolean", "float"]
+    header: str | list[str] | None = None
+    required: bool = True
+    null: list[str] = []
+    scale: int | None = None
+    min: Any = None
+    max: Any = None
+    one_of: list[Any] | None = None
+    pattern: str | None = None
+    references: Reference | None = None
+
+
+class Period(Section, frozen=True):
+    column: str
+    every: Literal["day", "month", "quarter", "year"]
+
+
+class Totals(Section, frozen=True):
+    sum: str
+    by: list[str] = []
+    period: Period | None = None
+
+
+class Group(Section, frozen=True):
+    """Records that share `by` are applied together or not at all; with `balance`, that column must sum to zero."""
+
+    by: list[str]
+    balance: str | None = None
+
+
+class Policy(Section, frozen=True):
+    max_invalid: int | str = 0
+    on_breach: Literal["reject", "hold"] = "reject"
+    records: tuple[int, int] | None = None
+    overlap: Literal["hold", "duplicate", "new"] = "hold"
+    on_failure: Literal["reject", "incomplete", "keep"] = "reject"
+    late: Literal["apply", "hold", "reject"] | None = None
+    required_keys: dict[str, list[Any]] = {}
+    not_all_null: list[str] = []
+    control: bool = False
+
+
+class Calendar(Section, frozen=True):
+    every: Literal["day", "business_day", "week", "month"] = "business_day"
+    due: time = time(23, 59)
+    holidays: str | None = None
+    effective: str | None = None
+    lag: int = 0
+
+
+class Transform(Section, frozen=True):
+    """Python source that defines `transform(records)`. Loading a contract turns `file` into `source`."""
+
+    source: str | None = None
+    file: str | None = None
+
+
+class Terms(Section, frozen=True):
+    """All that a contract says. `Contract` adds the ways to get one that is known to make sense."""
+
+    name: str
+    columns: dict[str, Column]
+    mode: Literal["events", "replace"] = "events"
+    key: list[str] = []
+    timezone: str = "UTC"
+    file: File = field(default_factory=File)
+    totals: Totals | None = None
+    policy: Policy = field(default_factory=Policy)
+    rules: dict[str, str] = {}
+    groups: list[Group] = []
+    calendar: Calendar | None = None
+    transform: Transform | None = None
+
+    def encode(self) -> bytes:
+        """Canonical JSON: layout, comments and spelled-out defaults make no difference; the columns' order does."""
+        return msgspec.json.encode(_without_defaults(self))
+
+    def headers(self) -> dict[str, list[str]]:
+        """The headers sought for each column that a file must have."""
+        unpivot = self.file.unpivot
+        return {
+            name: [column.header] if isinstance(column.header, str) else column.header or [name]
+            for name, column in self.columns.items()
+            if not (unpivot and name in (unpivot.names, unpivot.values))
+        }
+
+    def summed(self) -> str | None:
+        """The declared column that a supplier's total refers to."""
+        if self.totals and self.totals.sum in self.columns and self.columns[self.totals.sum].type in EXACT:
+            return self.totals.sum
+        return self.file.trailer.total if self.file.trailer else None
+
+
+def _without_defaults(value: Any) -> Any:
+    """msgspec omits a default only if it is the very same object, and a string that was parsed is not."""
+    if isinstance(value, Section):
+        given = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        return {field.name: _without_defaults(item) for field, item in given if not _is_default(field, item)}
+    if isinstance(value, dict):
+        return {key: _without_defaults(item) for key, item in value.items()}
+    return [_without_defaults(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_default(field: msgspec.structs.FieldInfo, value: Any) -> bool:
+    return bool(value == (field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()))
+
+
+def fold(header: str) -> str:
+    """What two spellings of one header share."""
+    return " ".join(unicodedata.normalize("NFKC", header).casefold().split())
+
+
+def typed(value: Any, column: Column, timezone: str) -> Any:
+    """A value written in a contract, as its column's type. Raises ValueError or ArithmeticError if it is none."""
+    text = str(value)
+    match column.type:
+        case "text" if isinstance(value, str):
+            return value
+        case "boolean" if isinstance(value, bool):
+            return value
+        case "integer" if -(2**63) <= Decimal(text) < 2**63 and Decimal(text) % 1 == 0:
+            return int(Decimal(text))
+        case "decimal":
+            number = Decimal(text).quantize(Decimal(10) ** -(column.scale or 0), context=Context(prec=DIGITS))
+            if number == Decimal(text):
+                return number
+        case "float" if math.isfinite(float(text)):
+            return float(text)
+        case "date":
+            return date.fromisoformat(text)
+        case "timestamp":
+            moment = datetime.fromisoformat(text)
+            return moment.replace(tzinfo=moment.tzinfo or ZoneInfo(timezone)).astimezone(UTC)
+    raise ValueError(text)
+
+
+def spelled(value: Any) -> Any:
+    """A typed value in the one form that survives JSON."""
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return value.isoformat() if isinstance(value, date) else value
