@@ -19,7 +19,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import lab
-from lab.cli import build_parser
+from lab.cli import SECTIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -98,7 +98,10 @@ def test_links_lead_to_files(page_path):
     assert [path for path in targets if ":" not in path and not (page_path.parent / path).exists()] == []
 
 
-def test_every_command_is_documented():
-    (commands,) = (action.choices for action in build_parser()._actions if action.dest == "command")
+def test_every_command_is_documented_under_its_heading_in_the_help():
     text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
-    assert [name for name in commands if not re.search(rf"\blab {name}(?![\w-])", text)] == []
+    documented = dict(part.split("\n", 1) for part in text.split("\n## ")[1:])
+    for section in SECTIONS:
+        assert [
+            name for name in section.commands if not re.search(rf"`lab {name}[ `]", documented[section.title])
+        ] == []

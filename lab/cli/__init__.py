@@ -1,24 +1,37 @@
-"""The `lab` command. Each module here registers a group of commands and imports its libraries only when one runs."""
+"""The `lab` command. Each section of docs/commands.md has a module here.
 
-import argparse
+A command imports its libraries in its own body, so that no other command waits for them.
+"""
+
 import gc
 import io
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
+import click
+
+from lab.cli import delivering, deriving, experimenting, keeping, reading
 from lab.errors import LabError
 
+SECTIONS = [delivering.section, reading.section, deriving.section, keeping.section, experimenting.section]
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lab", description="A laboratory for traceable data pipelines.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in pkgutil.iter_modules(__path__):
-        if not module.name.startswith("_"):
-            import_module(f"{__name__}.{module.name}").register(commands)
-    return parser
+
+class BySection(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section in SECTIONS:
+            with formatter.section(section.title):
+                formatter.write_dl([(name, c.get_short_help_str(limit=200)) for name, c in section.commands.items()])
+
+
+@click.group(
+    cls=BySection,
+    commands={name: command for section in SECTIONS for name, command in section.commands.items()},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
+)
+@click.version_option(package_name="traceable-lab", message="lab %(version)s")
+def lab() -> None:
+    """A laboratory for traceable data pipelines. `lab COMMAND --help` lists a command's options."""
 
 
 def run() -> int:
@@ -33,11 +46,17 @@ def run() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    """Run one command, and return its exit status. click's own `main` would give Ctrl-C the status of held data."""
     try:
-        status = int(arguments.handler(arguments) or 0)
+        with lab.make_context("lab", list(sys.argv[1:] if argv is None else argv)) as context:
+            status = int(lab.invoke(context) or 0)
         sys.stdout.flush()
         return status
+    except click.exceptions.Exit as finished:  # after --help or --version
+        return finished.exit_code
+    except click.ClickException as error:
+        error.show()
+        return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141  # as a shell reports SIGPIPE: files after the last one printed were not ingested

@@ -1,52 +1,112 @@
-"""Commands that look after a store: checking, recovery, orphans and retention."""
+"""Commands that look after a store: checking, queued work, retention and copies."""
 
-from argparse import Namespace
+import sys
+import time
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from pathlib import Path
 
-from lab.cli._parts import Commands, add_authority, command, open_store, print_json, report, say, show
-from lab.errors import Damaged
+import click
+
+from lab.cli.delivering import deliveries, delivery_arguments
+from lab.cli.options import Section, authority_options, open_store, wants_json
+from lab.cli.printing import report, report_outcomes, say, show, tell
+from lab.errors import Damaged, LabError
+
+POLL_S = 1
+
+section = Section("Looking after a store")
+
+broker_option = click.option(
+    "--broker", envvar="LAB_BROKER", metavar="URL", help="An amqp:// URL. Default: $LAB_BROKER, or the ledger's queue."
+)
 
 
-def register(commands: Commands) -> None:
-    command(commands, "check", check)
-    command(commands, "orphans", orphans)
-    parser = command(commands, "sweep", sweep)
-    parser.add_argument("--older-than", type=float, default=3600, metavar="SECONDS", help="default: 3600")
-    parser = command(commands, "purge", purge)
-    parser.add_argument("feed", metavar="FEED")
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--before", type=datetime.fromisoformat, metavar="TIME", help="batches received before then")
-    which.add_argument("--batch", action="append", help="this batch; may be repeated")
-    add_authority(parser)
-
-
-def check(arguments: Namespace) -> int:
+@section.command()
+def check() -> int:
     """Hash every file and recompute every total."""
     try:
-        damage = open_store(arguments).check()
+        damage = open_store().check()
     except Damaged as error:
-        print_json({"damaged": "ledger", "owner": None, "problem": str(error)}) if arguments.json else say(error)
+        tell(error, {"damaged": "ledger", "owner": None, "problem": str(error)})
         return 1
-    show(damage, arguments)
-    if damage.is_empty() and not arguments.json:
+    show(damage)
+    if damage.is_empty() and not wants_json():
         say("The ledger, every file and every total are sound.")
     return int(not damage.is_empty())
 
 
-def orphans(arguments: Namespace) -> None:
+@section.command()
+@delivery_arguments
+def submit(contract_file: Path, files: Sequence[Path], control: Path | None, supersedes: str | None) -> None:
+    """Retain files and record a job for each, for `lab worker` to do."""
+    store, contract, found = deliveries(contract_file, files, control, supersedes)
+    for delivery in found:
+        report(store.submit(contract, delivery.path, control=delivery.control, supersedes=supersedes))
+
+
+@section.command()
+@click.option("--once", is_flag=True, help="Stop when no message is waiting.")
+@broker_option
+def worker(once: bool, broker: str | None) -> int:
+    """Send the notifications that are owed, and do the jobs that they name."""
+    from lab.pipeline.dispatch import work
+
+    store = open_store()
+    queue = store.broker(broker) if broker else store.queue()
+
+    def drain() -> int:
+        store.dispatch(queue)
+        return report_outcomes(work(store.context, queue))
+
+    if once:
+        return drain()
+    while True:
+        try:
+            drain()
+        except LabError as error:  # neither one bad job nor an outage may end a worker
+            print(f"lab: {error}", file=sys.stderr)
+        sys.stdout.flush()
+        time.sleep(POLL_S)
+
+
+@section.command()
+@click.option("--older-than", type=float, default=300, metavar="SECONDS", help="Leave younger work to finish.")
+@broker_option
+def recover(older_than: float, broker: str | None) -> None:
+    """Notify again for work that was lost or interrupted."""
+    store = open_store()
+    report(store.recover(store.broker(broker) if broker else None, older_than=timedelta(seconds=older_than)))
+
+
+@section.command()
+def orphans() -> None:
     """List stored files that no commit names."""
-    show(open_store(arguments).orphans(), arguments)
+    show(open_store().orphans())
 
 
-def sweep(arguments: Namespace) -> None:
-    """Remove orphans."""
-    removed = open_store(arguments).sweep(older_than=timedelta(seconds=arguments.older_than))
-    print_json({"files_removed": removed}) if arguments.json else say(f"{removed:,} files removed.")
+@section.command()
+@click.option("--older-than", type=float, default=3600, metavar="SECONDS", help="Leave younger files.")
+def sweep(older_than: float) -> None:
+    """Remove stored files that no commit names."""
+    removed = open_store().sweep(older_than=timedelta(seconds=older_than))
+    tell(f"{removed:,} files removed.", {"files_removed": removed})
 
 
-def purge(arguments: Namespace) -> None:
+@section.command()
+@click.argument("feed")
+@click.option("--before", type=datetime.fromisoformat, metavar="TIME", help="Batches received before then.")
+@click.option("--batch", "batches", metavar="BATCH", multiple=True, help="This batch; may be repeated.")
+@authority_options
+def purge(feed: str, before: datetime | None, batches: Sequence[str], actor: str, reason: str) -> None:
     """Delete old records from every file that holds them, keeping hashes, decisions and totals."""
-    who = {"actor": arguments.actor, "reason": arguments.reason}
-    report(
-        open_store(arguments).purge(arguments.feed, before=arguments.before, batches=arguments.batch, **who), arguments
-    )
+    if bool(before) == bool(batches):
+        raise LabError("give either --before or --batch")
+    report(open_store().purge(feed, before=before, batches=batches or None, actor=actor, reason=reason))
+
+
+@section.command()
+@click.argument("destination")
+def copy(destination: str) -> None:
+    """Copy the store to a folder or a URL, commit for commit. Run it again to catch up."""
+    report(open_store().copy(destination))

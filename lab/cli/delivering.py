@@ -1,0 +1,139 @@
+"""Commands that deliver files and decide about batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lab.cli.memory import reuse_memory
+from lab.cli.options import (
+    Section,
+    authority_options,
+    open_store,
+    scheduler_option,
+    together,
+    version_option,
+    wants_json,
+)
+from lab.cli.printing import print_json, report, report_outcomes
+from lab.errors import LabError
+
+if TYPE_CHECKING:
+    from lab.api import Store
+    from lab.feeds.contract import Contract
+    from lab.pipeline.arrival import Delivery
+
+section = Section("Delivering and deciding")
+
+delivery_arguments = together(
+    click.argument("contract_file", metavar="CONTRACT", type=Path),
+    click.argument("files", metavar="FILE...", nargs=-1, required=True, type=Path),
+    click.option("--control", metavar="FILE", type=Path, help="The supplier's control file."),
+    click.option("--supersedes", metavar="BATCH", help="The batch that this file corrects."),
+)
+decision_arguments = together(click.argument("batch"), authority_options)
+
+
+def deliveries(
+    contract_file: Path, files: Sequence[Path], control_file: Path | None, supersedes: str | None
+) -> tuple[Store, Contract, list[Delivery]]:
+    """Check the whole call before the store is created."""
+    from lab.feeds.contract import Contract
+    from lab.feeds.control import load_control
+    from lab.pipeline.arrival import require_file
+
+    contract = Contract.load(contract_file)
+    control = load_control(control_file) if control_file else None
+    named = [require_file(path) for path in files if not path.is_dir()]
+    if (control or supersedes) and not len(named) == len(files) == 1:
+        raise LabError("--control and --supersedes each go with exactly one file")
+    store = open_store(create=True)
+    found = store.deliveries(contract, files)
+    return store, contract, [found[0]._replace(control=control)] if control else found
+
+
+@section.command(store=False)
+@click.argument("file")
+@click.option("--encoding", default="utf-8", help="The file's encoding, such as cp1252.")
+@click.option("--sheet", help="The sheet of a workbook. Default: the fullest.")
+def init(file: str, encoding: str, sheet: str | None) -> None:
+    """Print a draft contract for a file, with CHECK on what the file cannot settle."""
+    from lab.feeds.draft.drafting import draft
+
+    text = draft(file, encoding, sheet)
+    if wants_json():
+        print_json({"contract": text})
+    else:
+        print(text, end="")
+
+
+@section.command()
+@delivery_arguments
+@version_option
+@scheduler_option
+def ingest(
+    contract_file: Path,
+    files: Sequence[Path],
+    control: Path | None,
+    supersedes: str | None,
+    version: str | None,
+    scheduler: str | None,
+) -> int:
+    """Receive, validate and apply files, or folders of them."""
+    from lab.store.hashing import foresee
+
+    reuse_memory()
+    foresee(files[0])
+    store, contract, found = deliveries(contract_file, files, control, supersedes)
+    if supersedes:
+        (one,) = found
+        outcome = store.ingest(contract, one.path, control=one.control, supersedes=supersedes, version=version)
+        return report_outcomes([outcome])
+    return report_outcomes(store.ingesting(contract, found, version=version, scheduler=scheduler))
+
+
+@section.command()
+@decision_arguments
+@click.option("--overlap", type=click.Choice(["duplicate", "new"]), help="With no key: what records seen before are.")
+def release(batch: str, **decision: Any) -> int:
+    """Apply a held batch."""
+    return report_outcomes([open_store().release(batch, **decision)])
+
+
+@section.command()
+@decision_arguments
+def retry(batch: str, actor: str, reason: str) -> int:
+    """Judge a retained batch again."""
+    return report_outcomes([open_store().retry(batch, actor=actor, reason=reason)])
+
+
+@section.command()
+@decision_arguments
+def discard(batch: str, actor: str, reason: str) -> None:
+    """Close a batch that was not applied, keeping its evidence."""
+    report_outcomes([open_store().discard(batch, actor=actor, reason=reason)])
+
+
+@section.command()
+@decision_arguments
+def withdraw(batch: str, actor: str, reason: str) -> None:
+    """Undo a batch's effect, keeping earlier results explainable."""
+    report_outcomes([open_store().withdraw(batch, actor=actor, reason=reason)])
+
+
+@section.command()
+@click.argument("contract", type=Path)
+@click.option("--version", metavar="V", required=True, help="The output version to fill.")
+@click.option("--reread", is_flag=True, help="Parse every artifact with this contract's settings.")
+@click.option("--batch", "batches", metavar="BATCH", multiple=True, help="Only this batch; may be repeated.")
+@click.option("--limit", type=int, metavar="N", help="Only N more records.")
+@click.option("--promote", is_flag=True, help="Make the version current even if it is incomplete.")
+@scheduler_option
+def replay(contract: Path, version: str, batches: Sequence[str], **options: Any) -> int:
+    """Fill an output version from the retained artifacts."""
+    result = open_store().replay(contract, version, batches=batches or None, **options)
+    report(result)
+    return int(bool(result.reasons))

@@ -1,0 +1,274 @@
+"""Commands that read results and history."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from datetime import date, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lab.cli.options import (
+    Section,
+    as_of_option,
+    moment,
+    open_store,
+    output_option,
+    pairs,
+    publication_option,
+    together,
+    version_option,
+    wants_json,
+    where_argument,
+)
+from lab.cli.printing import print_json, say, show, tell
+from lab.errors import LabError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from lab.api import Choice, Store
+
+ROWS_SHOWN = 40
+
+section = Section("Reading")
+
+choice_options = together(
+    version_option,
+    as_of_option,
+    publication_option,
+    click.option("--effective-on", metavar="DATE", type=date.fromisoformat, help="The publication for that day."),
+    click.option("--received-by", metavar="TIME", type=datetime.fromisoformat, help="The last publication in by then."),
+)
+summary_option = click.option("--summary", is_flag=True, help="Leave out the records.")
+
+
+@section.command()
+@click.argument("feed")
+@choice_options
+def totals(feed: str, **choice: Any) -> None:
+    """Print a feed's totals."""
+    show(open_store().totals(feed, **choice))
+
+
+@section.command()
+@click.argument("feed")
+@where_argument
+@choice_options
+def records(feed: str, where: dict[str, str], **choice: Any) -> int:
+    """Print accepted records. COLUMN= selects a missing value."""
+    frame = open_store().records(feed, where, **choice)
+    show(frame)
+    return int(bool(where) and frame.is_empty())
+
+
+@section.command()
+@click.argument("name", metavar="FEED|CALCULATION")
+@where_argument
+@summary_option
+@click.option("--raw", is_flag=True, help="Add each record's supplied bytes.")
+@click.option("--prove", is_flag=True, help="Recompute the value from those bytes.")
+@output_option
+@choice_options
+def explain(name: str, where: dict[str, str], output: str | None, **options: Any) -> int:
+    """Name the records, bytes, rules and attempts behind a value. COLUMN= selects a missing value."""
+    store = open_store()
+    if name not in store.feeds() and name.partition("@")[0] in store.calculations()["name"]:
+        return explain_calculation(store, name, where, output, **options)
+    if output:
+        raise LabError(f"--output chooses among a calculation's results, and {name} is no calculation")
+    answer = store.explain(name, where, **options)
+    if wants_json():
+        print_json(explained(answer))
+        return 0
+    rows, answer.records = answer.records, None
+    say(answer)
+    if rows is not None:
+        say("")
+        show(beside_values(rows.drop("values", "artifact", "batch"), rows["values"]))
+    return 0
+
+
+def explain_calculation(
+    store: Store,
+    name: str,
+    where: dict[str, str],
+    output: str | None,
+    *,
+    as_of: int | datetime | None,
+    summary: bool,
+    raw: bool,
+    prove: bool,
+    **feed_choice: object,
+) -> int:
+    if any(chosen is not None for chosen in feed_choice.values()):
+        raise LabError("a calculation's inputs are pinned; name an earlier run as NAME@N, or use --as-of")
+    answer = store.calculation(name, as_of=as_of).explain(where, output=output, summary=summary, raw=raw, prove=prove)
+    if wants_json():
+        facts = explained(answer)
+        for record in facts.get("records", []):
+            record["values"] = json.loads(record["values"])
+        print_json(facts)
+    else:
+        rows, sources, answer.rows, answer.records = answer.rows, answer.records, None, None
+        say(answer)
+        if rows is not None:
+            say("")
+            show(rows)
+        if sources is not None:
+            say("")
+            show(sources.drop("feed", "output_version", "artifact", "attempt"))
+    return int(bool(answer.purged))
+
+
+# A query may open with a comment, which looks like an option.
+@section.command(context_settings={"ignore_unknown_options": True})
+@click.argument("query")
+@click.option("--feed", metavar="FEED", help="Needed only to leave out the feed's name before each view.")
+@version_option
+@as_of_option
+def sql(query: str, **options: Any) -> None:
+    """Run a DuckDB query over records, receipts, lineage, batches, attempts and totals."""
+    show(open_store().sql(query, **options))
+
+
+@section.command()
+@click.argument("subject", metavar="FEED|BATCH|FILE|SHA256")
+@where_argument
+@click.option("--record", metavar="N", type=int, multiple=True, help="Counted from 1; may be repeated.")
+@click.option("--line", metavar="N", type=int, help="The line on which a record starts.")
+@click.option("--version", metavar="V", help="Default: every output version.")
+@as_of_option
+@summary_option
+def trace(subject: str, where: dict[str, str], record: Sequence[int], **options: Any) -> None:
+    """Follow a record or a file to every result and export that it reached, or say why it reached none."""
+    answer = open_store().trace(subject, where, record=list(record) or None, **options)
+    if wants_json():
+        facts = as_facts(answer)
+        for result in facts["results"]:
+            result["values"] = json.loads(result["values"] or "null")
+        print_json(facts)
+        return
+    if answer.records is None or answer.records.height > ROWS_SHOWN:
+        show_first("Outcomes", answer.outcomes)
+    if answer.records is not None:
+        show_first("Records", answer.records.drop("original_batch", "original_record"))
+    show_first("Reached", answer.results)
+    for caveat in answer.caveats:
+        say(caveat)
+
+
+@section.command()
+@click.argument("feed")
+@click.argument("words", metavar="[OLD NEW] [COLUMN=VALUE]...", nargs=-1)
+@click.option("--publications", metavar="OLD NEW", nargs=2, type=int, help="Compare two publications.")
+@click.option("--commits", metavar="OLD NEW", nargs=2, type=moment, help="Compare two commits or times.")
+@summary_option
+def diff(
+    feed: str,
+    words: Sequence[str],
+    publications: Sequence[int] | None,
+    commits: Sequence[int | datetime] | None,
+    summary: bool,
+) -> None:
+    """List what differs between two output versions, publications or commits, and the records responsible."""
+    versions = [word for word in words if "=" not in word]
+    if len(versions) > 2 or not (len(versions) == 2 or publications or commits):
+        raise LabError("name two output versions, or give --publications OLD NEW or --commits OLD NEW")
+
+    def side(place: int) -> Choice:
+        return {
+            "version": versions[place] if versions else None,
+            "publication": publications[place] if publications else None,
+            "as_of": commits[place] if commits else None,
+        }
+
+    where = pairs(word for word in words if "=" in word)
+    answer = open_store().diff(feed, side(0), side(-1), where, summary=summary)
+    if wants_json():
+        print_json(as_facts(answer))
+        return
+    say(f"old: {answer.old}\nnew: {answer.new}\n")
+    if answer.totals is not None:
+        show_first("Totals that differ", answer.totals)
+    if answer.records is not None:
+        origin = answer.records.select("side", "file", "record", "line")
+        show_first("Records that differ", beside_values(origin, answer.records["values"]))
+    if answer.affected is not None:
+        show_first("Calculations and exports affected", answer.affected)
+    for caveat in answer.caveats:
+        say(caveat)
+
+
+def listing(name: str, subject: str, summary: str, brief: str = "") -> None:
+    """Declare a command that prints the Store's table of that name. A terminal gets only the `brief` columns."""
+
+    @section.command(name, help=summary)
+    @click.argument("subject", metavar=subject)
+    def print_table(subject: str) -> None:
+        frame = getattr(open_store(), name)(subject)
+        show(frame.select(brief.split()) if brief and not wants_json() else frame)
+
+
+listing(
+    "batches",
+    "FEED",
+    "List a feed's deliveries.",
+    brief="batch status file attempts records accepted duplicates invalid conflicts",
+)
+listing("attempts", "FEED", "List every attempt; one with no outcome is running, or was killed.")
+listing("measurements", "FEED", "List each batch's counts, total, and shares of nulls and zeros.")
+listing("publications", "FEED", "List a replacement feed's publications, with their three times.")
+listing(
+    "versions",
+    "FEED",
+    "List a feed's output versions.",
+    brief="output_version current complete receipts transformation",
+)
+listing("problems", "BATCH", "List every problem of every record of a batch.")
+listing("checks", "BATCH", "List the rules behind a batch's latest decision.")
+listing("decisions", "BATCH", "List what was decided about a batch, by whom and why.")
+
+
+@section.command(store=False)
+@click.option(
+    "--store", envvar="LAB_STORE", metavar="DIR|URL", help="Default: $LAB_STORE, ./store, or a demonstration."
+)
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Default: any that is free.")
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+def review(store: str | None, port: int | None, no_browser: bool) -> None:
+    """Open the review console in a browser, on this machine only and behind a token."""
+    from lab.evidence.console.server import serve
+
+    def announce(url: str) -> None:
+        tell(f"Open this address, and choose Run > Run All Cells. Ctrl+C twice ends it.\n{url}", {"url": url})
+
+    location = store or ("store" if Path("store").is_dir() else None)
+    serve(location, port=port or 0, open_browser=not no_browser, announce=announce)
+
+
+def as_facts(answer: object) -> dict[str, Any]:
+    """An answer's fields, with each frame as a list of rows."""
+    import polars as pl
+
+    return {name: v.to_dicts() if isinstance(v, pl.DataFrame) else v for name, v in vars(answer).items()}
+
+
+def explained(answer: object) -> dict[str, Any]:
+    """The same for an explanation, in which --summary leaves out the field `records` itself."""
+    return {name: value for name, value in as_facts(answer).items() if name != "records" or value is not None}
+
+
+def beside_values(origin: pl.DataFrame, values: pl.Series) -> pl.DataFrame:
+    """Lineage columns, then a column for each field of `values`. A field whose name is taken gains an underscore."""
+    return origin.hstack(values.struct.unnest().rename(lambda name: f"{name}_" if name in origin.columns else name))
+
+
+def show_first(title: str, frame: pl.DataFrame) -> None:
+    """The first rows, without the columns that are empty in all of them."""
+    rows = frame.head(ROWS_SHOWN)
+    say(f"{title}: {frame.height:,}" if frame.height else f"{title}: none")
+    show(rows.select(column.name for column in rows if column.count()))
+    say(f"... and {frame.height - ROWS_SHOWN:,} more; --json has them all\n" if frame.height > ROWS_SHOWN else "")
