@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lab.lineage.engine import Run, StepFailed
     from lab.lineage.graph import Lineage
-    from lab.lineage.options import COMPLETE, FAST, Options
-    from lab.lineage.sinks import LineageSink, LogSink, ParquetSink
+    from lab.lineage.records import COMPLETE, FAST, LineageSink, LogSink, Options, ParquetSink
     from lab.lineage.stream import Stream, run, source
 
 __all__ = [
@@ -29,8 +28,7 @@ __all__ = [
 _HOMES = {
     "engine": ("Run", "StepFailed"),
     "graph": ("Lineage",),
-    "options": ("COMPLETE", "FAST", "Options"),
-    "sinks": ("LineageSink", "LogSink", "ParquetSink"),
+    "records": ("COMPLETE", "FAST", "LineageSink", "LogSink", "Options", "ParquetSink"),
     "stream": ("Stream", "run", "source"),
 }
 

@@ -9,7 +9,7 @@ from typing import Literal
 import polars as pl
 
 from lab.errors import ContractError
-from lab.lineage.expressions import Missing, exact
+from lab.expressions import STREAMED, Missing, exact, operations
 from lab.lineage.links import from_mask, from_parents, links
 from lab.lineage.steps import KEPT, LEFT, RESERVED, RIGHT, Plan, Reads, Seen, Step, reads
 
@@ -94,7 +94,8 @@ class Aggregate(Step):
     def grouped(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         """One row for each group, in no particular order. No rows make no group."""
         schema = frame.collect_schema()
-        values = {name: exact(value, schema, self.missing) for name, value in self.columns.items()}
+        streamed = all(operations(value) <= STREAMED for value in self.columns.values())
+        values = {name: exact(value, schema, self.missing, streamed=streamed) for name, value in self.columns.items()}
         if not self.by:
             return (
                 frame.group_by(pl.lit(True).alias(LEFT))

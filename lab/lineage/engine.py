@@ -9,10 +9,8 @@ from functools import cached_property
 import polars as pl
 
 from lab.errors import ContractError, LabError, NotFound, Refused
-from lab.lineage import records
-from lab.lineage.cap import Keeper
 from lab.lineage.graph import Lineage, StepInfo
-from lab.lineage.options import Options
+from lab.lineage.records import Keeper, Options, hidden_columns, pieces, sample
 from lab.lineage.steps import RESERVED, Branch, Plan, Reads, RowFailed, Seen, Sink, Source, Step
 
 FAILURES = (Exception, pl.exceptions.PanicException)
@@ -227,9 +225,9 @@ class Run(Lineage):
     @cached_property
     def _pieces(self) -> list[Callable[[], pl.LazyFrame]]:
         keys = {step.name: step.key for step in self._order if isinstance(step, Source)}
-        sampled = {name: records.sample(frame, keys[name], self.options) for name, frame in self.inputs.items()}
-        hidden = records.hidden_columns(self, self._reads, self.options) if self.options.snapshots else {}
-        made = records.pieces(self, sampled, self._frames, hidden, self.options)
+        sampled = {name: sample(frame, keys[name], self.options) for name, frame in self.inputs.items()}
+        hidden = hidden_columns(self, self._reads, self.options) if self.options.snapshots else {}
+        made = pieces(self, sampled, self._frames, hidden, self.options)
         return [self._keeper.keep(piece.height, piece.lazy) for piece in made]
 
     def __repr__(self) -> str:

@@ -1,17 +1,133 @@
-"""Per-item records: the history of sampled items, with snapshots if asked for, in pieces of bounded size."""
+"""What a run writes out item by item: its options, the sampled records, the sinks that take them, and the cap.
 
-from collections.abc import Iterator, Mapping, Sequence
+No option changes the result, its links or its counts.
+"""
+
+import logging
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import polars as pl
 
-from lab.errors import LabError
+from lab.errors import LabError, Refused
 from lab.lineage.graph import Lineage
-from lab.lineage.options import Options
 from lab.lineage.steps import RESERVED, Reads
 
 ITEMS_PER_PIECE = 500_000
 REDACTED = "[redacted]"
+
+log = logging.getLogger("lab.lineage")
+
+
+class LineageSink:
+    """Where a run's lineage is sent, even if the run fails. Subclass this and override either method."""
+
+    def items(self, run_id: str, records: pl.DataFrame) -> None:
+        """Take a piece of the per-item records. All records of one item are in the same piece."""
+
+    def report(self, run_id: str, health: pl.DataFrame) -> None:
+        """Take the counts of every step, once, after the last piece."""
+
+
+class LogSink(LineageSink):
+    """Logs to `lab.lineage`: each step's counts at INFO, each record at DEBUG."""
+
+    def items(self, run_id: str, records: pl.DataFrame) -> None:
+        if log.isEnabledFor(logging.DEBUG):
+            for record in records.iter_rows(named=True):
+                log.debug("run %s: %r", run_id, record)
+
+    def report(self, run_id: str, health: pl.DataFrame) -> None:
+        for step in health.iter_rows(named=True):
+            log.info("run %s: %r", run_id, {name: value for name, value in step.items() if value})
+
+
+class ParquetSink(LineageSink):
+    """Writes `<folder>/<run id>/records-*.parquet`, and last `health.parquet`."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+
+    def items(self, run_id: str, records: pl.DataFrame) -> None:
+        written = len(list((self.folder / run_id).glob("records-*.parquet")))
+        records.write_parquet(self.folder / run_id / f"records-{written:05}.parquet", mkdir=True)
+
+    def report(self, run_id: str, health: pl.DataFrame) -> None:
+        health.write_parquet(self.folder / run_id / "health.parquet", mkdir=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    sample_every: int = 1
+    sampling: Literal["deterministic", "random"] = "deterministic"
+    seed: int | None = None
+    intermediate: bool = True  # a record for each step passed, and not only for the ends
+    snapshots: bool = False  # each row before and after its step: the only place where values enter the lineage
+    redact: bool | Sequence[str] = False  # every column, or those named and all that are computed from them
+    cap: int | None = None  # rows of links and records held in memory
+    overflow: Literal["degrade", "warn", "strict"] = "degrade"
+    spill_to: str | None = None  # default: the system's temporary folder
+    sinks: Sequence[LineageSink] = ()
+
+    def __post_init__(self) -> None:
+        for broken, message in (
+            (self.sample_every < 1, "sample_every must be at least 1"),
+            (self.sampling not in ("deterministic", "random"), 'sampling must be "deterministic" or "random"'),
+            (self.overflow not in ("degrade", "warn", "strict"), 'overflow must be "degrade", "warn" or "strict"'),
+            (self.cap is not None and self.cap < 0, "cap must not be negative"),
+            (isinstance(self.redact, str), "redact takes True or a list of columns"),
+        ):
+            if broken:
+                raise LabError(message)
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+
+FAST = Options(sample_every=100, intermediate=False)
+COMPLETE = Options(snapshots=True)
+
+
+class Keeper:
+    """Holds tables of lineage. Spilled ones are whole, and their folder is removed when the run is forgotten."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.held = 0
+        self.spilled: list[Path] = []
+
+    def keep(self, rows: int, build: Callable[[], pl.LazyFrame]) -> Callable[[], pl.LazyFrame]:
+        """A way to read the table that `build` makes. In memory it is made once, when first read."""
+        cap, policy = self.options.cap, self.options.overflow
+        if cap is not None and self.held + rows > cap:
+            message = f"the lineage needs {self.held + rows} rows in memory, and the cap is {cap}"
+            if policy == "strict":
+                raise Refused(f'{message}; raise the cap, or spill with overflow="degrade"', cap=cap)
+            if policy == "degrade":
+                path = self._next_file()
+                build().sink_parquet(path)
+                return lambda: pl.scan_parquet(path, glob=False)
+            if self.held <= cap:
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self.held += rows
+        return cache(lambda: build().collect().lazy())
+
+    def _next_file(self) -> Path:
+        if self.spilled:
+            folder = self.spilled[0].parent
+        else:
+            folder = Path(tempfile.mkdtemp(prefix="lineage-", dir=self.options.spill_to))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.spilled.append(folder / f"{len(self.spilled)}.parquet")
+        return self.spilled[-1]
 
 
 def sample(frame: pl.DataFrame, key: Sequence[str], options: Options) -> pl.Series:

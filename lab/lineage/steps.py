@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import polars as pl
 
 from lab.errors import ContractError
-from lab.lineage.expressions import Rounding, converted, exact
+from lab.expressions import Rounding, converted, exact
 from lab.lineage.links import from_mask, from_parents, links
 
 RESERVED = "_lineage_"

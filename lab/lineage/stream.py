@@ -11,10 +11,10 @@ from typing import Any, Literal
 import polars as pl
 
 from lab.errors import ContractError
+from lab.expressions import Missing, Rounding, require_named_columns, require_row_wise
 from lab.lineage import combining, steps
 from lab.lineage.engine import Run, execute
-from lab.lineage.expressions import Missing, Rounding, require_named_columns, require_row_wise
-from lab.lineage.options import Options
+from lab.lineage.records import Options
 
 Value = pl.Expr | str | int | float | Decimal | None  # as in polars, a string names a column
 Keys = str | pl.Expr | Sequence[str | pl.Expr]

@@ -7,7 +7,7 @@ import polars as pl
 from lab.errors import ContractError
 from lab.lineage.authored import build, load_function
 from lab.lineage.engine import Run, execute, ordered
-from lab.lineage.options import Options
+from lab.lineage.records import Options
 from lab.lineage.steps import Convert, Step
 
 POSITION = ("_record", "_line")

@@ -9,8 +9,8 @@ import polars as pl
 
 from lab import thresholds
 from lab.errors import ContractError
+from lab.expressions import scale_of
 from lab.lineage.combining import Aggregate
-from lab.lineage.expressions import scale_of
 from lab.lineage.steps import RESERVED
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from lab.lineage.expressions import scale_of
+from lab.expressions import scale_of
 from lab.lineage.versions import period_label
 from lab.pipeline import versions
 from lab.pipeline.display import Shown
