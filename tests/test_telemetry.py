@@ -228,3 +228,9 @@ def test_a_dead_destination_loses_nothing_and_holds_no_process(store, destinatio
     assert "OpenLineage" in done.stderr
     assert store.receipts("pay")["id"].to_list() == [1, 2]
     assert store.check().is_empty()
+
+
+def test_an_unknown_exporter_is_reported_and_the_known_one_still_works(store):
+    done = ingest_in_a_process(OTEL_TRACES_EXPORTER="zipkin, Console")
+    assert done.stderr.count("OTEL_TRACES_EXPORTER names 'zipkin'") == 1
+    assert '"name": "lab.attempt"' in done.stderr

@@ -1,5 +1,6 @@
 """Stages as OpenTelemetry spans, through the program's own provider or else one made from the environment."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -28,7 +29,10 @@ def own_provider(pid: int) -> trace.TracerProvider:
     resource = Resource.create({"service.name": "lab"}).merge(OTELResourceDetector().detect())
     # The SDK's own exit handler would wait half a minute for a collector that hangs.
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").replace(" ", "").split(",")
+    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(" ", "").split(",")
+    for unknown in sorted(set(exporters) - {"otlp", "console", "none", ""}):
+        known = "OTEL_TRACES_EXPORTER names %r, which gets no spans: lab knows otlp, console and none."
+        logging.getLogger("lab").warning(known, unknown)
     if "otlp" in exporters:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     if "console" in exporters:
