@@ -41,5 +41,11 @@ def test_the_readmes_picture_is_a_published_one():
     assert pack in PUBLISHED
 
 
-def test_the_published_packs_ran_the_same_code():
-    assert len({model.manifest(ROOT / "evidence" / pack).code.sha256 for pack in PUBLISHED}) == 1
+@pytest.mark.parametrize("page", [ROOT / "README.md", FIGURES], ids=lambda page: page.name)
+def test_every_figure_shows_the_commit_of_its_pack(page):
+    """In its own paragraph, or in a table in its row or the header."""
+    for block in page.read_text().split("\n\n"):
+        for line in block.splitlines():
+            beside = block.partition("\n")[0] + line if line.startswith("|") else block
+            for pack in re.findall(r"evidence/([^/]+)/[^/)]+/(?:data\.html|figures/)", line):
+                assert f"commit {model.manifest(ROOT / 'evidence' / pack).code.commit[:7]}" in beside, line
