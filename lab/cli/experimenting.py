@@ -18,8 +18,8 @@ from lab.cli.printing import print_json, say, show, tell
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
-    from lab.evidence.model import Run
-    from lab.evidence.plan import Plan
+    from lab.evidence.model import NotebookRun
+    from lab.evidence.plan import Agenda
 
 SUBJECTS = "SUBJECT is lab, duckdb, sqlite, dlt, delta, broken/NAME, FILE.toml, FILE.py:CLASS or MODULE:CLASS."
 
@@ -86,15 +86,23 @@ def verify(pack: Path) -> int:
 @section.command(store=False)
 @click.argument("pack", type=Path)
 @click.option("--notebook", "notebooks", multiple=True, metavar="PATH", help="One that is not installed.")
+@click.option("--sweep", type=Path, metavar="FILE", help="The sweep file, if its values are paths or commands.")
 @run_options
-def reproduce(pack: Path, notebooks: Sequence[str], parameters: Sequence[tuple[str, str]], out: Path | None) -> int:
+def reproduce(
+    pack: Path, notebooks: Sequence[str], sweep: Path | None, parameters: Sequence[tuple[str, str]], out: Path | None
+) -> int:
     """Run a pack's notebooks again with its parameters, and say what differs."""
     from lab.evidence import plan, verify
 
-    wanted = plan.again(verify.intact(pack), notebooks, parameters)
+    manifest = verify.intact(pack)
     # Unless the user gave paths of their own, whatever a word from the pack makes a notebook create is thrown away.
+    isolated = not (parameters or notebooks or sweep)
+    if sweep:
+        wanted = plan.sweep(sweep, manifest.profile, parameters)
+    else:
+        wanted = plan.again(manifest, notebooks, parameters, isolated=isolated)
     with TemporaryDirectory(prefix="lab-") as empty:
-        root = execute(wanted, out, cwd=None if parameters or notebooks else Path(empty))
+        root = execute(wanted, out, cwd=Path(empty) if isolated else None)
     status: int = compare(pack, root)
     tell(root, {"pack": root, "reproduced": not status})
     return status
@@ -110,7 +118,7 @@ def compare(first: Path, second: Path) -> int:
     items = compare(first, second)
     counts = Counter(item.status for item in items)
     for item in items:
-        if item.status != "same" or wants_json():
+        if item.status != "same" or item.kind == "run" or wants_json():
             tell(f"{item.status:8} {item.kind} {item.name}: {item.detail}", item._asdict())
     if not wants_json():
         say(f"Results and verdicts: {counts['same']} the same, {counts['differs']} different.")
@@ -123,18 +131,18 @@ def packs(folder: Path | None) -> None:
     """List the packs in a folder, and write its index."""
     import polars as pl
 
-    from lab.evidence import pack, report
+    from lab.evidence import collection, pack
 
     folder = folder or pack.default_folder()
     if not any(folder.glob("*/SHA256SUMS")):
         raise NotFound(f"there is no pack in {folder}; `lab run` writes one")
-    show(pl.DataFrame(report.index(folder)))
+    show(pl.DataFrame(collection.index(folder)))
 
 
-def execute(plan: Plan, out: Path | None, *, resumable: bool = False, cwd: Path | None = None) -> Path:
+def execute(agenda: Agenda, out: Path | None, *, resumable: bool = False, cwd: Path | None = None) -> Path:
     from lab.evidence import model, pack, report, runner
 
-    def done(root: Path, run: Run, error: str | None) -> None:
+    def done(root: Path, run: NotebookRun, error: str | None) -> None:
         claims = report.tally(model.findings(root, run).claims.values())
         seconds = int((run.ended - run.started).total_seconds()) if run.started and run.ended else None
         failure = f". FAILED: {error}" if error else ""
@@ -144,7 +152,7 @@ def execute(plan: Plan, out: Path | None, *, resumable: bool = False, cwd: Path 
     # A scheduler's stop signal should leave the same honest pack as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return runner.execute(plan, (out or pack.default_folder()).resolve(), resumable=resumable, cwd=cwd, done=done)
+        return runner.execute(agenda, (out or pack.default_folder()).resolve(), resumable=resumable, cwd=cwd, done=done)
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Notebook:
             settings = msgspec.convert(document.metadata.get("lab", {}), Settings)
         except ValueError as error:
             raise LabError(f"{path.name} cannot be read as a notebook: {error}") from error
-        defaults = literals("\n".join(cells))
+        defaults = _literals("\n".join(cells))
         if defaults is None:
             raise LabError(f"the parameters cell of {path.name} may hold only lines such as `name = literal`")
         refuse_unknown([*settings.standard, *settings.large], defaults)
@@ -53,6 +54,11 @@ class Notebook:
     @property
     def name(self) -> str:
         return named(_name(self.path))
+
+    @property
+    def source_sha256(self) -> str:
+        code = (cell.source for cell in read(self.path).cells if cell.cell_type == "code")
+        return hashlib.sha256("\0".join(code).encode()).hexdigest()
 
     def parameters(self, profile: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """The cell's own values are the smoke profile. Each larger profile changes some of the one before."""
@@ -90,7 +96,7 @@ def find(name: str) -> Notebook:
     return Notebook.load(path)
 
 
-def literals(source: str) -> dict[str, Any] | None:
+def _literals(source: str) -> dict[str, Any] | None:
     """The values that a cell assigns, or None if it does anything else. Nothing is executed."""
     values = {}
     try:

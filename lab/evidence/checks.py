@@ -5,9 +5,10 @@ False or None (or "pass", "fail", "unknown") and `figure` is one line for the re
 offending rows, is optional. Checks need nothing from this package, so one in lab.trials takes only a line in CHECKS.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import polars as pl
@@ -22,22 +23,29 @@ CHECKS = {
     "equal": "lab.evidence.checks:equal",
     "median": "lab.evidence.checks:median",
     "median_ratio": "lab.evidence.checks:median_ratio",
+    "paired_ratio": "lab.evidence.checks:paired_ratio",
     "reconciled": "lab.trials.reconcile:reconciled",
     "rows": "lab.evidence.checks:rows",
     "tabulated": "lab.trials.faults.verdict:tabulated",
     "withstood": "lab.trials.faults.verdict:withstood",
 }
 
+CONFIDENCE = 0.9
+
 _VERDICTS: dict[object, Verdict] = {True: "pass", False: "fail", None: "unknown"}
 _VERDICTS |= {verdict: verdict for verdict in _VERDICTS.values()}
+
+
+def narrowed(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
+    tests = (pl.col(column).eq_missing(pl.lit(value)) for column, value in where.items())
+    return table.filter(*tests) if where and table.height else table
 
 
 def judge(claim: Claim, tables: Sequence[pl.DataFrame]) -> tuple[Verdict, str, pl.DataFrame | None]:
     """The verdict, figure and offending rows that these tables give the claim."""
     if claim.check not in CHECKS:
         raise LabError(f"no check is named {claim.check!r}; there are {', '.join(sorted(CHECKS))}")
-    for column, value in claim.where.items():
-        tables = [table.filter(pl.col(column).eq_missing(pl.lit(value))) if table.height else table for table in tables]
+    tables = [narrowed(table, claim.where) for table in tables]
     if all(table.is_empty() for table in tables):
         return "unknown", "nothing was observed", None
     held, figure, *offending = resolve_name(CHECKS[claim.check])(*tables, **claim.settings)
@@ -61,9 +69,9 @@ def standalone(paths: Sequence[str], columns: Sequence[str], where: Mapping[str,
     tests = [
         f"{_quoted(name)} IS NOT DISTINCT FROM {duckdb.ConstantExpression(value)}" for name, value in where.items()
     ]
-    narrowed = f" WHERE {' AND '.join(tests)}" if tests else ""
+    clause = f" WHERE {' AND '.join(tests)}" if tests else ""
     views = [
-        f"CREATE VIEW {side} AS FROM '{path}'{narrowed};\n"
+        f"CREATE VIEW {side} AS FROM '{path}'{clause};\n"
         for side, path in zip(("found", "expected"), paths, strict=True)
     ]
     return "".join(["-- For DuckDB, started in the folder above this one.\n", *views, reconciliation(columns)])
@@ -118,33 +126,78 @@ def median(
     table: pl.DataFrame, *, column: str, unit: str = "", at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
     """The median of a measurement is within a bar."""
-    return _against(table[column], f" {unit}".rstrip(), "run", at_most, at_least)
+    return _against(table[column], f" {unit}".rstrip(), "run", _Bar.of(at_most, at_least))
 
 
 def median_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
     """Each row pairs two timings taken side by side. The median of subject / baseline is within a bar."""
-    return _against(table[subject] / table[baseline], "\N{MULTIPLICATION SIGN}", "pair", at_most, at_least)
+    return _against(table[subject] / table[baseline], "\N{MULTIPLICATION SIGN}", "pair", _Bar.of(at_most, at_least))
 
 
-def _against(
-    values: pl.Series, unit: str, sample: str, at_most: float | None, at_least: float | None
+def paired_ratio(
+    table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
-    bar = at_least if at_most is None else at_most
-    if bar is None or None not in (at_most, at_least):
-        raise LabError("give one bar: at_most or at_least")
+    """Like `median_ratio`, but the median's whole confidence interval must lie on one side of the bar."""
+    bar, times = _Bar.of(at_most, at_least), "\N{MULTIPLICATION SIGN}"
+    ratios = (table[subject] / table[baseline]).cast(pl.Float64).sort()
+    if unmeasured := _unmeasured(ratios, "pair"):
+        return None, unmeasured
+    middle, pairs = _number(ratios.quantile(0.5, "linear") or 0), f"{len(ratios):,} pair{'s' * (len(ratios) > 1)}"
+    if not (rank := _interval_rank(len(ratios))):
+        return None, f"{middle}{times} (median of {pairs}, too few for an interval); {bar.said(times)}"
+    low, high = ratios[rank - 1], ratios[-rank]
+    interval = f"{CONFIDENCE:.0%} interval {_number(low)} to {_number(high)}"
+    held = bar.met_by(low) if bar.met_by(low) == bar.met_by(high) else None
+    return held, f"{middle}{times} (median of {pairs}, {interval}); {bar.said(times)}"
+
+
+def _interval_rank(count: int) -> int:
+    """The largest k for which the kth lowest and kth highest sample enclose the true median with CONFIDENCE.
+
+    Each sample falls below the true median as a coin falls heads, whatever their distribution. Five give k = 1.
+    """
+    rank, tail = 0, 1
+    while 2 * tail / 2**count <= 1 - CONFIDENCE:
+        rank += 1
+        tail += math.comb(count, rank)
+    return rank
+
+
+class _Bar(NamedTuple):
+    side: str
+    limit: float
+
+    @classmethod
+    def of(cls, at_most: float | None, at_least: float | None) -> "_Bar":
+        given = [cls(side, limit) for side, limit in (("most", at_most), ("least", at_least)) if limit is not None]
+        if len(given) != 1:
+            raise LabError("give one bar: at_most or at_least")
+        return given[0]
+
+    def met_by(self, value: float) -> bool:
+        return value <= self.limit if self.side == "most" else value >= self.limit
+
+    def said(self, unit: str) -> str:
+        return f"bar: at {self.side} {self.limit:,}{unit}"
+
+
+def _unmeasured(values: pl.Series, sample: str) -> str | None:
+    """Dropping the runs that did not finish would flatter the median."""
+    missing = len(values) - values.is_finite().sum()
+    return f"{missing:,} of {len(values):,} {sample}s have no measurement" if missing else None
+
+
+def _against(values: pl.Series, unit: str, sample: str, bar: _Bar) -> tuple[bool | None, str]:
     values = values.cast(pl.Float64)
-    # Dropping the runs that did not finish would flatter the median.
-    if missing := len(values) - values.is_finite().sum():
-        return None, f"{missing:,} of {len(values):,} {sample}s have no measurement"
+    if unmeasured := _unmeasured(values, sample):
+        return None, unmeasured
     low, middle, high = (float(values.quantile(share, "linear") or 0) for share in (0, 0.5, 1))
     spread = (
         f"median of {len(values):,} {sample}s, {_number(low)} to {_number(high)}" if len(values) > 1 else f"1 {sample}"
     )
-    side = "least" if at_most is None else "most"
-    held = middle >= bar if at_most is None else middle <= bar
-    return held, f"{_number(middle)}{unit} ({spread}); bar: at {side} {bar:,}{unit}"
+    return bar.met_by(middle), f"{_number(middle)}{unit} ({spread}); {bar.said(unit)}"
 
 
 def _number(value: float) -> str:

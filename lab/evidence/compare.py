@@ -10,13 +10,16 @@ import polars.selectors as cs
 
 from lab.errors import LabError
 from lab.evidence import checks, model, tables, verify
-from lab.evidence.model import Run
+from lab.evidence.model import NotebookRun
 
 
 class Item(NamedTuple):
-    """`differs` is a result that did not reproduce. `changed` is a circumstance that may explain one."""
+    """`differs` is a result that did not reproduce. `changed` is a circumstance that may explain one.
 
-    status: Literal["same", "differs", "changed", "ratio"]
+    A table is `unknown` if the two agree as they are kept, and scrubbing may have hidden a difference.
+    """
+
+    status: Literal["same", "differs", "unknown", "changed", "ratio"]
     kind: str
     name: str
     detail: str = ""
@@ -38,12 +41,14 @@ def compare(a: Path, b: Path) -> list[Item]:
     return items
 
 
-def _run(a: Path, first: Run, b: Path, second: Run) -> Iterator[Item]:
+def _run(a: Path, first: NotebookRun, b: Path, second: NotebookRun) -> Iterator[Item]:
     yield from _changes("parameter", f"{first.name}/", first.parameters, second.parameters)
     if first.source_sha256 and second.source_sha256 and first.source_sha256 != second.source_sha256:
         yield Item("changed", "notebook", first.name, "its code cells were edited")
-    if first.error or second.error:
+    if first.error != second.error:
         yield Item("differs", "run", first.name, f"{first.error or 'complete'} -> {second.error or 'complete'}")
+    elif first.error:
+        yield Item("same", "run", first.name, f"failed in both: {first.error}")
     old, new = model.findings(a, first), model.findings(b, second)
     for name, table in (old.tables | new.tables).items():
         label = f"{first.name}/{name}"
@@ -55,10 +60,12 @@ def _run(a: Path, first: Run, b: Path, second: Run) -> Iterator[Item]:
         if table.kind == "timings":
             yield from _ratios(label, *map(tables.read, paths))
         elif "observations" in (table.kind, old.tables[name].kind):
-            if table.digest == old.tables[name].digest:
-                yield Item("same", "data", label, f"sha256 {table.digest[:12]}")
-            else:
+            if table.digest != old.tables[name].digest:
                 yield Item("differs", "data", label, _difference(*map(tables.read, paths)))
+            elif table.scrubbed or old.tables[name].scrubbed:
+                yield Item("unknown", "data", label, "equal as kept, but paths or names were cut from its values")
+            else:
+                yield Item("same", "data", label, f"sha256 {table.digest[:12]}")
     for id, claim in (old.claims | new.claims).items():
         was, now = (found.claims[id].verdict if id in found.claims else "absent" for found in (old, new))
         # A bar is a matter of timing, so meeting it on one machine and not on another is no failure to reproduce.
@@ -68,7 +75,7 @@ def _run(a: Path, first: Run, b: Path, second: Run) -> Iterator[Item]:
 
 def _changes(kind: str, prefix: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Item]:
     for name in {**old, **new}:
-        if old.get(name) != new.get(name):
+        if repr(old.get(name)) != repr(new.get(name)):
             yield Item("changed", kind, prefix + name, f"{old.get(name)} -> {new.get(name)}")
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from lab.evidence.model import MEDIA_TYPES, Manifest, Run
+from lab.evidence.model import MEDIA_TYPES, NotebookRun, PackManifest
 
 PROFILE = "https://w3id.org/ro/wfrun/process/0.5"
 
 
-def describe(manifest: Manifest, hashes: Mapping[str, str]) -> dict[str, Any]:
+def describe(manifest: PackManifest, hashes: Mapping[str, str]) -> dict[str, Any]:
     files = [
         {"@id": name, "@type": "File", "name": name, "sha256": digest}
         | {"encodingFormat": MEDIA_TYPES.get(PurePosixPath(name).suffix, "application/octet-stream")}
@@ -49,7 +49,7 @@ def describe(manifest: Manifest, hashes: Mapping[str, str]) -> dict[str, Any]:
     return {"@context": context, "@graph": graph}
 
 
-def _action(run: Run, results: list[str]) -> list[dict[str, Any]]:
+def _action(run: NotebookRun, results: list[str]) -> list[dict[str, Any]]:
     parameters = [
         {"@id": f"#run/{run.name}/{name}", "@type": "PropertyValue", "name": name}
         | {"value": value if isinstance(value, str) else json.dumps(value)}

@@ -1,46 +1,7 @@
-"""What a notebook records. A whole notebook, cell by cell:
+"""What a notebook records: tables, the claims that are judged from them, figures and limits.
 
-    records = 1_000                                       # the cell tagged `parameters`: literals, at smoke size
-    seed = 7
-
-    from lab.evidence import Experiment, example, fingerprint
-    run = Experiment("receipts", "Does a repeated delivery have one effect?")
-    store = lab.Store(run.scratch / "store")              # a temporary folder
-    contract = example("adjustments.toml")                # a file beside the notebooks; never rely on the directory
-
-    run.observe("totals", store.totals("adjustments"))    # must reproduce exactly: no times, paths or random ids
-    run.observe("oracle", expected)
-    run.claim("exact", "Every total equals the oracle's.", scope=f"{records:,} records", check="equal",
-              of=["totals", "oracle"])                    # as a cell's last line, it shows the verdict
-    run.observe("events", fingerprint(million_rows))      # one row in place of a large table; `equal` compares these
-
-    run.history("trials", frame)                          # raw, and allowed to differ between runs: races, kills
-    run.claim("once", "No event counts twice.", scope="...", check="all_true", of="trials", column="once",
-              where={"subject": "lab"})                   # `where` narrows the tables, for any check
-    run.table("matrix", matrix, "Verdicts by fault and subject")    # shown in the report
-
-    for pair in run.progress(range(5), "timing"): ...
-    run.timings("load", frame)                            # one row a pair, with columns lab_s and duckdb_s
-    run.bar("speed", "Ingest costs at most 1.25 plain loads.", scope="...", check="median_ratio", of="load",
-            subject="lab_s", baseline="duckdb_s", at_most=1.25)     # a missed bar is shown, and fails nothing
-    run.not_run("s3", "The same holds on S3.", "no bucket was given")
-
-    figure, axes = plt.subplots()                         # already in the house style; colours in lab.evidence.figures
-    axes.set(title=f"Ingest takes {ratio:.2f} plain loads", xlabel="records", ylabel="seconds")
-    run.figure("load", figure)                            # saves it and shows it
-
-    run.limits(["Power loss: a killed process leaves the page cache intact."])
-    run.finish()                                          # raises if a claim failed; prints a path, so nbval ignores it
-
-Checks are named in lab.evidence.checks: equal, all_true(column, rows), rows(expected), median(column, unit, at_most or
-at_least) and median_ratio(subject, baseline, at_most or at_least). They read the tables as saved, as `lab verify` will.
-
-Larger sizes go in the notebook's metadata, where `large` builds on `standard`, and `skip` names the profiles in which
-a plain `lab run` leaves the notebook out:
-
-    "lab": {"standard": {"records": 1000000}, "large": {"records": 10000000}, "skip": ["smoke"]}
-
-Under `lab run` the experiment joins that run's pack. Otherwise it writes its own, in $LAB_EVIDENCE or ./evidence.
+docs/packs.md has a whole example. Under `lab run` an experiment joins that run's pack. Otherwise it writes its own, in
+$LAB_EVIDENCE or ./evidence.
 """
 
 import os
@@ -49,21 +10,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import msgspec
 import polars as pl
 
 from lab.errors import LabError, Refused
 from lab.evidence import checks, tables
-from lab.evidence.model import Claim, Findings, Kind, Table, named, write_json
-from lab.evidence.scrub import Scrubber
+from lab.evidence.model import Cases, Claim, Findings, Kind, SavedTable, named, plain, write_json
+from lab.evidence.scrub import DataScrubber
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from lab.evidence.solo import Solo
+    from lab.evidence.pack import OwnPack
 
 T = TypeVar("T")
 OFFENDING_ROWS_KEPT = 1000
+
+
+class Unmet(Refused):
+    """Something that the reader of a notebook can put right. It is shown as its message, with no traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
 
 
 class Experiment:
@@ -71,26 +38,36 @@ class Experiment:
 
     `private=True` is for a user's own records: the pack then gets no cell output, figure, report table or error text,
     and only the fingerprint of each observation that is not marked `public`.
+
+    `parameters` are recorded when neither `lab run` nor an installed notebook's parameters cell says what they are.
     """
 
-    def __init__(self, name: str, question: str, *, private: bool = False) -> None:
+    def __init__(
+        self, name: str, question: str, *, private: bool = False, parameters: Mapping[str, Any] | None = None
+    ) -> None:
         from lab.evidence import figures
 
         self._findings = Findings(named(name), question, private)
-        self._scrubber = Scrubber()
+        self._scrubber = DataScrubber()
         self._temporary = TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
         self.scratch = Path(self._temporary.name, "scratch")
         self.scratch.mkdir()
         joined = os.environ.get("LAB_RUN")
         self._folder = Path(joined or Path(self._temporary.name, "findings"))
         self._folder.mkdir(exist_ok=True)
-        self._solo: Solo | None = None
+        self.pack: Path | None = None  # its own, once it has finished
+        self._own_pack: OwnPack | None = None
         if not joined:
-            from lab.evidence import solo
+            from lab.evidence import pack
 
-            self._solo = solo.Solo(name, self._folder)
+            self._own_pack = pack.OwnPack(name, question, parameters, self._folder)
         self._save()
         figures.use_style()
+
+    def require(self, condition: object, advice: str) -> None:
+        """Stop the notebook unless the condition holds, saying what to change."""
+        if not condition:
+            raise Unmet(advice)
 
     def observe(self, name: str, frame: pl.DataFrame, *, public: bool = False) -> pl.DataFrame:
         """Keep rows that the same parameters must give again, in any order. Returns the frame."""
@@ -102,15 +79,40 @@ class Experiment:
         self._keep(name, "timings", frame)
         return frame
 
-    def history(self, name: str, frame: pl.DataFrame) -> pl.DataFrame:
-        """Keep raw rows that another run need not repeat, such as the outcome of a race."""
-        self._keep(name, "histories", tables.fingerprint(frame) if self._findings.private else frame)
+    def history(self, name: str, frame: pl.DataFrame, *, show: Sequence[str] | None = None) -> pl.DataFrame:
+        """Keep raw rows that another run need not repeat, such as the outcome of a race.
+
+        The report has only the columns in `show`. If one is `verdict`, each claim on the table links to its rows.
+        """
+        if self._findings.private:
+            self._keep(name, "histories", tables.fingerprint(frame))
+        else:
+            self._keep(name, "histories", frame, shown=None if show is None else frame.select(show).columns)
         return frame
 
-    def table(self, name: str, frame: pl.DataFrame, caption: str) -> pl.DataFrame:
-        """Show a small table in the report, where cells that start with a verdict take its colour."""
-        if not self._findings.private:
-            self._keep(name, "histories", frame, self._scrubber.prose(caption))
+    def table(
+        self,
+        name: str,
+        frame: pl.DataFrame,
+        caption: str,
+        *,
+        cases: str | None = None,
+        row: str = "",
+        column: str | None = None,
+    ) -> pl.DataFrame:
+        """Show a small table in the report, where cells that start with a verdict take its colour.
+
+        With `cases`, a cell links to the rows of that saved table whose column `row` holds the name of the cell's row,
+        and whose column `column` holds the name of its column.
+        """
+        if self._findings.private:
+            return frame
+        if cases:
+            columns = self._saved(cases, f"table {name}").columns
+            if missing := [wanted for wanted in (row, column) if wanted is not None and wanted not in columns]:
+                raise LabError(f"{cases} has no column {missing[0]!r}; there are: {', '.join(columns)}")
+        links = Cases(cases, row, column) if cases else None
+        self._keep(name, "histories", frame, caption=self._scrubber.prose(caption), cases=links)
         return frame
 
     def claim(
@@ -127,8 +129,9 @@ class Experiment:
     ) -> Claim:
         """Judge a statement from saved tables. A failure fails the run at `finish`, once the rest is recorded."""
         prose, names = self._scrubber.prose, [of] if isinstance(of, str) else list(of)
-        # Through JSON, so that the check sees now exactly what it will see in `lab verify`.
-        narrowed, settings = msgspec.json.decode(msgspec.json.encode([where or {}, settings]))
+        # Scrubbed as the tables are, and through JSON, so that the check sees now what it will see in `lab verify`.
+        narrowed = dict(self._scrubber.value(plain(list((where or {}).items()))))
+        settings = self._scrubber.value(plain(settings))
         claim = Claim(prose(statement), "unknown", "", prose(scope), check, names, narrowed, settings, bar)
         self._judge(named(id), claim)
         self._findings.claims[id] = claim
@@ -152,13 +155,19 @@ class Experiment:
 
         from lab.evidence import figures
 
-        image = figures.png(figure)
-        pyplot.close(figure)
         if not self._findings.private:
-            (self._folder / "figures").mkdir(exist_ok=True)
-            (self._folder / "figures" / f"{named(name)}.png").write_bytes(image)
-            self._findings.figures[name] = self._scrubber.prose(figures.title(figure) or name)
+            figures.rewrite_text(figure, self._scrubber.prose)
+        image = figures.png(figure)
+        if not self._findings.private:
+            path = self._folder / "figures" / f"{named(name)}.png"
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(image)
+            for kind in ("svg", "pdf"):
+                path.with_suffix(f".{kind}").write_bytes(figures.vector(figure, kind))
+            self._findings.figures[name] = figures.title(figure) or name
+            self._findings.legible_from_px[name] = figures.legible_from_px(figure)
             self._save()
+        pyplot.close(figure)
         display(Image(image, width=760))
 
     def limits(self, limits: Iterable[str]) -> None:
@@ -188,31 +197,40 @@ class Experiment:
         self._save()
         failed = [f"{id} ({claim.figure})" for id, claim in self._findings.claims.items() if claim.verdict == "fail"]
         error = f"{len(failed)} of the claims failed: {'; '.join(failed)}" if failed else None
-        if self._solo:
-            print(f"Report: {self._solo.seal(error) / 'index.html'}")
+        if self._own_pack:
+            self.pack = self._own_pack.seal(error)
+            print(f"Report: {self.pack / 'index.html'}")
         if error:
             raise Refused(error)
 
-    def _keep(self, name: str, kind: Kind, frame: pl.DataFrame, caption: str | None = None) -> None:
+    def _keep(self, name: str, kind: Kind, frame: pl.DataFrame, **how_shown: Any) -> None:
         if (earlier := self._findings.tables.get(named(name))) and earlier.kind != kind:
             raise LabError(f"{name} already names one of the {earlier.kind}; give this table another name")
         path = self._folder / kind / f"{name}.parquet"
-        tables.write(frame, path, self._scrubber)
-        self._findings.tables[name] = Table(kind, frame.height, tables.digest(tables.read(path)), caption)
+        frame = tables.portable(frame)
+        kept = tables.scrubbed(frame, self._scrubber)
+        tables.write(kept, path)
+        digest = tables.digest(tables.read(path))
+        self._findings.tables[name] = SavedTable(
+            kind, kept.height, digest, scrubbed=not kept.equals(frame), **how_shown
+        )
         self._save()
 
-    def _judge(self, id: str, claim: Claim) -> None:
+    def _saved(self, name: str, reader: str) -> pl.DataFrame:
         kept = self._findings.tables
-        if missing := [name for name in claim.of if name not in kept]:
-            raise LabError(f"claim {id} reads {missing[0]}, which was not saved; there are: {', '.join(kept)}")
-        paths = [kept[name].path(name) for name in claim.of]
-        frames = [tables.read(self._folder / path) for path in paths]
+        if name not in kept:
+            raise LabError(f"{reader} reads {name}, which was not saved; there are: {', '.join(kept)}")
+        return tables.read(self._folder / kept[name].path(name))
+
+    def _judge(self, id: str, claim: Claim) -> None:
+        frames = [self._saved(name, f"claim {id}") for name in claim.of]
+        paths = [self._findings.tables[name].path(name) for name in claim.of]
         claim.verdict, claim.figure, offending = checks.judge(claim, frames)
         result = self._folder / "checks" / f"{id}.parquet"
         result.unlink(missing_ok=True)
         result.with_suffix(".sql").unlink(missing_ok=True)
         if offending is not None and (offending.height or claim.check == "equal"):
-            tables.write(offending.head(OFFENDING_ROWS_KEPT), result, self._scrubber)
+            tables.write(tables.portable(offending.head(OFFENDING_ROWS_KEPT)), result)
             if claim.check == "equal":
                 query = checks.standalone(paths, max(frames, key=len).columns, claim.where)
                 result.with_suffix(".sql").write_text(query, encoding="utf-8")

@@ -1,10 +1,19 @@
 """The one figure style. Creating an Experiment applies it, so a notebook only calls `plt.subplots()`."""
 
 import io
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import distribution
+from typing import Any
 
 import matplotlib as mpl
 from cycler import cycler
+from matplotlib import font_manager
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import ScalarFormatter
 from PIL import Image
 
@@ -13,12 +22,15 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E0
 GREY, INK = "#8B949E", "#1F2328"
 OURS, BASELINE = BLUE, GREY
 DOTS_PER_INCH = 144
+MARGIN_INCHES = 0.15
+LEGIBLE_PX = 11
+FONT = "DejaVu Sans"
 
 
 def use_style() -> None:
     mpl.rc("figure", figsize=(8, 3.8), facecolor="white", titlesize=12, titleweight="bold")
     mpl.rc("figure.constrained_layout", use=True)
-    mpl.rc("font", family="DejaVu Sans", size=10)
+    mpl.rc("font", family=FONT, size=10)
     mpl.rc("text", color=INK)
     mpl.rc("axes", titlesize=11, titleweight="bold", titlelocation="left", titlepad=10, labelcolor=INK)
     mpl.rc("axes", edgecolor=GREY, grid=True, axisbelow=True)
@@ -37,12 +49,79 @@ def title(figure: Figure) -> str:
     return " ".join((figure.get_suptitle() or "; ".join(filter(None, titles))).split())
 
 
+def rewrite_text(figure: Figure, rewrite: Callable[[str], str]) -> None:
+    for axis in _every_axis(figure):
+        labels = [label.get_text() for label in axis.get_majorticklabels()]
+        if labels != (rewritten := list(map(rewrite, labels))):
+            axis.set_ticks(axis.get_majorticklocs(), rewritten)
+    for text in _texts(figure):
+        text.set_text(rewrite(text.get_text()))
+
+
+def legible_from_px(figure: Figure) -> int:
+    """The width of the figure on a page at which its smallest label is LEGIBLE_PX high."""
+    smallest_pt = min((float(text.get_fontsize()) for text in _texts(figure)), default=LEGIBLE_PX)
+    width_pt = 72 * (figure.get_tightbbox().width + 2 * MARGIN_INCHES)
+    return math.ceil(width_pt * LEGIBLE_PX / smallest_pt)
+
+
 def png(figure: Figure) -> bytes:
-    """A palette image is a third of the size, and a pack holds each figure twice."""
-    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+    """A palette image is a third of the size, and a pack holds it twice."""
+    small = io.BytesIO()
+    with Image.open(io.BytesIO(_saved(figure, "png", dpi=DOTS_PER_INCH))) as full:
+        full.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)
+    return small.getvalue()
+
+
+def vector(figure: Figure, kind: str) -> bytes:
+    """As "svg" or "pdf", with its fonts inside: journals refuse matplotlib's default, Type 3."""
+    with mpl.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "lab"}):
+        return _saved(figure, kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
+
+
+def _saved(figure: Figure, kind: str, **options: Any) -> bytes:
+    for axis in _every_axis(figure):
         if type(axis.get_major_formatter()) is ScalarFormatter and max(map(abs, axis.get_view_interval())) >= 10_000:
             axis.set_major_formatter("{x:,.12g}")
-    full, small = io.BytesIO(), io.BytesIO()
-    figure.savefig(full, format="png", dpi=DOTS_PER_INCH, bbox_inches="tight", pad_inches=0.15)
-    Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)
-    return small.getvalue()
+    _add_fonts(_texts(figure))
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, bbox_inches="tight", pad_inches=MARGIN_INCHES, **options)
+    return content.getvalue()
+
+
+def _every_axis(figure: Figure) -> list[Axis]:
+    return [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]
+
+
+def _texts(figure: Figure) -> list[Text]:
+    for axis in _every_axis(figure):
+        axis.get_majorticklabels()  # which fills them in
+    return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
+
+
+def _add_fonts(texts: Iterable[Text]) -> None:
+    """Give each label the fonts for any letters that its own lacks."""
+    for text in texts:
+        if families := _families_for(frozenset(filter(str.isprintable, text.get_text()))):
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
+
+
+@cache
+def _families_for(letters: frozenset[str]) -> list[str]:
+    """The Japanese font that is installed with this package comes first, then the machine's fonts."""
+    usual = font_manager.get_font(font_manager.findfont(FONT))
+    lacking = {letter for letter in letters if not usual.get_char_index(ord(letter))}
+    if not lacking:
+        return []
+    families = []
+    japanese = distribution("matplotlib-fontja").locate_file("matplotlib_fontja/fonts/ipaexg.ttf")
+    for path in [str(japanese), *sorted(font_manager.findSystemFonts())]:
+        with suppress(OSError, RuntimeError):  # a font that cannot be read, or has only bitmaps
+            font = font_manager.get_font(path)
+            if found := {letter for letter in lacking if font.get_char_index(ord(letter))}:
+                font_manager.fontManager.addfont(path)
+                families.append(font.family_name)
+                lacking -= found
+        if not lacking:
+            break
+    return families

@@ -1,29 +1,35 @@
 """What a pack says about itself. A pack may be a stranger's, so every name that becomes a path is constrained."""
 
+import math
 import re
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from lab.errors import LabError
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same without CSV, PDF and SVG files, and without the fields that have defaults
+DRAFT_SUFFIX = ".new"  # of files that sealing removes
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,79}\Z"
 # The only kinds of file in a pack.
 MEDIA_TYPES = {
     ".css": "text/css",
+    ".csv": "text/csv",
     ".html": "text/html",
     ".ipynb": "application/x-ipynb+json",
     ".json": "application/json",
     ".md": "text/markdown",
     ".parquet": "application/vnd.apache.parquet",
+    ".pdf": "application/pdf",
     ".png": "image/png",
     ".sql": "application/sql",
+    ".svg": "image/svg+xml",
 }
 
+T = TypeVar("T")
 Name = Annotated[str, Meta(pattern=NAME)]
 Verdict = Literal["pass", "fail", "missed", "unknown", "not run"]
 Kind = Literal["observations", "timings", "histories"]
@@ -35,13 +41,24 @@ def named(name: str) -> str:
     return name
 
 
-class Table(Struct):
+class Cases(Struct):
+    """What a cell of a report's table counts: the rows of `table` that name the cell's row, and its column."""
+
+    table: Name
+    row: str
+    column: str | None = None
+
+
+class SavedTable(Struct, omit_defaults=True):
     """Raw rows in <kind>/<name>.parquet. Only observations must reproduce. A captioned table is shown in the report."""
 
     kind: Kind
     rows: int
     digest: str
     caption: str | None = None
+    shown: list[str] | None = None  # the columns that are meant for people, if not all are
+    cases: Cases | None = None
+    scrubbed: bool = False  # some value is not kept as it was observed
 
     def path(self, name: str) -> str:
         return f"{self.kind}/{name}.parquet"
@@ -71,13 +88,14 @@ class Findings(Struct):
     question: str
     private: bool = False
     finished: bool = False
-    tables: dict[Name, Table] = {}
+    tables: dict[Name, SavedTable] = {}
     claims: dict[Name, Claim] = {}
     figures: dict[Name, str] = {}
+    legible_from_px: dict[Name, int] = {}  # the least width at which each figure can be read
     limits: list[str] = []
 
 
-class Run(Struct):
+class NotebookRun(Struct):
     """One execution of one notebook, kept in the pack's folder `name`. `withheld` parameters were scrubbed."""
 
     name: Name
@@ -107,7 +125,7 @@ class Machine(Struct):
     memory_bytes: int
 
 
-class Manifest(Struct):
+class PackManifest(Struct):
     format: int
     id: Name
     profile: str
@@ -115,30 +133,70 @@ class Manifest(Struct):
     code: Code
     machine: Machine
     packages: dict[str, str]
-    runs: list[Run] = []
+    runs: list[NotebookRun] = []
     skipped: list[Name] = []
     ended: datetime | None = None
     status: Literal["running", "complete", "failed"] = "running"
+
+    def varied(self, run: NotebookRun) -> dict[str, Any]:
+        """The parameters that tell a run of a sweep from the others."""
+        siblings = [other.parameters for other in self.runs if other.notebook == run.notebook]
+        return {name: value for name, value in run.parameters.items() if len({repr(s.get(name)) for s in siblings}) > 1}
 
 
 class _Format(Struct):
     format: int
 
 
-def manifest(root: Path) -> Manifest:
-    content = (root / "manifest.json").read_bytes()
-    if (found := msgspec.json.decode(content, type=_Format).format) != FORMAT:
-        raise LabError(f"{root} is a pack of format {found}, and this lab reads format {FORMAT}; install a newer one")
-    return msgspec.json.decode(content, type=Manifest)
+def manifest(root: Path) -> PackManifest:
+    if not 1 <= (found := _read_json(root / "manifest.json", _Format).format) <= FORMAT:
+        raise LabError(f"{root} is a pack of format {found}, and this lab reads 1 to {FORMAT}; install a newer one")
+    return _read_json(root / "manifest.json", PackManifest)
 
 
-def findings(root: Path, run: Run) -> Findings:
+def findings(root: Path, run: NotebookRun) -> Findings:
     """A notebook that failed before it made an Experiment has found nothing."""
     path = root / run.name / "experiment.json"
-    return msgspec.json.decode(path.read_bytes(), type=Findings) if path.exists() else Findings(run.notebook, run.name)
+    return _read_json(path, Findings) if path.exists() else Findings(run.notebook, run.name)
+
+
+def plain(value: object) -> Any:
+    """A value as it comes back from a pack: tuples as lists, dates and paths as text."""
+    return _from_json(msgspec.json.decode(_encoded(value)))
 
 
 def write_json(path: Path, value: object) -> None:
-    draft = path.with_name(f"{path.name}.new")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
+    draft.write_bytes(msgspec.json.format(_encoded(value), indent=1) + b"\n")
     draft.replace(path)
+
+
+def _read_json(path: Path, kind: type[T]) -> T:
+    return msgspec.convert(_from_json(msgspec.json.decode(path.read_bytes())), kind)
+
+
+def _encoded(value: object) -> bytes:
+    return msgspec.json.encode(_for_json(msgspec.to_builtins(value, enc_hook=str)))
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no infinity, and would make null of it. It is written as {"float": "inf"}."""
+    match value:
+        case float() if not math.isfinite(value):
+            return {"float": str(value)}
+        case dict():
+            return {key: _for_json(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_for_json(item) for item in value]
+    return value
+
+
+def _from_json(value: Any) -> Any:
+    match value:
+        case {"float": "inf" | "-inf" | "nan" as word, **others} if not others:
+            return float(word)
+        case dict():
+            return {key: _from_json(item) for key, item in value.items()}
+        case list():
+            return [_from_json(item) for item in value]
+    return value

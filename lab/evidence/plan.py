@@ -12,16 +12,16 @@ import msgspec
 import yaml
 
 from lab.errors import LabError
-from lab.evidence import catalogue, pack
+from lab.evidence import catalogue
 from lab.evidence.catalogue import Notebook
-from lab.evidence.model import Manifest
+from lab.evidence.model import PackManifest, plain
 
 MAX_RUNS = 999
 Words = Sequence[Sequence[str]]  # the NAME VALUE pairs of -p
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedRun:
     name: str
     notebook: Notebook
     parameters: dict[str, Any]
@@ -32,9 +32,9 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Agenda:
     profile: str
-    steps: list[Step]
+    runs: list[PlannedRun]
     skipped: list[str] = field(default_factory=list)
 
 
@@ -45,7 +45,7 @@ class Sweep(msgspec.Struct, forbid_unknown_fields=True):
     profile: Literal["smoke", "standard", "large"] | None = None
 
 
-def notebooks(names: Sequence[str], profile: str, words: Words) -> Plan:
+def notebooks(names: Sequence[str], profile: str, words: Words) -> Agenda:
     found = [catalogue.find(name) for name in names or catalogue.installed()]
     chosen = [notebook for notebook in found if names or profile not in notebook.settings.skip]
     if not chosen:
@@ -53,11 +53,11 @@ def notebooks(names: Sequence[str], profile: str, words: Words) -> Plan:
     if len({notebook.name for notebook in chosen}) < len(chosen):
         raise LabError("two of the notebooks have one name; to run a notebook several times, use --sweep")
     catalogue.refuse_unknown([name for name, _ in words], [name for notebook in chosen for name in notebook.defaults])
-    steps = [Step(each.name, each, each.parameters(profile, _typed(words, each))) for each in chosen]
-    return Plan(profile, steps, [notebook.name for notebook in found if notebook not in chosen])
+    runs = [PlannedRun(each.name, each, each.parameters(profile, _typed(words, each))) for each in chosen]
+    return Agenda(profile, runs, [notebook.name for notebook in found if notebook not in chosen])
 
 
-def sweep(path: Path, profile: str | None, words: Words) -> Plan:
+def sweep(path: Path, profile: str | None, words: Words) -> Agenda:
     try:
         wanted = msgspec.convert(yaml.safe_load(path.read_bytes()), Sweep)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
@@ -71,44 +71,54 @@ def sweep(path: Path, profile: str | None, words: Words) -> Plan:
     if not 1 <= (count := math.prod(map(len, wanted.grid.values()))) <= MAX_RUNS:
         raise LabError(f"the grid of {path} makes {count:,} runs; a sweep has from 1 to {MAX_RUNS}")
     profile = profile or wanted.profile or "standard"
-    steps = []
+    runs = []
     for number, point in enumerate(itertools.product(*wanted.grid.values()), 1):
         given = fixed | dict(zip(wanted.grid, point, strict=True))
         given = {name: _checked(name, value, notebook.defaults[name]) for name, value in given.items()}
-        steps.append(Step(f"{notebook.name[:76]}-{number:03}", notebook, notebook.parameters(profile, given)))
-    return Plan(profile, steps)
+        runs.append(PlannedRun(f"{notebook.name[:76]}-{number:03}", notebook, notebook.parameters(profile, given)))
+    return Agenda(profile, runs)
 
 
-def again(manifest: Manifest, own: Sequence[str], words: Words) -> Plan:
-    """The pack's runs on this installation's notebooks, or the user's `own`; never on the notebooks inside the pack."""
+def again(manifest: PackManifest, own: Sequence[str], words: Words, *, isolated: bool) -> Agenda:
+    """The pack's runs on this installation's notebooks, or the user's `own`; never on the notebooks inside the pack.
+
+    If they are to run `isolated`, in an empty folder, no word from the pack can name a file of the user's.
+    """
     known = catalogue.installed() | {notebook.name: notebook.path for notebook in map(catalogue.find, own)}
-    steps = []
+    runs = []
     for run in manifest.runs:
         if run.notebook not in known:
             raise LabError(f"the pack ran a notebook {run.notebook} that is not installed; give it with --notebook")
         notebook = Notebook.load(known[run.notebook])
         catalogue.refuse_unknown(run.parameters, notebook.defaults)
-        given = _typed(words, notebook)
-        usual = [pack.plain(notebook.parameters(profile, {})) for profile in ("smoke", "standard", "large")]
+        given, swept = _typed(words, notebook), manifest.varied(run)
+        if flattened := sorted(given.keys() & swept.keys()):
+            raise LabError(f"the pack is a sweep over {flattened[0]}, so -p cannot give it; use --sweep FILE")
+        usual = [plain(notebook.parameters(profile, {})) for profile in ("smoke", "standard", "large")]
         for name, value in run.parameters.items():
-            trusted = name not in run.withheld and (_inert(value) or any(value == each[name] for each in usual))
+            # A subject is a file only if it has a suffix, so the subject `lab` is not the folder ./lab.
+            inert = _inert(value, may_name_file=not isolated and "subject" not in name)
+            trusted = name not in run.withheld and (inert or any(value == each[name] for each in usual))
             if not trusted and name not in given:
+                how = "--sweep FILE" if name in swept else f"-p {name} VALUE"
                 raise LabError(
                     f"{run.name} ran with {name} = {value!r}. A path, address or command is never taken from a pack; "
-                    f"give it again with -p {name} VALUE"
+                    f"give it again with {how}"
                 )
-        steps.append(Step(run.name, notebook, notebook.defaults | run.parameters | given))
-    catalogue.refuse_unknown([name for name, _ in words], [name for step in steps for name in step.parameters])
-    return Plan(manifest.profile, steps, manifest.skipped)
+        runs.append(PlannedRun(run.name, notebook, notebook.defaults | run.parameters | given))
+    catalogue.refuse_unknown([name for name, _ in words], [name for run in runs for name in run.parameters])
+    return Agenda(manifest.profile, runs, manifest.skipped)
 
 
-def _inert(value: Any) -> bool:
-    """Numbers, and single words that name no file here, cannot point a notebook at a store, server or program."""
+def _inert(value: Any, *, may_name_file: bool) -> bool:
+    """Numbers, and names like broken/NAME that lead to no file here, point a notebook at no store or program."""
     if isinstance(value, list | dict):
-        return all(map(_inert, [*value, *value.values()] if isinstance(value, dict) else value))
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return all(_inert(item, may_name_file=may_name_file) for item in items)
     if not isinstance(value, str) or not value:
         return True
-    return re.fullmatch(r"[\w-]{1,80}", value) is not None and not Path(value).exists()
+    name = re.fullmatch(r"([\w-]{1,80})(/[\w-]{1,80})?", value)
+    return name is not None and not (may_name_file and Path(name[1]).exists())
 
 
 def _typed(words: Words, notebook: Notebook) -> dict[str, Any]:
@@ -137,12 +147,14 @@ def _value(name: str, word: str) -> Any:
             raise LabError(f"parameter {name}: {word!r} is not a well-formed list or mapping") from error
     if re.fullmatch(r"-?\d+(_\d+)*", word):
         return int(word)
-    if re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", word):
+    if re.fullmatch(r"[+-]?(\d*\.?\d+(e[+-]?\d+)?|inf|infinity)", word, re.I):
         return float(word)
     return {"true": True, "false": False, "null": None}.get(word.lower(), word)
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
+    if type(default) is int and value in (math.inf, -math.inf):  # no limit, where the limit is a count
+        return value
     kind: Any = Any if default is None else list if isinstance(default, tuple) else type(default)
     try:
         return msgspec.convert(value, kind, strict=False)

@@ -1,39 +1,71 @@
-"""The pages of a pack, and the index of a folder of packs. They hold no script and fetch nothing."""
+"""The pages of a pack. They hold no script and fetch nothing."""
 
 import base64
 import json
 import re
 import shutil
-import subprocess
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
 import jinja2
-import msgspec
 import polars as pl
 from markdown_it import MarkdownIt
 from markupsafe import Markup, escape
 
-from lab.errors import LabError
-from lab.evidence import catalogue, model, tables
-from lab.evidence.model import Claim, Findings, Manifest, Run, Verdict
+from lab.evidence import catalogue, checks, model, tables
+from lab.evidence.model import Cases, Claim, Findings, NotebookRun, PackManifest, Verdict
 
 TEMPLATES = Path(__file__).with_name("templates")
-GENERATED = "<!-- Written by `lab packs` and `lab run`, which will replace it. -->"
+CSV_BYTES = 2_000_000  # a larger table is kept as Parquet alone
+PASSES_LISTED, OTHERS_LISTED = 5, 500  # of the cases behind one claim or cell
+# The words that a cell may start with, worst first, and the verdict whose colour each takes.
+TONES = {
+    "fail": "fail",
+    "missed": "missed",
+    "never promised": "missed",
+    "detected": "missed",
+    "partly": "missed",
+    "unknown": "unknown",
+    "not run": "not-run",
+    "not applicable": "not-run",
+    "pass": "pass",
+}
 _TALLY = {"pass": "passed", "fail": "failed", "missed": "missed", "unknown": "unknown", "not run": "not run"}
 
 
 @dataclass(frozen=True)
-class Section:
+class CaseList:
+    """The rows of the table `source` that stand behind one statement."""
+
+    title: str
+    figure: str
+    source: str
+    rows: pl.DataFrame
+
+    def by_verdict(self) -> list[tuple[str, int, pl.DataFrame]]:
+        """Each verdict, worst first, with its count and the rows that the page has room for."""
+        if "verdict" not in self.rows.columns:
+            return [("", self.rows.height, self.rows.head(OTHERS_LISTED))]
+        groups = {str(verdict): rows for (verdict,), rows in self.rows.group_by("verdict", maintain_order=True)}
+        return [
+            (verdict, rows.height, rows.drop("verdict").head(PASSES_LISTED if verdict == "pass" else OTHERS_LISTED))
+            for verdict in dict.fromkeys([*sorted(groups.keys() - TONES.keys()), *TONES])
+            if (rows := groups.get(verdict)) is not None
+        ]
+
+
+@dataclass(frozen=True)
+class Chapter:
     """One run, as the templates see it. `varied` holds the parameters that tell it from others of its notebook."""
 
     folder: Path
-    run: Run
+    run: NotebookRun
     found: Findings
     varied: dict[str, Any]
 
@@ -46,32 +78,65 @@ class Section:
     def frame(self, path: str) -> pl.DataFrame:
         return tables.read(self.folder / path)
 
-    def image(self, encoded: str) -> str:
-        """The saved figure with these bytes, so that the notebook's page need not hold a third copy."""
+    def shown(self, name: str) -> pl.DataFrame:
+        """A table's columns that are meant for people."""
+        table = self.found.tables[name]
+        frame = self.frame(table.path(name))
+        return frame if table.shown is None else frame.select(table.shown)
+
+    def figure_of(self, encoded: str) -> str | None:
+        """The saved figure with these bytes, so that the notebook's page need not hold another copy."""
         content = base64.b64decode(encoded)
-        names = [f"figures/{name}.png" for name in self.found.figures]
-        inline = f"data:image/png;base64,{base64.b64encode(content).decode()}"
-        return next((name for name in names if (self.folder / name).read_bytes() == content), inline)
+        return next((n for n in self.found.figures if (self.folder / f"figures/{n}.png").read_bytes() == content), None)
+
+    @cached_property
+    def cases(self) -> dict[str, CaseList]:
+        """By their anchors in cases.html: the rows behind each claim on verdicts, and behind each linked cell."""
+        lists = {}
+        for id, claim in self.found.claims.items():
+            if claim.of and "verdict" in ((table := self.found.tables[claim.of[0]]).shown or ()):
+                rows = checks.narrowed(self.frame(table.path(claim.of[0])), claim.where).select(table.shown)
+                lists[f"claim.{id}"] = CaseList(claim.statement, claim.figure, claim.of[0], rows)
+        for name, table in self.found.tables.items():
+            if table.cases:
+                lists |= self._behind_cells(name, self.frame(table.path(name)), table.cases)
+        return {anchor: found for anchor, found in lists.items() if found.rows.height}
+
+    def _behind_cells(self, name: str, matrix: pl.DataFrame, cases: Cases) -> dict[str, CaseList]:
+        saved = self.found.tables[cases.table]
+        every = self.frame(saved.path(cases.table))
+        lists = {}
+        for down, (row_name, *cells) in enumerate(matrix.iter_rows()):
+            in_row = every.filter(pl.concat_list(cases.row).list.contains(row_name))
+            for across, (column_name, cell) in enumerate(zip(matrix.columns[1:], cells, strict=True), 1):
+                rows = in_row.filter(pl.col(cases.column) == column_name) if cases.column else in_row
+                title = f"{row_name}: {column_name}"
+                lists[f"{name}.{down}.{across}"] = CaseList(
+                    title, cell, cases.table, rows.select(saved.shown or pl.all())
+                )
+        return lists
 
 
-def write(root: Path, manifest: Manifest) -> None:
-    sections = []
-    for run in manifest.runs:
-        siblings = [other.parameters for other in manifest.runs if other.notebook == run.notebook]
-        varied = {name: value for name, value in run.parameters.items() if any(s[name] != value for s in siblings)}
-        sections.append(section := Section(root / run.name, run, model.findings(root, run), varied))
-        if section.found.tables:
-            _render("data.html", section.folder / "data.html", s=section)
-        if section.has("notebook.ipynb"):
-            cells = catalogue.read(section.folder / "notebook.ipynb").cells
-            _render("notebook.html", section.folder / "notebook.html", s=section, cells=cells)
-    claims = [claim for section in sections for claim in section.found.claims.values()]
+def write(root: Path, manifest: PackManifest) -> None:
+    chapters = [Chapter(root / run.name, run, model.findings(root, run), manifest.varied(run)) for run in manifest.runs]
+    for chapter in chapters:
+        for name, table in chapter.found.tables.items():
+            if table.shown != [] and len(content := tables.as_csv(chapter.shown(name))) <= CSV_BYTES:
+                (chapter.folder / table.path(name)).with_suffix(".csv").write_bytes(content)
+        if chapter.found.tables:
+            render("data.html", chapter.folder / "data.html", s=chapter)
+        if chapter.cases:
+            render("cases.html", chapter.folder / "cases.html", s=chapter)
+        if chapter.has("notebook.ipynb"):
+            cells = catalogue.read(chapter.folder / "notebook.ipynb").cells
+            render("notebook.html", chapter.folder / "notebook.html", s=chapter, cells=cells)
+    claims = [claim for chapter in chapters for claim in chapter.found.claims.values()]
     for template, page in (("index.html", "index.html"), ("pack.md", "README.md")):
-        _render(template, root / page, manifest=manifest, sections=sections, claims=claims)
+        render(template, root / page, manifest=manifest, sections=chapters, claims=claims)
     shutil.copyfile(TEMPLATES / "style.css", root / "style.css")
 
 
-def states(page: str, text: str, run: Run, id: str, claim: Claim) -> bool:
+def states(page: str, text: str, run: NotebookRun, id: str, claim: Claim) -> bool:
     """Whether a report, perhaps in an older layout, gives this claim the verdict and figure that were recorded."""
     if page == "README.md":
         lines = [line for line in text.splitlines() if line.startswith(f"| {_mark(claim.verdict)} |")]
@@ -80,37 +145,9 @@ def states(page: str, text: str, run: Run, id: str, claim: Claim) -> bool:
     return all(part in row for part in (f">{claim.verdict}<", escape(claim.statement), escape(claim.figure)))
 
 
-def index(folder: Path) -> list[dict[str, Any]]:
-    """List the sealed packs, newest first, and rewrite the folder's index unless the files there are the user's own."""
-    packs: list[dict[str, Any]] = []
-    for sums in folder.glob("*/SHA256SUMS"):
-        try:
-            manifest = model.manifest(sums.parent)
-            claims = [claim for run in manifest.runs for claim in model.findings(sums.parent, run).claims.values()]
-        except (OSError, msgspec.DecodeError, LabError):
-            continue  # `lab verify` says what is wrong with it; it must not stop a run from being sealed
-        packs.append(
-            {"pack": sums.parent.name, "started": manifest.started, "profile": manifest.profile}
-            | {"status": manifest.status, "claims": tally(claims)}
-            | {"notebooks": ", ".join(dict.fromkeys(run.notebook for run in manifest.runs))}
-        )
-    packs.sort(key=lambda pack: (pack["started"].timestamp(), pack["pack"]), reverse=True)
-    # The README is committed, so it lists only the packs that are, and a run of one's own leaves it unchanged.
-    published = [pack for pack in packs if not _ignored(folder / pack["pack"])]
-    for template, page, listed in (("packs.html", "index.html", packs), ("packs.md", "README.md", published)):
-        if not (folder / page).exists() or GENERATED.encode() in (folder / page).read_bytes():
-            _render(template, folder / page, packs=listed, generated=Markup(GENERATED))
-    return packs
-
-
 def tally(claims: Iterable[Claim]) -> str:
     counts = Counter(claim.verdict for claim in claims)
     return ", ".join(f"{counts[v]:,} {_TALLY[v]}" for v in get_args(Verdict) if counts[v]) or "no claims"
-
-
-def _ignored(root: Path) -> bool:
-    asked = ["git", "check-ignore", "--quiet", "--", f"./{root.name}/SHA256SUMS"]
-    return bool(shutil.which("git")) and subprocess.run(asked, cwd=root.parent, capture_output=True).returncode == 0
 
 
 def _inline(text: object) -> str:
@@ -128,14 +165,14 @@ def _cell(value: object) -> str:
     if isinstance(value, int | Decimal) and not isinstance(value, bool):
         exact = Decimal(value)
         return f"{exact:f}" if 1900 < exact < 2100 else f"{exact:,f}"  # a year takes no comma
-    text = "\N{EN DASH}" if value is None else str(value)
+    text = "\N{EN DASH}" if value is None else ", ".join(map(_cell, value)) if isinstance(value, list) else str(value)
     return text if len(text) <= 200 else f"{text[:200]}…"
 
 
 def _tone(value: object) -> str:
     """The CSS class of a cell that starts with a verdict."""
-    match = re.match(rf"({'|'.join(get_args(Verdict))})\b", value) if isinstance(value, str) else None
-    return match[1].replace(" ", "-") if match else ""
+    match = re.match(rf"({'|'.join(TONES)})\b", value) if isinstance(value, str) else None
+    return TONES[match[1]] if match else ""
 
 
 def _duration(started: datetime, ended: datetime) -> str:
@@ -147,7 +184,7 @@ def _settings(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
 
 
-def _render(template: str, path: Path, **context: Any) -> None:
+def render(template: str, path: Path, **context: Any) -> None:
     path.write_text(_PAGES.get_template(template).render(context), encoding="utf-8")
 
 

@@ -1,6 +1,7 @@
-"""Runs a plan through papermill into one pack, a fresh kernel for each notebook."""
+"""Runs an agenda through papermill into one pack, a fresh kernel for each notebook."""
 
 import fcntl
+import hashlib
 import logging
 import os
 import shutil
@@ -18,35 +19,37 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
 from lab.errors import LabError
-from lab.evidence import catalogue, executed, model, pack
-from lab.evidence.model import Manifest, Run
-from lab.evidence.plan import Plan, Step
+from lab.evidence import catalogue, model, pack
+from lab.evidence.model import NotebookRun, PackManifest
+from lab.evidence.plan import Agenda, PlannedRun
+
+RESUME = f"resume{model.DRAFT_SUFFIX}"  # in an unsealed pack: which work it is the beginning of
 
 
 def execute(
-    plan: Plan,
+    agenda: Agenda,
     out: Path,
     *,
     resumable: bool = False,
     cwd: Path | None = None,
-    done: Callable[[Path, Run, str | None], None],
+    done: Callable[[Path, NotebookRun, str | None], None],
 ) -> Path:
     """Return the sealed pack. A notebook that fails does not stop those after it.
 
     An interruption seals the pack as failed, unless it is `resumable`: then the same call later takes it up again,
     as it does after a kill, provided that the code, packages and machine are the same.
     """
-    manifest = pack.begin(plan.profile)
-    manifest.skipped = plan.skipped
-    for step in plan.steps:
-        manifest.runs.append(pack.planned(step.name, step.notebook.name, step.parameters))
-        manifest.runs[-1].source_sha256 = executed.source_sha256(catalogue.read(step.notebook.path))
-    with _opened(out, manifest, resumable) as (root, manifest):
+    manifest = pack.begin(agenda.profile)
+    manifest.skipped = agenda.skipped
+    for planned in agenda.runs:
+        manifest.runs.append(pack.planned(planned.name, planned.notebook.name, planned.parameters))
+        manifest.runs[-1].source_sha256 = planned.notebook.source_sha256
+    with _opened(out, manifest, _work(agenda, manifest) if resumable else None) as (root, manifest):
         try:
-            for step, run in zip(plan.steps, manifest.runs, strict=True):
+            for planned, run in zip(agenda.runs, manifest.runs, strict=True):
                 error = run.error
                 if run.ended is None:
-                    error = _run(step, run, root, cwd)
+                    error = _run(planned, run, root, cwd)
                     model.write_json(root / "manifest.json", manifest)
                 done(root, run, error)
         except KeyboardInterrupt:
@@ -60,22 +63,23 @@ def execute(
 
 
 @contextmanager
-def _opened(out: Path, manifest: Manifest, resumable: bool) -> Iterator[tuple[Path, Manifest]]:
-    """A new pack, or an unfinished one of the same work. The lock keeps a second process off a live one."""
+def _opened(out: Path, manifest: PackManifest, work: str | None) -> Iterator[tuple[Path, PackManifest]]:
+    """An unfinished pack of the same `work`, or a new one. The lock keeps a second process off a live one."""
     with ExitStack() as stack:
-        for path in sorted(out.glob("*/manifest.json"), reverse=True) if resumable else []:
-            with suppress(msgspec.DecodeError, LabError, BlockingIOError):
-                if _work(model.manifest(path.parent)) == _work(manifest):
+        for path in sorted(out.glob(f"*/{RESUME}"), reverse=True) if work else []:
+            with suppress(msgspec.DecodeError, LabError, OSError):
+                if path.read_text() == work:
                     _lock(path.parent, stack)
-                    if not (path.parent / "SHA256SUMS").exists():
-                        manifest = model.manifest(path.parent)
-                        root = path.parent
+                    if path.exists():  # its owner may have sealed it just now
+                        root, manifest = path.parent, model.manifest(path.parent)
                         break
         else:
             root = out / manifest.id
             root.mkdir(parents=True)
             _lock(root, stack)
             model.write_json(root / "manifest.json", manifest)
+            if work:
+                (root / RESUME).write_text(work)
         yield root, manifest
 
 
@@ -85,18 +89,20 @@ def _lock(folder: Path, stack: ExitStack) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _work(manifest: Manifest) -> object:
-    runs = [(run.name, run.parameters, run.source_sha256) for run in manifest.runs]
-    return manifest.profile, manifest.code.sha256, manifest.packages, manifest.machine, runs
+def _work(agenda: Agenda, manifest: PackManifest) -> str:
+    """From the parameters as given: the manifest's are scrubbed, so two files of one name look alike there."""
+    runs = [(run.name, run.parameters, run.notebook.source_sha256) for run in agenda.runs]
+    work = manifest.profile, manifest.code.sha256, manifest.packages, manifest.machine, runs
+    return hashlib.sha256(repr(work).encode()).hexdigest()
 
 
-def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> str | None:
+def _run(planned: PlannedRun, run: NotebookRun, root: Path, cwd: Path | None) -> str | None:
     """Returns the error in full, for the user's own terminal: the pack may keep only its type."""
     folder = root / run.name
     shutil.rmtree(folder, ignore_errors=True)  # what an interrupted attempt left
     folder.mkdir()
-    defaults = pack.plain(step.notebook.defaults)
-    changed = {name: value for name, value in pack.plain(step.parameters).items() if value != defaults[name]}
+    defaults = model.plain(planned.notebook.defaults)
+    changed = {name: value for name, value in model.plain(planned.parameters).items() if value != defaults[name]}
     terminal = sys.stderr.isatty()
     logging.getLogger("papermill").setLevel(logging.ERROR)
     run.started, error = pack.now(), None
@@ -107,7 +113,7 @@ def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> str | None:
         environment["LAB_TERMINAL"] = os.ttyname(sys.stderr.fileno()) if terminal else ""
         try:
             papermill.execute_notebook(
-                catalogue.read(step.notebook.path),
+                catalogue.read(planned.notebook.path),
                 output,
                 changed,
                 kernel_name="python3",
@@ -124,7 +130,7 @@ def _run(step: Step, run: Run, root: Path, cwd: Path | None) -> str | None:
             if not isinstance(failure, Exception):
                 raise
         finally:
-            pack.close_run(root, run, _saved(output), error)
+            pack.close_run(root, run, planned.parameters, _saved(output), error)
     return error
 
 

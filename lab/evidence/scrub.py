@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -47,24 +48,63 @@ class Scrubber:
             text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mark, text)
         return text
 
-    def parameters(self, parameters: dict[str, Any]) -> Any:
-        return self.value({name: _whole(value) for name, value in parameters.items()})
+    def parameters(self, parameters: dict[str, Any], *, private: bool) -> Any:
+        return self.value(_without_folders(parameters, private))
 
     def value(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {
-                key: HIDDEN if item and isinstance(item, str) and re.search(SECRET, key, re.I) else self.value(item)
-                for key, item in value.items()
-            }
+            return {key: self._field(str(key), item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(self.value(item) for item in value)
-        return self.text(value) if isinstance(value, str) else value
+        return self._kept(value, self.text(value)) if isinstance(value, str) else value
+
+    def _field(self, name: str, value: Any) -> Any:
+        is_secret = value and isinstance(value, str) and re.search(SECRET, name, re.I)
+        return self._kept(value, HIDDEN) if is_secret else self.value(value)
+
+    def _kept(self, original: str, scrubbed: str) -> str:
+        return scrubbed
 
 
-def _whole(value: Any) -> Any:
-    """A parameter is a whole path or address, so its end is known even if it holds spaces."""
+class DataScrubber(Scrubber):
+    """For the values that checks will compare. Equal ones stay equal, and different ones stay different.
+
+    When scrubbing would make a second value the same as an earlier one, it is numbered where it was cut:
+    /shop/list is kept as …/list, and then /blog/list as (2)…/list.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._aliases: dict[str, str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def _kept(self, original: str, scrubbed: str) -> str:
+        if original not in self._aliases:
+            alias = scrubbed
+            while self._uses[alias]:
+                cut = next((n for n, letter in enumerate(scrubbed) if not original.startswith(letter, n)), 0)
+                self._uses[scrubbed] += 1
+                alias = f"{scrubbed[:cut]}({self._uses[scrubbed]}){scrubbed[cut:]}"
+            self._uses[alias] += 1
+            self._aliases[original] = alias
+        return self._aliases[original]
+
+
+def _without_folders(value: Any, private: bool) -> Any:
+    """A parameter is a whole path or address, so its end is known even if it holds spaces.
+
+    A relative path looks like Europe/Berlin or broken/NAME, and is cut only in a private run. There a folder's own name
+    goes too.
+    """
+    if isinstance(value, dict):
+        return {key: _without_folders(item, private) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_whole(item) for item in value)
-    if isinstance(value, str) and "://" in value:
+        return [_without_folders(item, private) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    if "://" in value:
         return f"{value.partition('://')[0]}://{HIDDEN}"
-    return f"…/{Path(value).name}" if isinstance(value, str) and value.startswith(("/", "~")) else value
+    if private and (value.endswith("/") or os.path.isdir(os.path.expanduser(value))):  # noqa: PTH111, PTH112 (never raise)
+        return "…/"
+    is_path = "/" in value if private else value.startswith(("/", "~"))
+    return f"…/{Path(value).name}" if is_path else value

@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import json
+import re
 from pathlib import Path
 
 import polars as pl
@@ -9,10 +11,11 @@ import polars.selectors as cs
 from pyarrow import parquet
 
 from lab.errors import LabError
-from lab.evidence.scrub import Scrubber
+from lab.evidence.scrub import DataScrubber
 
 MAX_CELLS = 20_000_000
 MAX_BYTES = 256_000_000
+FORMULA = r"^[=+@\t\r-]"
 
 
 def digest(frame: pl.DataFrame) -> str:
@@ -32,20 +35,38 @@ def fingerprint(frame: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame({"rows": [frame.height], "sha256": [digest(frame)]}).filter(pl.col("rows") > 0)
 
 
-def write(frame: pl.DataFrame, path: Path, scrubber: Scrubber) -> None:
-    # Other Parquet readers know neither polars' 128-bit integers nor its enums.
-    frame = frame.with_columns(
+def portable(frame: pl.DataFrame) -> pl.DataFrame:
+    """Other Parquet readers know neither polars' 128-bit integers nor its enums."""
+    return frame.with_columns(
         cs.by_dtype(pl.Int128).cast(pl.Decimal(38, 0)), (cs.categorical() | cs.enum()).cast(pl.String)
     )
+
+
+def scrubbed(frame: pl.DataFrame, scrubber: DataScrubber) -> pl.DataFrame:
     for column in frame.select(cs.string()):
-        changed = {old: new for old in column.drop_nulls().unique() if (new := scrubber.text(old)) != old}
+        changed = {old: new for old in column.drop_nulls().unique().sort() if (new := scrubber.value(old)) != old}
         if changed:
             frame = frame.with_columns(column.replace(changed))
     for column in frame.select(cs.nested()):
         frame = frame.with_columns(pl.Series(column.name, scrubber.value(column.to_list()), column.dtype))
+    return frame.rename(scrubber.value)
+
+
+def write(frame: pl.DataFrame, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         frame.write_parquet(file, compression="zstd", compression_level=12, statistics=False)
+
+
+def as_csv(frame: pl.DataFrame) -> bytes:
+    """For a spreadsheet: lists as JSON, and an apostrophe before text that would be taken for a formula."""
+    for column in frame.select(cs.nested() | cs.binary() | cs.duration()):
+        cells = [
+            None if value is None else json.dumps(value, default=str, ensure_ascii=False) for value in column.to_list()
+        ]
+        frame = frame.with_columns(pl.Series(column.name, cells, pl.String))
+    frame = frame.with_columns(cs.string().str.replace(FORMULA, "'$0"))
+    return frame.rename(lambda name: re.sub(FORMULA, r"'\g<0>", name)).write_csv(include_bom=True).encode()
 
 
 def read(path: Path) -> pl.DataFrame:

@@ -10,7 +10,7 @@ import msgspec
 
 from lab.errors import LabError
 from lab.evidence import checks, model, report, tables
-from lab.evidence.model import Claim, Findings, Manifest, Run
+from lab.evidence.model import Claim, Findings, NotebookRun, PackManifest
 from lab.store.hashing import sha256_of
 
 MAX_BYTES = 512_000_000
@@ -22,7 +22,7 @@ class Verification:
     """`problems` are ways in which the pack is not what it says. An honest record of a failed run has none."""
 
     files: int = 0
-    manifest: Manifest | None = None
+    manifest: PackManifest | None = None
     claims: dict[str, Claim] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
@@ -54,7 +54,7 @@ def verify(root: Path) -> Verification:
     return result
 
 
-def intact(root: Path) -> Manifest:
+def intact(root: Path) -> PackManifest:
     result = verify(root)
     if result.problems or result.manifest is None:
         raise LabError(f"{root} does not verify: {result.problems[0]}. Run `lab verify` for the rest")
@@ -97,7 +97,7 @@ def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
             yield prefix + path.name, status
 
 
-def _rederive(root: Path, run: Run, found: Findings, claims: dict[str, Claim]) -> Iterator[str]:
+def _rederive(root: Path, run: NotebookRun, found: Findings, claims: dict[str, Claim]) -> Iterator[str]:
     frames = {}
     for name, table in found.tables.items():
         try:

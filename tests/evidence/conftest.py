@@ -16,7 +16,7 @@ import os
 import polars as pl
 import matplotlib.pyplot as plt
 from lab.evidence import Experiment
-run = Experiment("sums", "Do the sums agree?")
+run = Experiment("sums", "Do the sums agree?", parameters={{"records": records, "password": password}})
 print(run.scratch / "store", os.environ["A_TOKEN"])
 run.observe("found", pl.DataFrame({{"account": ["A", {HOSTILE!r}], "total": [records, 2]}}))
 run.observe("oracle", pl.DataFrame({{"total": [2, records], "account": [{HOSTILE!r}, "A"]}}))
@@ -26,9 +26,14 @@ run.history("pids", pl.DataFrame({{"pid": [os.getpid()], "store": [str(run.scrat
 run.timings("load", pl.DataFrame({{"way": ["csv"] * 3, "lab_s": [records * 0.3] * 3, "plain_s": [2.0, 1.0, 3.0]}}))
 run.bar("fast", "Quick.", scope="", check="median_ratio", of="load", subject="lab_s", baseline="plain_s", at_most=1)
 run.not_run("s3", "It holds on S3.", "no bucket was given")
-run.table("matrix", pl.DataFrame({{"fault": ["kill", {HOSTILE!r}], "lab": ["pass", "unknown"]}}), "Faults")
+tried = pl.DataFrame({{"faults": [["kill"], [{HOSTILE!r}, "kill"]], "verdict": ["pass", "unknown"], "subject": "lab"}})
+tried = tried.with_columns(replay=pl.Series(["lab trial lab 'deliver a'", "=lab trial lab read"]), raw=pl.lit("{{}}"))
+run.history("trials", tried, show=["verdict", "faults", "replay"])
+matrix = pl.DataFrame({{"fault": ["kill", {HOSTILE!r}], "lab": ["pass", "unknown"], "other": "not run"}})
+run.table("matrix", matrix, "Faults", cases="trials", row="faults", column="subject")
 figure, axes = plt.subplots()
-axes.set(title="Nothing moved")
+axes.set(title="Nothing moved", xlabel=str(run.scratch / "store"))
+axes.set_yticks([0.5], [os.environ["A_TOKEN"]], fontsize=7)
 run.figure("flat", figure)
 run.limits(["Power loss."])
 ---

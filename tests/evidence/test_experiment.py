@@ -1,6 +1,8 @@
 """Experiments outside `lab run`, which write packs of their own."""
 
 import json
+import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +11,11 @@ import papermill
 import polars as pl
 import pytest
 
-from lab import LabError, Refused
+from lab import LabError, NotFound, Refused
 from lab.cli import main
-from lab.evidence import Experiment
+from lab.evidence import Experiment, load
+from lab.evidence.compare import compare
+from lab.evidence.verify import verify
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +79,7 @@ def test_the_committed_index_lists_only_packs_that_git_does_not_ignore(out):
     (out.parent / ".gitignore").write_text("/evidence/*/\n")
     Experiment("sums", "?").finish()
     pack, _ = only_pack(out)
-    assert pack.name not in (out / "README.md").read_text()
+    assert [pack.name in (out / page).read_text() for page in ("README.md", "index.html", "all.html")] == [0, 0, 1]
     subprocess.run(["git", "add", "--force", pack], cwd=out, check=True)
     assert main(["packs"]) == 0
     assert pack.name in (out / "README.md").read_text()
@@ -85,15 +89,10 @@ def test_bare_papermill_writes_a_pack_with_its_parameters(sums, out, tmp_path, m
     monkeypatch.setenv("A_TOKEN", "hunter2-in-the-environment")
     papermill.execute_notebook(sums, tmp_path / "out.ipynb", {"records": 3, "password": "hunter2"}, progress_bar=False)
     pack, manifest = only_pack(out)
-    assert manifest["runs"][0]["parameters"] == {"records": 3, "source": "", "password": "[hidden]"}
+    assert manifest["runs"][0]["parameters"] == {"records": 3, "password": "[hidden]"}
     assert "2 rows compared" in (pack / "sums/notebook.html").read_text()
     assert not any(b"hunter2" in path.read_bytes() for path in pack.rglob("*.*"))
     assert main(["verify", str(pack)]) == 0
-
-
-def test_bare_papermill_refuses_an_unknown_parameter(sums, tmp_path):
-    with pytest.raises(papermill.PapermillExecutionError, match="Did you mean records"):
-        papermill.execute_notebook(sums, tmp_path / "out.ipynb", {"recrods": 3}, progress_bar=False)
 
 
 def test_bare_papermill_leaves_a_failed_pack_without_private_records(notebook, out, tmp_path):
@@ -111,3 +110,110 @@ raise ValueError(rows.item())"""
     assert (manifest["status"], manifest["runs"][0]["error"]) == ("failed", "ValueError")
     assert {tuple(pl.read_parquet(path).columns) for path in pack.rglob("*.parquet")} == {("rows", "sha256")}
     assert not any(b"Mr Secret" in Path(path).read_bytes() for path in pack.rglob("*.*"))
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ("/shop/shoes/list", "/blog/news/list"),
+        ("/shop/shoes/list", "…/list"),
+        ("…/list", "/shop/shoes/list"),
+        ("https://ann@example.org/a", "https://bob@example.org/a"),
+        ("?token=one", "?token=two"),
+        ("\x1b[31mred", "red"),
+        (["/shop/list"], ["/blog/list"]),
+        ({"secret": "one"}, {"secret": "two"}),
+    ],
+)
+def test_scrubbing_makes_no_two_values_equal_and_no_value_differ_from_itself(found, expected, out):
+    run = Experiment("pages", "?")
+    for name, value in (("found", found), ("expected", expected), ("again", found)):
+        run.observe(name, pl.DataFrame({"page": [value]}))
+    assert run.claim("other", "Equal.", scope="", check="equal", of=["found", "expected"]).verdict == "fail"
+    assert run.claim("same", "Equal.", scope="", check="equal", of=["found", "again"]).verdict == "pass"
+    with pytest.raises(Refused):
+        run.finish()
+    assert verify(run.pack).problems == []
+
+
+def test_a_claim_can_narrow_by_a_path_and_does_not_leak_it():
+    run = Experiment("pages", "?")
+    run.observe("pages", pl.DataFrame({"page": ["/shop/shoes/list", "/blog/news/list"], "ok": [True, False]}))
+    narrowed = {"check": "all_true", "of": "pages", "column": "ok", "where": {"page": "/shop/shoes/list"}}
+    assert run.claim("shop", "It holds.", scope="", **narrowed).figure == "held in 1 of 1"
+    run.finish()
+    assert not any(b"shoes" in path.read_bytes() for path in run.pack.rglob("*.*"))
+
+
+def observed(rows, *, name="found", **parameters):
+    run = Experiment("sums", "?", parameters=parameters)
+    run.observe(name, pl.DataFrame(rows))
+    run.finish()
+    return run.pack
+
+
+def test_two_packs_are_not_called_the_same_where_scrubbing_may_hide_a_difference():
+    items = compare(observed({"page": ["/shop/shoes/list"]}), observed({"page": ["/blog/news/list"]}))
+    assert [(item.status, item.name) for item in items if item.kind == "data"] == [("unknown", "sums/found")]
+
+
+def test_one_call_loads_a_table_from_many_packs_with_their_parameters(out):
+    first = observed({"total": [1, 2], "size": ["S", "M"]}, size=10, limit=math.inf, kinds=["a"])
+    observed({"total": [3], "size": ["L"]}, size=20, limit=1)
+    observed({"n": [1]}, name="another")
+    found = load("found", out, first).sort("total")
+    assert found.drop("pack", "commit", "notebook", "run").select(
+        "size_", "limit", "kinds", "total", "size"
+    ).rows() == [
+        (10, math.inf, '["a"]', 1, "S"),
+        (10, math.inf, '["a"]', 2, "M"),
+        (20, 1.0, None, 3, "L"),
+    ]
+    assert found["pack"][0] == first.name
+    with pytest.raises(NotFound, match="there are: another, found"):
+        load("fonud", out)
+    pl.DataFrame({"total": [9]}).write_parquet(first / "sums/observations/found.parquet")
+    with pytest.raises(LabError, match="has changed"):
+        load("found", out)
+
+
+def test_the_index_leads_from_what_one_pack_left_out_to_the_pack_that_missed_it(out, page):
+    small, large = Experiment("speed", "?"), Experiment("speed", "?")
+    for id in ("quick", "lean"):
+        small.not_run(id, f"It is {id}.", "these need the large profile")
+    small.finish()
+    large.timings("runs", pl.DataFrame({"quick": [3.0], "lean": [1.0]}))
+    for id in ("quick", "lean"):
+        large.bar(id, f"It is {id}.", scope="", check="median", of="runs", column=id, at_most=2)
+    large.finish()
+    page.goto((small.pack / "index.html").as_uri())
+    assert page.inner_text("h1") == "2 claims: 2 not run"
+    assert page.locator("#exceptions li").all_inner_texts() == ["It is quick.", "It is lean."]
+    page.get_by_role("link", name="another pack").click()
+    assert "2 more claims of speed ran in" in page.inner_text(":target") and "1 passed, 1 missed" in page.inner_text(
+        ":target"
+    )
+    page.locator(":target").get_by_role("link", name=large.pack.name).click()
+    page.locator(":target").get_by_role("link", name="It is quick.").click()
+    assert page.inner_text(":target .chip") == "missed"
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("mine/jan.csv", "…/jan.csv"),
+        (Path("../mine/jan.csv"), "…/jan.csv"),
+        (["./mine/a b/jan.csv"], ["…/jan.csv"]),
+        ({"first": "mine/jan.csv"}, {"first": "…/jan.csv"}),
+        ("mine", "…/"),
+        ("typo/mine/", "…/"),
+        ("jan.csv", "jan.csv"),
+    ],
+)
+def test_a_private_pack_names_no_folder(given, kept, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    run = Experiment("feed", "?", private=True, parameters={"files": given})
+    run.finish()
+    assert json.loads((run.pack / "manifest.json").read_text())["runs"][0]["parameters"] == {"files": kept}
+    assert not any(re.search(rb"\bmine\b", path.read_bytes()) for path in run.pack.rglob("*.*"))

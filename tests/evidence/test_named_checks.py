@@ -82,3 +82,21 @@ def test_a_ratio_is_the_median_over_pairs_and_a_bar_is_missed_not_failed():
 
 def test_a_run_without_a_measurement_is_not_dropped():
     assert judged("median", {"s": [1.0, None]}, column="s", at_most=2) == ("unknown", "1 of 2 runs have no measurement")
+
+
+@pytest.mark.parametrize(
+    ("ratios", "verdict", "figure"),
+    [
+        ([1.22, 1.06, 1.83, 1.1, 1.3], "unknown", "1.22\xd7 (median of 5 pairs, 90% interval 1.06 to 1.83)"),
+        ([1.2, 1.06, 1.25, 1.1, 1.0], "pass", "1.10\xd7 (median of 5 pairs, 90% interval 1.00 to 1.25)"),
+        ([1.3, 1.26, 1.4, 1.5, 1.3], "missed", "1.30\xd7 (median of 5 pairs, 90% interval 1.26 to 1.50)"),
+        ([0.5, *[1.1] * 6, 9.0], "pass", "1.10\xd7 (median of 8 pairs, 90% interval 1.10 to 1.10)"),
+        ([0.5, *[1.1] * 5, 9.0], "unknown", "1.10\xd7 (median of 7 pairs, 90% interval 0.500 to 9.00)"),
+        ([1.0] * 4, "unknown", "1.00\xd7 (median of 4 pairs, too few for an interval)"),
+        ([1.0] * 5 + [None], "unknown", "1 of 6 pairs have no measurement"),
+    ],
+)
+def test_a_ratio_is_unknown_where_its_interval_spans_the_bar(ratios, verdict, figure):
+    pairs = {"ours": ratios, "theirs": [1.0] * len(ratios)}
+    found = judged("paired_ratio", pairs, subject="ours", baseline="theirs", at_most=1.25, bar=True)
+    assert (found[0], found[1].partition(";")[0]) == (verdict, figure)

@@ -46,7 +46,7 @@ def test_the_manifest_records_the_profile_and_withholds_paths_and_secrets(pack):
 
 
 def test_no_file_names_the_machine_or_a_secret(pack):
-    texts = [path.read_text() for path in pack.rglob("*.*") if path.suffix not in (".png", ".parquet")]
+    texts = [path.read_text() for path in pack.rglob("*.*") if path.suffix not in (".png", ".parquet", ".pdf")]
     texts += [pl.read_parquet(path).write_json() for path in pack.rglob("*.parquet")]
     for leak in ("hunter2", "Alice", f"{tempfile.gettempdir()}/", sys.prefix, str(Path.cwd())):
         assert not any(leak in text for text in texts), leak
@@ -85,7 +85,48 @@ def test_a_reader_gets_from_a_figure_to_its_rows_and_text_stays_text(pack, page,
     assert all(url.startswith(pack.as_uri()) for url in requests)
 
 
-def test_every_link_leads_somewhere_in_the_pack(pack):
+def test_a_cell_of_a_matrix_leads_to_its_cases_worst_first(pack, page):
+    page.goto((pack / "index.html").as_uri())
+    assert page.locator(".grid a").all_inner_texts() == ["pass", "unknown"]
+    page.locator(".grid a").first.click()
+    listed = page.locator("section:target")
+    assert listed.locator("h2").inner_text() == "kill: lab"
+    assert listed.locator(".chip").all_inner_texts() == ["unknown", "pass"]
+    assert listed.locator("code").all_inner_texts() == ["=lab trial lab read", "lab trial lab 'deliver a'"]
+    assert "raw" not in listed.inner_text()
+
+
+@pytest.mark.parametrize("name", ["index.html", "sums/data.html", "sums/cases.html", "sums/notebook.html"])
+def test_on_a_phone_no_page_is_wider_than_the_screen_and_no_label_is_too_small(pack, page, name):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto((pack / name).as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    for image in page.locator("figure img").all():
+        px_per_pt = image.evaluate("image => image.width / image.naturalWidth * 96 / 72")
+        assert image.get_attribute("src").endswith(".svg") and 7 * px_per_pt > 10.9
+
+
+def test_row_names_stay_when_a_table_is_scrolled(pack, page):
+    page.set_viewport_size({"width": 200, "height": 800})
+    page.goto((pack / "index.html").as_uri())
+    name = page.get_by_role("rowheader", name="kill")
+    before = name.bounding_box()["x"]
+    assert page.locator(".scroll").first.evaluate("box => (box.scrollLeft = 500, box.scrollLeft)") > 0
+    assert name.bounding_box()["x"] == before
+
+
+def test_figures_are_also_pdf_and_tables_csv_in_which_text_stays_text(pack):
+    assert (pack / "sums/figures/flat.pdf").read_bytes().startswith(b"%PDF")
+    assert pl.read_csv(pack / "sums/observations/found.csv").equals(
+        pl.read_parquet(pack / "sums/observations/found.parquet")
+    )
+    trials = pl.read_csv(pack / "sums/histories/trials.csv")
+    assert trials.row(0) == ("pass", '["kill"]', "lab trial lab 'deliver a'")
+    assert trials["replay"][1] == "'=lab trial lab read"
+
+
+def test_every_link_leads_somewhere_in_the_pack_or_its_folder(pack):
+    assert main(["packs", str(pack.parent)]) == 0
     readme = MarkdownIt("commonmark").enable("table").render((pack / "README.md").read_text())
     assert "<script" not in readme and "<em>a</em>" not in readme
     pages = {pack / "README.md": readme} | {path: path.read_text() for path in pack.rglob("*.html")}
@@ -154,8 +195,8 @@ def test_verifying_reads_nothing_outside_the_pack(pack, forge, capsys):
 
 
 def test_a_newer_format_and_a_folder_that_is_no_pack_are_refused(pack, forge, capsys):
-    forge("manifest.json", lambda manifest: manifest.update(format=2, runs="anything"))
-    for folder, message in ((pack, "a pack of format 2"), (pack.parent, "is not a pack")):
+    forge("manifest.json", lambda manifest: manifest.update(format=3, runs="anything"))
+    for folder, message in ((pack, "a pack of format 3"), (pack.parent, "is not a pack")):
         status, error = lab(capsys, "verify", folder)
         assert status == 2 and message in error
 

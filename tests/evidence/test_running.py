@@ -1,6 +1,7 @@
 """`lab run`: parameters, failures, sweeps and interruptions."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lab.cli import main
-from lab.evidence import plan
+from lab.evidence import load, plan
 
 # Notes each start, and stops its parent at the size that a file named `stop` asks for.
 COUNTING = """
@@ -61,7 +62,7 @@ def test_values_take_the_type_of_their_default_and_profiles_build_on_each_other(
     path = notebook("n.ipynb", cell, "", standard={"a": 2, "b": 2}, large={"b": 3})
     words = [("c", "010"), ("rate", "1e-3"), ("label", "007"), ("files", "a: 1.csv"), ("files", "no")]
     words += [("sizes", "[1_000, 2]"), ("sizes", "3"), ("quick", "false"), ("store", "12:30")]
-    assert plan.notebooks([path], "large", words).steps[0].parameters == {
+    assert plan.notebooks([path], "large", words).runs[0].parameters == {
         **{"a": 2, "b": 3, "c": 10, "rate": 0.001, "label": "007", "files": ["a: 1.csv", "no"]},
         **{"sizes": [1000, 2, 3], "quick": False, "store": "12:30"},
     }
@@ -72,8 +73,8 @@ def test_a_notebook_can_stay_out_of_a_default_run(notebook, tmp_path, monkeypatc
     notebook("01-first.ipynb", "", "")
     notebook("02-console.ipynb", "", "", skip=["smoke"])
     wanted = plan.notebooks([], "smoke", [])
-    assert ([step.name for step in wanted.steps], wanted.skipped) == (["first"], ["console"])
-    assert [step.name for step in plan.notebooks(["console"], "smoke", []).steps] == ["console"]
+    assert ([step.name for step in wanted.runs], wanted.skipped) == (["first"], ["console"])
+    assert [step.name for step in plan.notebooks(["console"], "smoke", []).runs] == ["console"]
 
 
 def test_every_way_to_end_early_is_a_failed_run_in_the_pack(notebook, capsys):
@@ -132,3 +133,54 @@ def test_a_wrong_sweep_runs_nothing(notebook, text, message, capsys):
     assert main(["run", "--sweep", "sweep.yaml"]) == 2
     assert message in capsys.readouterr().err
     assert not Path("evidence").exists()
+
+
+SUBJECTS = """
+import polars as pl
+from lab.evidence import Experiment
+run = Experiment("subjects", "Which?")
+run.observe("seen", pl.DataFrame({"subject": [subject], "limit": [limit]}))
+assert subject != "broken/lost", "it lost a record"
+run.finish()
+"""
+
+
+def test_infinity_reaches_the_notebook_and_comes_back_from_the_pack(notebook):
+    path = notebook("subjects.ipynb", "subject = 'lab'\nlimit = 0.5\nmost = 5\nleast = None", SUBJECTS)
+    assert main(["run", path, "-p", "limit", "inf", "-p", "most", "inf", "-p", "least", "-Infinity"]) == 0
+    (pack,) = Path("evidence").glob("*/")
+    assert main(["reproduce", str(pack), "--notebook", path]) == 0
+    assert load("seen").select("limit", "most", "least").rows() == [(math.inf, math.inf, -math.inf)] * 2
+
+
+def test_a_sweep_over_subjects_reproduces_its_failure_too(notebook, capsys):
+    path = notebook("subjects.ipynb", "subject = ''\nlimit = 1", SUBJECTS)
+    Path("lab").mkdir()
+    Path("sweep.yaml").write_text("notebook: subjects.ipynb\ngrid:\n  subject: [lab, broken/lost]\n")
+    assert main(["run", "--sweep", "sweep.yaml"]) == 1
+    again = ["reproduce", f"evidence/{manifest()['id']}", "--notebook", path]
+    assert main(again) == 0
+    assert "failed in both: AssertionError: it lost a record" in capsys.readouterr().out
+    assert main([*again, "-p", "subject", "lab"]) == 2
+    assert "a sweep over subject" in capsys.readouterr().err
+
+
+def test_a_sweep_over_files_is_reproduced_from_its_sweep_file(notebook, capsys):
+    path = notebook("subjects.ipynb", "subject = ''\nlimit = 1", SUBJECTS)
+    Path("sweep.yaml").write_text("notebook: subjects.ipynb\ngrid:\n  subject: [a.toml, b.toml]\n")
+    assert main(["run", "--sweep", "sweep.yaml"]) == 0
+    again = ["reproduce", f"evidence/{manifest()['id']}"]
+    assert main([*again, "--notebook", path]) == 2
+    assert "give it again with --sweep FILE" in capsys.readouterr().err
+    assert main([*again, "--sweep", "sweep.yaml"]) == 0
+
+
+def test_a_killed_run_names_no_folder_and_is_not_resumed_for_another_file_of_that_name(notebook):
+    notebook("count.ipynb", "size = 0\nfile = ''", COUNTING)
+    Path("sweep.yaml").write_text("notebook: count.ipynb\ngrid:\n  size: [2]\n")
+    Path("stop").write_text(str(signal.SIGKILL.value))
+    assert spawn("run", "--sweep", "sweep.yaml", "-p", "file", "mine/jan.csv") == -signal.SIGKILL
+    assert manifest()["runs"][0]["parameters"]["file"] == "…/jan.csv"
+    Path("stop").unlink()
+    assert main(["run", "--sweep", "sweep.yaml", "-p", "file", "yours/jan.csv"]) == 0
+    assert len(list(Path("evidence").glob("*/manifest.json"))) == 2

@@ -1,5 +1,7 @@
 """One figure for any feed, whatever its contract totals."""
 
+from datetime import date
+
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,6 +11,7 @@ from lab.feeds.contract import Contract
 from lab.feeds.terms import Totals
 
 STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
+PERIODS_A_YEAR = {"month": 12, "quarter": 4, "year": 1}
 LINES, BARS, LABEL_CHARACTERS = 4, 12, 40
 
 
@@ -52,19 +55,38 @@ def _bars(axes: Axes, values: dict[str, float], unit: str) -> None:
 def _lines(figure: Figure, named: pl.DataFrame, groups: list[str], totals: Totals) -> None:
     """Each group has its own scale and two panels, since a total alone confounds size with count."""
     assert totals.period
-    periods = named.select(pl.col("period").drop_nulls().unique().sort())
-    ticks = dict(enumerate(periods["period"]))
+    every = totals.period.every
     grid = figure.subplots(len(groups), 2, sharex=True, squeeze=False)
+    numbers = {label: _period_number(label, every) for label in named["period"].drop_nulls().unique()}
     for (left, right), group in zip(grid, groups, strict=True):
-        series = periods.join(named.filter(group=group), on="period", how="left", maintain_order="left")
+        series = named.filter(group=group).drop_nulls("period")
+        series = series.with_columns(x=pl.col("period").replace_strict(numbers, return_dtype=pl.Int64))
+        # An empty point after each period that has no successor breaks the line there.
+        gaps = series.select(pl.col("x") + 1).join(series, on="x", how="anti").filter(pl.col("x") < pl.max("x"))
+        series = pl.concat([series, gaps], how="diagonal").sort("x")
         for axes, values in ((left, series["total"]), (right, series["total"] / series["records"])):
-            axes.plot(values.to_numpy(), ".-", linewidth=1, markersize=2 if len(ticks) > 50 else 6)
-            axes.xaxis.set(major_locator=MaxNLocator(4, integer=True, min_n_ticks=1))
-            axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: ticks.get(x, "")))
+            axes.plot(series["x"], values.to_numpy(), ".-", linewidth=1, markersize=2 if len(numbers) > 50 else 6)
+            axes.xaxis.set(major_locator=MaxNLocator(3 if every == "day" else 4, integer=True, min_n_ticks=1))
+            axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: _period_label(round(x), every)))
         left.set_ylabel(_label(group), rotation=0, horizontalalignment="right")
     grid[0, 0].set_title(_label(f"total {totals.sum}"), fontweight="normal")
     grid[0, 1].set_title(_label(f"{totals.sum} per record"), fontweight="normal")
-    figure.supxlabel(totals.period.every, fontsize="medium")
+    figure.supxlabel(every, fontsize="medium")
+
+
+def _period_number(label: str, every: str) -> int:
+    """Periods are counted, so that an empty one keeps its place on the axis. Labels are like 2026-01 or 2026-Q1."""
+    if every == "day":
+        return date.fromisoformat(label).toordinal()
+    year, _, part = label.partition("-")
+    return int(year) * PERIODS_A_YEAR[every] + int(part.removeprefix("Q") or 1) - 1
+
+
+def _period_label(number: int, every: str) -> str:
+    if every == "day":
+        return date.fromordinal(number).isoformat() if 1 <= number <= date.max.toordinal() else ""
+    year, part = divmod(number, PERIODS_A_YEAR[every])
+    return {"month": f"{year}-{part + 1:02}", "quarter": f"{year}-Q{part + 1}", "year": str(year)}[every]
 
 
 def _label(text: str) -> str:

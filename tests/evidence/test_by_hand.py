@@ -1,0 +1,145 @@
+"""The installed notebooks in one real kernel, used as people use them: edited, out of order, and more than once."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+
+import nbformat
+import polars as pl
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+import lab
+from lab.evidence import catalogue, figures
+from lab.evidence.verify import verify
+from lab.trials.scenarios.overview import overview
+
+CONTRACT = """
+name = "pay"
+key = ["id"]
+[columns]
+id = { type = "integer" }
+payee = { type = "text" }
+paid = { type = "date" }
+amount = { type = "decimal", scale = 2 }
+[totals]
+by = ["payee"]
+period = { column = "paid", every = "month" }
+sum = "amount"
+"""
+ROWS = "id,payee,paid,amount\n1,Zebedee,2026-01-05,31.20\n2,Zebedee,2026-01-09,88.00\n"
+
+
+class Session:
+    """Sends cells as JupyterLab does, each with its id."""
+
+    def __init__(self, client, name):
+        self.client, self.written = client, catalogue.read(catalogue.installed()[name]).cells
+        self.cells = {cell.id: cell.source for cell in self.written if cell.cell_type == "code"}
+
+    def send(self, source, id):
+        """What the cell showed. An error is shown as ERROR and its traceback."""
+        request = self.client.session.msg("execute_request", {"code": source, "silent": False}, metadata={"cellId": id})
+        self.client.shell_channel.send(request)
+        shown = []
+        while True:
+            message = self.client.get_iopub_msg(timeout=300)
+            content = message["content"]
+            if message["parent_header"].get("msg_id") != request["header"]["msg_id"]:
+                continue
+            if content.get("execution_state") == "idle":
+                return "\n".join(shown)
+            shown += [content.get("text") or content.get("data", {}).get("text/plain", "")]
+            shown += ["ERROR " + "\n".join(content["traceback"])] if "traceback" in content else []
+
+    def run(self, containing):
+        return self.send(*next((source, id) for id, source in self.cells.items() if containing in source))
+
+    def edit(self, old, new):
+        (id,) = (id for id, source in self.cells.items() if old in source)
+        self.cells[id] = self.cells[id].replace(old, new)
+
+    def run_all(self):
+        shown = ""
+        for id, source in self.cells.items():
+            if "ERROR" in (shown := shown + self.send(source, id)):
+                break
+        return shown
+
+
+@pytest.fixture
+def kernel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAB_EVIDENCE", str(tmp_path / "evidence"))
+    manager, client = start_new_kernel(cwd=str(tmp_path))
+    yield client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def pack_of(shown):
+    assert "ERROR" not in shown, shown
+    pack = Path(re.search(r"Report: (.+)/index.html", shown)[1])
+    assert verify(pack).problems == []
+    return pack
+
+
+def files_holding(pack, *words):
+    def content(path):
+        return pl.read_parquet(path).write_json().encode() if path.suffix == ".parquet" else path.read_bytes()
+
+    return [path.name for path in pack.rglob("*.*") if any(word.encode() in content(path) for word in words)]
+
+
+def test_a_pack_holds_its_own_run_alone(kernel):
+    Path("clients").mkdir()
+    Path("clients/pay.toml").write_text(CONTRACT)
+    Path("clients/jan.csv").write_text(ROWS)
+    session = Session(kernel, "your-feed")
+    defaults = dict(session.cells)
+    session.edit('contract = ""', 'contract = "clients/pay.toml"')
+    session.edit("files = []", 'files = ["clients/jan.csv"]')
+    session.edit("records.head(10)", 'records.filter(payee="Zebedee")')
+    shown = session.run_all()
+    assert "Zebedee" in shown and "ERROR" in session.send("raise ValueError(records['payee'][0])", "scratch")
+    private = pack_of(shown)
+    assert files_holding(private, "Zebedee", "clients") == []
+    assert json.loads((private / "manifest.json").read_text())["runs"][0]["parameters"]["files"] == ["…/jan.csv"]
+
+    session.cells = defaults
+    public = pack_of(session.run_all())
+    assert files_holding(public, "Zebedee", "clients", "jan.csv", "ValueError") == []
+
+
+def test_the_tour_survives_edits_and_repeats_and_its_pack_has_the_last_run_with_its_prose(kernel):
+    session = Session(kernel, "tour")
+    session.edit("6,ash,500,", "6,ash,five,")
+    assert session.run_all().endswith("ERROR The file is rejected. Mend TEXT, and run this cell again.")
+    session.edit("6,ash,five,", "6,ash,700,")
+    session.edit('account = "ash"', 'account = "oak"')
+    assert session.run_all().endswith("ERROR Set `account` and `period` to those of a total in the table above.")
+    session.edit('account = "oak"', 'account = "birch"')
+    pack_of(session.run_all())
+
+    again = ["why = store.explain", "searched =", "supersedes=", "mended =", "supersedes=", "Oracle(", "run.finish"]
+    shown = "".join(map(session.run, again))
+    assert "FAIL" not in shown
+    pack = pack_of(shown)
+    kept = nbformat.read(pack / "tour/notebook.ipynb", 4).cells
+    assert [cell.cell_type for cell in kept] == [cell.cell_type for cell in session.written]
+    assert kept[0].source == session.written[0].source and "account = 'birch'" in kept[1].source
+    assert "6,ash,700," in kept[5].source and "Mend TEXT" not in json.dumps([cell.get("outputs") for cell in kept])
+    assert "figures/correction.svg" in (pack / "tour/notebook.html").read_text()
+
+
+def test_a_plot_shows_an_empty_month_as_a_gap_and_japanese_names_as_written(tmp_path):
+    store, contract = lab.Store(tmp_path), lab.Contract.parse(CONTRACT)
+    days = ["2026-01-05", "2026-02-05", "2026-04-05"]
+    store.ingest(contract, pl.DataFrame({"id": [1, 2, 3], "payee": "山田商事", "paid": days, "amount": "1.00"}))
+    figure = overview(store.batches("pay"), store.totals("pay"), contract)
+    with warnings.catch_warnings(action="error"):  # matplotlib warns of each letter that it draws as a box
+        assert figures.png(figure) and b"IPAexGothic" in figures.vector(figure, "pdf")
+    axes = figure.axes[0]
+    drawn = [(axes.xaxis.get_major_formatter()(x), f"{y:g}") for x, y in axes.lines[0].get_xydata()]
+    assert drawn == [("2026-01", "1"), ("2026-02", "1"), ("2026-03", "nan"), ("2026-04", "1")]
