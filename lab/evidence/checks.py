@@ -5,7 +5,6 @@ False or None (or "pass", "fail", "unknown") and `figure` is one line for the re
 offending rows, is optional. Checks need nothing from this package, so one in lab.trials takes only a line in CHECKS.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import polars as pl
 
 from lab.errors import LabError
 from lab.evidence.model import Claim, Verdict
+from lab.trials.timing import ratios
 
 CHECKS = {
     "all_true": "lab.evidence.checks:all_true",
@@ -29,8 +29,6 @@ CHECKS = {
     "tabulated": "lab.trials.faults.verdict:tabulated",
     "withstood": "lab.trials.faults.verdict:withstood",
 }
-
-CONFIDENCE = 0.9
 
 _VERDICTS: dict[object, Verdict] = {True: "pass", False: "fail", None: "unknown"}
 _VERDICTS |= {verdict: verdict for verdict in _VERDICTS.values()}
@@ -132,37 +130,23 @@ def median(
 def median_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
-    """Each row pairs two timings taken side by side. The median of subject / baseline is within a bar."""
+    """The median of subject / baseline is within a bar, however wide its spread. Format 1 packs name this check."""
     return _against(table[subject] / table[baseline], "\N{MULTIPLICATION SIGN}", "pair", _Bar.of(at_most, at_least))
 
 
 def paired_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
-    """Like `median_ratio`, but the median's whole confidence interval must lie on one side of the bar."""
+    """Each row pairs two timings. The whole interval of their median ratio lies on one side of the bar."""
     bar, times = _Bar.of(at_most, at_least), "\N{MULTIPLICATION SIGN}"
-    ratios = (table[subject] / table[baseline]).cast(pl.Float64).sort()
-    if unmeasured := _unmeasured(ratios, "pair"):
+    if unmeasured := _unmeasured((table[subject] / table[baseline]).cast(pl.Float64), "pair"):
         return None, unmeasured
-    middle, pairs = _number(ratios.quantile(0.5, "linear") or 0), f"{len(ratios):,} pair{'s' * (len(ratios) > 1)}"
-    if not (rank := _interval_rank(len(ratios))):
-        return None, f"{middle}{times} (median of {pairs}, too few for an interval); {bar.said(times)}"
-    low, high = ratios[rank - 1], ratios[-rank]
-    interval = f"{CONFIDENCE:.0%} interval {_number(low)} to {_number(high)}"
+    ratio, low, high, count = ratios.summarised(table, subject, baseline).row(0)
+    middle = f"{number(ratio)}{times} (median of {count:,} pair{'s' * (count > 1)}"
+    if low is None:
+        return None, f"{middle}, too few for an interval); {bar.said(times)}"
     held = bar.met_by(low) if bar.met_by(low) == bar.met_by(high) else None
-    return held, f"{middle}{times} (median of {pairs}, {interval}); {bar.said(times)}"
-
-
-def _interval_rank(count: int) -> int:
-    """The largest k for which the kth lowest and kth highest sample enclose the true median with CONFIDENCE.
-
-    Each sample falls below the true median as a coin falls heads, whatever their distribution. Five give k = 1.
-    """
-    rank, tail = 0, 1
-    while 2 * tail / 2**count <= 1 - CONFIDENCE:
-        rank += 1
-        tail += math.comb(count, rank)
-    return rank
+    return held, f"{middle}, {ratios.CONFIDENCE:.0%} interval {number(low)} to {number(high)}); {bar.said(times)}"
 
 
 class _Bar(NamedTuple):
@@ -195,12 +179,13 @@ def _against(values: pl.Series, unit: str, sample: str, bar: _Bar) -> tuple[bool
         return None, unmeasured
     low, middle, high = (float(values.quantile(share, "linear") or 0) for share in (0, 0.5, 1))
     spread = (
-        f"median of {len(values):,} {sample}s, {_number(low)} to {_number(high)}" if len(values) > 1 else f"1 {sample}"
+        f"median of {len(values):,} {sample}s, {number(low)} to {number(high)}" if len(values) > 1 else f"1 {sample}"
     )
-    return bar.met_by(middle), f"{_number(middle)}{unit} ({spread}); {bar.said(unit)}"
+    return bar.met_by(middle), f"{number(middle)}{unit} ({spread}); {bar.said(unit)}"
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
+    """A measurement as claims and figures both write it."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
 
 

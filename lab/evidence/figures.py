@@ -9,13 +9,17 @@ from importlib.metadata import distribution
 from typing import Any
 
 import matplotlib as mpl
+import polars as pl
 from cycler import cycler
 from matplotlib import font_manager
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from matplotlib.ticker import ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 from PIL import Image
+
+from lab.evidence.checks import number
+from lab.trials.timing.ratios import CONFIDENCE
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -42,6 +46,28 @@ def use_style() -> None:
     mpl.rc("ytick", color=GREY, labelcolor=INK)
     mpl.rc("lines", linewidth=1.8, markersize=5)
     mpl.rc("legend", frameon=False)
+
+
+def ratio_chart(ratios: pl.DataFrame, label: pl.Expr, *, title: str, measure: str) -> Figure:
+    """A line for each row of a `ratios.summarised` table: the very median and interval that `paired_ratio` judges."""
+    rows = ratios.drop_nulls("ratio").select(label.alias("label"), "ratio", "low", "high").rows()
+    figure = Figure(figsize=(8, 1.3 + 0.34 * len(rows)))
+    axes = figure.subplots()
+    for place, (_, ratio, low, high) in enumerate(rows):
+        colour = GREY if low is None or low <= 1 <= high else BLUE if high < 1 else RED
+        axes.plot([low or ratio, high or ratio], [place, place], color=colour, linewidth=3, solid_capstyle="butt")
+        axes.plot(ratio, place, "o", color=colour, markeredgecolor="white", markersize=8)
+    stated = [number(ratio) + (f" ({number(low)} to {number(high)})" if low else "") for _, ratio, low, high in rows]
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.secondary_yaxis("right").set_yticks(range(len(rows)), stated)
+    axes.axvline(1, color=INK, linewidth=0.8)
+    axes.set(xscale="log", ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlim(min(axes.get_xlim()[0], 0.5), max(axes.get_xlim()[1], 2))
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5), numticks=9), minor_formatter=NullFormatter())
+    axes.xaxis.set_major_formatter("{x:.3g}")
+    figure.supxlabel(f"{measure}: median of pairs, and {CONFIDENCE:.0%} interval from five or more", fontsize="medium")
+    figure.suptitle(title)
+    return figure
 
 
 def title(figure: Figure) -> str:

@@ -8,7 +8,7 @@ from lab.trials.timing import lineage_cost
 def test_every_way_is_timed_beside_the_plain_query_on_the_same_rows():
     timings = lineage_cost.measure(2000, repeats=2, records_up_to=500)
     assert timings.filter(way=lineage_cost.CAPTURE)["round"].to_list() == [1, 2]
-    ratios = lineage_cost.ratios(timings)
+    ratios = lineage_cost.costs(timings)
     assert set(ratios["way"]) == set(lineage_cost.WAYS) and not ratios["ratio"].has_nulls()
 
 

@@ -90,4 +90,6 @@ def footprint(bench: Bench, corpus: Corpus) -> pl.DataFrame:
     kinds["lineage"] = whole - sum(kinds.values())
     for used in (store, spare):
         shutil.rmtree(Path(used.location))
-    return pl.DataFrame([{"ids": corpus.ids} | {name: held / corpus.records for name, held in kinds.items()}])
+    return pl.DataFrame(
+        [{"ids": corpus.ids} | {f"{name}_bytes": held / corpus.records for name, held in kinds.items()}]
+    )

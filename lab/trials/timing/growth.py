@@ -94,7 +94,7 @@ def explaining(bench: Bench, year: Corpus, rounds: int) -> pl.DataFrame:
         short, long = map(Store, locations)
         short.feeds(), long.feeds()
         rows.append(pair(turn, long_s=partial(explain, long), short_s=partial(explain, short)))
-    return pl.DataFrame(rows)
+    return pl.DataFrame(rows).with_columns(ids=pl.lit(year.ids))
 
 
 class Interrupted(BaseException):

@@ -9,6 +9,7 @@ import polars as pl
 
 from lab.errors import LabError
 from lab.lineage import COMPLETE, FAST, Options, Run, source
+from lab.trials.timing import ratios
 
 BASELINE = "plain polars"
 CAPTURE = "complete capture"
@@ -33,37 +34,36 @@ def workload(rows: int, seed: int, accounts: int = 10_000) -> tuple[pl.DataFrame
 
 
 def measure(rows: int, *, seed: int = 0, repeats: int = 5, records_up_to: int = 1_000_000) -> pl.DataFrame:
-    """Raw timings, a row for each way and round. Every way must give the plain query's result.
+    """A row for each way and round, with the plain query's time in that round. Every way must give its result.
 
     Capture and the plain query take turns to go first, after one round to warm up. The slower ways get one round, and
-    those that list every item get at most `records_up_to` rows, beside the plain query on as many.
+    those that list every item get at most `records_up_to` rows.
     """
     adjustments, accounts = workload(rows, seed)
     timings = []
     for frame, rounds, ways in (
         (adjustments, range(repeats + 1), (BASELINE, CAPTURE)),
-        (adjustments, range(1, 2), tuple(WHOLE_INPUT)),
+        (adjustments, range(1, 2), (BASELINE, *WHOLE_INPUT)),
         (adjustments.head(records_up_to), range(1, 2), (BASELINE, *EVERY_ITEM)),
     ):
         expected = _plain(frame, accounts)
         for round_number in rounds:
-            turn = round_number % len(ways)
+            turn, spent = round_number % len(ways), {}
             for way in (*ways[turn:], *ways[:turn]):
                 wall, cpu = time.perf_counter(), time.process_time()
                 result = _plain(frame, accounts) if way == BASELINE else _with_lineage(frame, accounts, way)
-                wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+                spent[way] = time.perf_counter() - wall, time.process_time() - cpu
                 if not result.equals(expected):
                     raise LabError(f"{way} gave another result than the plain query")
-                if round_number:
-                    timings.append((way, frame.height, round_number, wall, cpu))
-    return pl.DataFrame(timings, ["way", "rows", "round", "wall_s", "cpu_s"], orient="row")
+            plain_s, _ = spent.pop(BASELINE)
+            if round_number:
+                timings += [(way, frame.height, round_number, *times, plain_s) for way, times in spent.items()]
+    return pl.DataFrame(timings, ["way", "rows", "round", "wall_s", "cpu_s", "plain_s"], orient="row")
 
 
-def ratios(timings: pl.DataFrame) -> pl.DataFrame:
-    """Each way's median time, and that over the plain query's on the same rows."""
-    medians = timings.group_by("way", "rows", maintain_order=True).agg(pl.col("wall_s").median())
-    plain = pl.col("wall_s").filter(pl.col("way") == BASELINE).first().over("rows")
-    return medians.with_columns(ratio=pl.col("wall_s") / plain).filter(pl.col("way") != BASELINE).sort("ratio")
+def costs(timings: pl.DataFrame) -> pl.DataFrame:
+    """Each way's time over the plain query's, cheapest first."""
+    return ratios.summarised(timings, "wall_s", "plain_s", ["way", "rows"]).sort("ratio")
 
 
 def _plain(adjustments: pl.DataFrame, accounts: pl.DataFrame) -> pl.DataFrame:

@@ -18,6 +18,7 @@ from lab.errors import LabError
 from lab.trials.corpus import Corpus
 from lab.trials.reconcile import reconcile
 from lab.trials.subjects.protocol import SHIPPED, missing
+from lab.trials.timing import ratios
 from lab.trials.timing.bench import Bench, Workload
 
 FLOOR = "floor"
@@ -130,6 +131,14 @@ def paired(runs: pl.DataFrame) -> pl.DataFrame:
     return wide.rename(lambda name: "_".join(reversed(name.split("_", 1))))
 
 
+def against(runs: pl.DataFrame, peers: Sequence[str]) -> pl.DataFrame:
+    """The time of `lab` over each peer's in the same round on the same records, and which of the two is faster."""
+    ours = runs.filter(subject="lab").select("ids", "records", "round", lab_s="wall_s")
+    pairs = runs.filter(pl.col("subject").is_in(peers)).join(ours, ["ids", "records", "round"], maintain_order="left")
+    table = ratios.summarised(pairs.rename({"subject": "peer"}), "lab_s", "wall_s", ["peer", "records", "ids"])
+    return table.with_columns(faster=ratios.faster(pl.lit("lab"), pl.col("peer")))
+
+
 def summary(runs: pl.DataFrame) -> pl.DataFrame:
     wall = pl.col("wall_s")
     figures = {
@@ -139,6 +148,6 @@ def summary(runs: pl.DataFrame) -> pl.DataFrame:
         "cpu_s": pl.col("cpu_s").median(),
     }
     grouped = runs.group_by("ids", "records", "subject", maintain_order=True)
-    return grouped.agg(runs=wall.count(), **figures, peak_mib=pl.col("peak_mib").max()).with_columns(
+    return grouped.agg(runs=wall.count(), **figures, peak_mib=pl.col("peak_mib").median()).with_columns(
         pl.col(pl.Float64).round(2)
     )
