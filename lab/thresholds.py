@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 BLOCK_BYTES = 24 << 20  # a file is parsed, and stored, in pieces of about this size
+BLOCK_ROWS = 800_000  # or of this many rows,
+BLOCK_CELLS = 5_000_000  # or cells,
+PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many
 LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
 LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
 MANY_ROWS = 50_000  # from here on, totals label each period once, not each row
@@ -16,6 +19,9 @@ MERGED_HASHES = 1_000_000  # two indexes this long are merged, not searched
 
 TINY = {
     "BLOCK_BYTES": 256,
+    "BLOCK_ROWS": 20,
+    "BLOCK_CELLS": 100,
+    "PYTHON_CELLS": 20,
     "LARGE_FILE_BYTES": 16,
     "LARGE_BLOCK_ROWS": 1,
     "MANY_ROWS": 1,

@@ -56,14 +56,14 @@ def deliveries(
 
 
 @section.command(store=False)
-@click.argument("file")
-@click.option("--encoding", default="utf-8", help="The file's encoding, such as cp1252.")
-@click.option("--sheet", help="The sheet of a workbook. Default: the fullest.")
-def init(file: str, encoding: str, sheet: str | None) -> None:
-    """Print a draft contract for a file, with CHECK on what the file cannot settle."""
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--encoding", default="utf-8", help="The files' encoding, such as cp1252.")
+@click.option("--sheet", help="The sheet of a workbook. Default: the fullest, and any like it.")
+def init(files: tuple[str, ...], encoding: str, sheet: str | None) -> None:
+    """Print one draft contract for some files, with CHECK on what they cannot settle."""
     from lab.feeds.draft.drafting import draft
 
-    text = draft(file, encoding, sheet)
+    text = draft(*files, encoding=encoding, sheet=sheet)
     if wants_json():
         print_json({"contract": text})
     else:

@@ -3,21 +3,36 @@
 import ast
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterable
 from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
+from lab import zones
 from lab.errors import ContractError
-from lab.feeds.terms import EXACT, MAX_COLUMNS, NUMERIC, TEMPORAL, Column, Terms, Transform, fold, spelled, typed
+from lab.feeds.terms import (
+    COUNTED_TIMES,
+    EDITION,
+    EXACT,
+    MAX_COLUMNS,
+    NUMERIC,
+    TEMPORAL,
+    Column,
+    Terms,
+    Transform,
+    fold,
+    spelled,
+    typed,
+)
 
 MAX_SCALE = 18
+MAX_HEADER_ROWS = 10
 FEED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 SQL_SCHEMAS = ("information_schema", "pg_catalog")
 NOT_FLOAT = ("text", "boolean", *EXACT, *TEMPORAL)
@@ -48,9 +63,12 @@ class Contract(Terms, frozen=True):
     @classmethod
     def decode(cls, data: bytes | str) -> "Contract":
         try:
-            return msgspec.json.decode(data, type=cls)
+            contract = msgspec.json.decode(data, type=cls)
         except msgspec.DecodeError as error:
             raise ContractError(f"a stored contract cannot be read: {error}") from None
+        if contract.edition > EDITION:
+            raise ContractError("a stored contract was written by a later release of lab; upgrade to read it")
+        return contract if "edition" in msgspec.json.decode(data) else replace(contract, edition=1)
 
 
 def _build(document: dict[str, Any], folder: Path) -> Contract:
@@ -67,7 +85,7 @@ def _build(document: dict[str, Any], folder: Path) -> Contract:
     _check_totals(contract)
     _check_policy(contract)
     _check_collections(contract)
-    if contract.rules or any(column.pattern is not None for column in columns.values()):
+    if contract.rules or contract.file.skip_rows or any(column.pattern is not None for column in columns.values()):
         from lab.feeds.rules import check_expressions
 
         check_expressions(contract)
@@ -94,7 +112,7 @@ def _check_keys(value: Any, expected: inspect.Type, where: str) -> None:
             for option in options:
                 _check_keys(value, option, where)
         case inspect.StructType(fields=fields), dict():
-            known = {field.name: field.type for field in fields}
+            known = {field.name: field.type for field in fields if field.name != "edition"}
             for key, item in value.items():
                 path = f"{where}.{key}".lstrip(".")
                 if key not in known:
@@ -139,18 +157,22 @@ def _check_feed(contract: Contract) -> None:
         len({name.lower() for name in contract.columns}) == len(contract.columns), "two columns differ only in case"
     )
     try:
-        ZoneInfo(contract.timezone)
-    except (KeyError, ValueError, OSError):
+        zones.zone(contract.timezone)
+    except KeyError:
         raise ContractError(f"timezone {contract.timezone!r} is unknown; expected a name like Europe/London") from None
-    _require(contract.timezone not in ("localtime", "posixrules"), "timezone must not depend on the machine")
     _check_names(contract, "key", contract.key, NOT_FLOAT)
     for name in contract.key:
         _require(contract.columns[name].required, f"key names {name}, which is not required; a key is never missing")
 
 
+def _composed(text: str) -> str:
+    """In the one Unicode spelling that cells are compared in."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _literal(value: Any, column: Column, timezone: str, where: str) -> Any:
     try:
-        return spelled(typed(value, column, timezone))
+        return spelled(typed(_composed(value) if isinstance(value, str) else value, column, timezone))
     except (ValueError, ArithmeticError):
         scale = f" of scale {column.scale}" if column.type == "decimal" else ""
         raise ContractError(f"{where}: {value} is not a value of this {column.type} column{scale}") from None
@@ -169,7 +191,8 @@ def _column(name: str, column: Column, timezone: str) -> Column:
         _require(column.scale is None, f"{where}: only a decimal has a scale")
     _require(column.pattern is None or column.type == "text", f"{where}: only text has a pattern")
     _require(column.one_of != [], f"{where}.one_of is empty, so no value could be valid")
-    _require(column.header != [], f"{where}.header is empty")
+    _check_amount(where, column)
+    _check_format(where, column)
     if column.references:
         _require(FEED_NAME.fullmatch(column.references.feed), f"{where}.references.feed is not the name of a feed")
         _require(column.type != "float", f"{where}: a float cannot refer to another feed")
@@ -179,7 +202,42 @@ def _column(name: str, column: Column, timezone: str) -> Column:
     ordered = [typed(value, column, timezone) for value in bounds.values()]
     _require(ordered == sorted(ordered), f"{where}: min is above max")
     one_of = column.one_of and [_literal(value, column, timezone, f"{where}.one_of") for value in column.one_of]
-    return replace(column, one_of=one_of, null=[marker.strip() for marker in column.null], **bounds)
+    return replace(column, one_of=one_of, null=[_composed(marker.strip()) for marker in column.null], **bounds)
+
+
+def _check_amount(where: str, column: Column) -> None:
+    """The headers of a column, and the settings that make one number of two cells."""
+    sign = column.sign
+    headers = {"header": column.header, "minus": column.minus, "plus": column.plus, "sign.header": sign and sign.header}
+    for key, header in headers.items():
+        if isinstance(header, int):
+            _require(1 <= header <= MAX_COLUMNS, f"{where}.{key}: a position is from 1 to {MAX_COLUMNS}")
+        elif header is not None:
+            names = [header] if isinstance(header, str) else header
+            _require(names and all(map(fold, names)), f"{where}.{key} is empty; give a column's name or position")
+    given = [key for key in ("minus", "plus", "sign") if getattr(column, key) is not None]
+    _require(len(given) < 2, f"{where} has both {' and '.join(given)}; an amount gets its sign in one way")
+    _require(not given or column.type in NUMERIC, f"{where}: only a number has a {''.join(given)}")
+    if sign:
+        _require(sign.negative, f"{where}.sign.negative must list at least one mark")
+        both = set(map(fold, sign.negative)) & set(map(fold, sign.positive))
+        _require(not both, f"{where}.sign has the mark {min(both, default='')!r} as both negative and positive")
+
+
+def _check_format(where: str, column: Column) -> None:
+    if column.format is None:
+        return
+    _require(column.type in TEMPORAL, f"{where}: only a date or timestamp has a format")
+    if column.format in COUNTED_TIMES:
+        return
+    codes = [code for code in re.findall("%(.?)", column.format) if code != "%"]
+    for code in codes:
+        _require(code and code in "YymbBdaAHIMSfpz", f"{where}.format cannot have %{code}")
+    parts = [sum(code in spellings for code in codes) for spellings in ("Yy", "mbB", "d")]
+    example = f'as "%d %b %Y" does, or be one of {", ".join(COUNTED_TIMES)}'
+    _require(parts == [1, 1, 1], f"{where}.format must give a year, a month and a day, {example}")
+    _require(len(set(codes)) == len(codes) and not {"H", "I"} <= set(codes), f"{where}.format gives a part twice")
+    _require(("I" in codes) == ("p" in codes), f"{where}.format needs %I and %p together, or neither")
 
 
 def check_encoding(encoding: str, where: str) -> None:
@@ -192,9 +250,18 @@ def check_encoding(encoding: str, where: str) -> None:
 def _check_file(contract: Contract) -> None:
     file = contract.file
     check_encoding(file.encoding, "file.encoding")
+    _require(0 <= file.header_rows <= MAX_HEADER_ROWS, f"file.header_rows must be from 0 to {MAX_HEADER_ROWS}")
+    _require(file.min_fields is None or file.min_fields > 0, "file.min_fields must be at least 1")
+    if file.language is not None:
+        from babel.localedata import exists
+
+        _require(exists(file.language), f"file.language {file.language!r} is unknown; expected a code like de or pt_BR")
     if file.unpivot:
         _check_names(contract, "file.unpivot", (file.unpivot.names, file.unpivot.values))
-        _require(contract.headers(), "file.unpivot needs one more column, by which to find the header")
+        unpivoted = (contract.columns[name] for name in (file.unpivot.names, file.unpivot.values))
+        _require(not any(c.second_header for c in unpivoted), "an unpivoted column cannot read a second column")
+        _require(file.header_rows, "file.unpivot needs a header")
+        _require(contract.sources(), "file.unpivot needs one more column, by which to find the header")
         _require(not file.trailer, "file.trailer cannot be combined with file.unpivot")
     if file.trailer:
         named = (file.trailer.total, file.trailer.count)
@@ -203,12 +270,21 @@ def _check_file(contract: Contract) -> None:
         _check_names(contract, "file.trailer.total", named[:1], EXACT)
         others = [name for name, column in contract.columns.items() if column.required and name not in named]
         _require(others, "file.trailer needs another required column, which the trailer leaves empty")
-    owners: dict[str, str] = {}
-    for name, headers in contract.headers().items():
-        for header in headers:
-            _require(fold(header), f"columns.{name}.header is empty")
-            owner = owners.setdefault(fold(header), name)
-            _require(owner == name, f"columns {owner} and {name} both have the header {header!r}")
+    _check_sources(contract)
+
+
+def _check_sources(contract: Contract) -> None:
+    owners: dict[str | int, str] = {}
+    for cells, (name, names, position) in contract.sources().items():
+        has_header = contract.file.header_rows or position is not None
+        _require(has_header, f"columns.{name}: with header_rows = 0, name each column by position, as header = 1 does")
+        for header in names if position is None else [position + 1]:
+            place = header if isinstance(header, int) else fold(header)
+            if cells == name:
+                owner = owners.setdefault(place, name)
+                _require(owner == name, f"columns {owner} and {name} both have the header {header!r}")
+            else:  # What completes one column may also be declared as another.
+                _require(owners.get(place) != name, f"columns.{name} reads the column {header!r} twice")
 
 
 def _check_totals(contract: Contract) -> None:

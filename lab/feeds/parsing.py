@@ -10,20 +10,14 @@ from hashlib import sha256
 
 import polars as pl
 
-from lab.feeds.contract import Contract
-from lab.feeds.formats.blocks import Block, Fault, Table
-from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.blocks import Block, Fault
+from lab.feeds.formats.layout import FORMULA_TEXT, Layout, Unreadable
+from lab.feeds.problems import Problems
 from lab.feeds.rules import Rule, column_rules
-from lab.feeds.terms import NUMERIC, TEMPORAL, fold
-from lab.feeds.values import schema
+from lab.feeds.terms import NUMERIC, Terms, fold, second
+from lab.feeds.values import amounts, numerals, schema
 from lab.feeds.values.cells import ValueReader
-from lab.feeds.values.numerals import CURRENCY
 from lab.store.findings import Check
-
-PROBLEMS = pl.Schema(
-    {"record": pl.Int64, "line": pl.Int64} | dict.fromkeys(("column", "rule", "value", "message"), pl.String)
-)
-MAX_VALUE_CHARS = 1000
 
 
 @dataclass(frozen=True)
@@ -39,76 +33,107 @@ class Chunk:
 
 
 class Parser:
-    """Holds what one file's blocks share: the reading of each column, and the findings that reject the file."""
+    """Holds what one file's blocks share: the reading of each column, and the findings about the file as a whole."""
 
     def __init__(
-        self, contract: Contract, table: Table, rules: list[Rule], reopen: Callable[[], Iterable[Block]]
+        self, contract: Terms, layout: Layout, rules: list[Rule], again: Callable[[], Iterable[Block]]
     ) -> None:
-        self._contract, self._layout, self._reopen = contract, table.layout, reopen
+        self._contract, self._layout, self._again = contract, layout, again
         self._rules = [*column_rules(contract), *rules]
         self._types = schema(contract)
+        # The cells that each column's reader reads: its own, and those of its other side.
+        self._sides = {
+            name: [name, *([second(name)] if c.minus or c.plus else [])] for name, c in contract.columns.items()
+        }
         self._currencies: dict[str, dict[str, int]] = {}
-        self.findings: dict[tuple[str, str], Check] = {}
-        mark = contract.file.decimal or ("." if table.separator == "," else None)
+        self._findings: dict[tuple[str, str], Check] = {}
+        self._points = amounts.Points(contract, layout.separator)
+        self._directions = amounts.Directions()
+        self.problems = Problems()
+        self.respelled = False
         self.readers = {
-            name: ValueReader(
-                column,
-                contract.timezone,
-                contract.file.date_order if column.type in TEMPORAL else mark,
-                partial(self._whole_column, name),
-            )
+            name: ValueReader(column, contract, layout.separator, partial(self._whole_column, name))
             for name, column in contract.columns.items()
         }
-        named = [name for position in self._layout.undeclared if (name := fold(self._layout.header[position]))]
+        named = [name for position in layout.undeclared if (name := fold(layout.header[position]))]
         if contract.file.unpivot and len(set(named)) < len(named):
             message = f"the header has a value of {contract.file.unpivot.names} more than once"
-            raise Unreadable("header", message, self._layout.line or None)
+            raise Unreadable("header", message, layout.line or None, header=layout.header)
 
     def parse(self, block: Block, first_record: int) -> Chunk:
         cells = self._cells(block)
         numbers = pl.int_range(first_record, first_record + cells.height, dtype=pl.Int64, eager=True)
-        cells = cells.hstack([numbers.alias("_record")])
-        sound, problems = cells, []
+        cells = sound = cells.hstack([numbers.alias("_record")])
         if block.faults:
-            faults = pl.DataFrame(block.faults, schema=["_line", "rule", "value", "message"], orient="row")
-            problems.append(_problems(cells.select("_record", "_line").join(faults, on="_line"), None))
+            faults = pl.DataFrame(
+                block.faults, dict.fromkeys(Fault._fields, pl.String) | {"line": pl.Int64}, orient="row"
+            )
+            self.problems.add(cells.select("_record", "_line").join(faults, left_on="_line", right_on="line"))
             # Cells of a misshapen row may have slipped into other columns, so they have no vote and no problems.
-            misshapen = cells["_line"].is_in(faults["_line"].implode())
+            misshapen = cells["_line"].is_in(faults["line"].implode())
             sound = cells.filter(~misshapen)
-        records = self._typed(sound, problems)
-        if not problems:
-            return Chunk(records, records.clear(), PROBLEMS.to_frame())
-        found = pl.concat(problems).sort("line", "record", maintain_order=True, nulls_last=True)
-        is_invalid = records["_record"].is_in(found["record"].drop_nulls().implode())
+        records = self._typed(sound)
+        found, failed = self.problems.take()
+        if failed.is_empty():
+            return Chunk(records, records.clear(), found)
+        is_invalid = records["_record"].is_in(failed.implode())
         invalid = records.filter(is_invalid)
         if block.faults:
-            invalid = pl.concat([invalid, self._aside()._typed(cells.filter(misshapen), [])]).sort("_record")
+            invalid = pl.concat([invalid, self._aside()._typed(cells.filter(misshapen))]).sort("_record")
         return Chunk(records.filter(~is_invalid), invalid, found)
 
-    def valid_lines(self, rows: pl.DataFrame) -> pl.Series:
-        """Which of these rows would be valid records. They leave no mark on the reading of the file."""
-        return self._aside().parse(Block(rows), 1).records["_line"]
+    def try_rows(self, block: Block) -> Chunk:
+        """What these rows would be as records. They leave no mark on the reading of the file."""
+        return self._aside().parse(block, 1)
+
+    def checks(self) -> Iterator[Check]:
+        yield from self._findings.values()
+        yield from self._points.checks()
+        yield from self._directions.checks(self._contract)
+        yield from self.problems.checks()
 
     def _aside(self) -> "Parser":
         aside = copy(self)
-        aside.findings, aside._currencies = {}, {}
+        aside._findings, aside._currencies, aside.problems = {}, {}, Problems()
+        aside._points, aside._directions = copy(self._points), amounts.Directions()
         aside.readers = {name: reader.aside() for name, reader in self.readers.items()}
         return aside
 
     def _whole_column(self, name: str) -> Iterator[pl.Series]:
-        for block in self._reopen():
-            yield self._cells(block).filter(~_on_lines(block.faults))[name]
+        for block in self._again():
+            cells = self._cells(block).filter(~_on_lines(block.faults))
+            yield pl.concat(cells[side] for side in self._sides[name])
 
     def _cells(self, block: Block) -> pl.DataFrame:
-        """The declared columns under their own names, one row a record, with the contract's null markers applied."""
+        """The contract's sources under their own names, one row a record, with null markers and sign marks applied."""
         layout, contract = self._layout, self._contract
-        declared = [pl.col(str(position)).alias(name) for name, position in layout.positions.items()]
+        declared = [
+            (pl.col(str(layout.positions[name])) if name in layout.positions else pl.lit(None, pl.String)).alias(name)
+            for name in contract.sources()
+        ]
         if contract.file.unpivot:
             cells = self._unpivoted(block, declared, contract.file.unpivot.names, contract.file.unpivot.values)
         else:
             cells = block.rows.select("_line", *declared, *([self._rest()] if layout.undeclared else []))
-        marked = [_unless_marked(name, column.null) for name, column in contract.columns.items() if column.null]
-        return cells.with_columns(marked) if marked else cells
+        if not block.plain and contract.edition > 1:
+            cells = cells.with_columns(self._one_spelling(each) for each in cells.drop("_line", "_rest", strict=False))
+        for name, column in contract.columns.items():
+            if column.null:
+                cells = cells.with_columns(_unless_marked(side, column.null) for side in self._sides[name])
+            if column.sign and column.sign.header is None:
+                cells = cells.with_columns(amounts.without_marks(name, column.sign))
+        return cells
+
+    def _one_spelling(self, cells: pl.Series) -> pl.Series:
+        """`="007"` is 007, and a letter with an accent is one character wherever Unicode has one for it."""
+        odd = cells.str.contains(r'\A="|[^\x00-\u02ff]').arg_true()
+        if odd.is_empty():
+            return cells
+        spelled = cells[odd].str.replace(FORMULA_TEXT, "${1}").str.strip_chars().str.normalize("NFC")
+        if spelled.equals(cells[odd]):
+            return cells
+        self.respelled = True
+        return cells.clone().scatter(odd, spelled.set(spelled == "", None))
 
     def _rest(self) -> pl.Expr:
         """The undeclared cells that have content, in the order of their headers, each behind its header and length."""
@@ -144,56 +169,85 @@ class Parser:
         lost = _on_lines(block.faults) & (position == 0) & ~present.any().over("_line") if block.faults else False
         return long.filter(present | lost).drop("_cell")
 
-    def _typed(self, cells: pl.DataFrame, problems: list[pl.DataFrame]) -> pl.DataFrame:
-        quick = [reader.quick(cells[name]).alias(name) for name, reader in self.readers.items()]
+    def _typed(self, cells: pl.DataFrame) -> pl.DataFrame:
+        self._points.see(cells, self._sides)
+        quick = [
+            self.readers[name].quick(cells[side]).alias(side) for name in self._sides for side in self._sides[name]
+        ]
         records = cells.select("_record", "_line", *quick, *(["_rest"] if "_rest" in cells else []))
         for name, column in self._contract.columns.items():
-            if records[name].null_count() > cells[name].null_count():
-                left = (records[name].is_null() & cells[name].is_not_null()).arg_true()
-                found = self._careful(cells.select("_record", "_line", value=name)[left], name, problems)
-                if found.count():
-                    records = records.with_columns(records[name].scatter(left, found))
+            for side in self._sides[name]:
+                if records[side].null_count() > cells[side].null_count():
+                    left = (records[side].is_null() & cells[side].is_not_null()).arg_true()
+                    found = self._careful(cells.select("_record", "_line", value=side)[left], name)
+                    if found.count():
+                        records = records.with_columns(records[side].scatter(left, found))
+            if column.sign or column.second_header:
+                cells, records = self._completed(name, cells, records)
             if column.required and cells[name].has_nulls():
-                missing = cells.filter(pl.col(name).is_null()).select("_record", "_line", value=name)
-                problems.append(_problems(missing, name, "required", f"{name} is missing"))
+                advice = "" if name in self._contract.key else "; if it may be blank, set required = false"
+                missing = cells.select("_record", "_line", value=name).filter(pl.col("value").is_null())
+                self.problems.add(missing, name, "required", f"{name} is missing{advice}")
         for rule in self._rules:
             breaches = self._breaches(rule, cells, records)
             if len(breaches):
                 about = rule.columns[0] if len(rule.columns) == 1 else None
                 shown = [pl.col(name).fill_null("") for name in rule.columns] or [pl.lit("")]
                 found_cells = cells[breaches].select("_record", "_line", value=pl.concat_str(shown, separator=", "))
-                problems.append(_problems(found_cells, about, rule.name, f"{about or 'the record'} {rule.message}"))
+                self.problems.add(found_cells, about, rule.name, f"{about or 'the record'} {rule.message}")
         return records
 
-    def _careful(self, cells: pl.DataFrame, name: str, problems: list[pl.DataFrame]) -> pl.Series:
+    def _completed(self, name: str, cells: pl.DataFrame, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Makes one amount of a number and its sign mark, or of its two sides."""
+        column, other = self._contract.columns[name], second(name)
+        if column.sign:
+            found = amounts.signed(records[name], cells[other], column.sign)
+            shown = pl.concat_str(name, other, separator=" ", ignore_nulls=True)
+        else:
+            self._directions.see(name, records[other])
+            found = amounts.netted(records[name], records[other], column)
+            unread = [records[side].is_null() & cells[side].is_not_null() for side in (name, other)]
+            found = found.with_columns(pl.when(~(unread[0] | unread[1])).then("value"))
+            cells, records, shown = cells.with_columns(pl.coalesce(name, other)), records.drop(other), pl.col(name)
+        failed = cells.select("_record", "_line", value=shown, message=f"{name} " + found["message"]).drop_nulls(
+            "message"
+        )
+        self.problems.add(failed, name, "sign" if column.sign else "range")
+        return cells, records.with_columns(found["value"].alias(name))
+
+    def _careful(self, cells: pl.DataFrame, name: str) -> pl.Series:
         reader = self.readers[name]
         read = reader.careful(cells["value"])
-        failed = cells.with_columns(read["rule"], message=f"{name} " + read["message"]).drop_nulls("rule")
-        if failed.height:
-            problems.append(_problems(failed, name))
+        if read["rule"].count():
+            failed = cells.with_columns(read["rule"], read["message"]).drop_nulls("rule")
+            self.problems.add(failed.with_columns(message=f"{name} " + pl.col("message")), name)
             for line, message in failed.filter(rule=reader.setting).select("_line", "message").head(1).iter_rows():
-                check = Check(reader.setting, "reject", f"line {line}: {message}")
-                self.findings.setdefault((reader.setting, name), check)
+                check = Check(reader.setting, "reject", f"line {line}: {name} {message}")
+                self._findings.setdefault((reader.setting, name), check)
         if reader.column.type in NUMERIC:
-            self._note_currencies(cells.filter(read["value"].is_not_null()), name, problems)
+            numbers = cells.filter(read["value"].is_not_null())
+            self._note_currencies(numbers, name)
+            if reader.column.type == "integer":
+                self._points.see_column(name, cells["value"])
         return read["value"].cast(self._types[name])
 
-    def _note_currencies(self, cells: pl.DataFrame, name: str, problems: list[pl.DataFrame]) -> None:
+    def _note_currencies(self, cells: pl.DataFrame, name: str) -> None:
         seen = self._currencies.setdefault(name, {})
-        symbols = cells.with_columns(symbol=pl.col("value").str.extract(CURRENCY, 0)).drop_nulls("symbol")
+        symbols = cells.with_columns(symbol=numerals.currencies(cells["value"])).drop_nulls("symbol")
         for _, line, value, symbol in symbols.unique("symbol", keep="first", maintain_order=True).iter_rows():
             if seen and symbol not in seen:
                 lines = f"lines {min(seen.values())} and {line}"
-                message = f"{name} has different currency symbols on {lines}; its amounts cannot be added together"
-                self.findings.setdefault(("currency", name), Check("currency", "reject", message))
-                problems.append(pl.DataFrame([(None, line, name, "currency", value, message)], PROBLEMS, orient="row"))
+                message = f"{name} has different currencies on {lines}; its amounts cannot be added together"
+                self._findings.setdefault(("currency", name), Check("currency", "reject", message))
+                whole = pl.select(_record=pl.lit(None, pl.Int64), _line=pl.lit(line, pl.Int64), value=pl.lit(value))
+                self.problems.add(whole, name, "currency", message)
             seen.setdefault(symbol, line)
 
     def _breaches(self, rule: Rule, cells: pl.DataFrame, records: pl.DataFrame) -> pl.Series:
         try:
             broken = ~records.with_columns(_holds=rule.holds)["_holds"]
         except pl.exceptions.PolarsError as error:
-            self.findings.setdefault(("rules", rule.name), rule.failure(error))
+            self._findings.setdefault(("rules", rule.name), rule.failure(error))
             return pl.Series(dtype=pl.UInt32)
         for name in rule.columns:
             if records[name].null_count() > cells[name].null_count():  # Such a cell has its problem already.
@@ -207,15 +261,3 @@ def _on_lines(faults: list[Fault]) -> pl.Expr:
 
 def _unless_marked(name: str, markers: list[str]) -> pl.Expr:
     return pl.when(~pl.col(name).is_in(markers)).then(pl.col(name)).alias(name) if markers else pl.col(name)
-
-
-def _problems(found: pl.DataFrame, column: str | None, rule: str = "", message: str = "") -> pl.DataFrame:
-    """`found` has `_record`, `_line` and `value`, and also `rule` and `message` unless they are given."""
-    return found.select(
-        record="_record",
-        line="_line",
-        column=pl.lit(column, pl.String),
-        rule=pl.lit(rule) if rule else "rule",
-        value=pl.col("value").str.head(MAX_VALUE_CHARS),
-        message=pl.lit(message) if message else "message",
-    )

@@ -1,64 +1,50 @@
 """The supplied bytes of single records."""
 
 import codecs
-import json
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile, tee, zip_longest
+from itertools import islice, takewhile, tee
 from pathlib import Path
-from typing import Any
 
 from lab.errors import LabError
-from lab.feeds.contract import Contract
-from lab.feeds.formats import documents
-from lab.feeds.formats.layout import HeaderSearch, Unreadable
-from lab.feeds.formats.opening import open_table
+from lab.feeds.formats import objects
+from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.opening import format_of, open_table
 from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
-from lab.feeds.formats.streams import Lines, container, open_lines
+from lab.feeds.formats.streams import Lines, open_lines
+from lab.feeds.terms import Terms
 
 
-def raw_records(path: str | Path, contract: Contract, lines: Sequence[int]) -> dict[int, bytes]:
+def raw_records(path: str | Path, contract: Terms, lines: Sequence[int]) -> dict[int, bytes]:
     """The records that start on these lines, decompressed, in the file's encoding and without the last line end.
 
     A row of a Parquet file or workbook has no bytes of its own, and is given as a JSON object. A line that the
     file does not have is left out.
     """
-    path, wanted = Path(path), sorted({line for line in lines if line > 0})
+    path = Path(path)
     try:
-        kind = container(path)
-        if kind == "parquet":
-            return dict(_parquet_rows(path, wanted))
-        if kind == "xlsx":
-            return dict(_workbook_rows(path, contract, wanted))
-        with open_table(path, contract) as table, open_lines(path, contract.file.encoding) as text:
-            return dict(_text_rows(text, table.separator, _codec(contract.file.encoding, text.start), wanted))
+        return dict(_records(path, contract, sorted({line for line in lines if line > 0})))
     except Unreadable as error:
         raise LabError(f"the records of {path.name} cannot be found: {error}") from None
 
 
-def _as_json(row: dict[str, Any]) -> bytes:
-    return json.dumps(row, default=documents.as_text, ensure_ascii=False).encode()
+def _records(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
+    kind, encoding = format_of(path, contract), contract.file.encoding
+    if kind == "parquet":
+        from lab.feeds.formats import parquet
 
+        yield from parquet.raw_rows(path, wanted, contract.edition)
+    elif kind == "xlsx":
+        from lab.feeds.formats import first_edition, workbook
 
-def _parquet_rows(path: Path, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
-    first, rows = 1, documents.parquet_slice(path, 0, 0)
-    for line in wanted:
-        if line >= first + rows.height:
-            first, rows = line, documents.parquet_slice(path, line - 1, 10_000)
-        if rows.height:
-            yield line, _as_json(rows.row(line - first, named=True))
-
-
-def _workbook_rows(path: Path, contract: Contract, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
-    chosen = set(wanted)
-    with documents.worksheets(path) as sheets:
-        layout, rows = documents.find_sheet(sheets, contract, HeaderSearch(contract))
-        for line, values in takewhile(lambda row: wanted and row[0] <= wanted[-1], rows):
-            if line in chosen:
-                cells: dict[str, Any] = {}
-                for number, (name, value) in enumerate(zip_longest(layout.header, values), 1):
-                    if name or value is not None:
-                        cells[name if name and name not in cells else f"column {number}"] = value
-                yield line, _as_json(cells)
+        yield from (first_edition.raw_rows if contract.edition == 1 else workbook.raw_rows)(path, contract, wanted)
+    elif kind == "json":
+        with open_lines(path, encoding) as text:
+            codec, chosen = _codec(encoding, text.start), set(wanted)
+        found = takewhile(lambda item: wanted and item[0] <= wanted[-1], objects.texts(path, encoding))
+        yield from ((line, written.encode(codec)) for line, written in found if line in chosen)
+    else:
+        with open_table(path, contract) as table, open_lines(path, encoding) as text:
+            yield from _text_rows(text, table.layout.separator or ",", _codec(encoding, text.start), wanted)
 
 
 def _codec(encoding: str, start: bytes) -> str:
@@ -69,7 +55,7 @@ def _codec(encoding: str, start: bytes) -> str:
     return name.removesuffix("-sig")
 
 
-def _text_rows(text: Lines, separator: str | None, codec: str, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
+def _text_rows(text: Lines, separator: str, codec: str, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
     def every_line() -> Iterator[bytes]:
         count = 0
         while some := text.take(1 << 20, count + 1).splitlines(keepends=True):
@@ -81,12 +67,11 @@ def _text_rows(text: Lines, separator: str | None, codec: str, wanted: list[int]
         if line <= passed or (first := next(islice(source, line - passed - 1, None), None)) is None:
             continue
         row = [first.decode()]
-        if separator:
-            more, again = tee(map(bytes.decode, source))
-            try:
-                row += islice(again, split_row(row[0], more, separator)[1] - 1)
-            except (Unclosed, Misquoted):
-                yield line, row[0].rstrip("\r\n").encode(codec)
-                return
+        more, again = tee(map(bytes.decode, source))
+        try:
+            row += islice(again, split_row(row[0].removeprefix("\ufeff"), more, separator)[1] - 1)
+        except (Unclosed, Misquoted):
+            yield line, row[0].rstrip("\r\n").encode(codec)
+            return
         passed = line + len(row) - 1
         yield line, "".join(row).rstrip("\r\n").encode(codec)

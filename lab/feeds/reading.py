@@ -5,16 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
+from msgspec.structs import replace
 
 from lab.feeds.checks import Collection, Tally, watched_columns
 from lab.feeds.contract import Contract
-from lab.feeds.formats.blocks import Block, Table
-from lab.feeds.formats.layout import Layout, Unreadable
+from lab.feeds.doubts import Doubts
+from lab.feeds.formats.blocks import Block, Table, listed
+from lab.feeds.formats.layout import Layout, Unreadable, extent
 from lab.feeds.formats.opening import open_table
-from lab.feeds.parsing import PROBLEMS, Chunk, Parser
+from lab.feeds.parsing import Chunk, Parser
+from lab.feeds.passing import Passing, unskipped
+from lab.feeds.problems import MAX_VALUE_CHARS, PROBLEMS
 from lab.feeds.rules import own_rules
-from lab.feeds.terms import EXACT
-from lab.feeds.trailers import DeclaredTrailer, TotalRow
 from lab.feeds.values import schema
 from lab.store.findings import Check, Measurements
 
@@ -32,15 +34,14 @@ class Reader:
         self.path, self.contract = Path(path), contract
         self.measurements = Measurements()
         self.checks: list[Check] = []
+        self.passed_over: set[int] = set()  # the lines of rows below the header that are no records
+        self.total_rows: set[int] = set()  # and of records that add up others
 
     def __iter__(self) -> Iterator[Chunk]:
-        contract = self.contract
-        types, summed = schema(contract), contract.summed()
-        stated = [summed, contract.file.trailer.total if contract.file.trailer else None]
-        exact = [name for name, column in contract.columns.items() if column.type in EXACT and name not in contract.key]
-        tally = Tally(types, [name for name in stated if name] or exact)
+        contract, trailer = self.contract, self.contract.file.trailer
+        tally = Tally(schema(contract), [name for name in (contract.summed(), trailer and trailer.total) if name])
         self.checks = []
-        empty = pl.DataFrame(schema={"_record": pl.Int64, "_line": pl.Int64} | types)
+        empty = pl.DataFrame(schema={"_record": pl.Int64, "_line": pl.Int64} | schema(contract))
         try:
             with open_table(self.path, contract) as table:
                 if table.layout.undeclared and not contract.file.unpivot:
@@ -48,55 +49,63 @@ class Reader:
                 yield from self._read(table, tally)
         except Unreadable as error:
             self.checks.append(error.check)
-            problem = (None, error.line, None, error.check.rule, None, error.check.message)
-            yield Chunk(empty, empty, pl.DataFrame([problem], PROBLEMS, orient="row"))
-        self.measurements = tally.measurements(summed)
+            self.measurements = tally.measurements(contract.summed())
+            yield Chunk(empty, empty, _problem(error))
 
     def _read(self, table: Table, tally: Tally) -> Iterator[Chunk]:
-        contract, declared = self.contract, self.contract.file.trailer
+        contract, layout, trailer = self.contract, table.layout, self.contract.file.trailer
         by_record, by_collection = own_rules(contract)
-        parser = Parser(contract, table, by_record, self._blocks_again)
-        collection, total_row = Collection(contract, by_collection), TotalRow()
-        trailer = DeclaredTrailer(contract, declared, table.layout) if declared else None
-        swallowing: list[int] = []
-        self.checks += _layout_notes(table.layout, contract)
-        for block in trailer.remove_from(table.blocks) if trailer else table.blocks:
+        parser = Parser(contract, layout, by_record, self._blocks_again)
+        passing, doubts = Passing(contract, layout, parser), Doubts(contract, layout, parser, self._blocks_again)
+        collection = Collection(contract, by_collection)
+        self.checks += _layout_notes(layout, contract)
+        for block in passing.records(table.blocks):
             chunk = parser.parse(block, tally.valid + tally.invalid + 1)
             tally.add(chunk.records, chunk.invalid.height)
             collection.add(chunk.records)
-            total_row.see(block, chunk)
-            if block.swallowed is not None and block.swallowed.height:
-                swallowing += parser.valid_lines(block.swallowed).unique(maintain_order=True).to_list()
+            doubts.see(block, chunk)
             del block
             yield chunk
-        self.checks += [Check("structure", "pass"), *parser.findings.values(), _quoted_records(swallowing)]
-        if trailer and declared:
-            mark = parser.readers[declared.total].reading if declared.total else None
-            self.checks += trailer.checks(tally.measurements(declared.total), mark)
-        self.checks.append(total_row.check(tally.sums))
+        self.checks += [Check("structure", "pass"), *table.notes, *parser.checks(), *doubts.checks()]
+        self.checks += passing.checks(tally.measurements(trailer.total if trailer else None))
         self.checks += tally.checks(watched_columns(contract), contract.policy.not_all_null, contract.policy.records)
         self.checks += collection.checks()
+        self.passed_over, self.total_rows = set().union(*passing.lines.values()), doubts.total_rows()[1]
+        self.measurements = _described(tally.measurements(contract.summed()), contract, table, parser)
 
     def _blocks_again(self) -> Iterator[Block]:
         with suppress(Unreadable), open_table(self.path, self.contract) as table:  # The first pass will report it.
-            yield from table.blocks
+            yield from (unskipped(block, self.contract, table.layout)[0] for block in table.blocks)
+
+
+def _described(measured: Measurements, contract: Contract, table: Table, parser: Parser) -> Measurements:
+    """Adds how the file was read, which later deliveries are compared with."""
+    if contract.edition == 1:
+        return measured
+    absent = contract.sources().keys() - table.layout.positions.keys()
+    columns = {
+        name: replace(column, absent=name in absent, inferred=parser.readers[name].inferred)
+        for name, column in measured.columns.items()
+    }
+    zoned = contract.timezone != "UTC" and any(column.type == "timestamp" for column in contract.columns.values())
+    return replace(measured, columns=columns, respelled=table.respelled or parser.respelled or zoned)
+
+
+def _problem(error: Unreadable) -> pl.DataFrame:
+    """The header that was found may be a record, so it is shown here and not in the check."""
+    value, message = None, error.check.message
+    if cells := error.header[: extent(error.header)]:
+        value = ", ".join(f'"{cell}"' for cell in cells)[:MAX_VALUE_CHARS]
+        message = f"{f'line {error.line}' if error.line else 'its header'} has {value}"
+    return pl.DataFrame([(None, error.line, None, error.check.rule, value, message)], PROBLEMS, orient="row")
 
 
 def _layout_notes(layout: Layout, contract: Contract) -> Iterator[Check]:
     if layout.line > 1:
         message = f"the header is on line {layout.line}; what is above it was taken for a title"
         yield Check("title", "note", message, str(layout.line - 1))
-    names = [layout.header[position][:60] for position in layout.undeclared if layout.header[position]]
-    if names and not contract.file.unpivot:
-        shown = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        yield Check("undeclared", "note", f"undeclared columns are left in the artifact: {shown}", str(len(names)))
-
-
-def _quoted_records(lines: list[int]) -> Check:
-    if not lines:
-        return Check("quoted_record", "pass", found="0", expected="0")
-    message = (
-        f"a quoted cell in the record on line {lines[0]} holds a line that is itself a valid record; "
-        "a stray quote may have swallowed records"
-    )
-    return Check("quoted_record", "hold", message, str(len(lines)), "0")
+    # By position: what was taken for a header may be a record, and no cell enters the ledger.
+    named = [position + 1 for position in layout.undeclared if layout.header[position]]
+    if named and not contract.file.unpivot:
+        message = f"undeclared columns are left in the artifact: {listed(named, 'column')}"
+        yield Check("undeclared", "note", message, str(len(named)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from lab.errors import ContractError
+from lab.expressions import exact
 from lab.feeds.terms import Terms, typed
 from lab.feeds.values import schema
 from lab.store.findings import Check
@@ -65,18 +66,24 @@ def own_rules(contract: Terms) -> tuple[list[Rule], list[Rule]]:
             separable = holds.meta.is_row_separable()
         except pl.exceptions.PolarsError:
             raise ContractError(f'rules.{name} must name each column as pl.col("name") and call no Python') from None
-        rule = Rule(name, list(dict.fromkeys(holds.meta.root_names())), holds, f"breaks the rule {name}")
+        columns = list(dict.fromkeys(holds.meta.root_names()))
+        try:
+            holds = exact(holds, pl.Schema(schema(contract)), "skip") if contract.edition > 1 else holds
+        except ContractError as error:
+            raise ContractError(f"rules.{name}: {error}") from None
+        rule = Rule(name, columns, holds, f"breaks the rule {name}")
         # A verdict that looks at other records must not depend on where a chunk happens to end.
         (by_record if separable else by_collection).append(rule)
     return by_record, by_collection
 
 
 def check_expressions(contract: Terms) -> None:
-    for name, column in contract.columns.items():
+    patterns = [(f"columns.{name}.pattern", column.pattern) for name, column in contract.columns.items()]
+    for where, pattern in patterns + [("file.skip_rows", pattern) for pattern in contract.file.skip_rows]:
         try:
-            if column.pattern is not None:
-                pl.Series([""]).str.contains(column.pattern)
+            if pattern is not None:
+                pl.Series([""]).str.contains(pattern)
         except pl.exceptions.PolarsError as error:
             cause = str(error).partition("error: regex parse error:")[2].split("error: ")[-1].partition("\n")[0]
-            raise ContractError(f"columns.{name}.pattern is not a usable regular expression: {cause}") from None
+            raise ContractError(f"{where} is not a usable regular expression: {cause}") from None
     own_rules(contract)

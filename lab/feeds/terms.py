@@ -4,17 +4,23 @@ import math
 import unicodedata
 from datetime import UTC, date, datetime, time
 from decimal import Context, Decimal
-from typing import Any, Literal
-from zoneinfo import ZoneInfo
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
+
+from lab import zones
 
 EXACT = ("integer", "decimal")
 NUMERIC = (*EXACT, "float")
 TEMPORAL = ("date", "timestamp")
 DIGITS = 28  # of the 38 that a decimal has, so ten billion records can be summed without overflow
 MAX_COLUMNS = 4096
+EDITION = 2  # of the rules for reading a file; see `Terms.edition`
+EVERY_SHEET = "*"  # which no sheet can be called
+COUNTED_TIMES = ("epoch", "epoch_ms", "epoch_us", "epoch_ns", "spreadsheet")  # formats in which a time is a number
+
+Header = str | int | list[str]  # a name, a position from 1, or alternative names
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -41,6 +47,10 @@ class File(Section, frozen=True):
     trailer: Trailer | None = None
     unpivot: Unpivot | None = None
     sheet: str | None = None
+    header_rows: int = 1
+    skip_rows: list[str] = []
+    min_fields: int | None = None
+    language: str | None = None
 
 
 class Reference(Section, frozen=True):
@@ -51,11 +61,19 @@ class Reference(Section, frozen=True):
     where: dict[str, str | int | bool] = {}
 
 
+class Sign(Section, frozen=True):
+    """Marks that say which way an amount goes: in the column `header`, or else beside the number. "" is no mark."""
+
+    negative: list[str]
+    positive: list[str] = field(default_factory=lambda: [""])
+    header: Header | None = None
+
+
 class Column(Section, frozen=True):
     """Once parsed, `min`, `max` and `one_of` hold JSON values: exact decimals, dates and times are strings."""
 
     type: Literal["text", "integer", "decimal", "date", "timestamp", "boolean", "float"]
-    header: str | list[str] | None = None
+    header: Header | None = None
     required: bool = True
     null: list[str] = []
     scale: int | None = None
@@ -64,6 +82,28 @@ class Column(Section, frozen=True):
     one_of: list[Any] | None = None
     pattern: str | None = None
     references: Reference | None = None
+    minus: Header | None = None
+    plus: Header | None = None
+    sign: Sign | None = None
+    format: str | None = None
+
+    @property
+    def second_header(self) -> Header | None:
+        """Of the file's column that completes this one's value, if any does."""
+        return self.minus or self.plus or (self.sign.header if self.sign else None)
+
+
+class Source(NamedTuple):
+    """A column of the file that the declared `column` reads. It is found by `position`, from 0, or by `names`."""
+
+    column: str
+    names: list[str]
+    position: int | None = None
+
+
+def second(name: str) -> str:
+    """What the cells are called that complete a column: its other side, or its sign marks."""
+    return f"_second_{name}"
 
 
 class Period(Section, frozen=True):
@@ -112,7 +152,11 @@ class Transform(Section, frozen=True):
 
 
 class Terms(Section, frozen=True):
-    """All that a contract says. `Contract` adds the ways to get one that is known to make sense."""
+    """All that a contract says. `Contract` adds the ways to get one that is known to make sense.
+
+    `edition` is not the author's to set. A store's contracts keep the one that they were retained with, so that an
+    artifact always gives the records that it gave then, whatever later releases would make of its cells.
+    """
 
     name: str
     columns: dict[str, Column]
@@ -126,19 +170,25 @@ class Terms(Section, frozen=True):
     groups: list[Group] = []
     calendar: Calendar | None = None
     transform: Transform | None = None
+    edition: int = EDITION
 
     def encode(self) -> bytes:
         """Canonical JSON: layout, comments and spelled-out defaults make no difference; the columns' order does."""
-        return msgspec.json.encode(_without_defaults(self))
+        said = {key: value for key, value in _without_defaults(self).items() if key != "edition"}
+        return msgspec.json.encode(said | ({"edition": self.edition} if self.edition > 1 else {}))
 
-    def headers(self) -> dict[str, list[str]]:
-        """The headers sought for each column that a file must have."""
-        unpivot = self.file.unpivot
-        return {
-            name: [column.header] if isinstance(column.header, str) else column.header or [name]
-            for name, column in self.columns.items()
-            if not (unpivot and name in (unpivot.names, unpivot.values))
-        }
+    def sources(self) -> dict[str, Source]:
+        """The columns that are sought in a file, under the names that their cells go by."""
+        unpivot, sources = self.file.unpivot, {}
+        for name, column in self.columns.items():
+            if unpivot and name in (unpivot.names, unpivot.values):
+                continue
+            for cells, header in ((name, column.header or name), (second(name), column.second_header)):
+                if isinstance(header, int):
+                    sources[cells] = Source(name, [], header - 1)
+                elif header:
+                    sources[cells] = Source(name, [header] if isinstance(header, str) else header)
+        return sources
 
     def summed(self) -> str | None:
         """The declared column that a supplier's total refers to."""
@@ -186,7 +236,7 @@ def typed(value: Any, column: Column, timezone: str) -> Any:
             return date.fromisoformat(text)
         case "timestamp":
             moment = datetime.fromisoformat(text)
-            return moment.replace(tzinfo=moment.tzinfo or ZoneInfo(timezone)).astimezone(UTC)
+            return moment.replace(tzinfo=moment.tzinfo or zones.zone(timezone)).astimezone(UTC)
     raise ValueError(text)
 
 

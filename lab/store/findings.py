@@ -42,6 +42,8 @@ class ColumnMeasure(Struct, frozen=True, omit_defaults=True):
 
     nulls: int = 0
     zeros: int | None = None
+    absent: bool = False  # the file lacks this optional column
+    inferred: str | None = None  # the decimal mark or date order that its cells called for, where none was declared
 
 
 class Measurements(Struct, frozen=True, omit_defaults=True):
@@ -51,3 +53,4 @@ class Measurements(Struct, frozen=True, omit_defaults=True):
     invalid: int = 0
     total: str | None = None
     columns: dict[str, ColumnMeasure] = {}
+    respelled: bool = False  # the first edition of the reading rules may have given some record other values

@@ -76,7 +76,7 @@ def test_json_may_leave_out_an_optional_key_but_not_a_required_one(read):
     columns = 'a = { type = "integer" }\nb = { type = "text", required = false }'
     assert read('{"a": 1}\n', columns).records.rows() == [(1, 1, 1, None)]
     assert read('{"b": "x"}\n', columns).refusals == {"header": "reject"}
-    assert "JSON Lines" in read('[{"a": 1}]', columns).check("format").message
+    assert read('[{"a": 1}]', columns).records.rows() == [(1, 1, 1, None)]
 
 
 def test_parquet_columns_are_judged_like_text(read):

@@ -6,16 +6,16 @@ import pytest
 from lab import thresholds
 from lab.cli import main
 from lab.feeds.contract import Contract
-from lab.feeds.draft import drafting
+from lab.feeds.draft import samples
 from lab.feeds.reading import Reader
 
 FILES = {
     "plain": ("id,amount,at\n007,1.5,2026-01-15T10:00:00Z\n8,2,2026-01-16T10:00:00Z\n", "text decimal timestamp"),
     "titled": ("Report, May\n\nDay;Net (€);Paid\n15.01.2026;1.234,50;yes\n01.02.2026;N/A;no\n", "date decimal boolean"),
-    "sep line": ("sep=;\nname;n\nSmith, J;1\nJones, K;2\n", "text integer"),
+    "sep line": ("sep=;\nname;age\nSmith, J;1\nJones, K;2\n", "text integer"),
     "trailer": ("name,n\na,1\nb,2\nc,4\n,7\n", "text integer"),
     "unnamed index": (",a,b\n0,1.5,x\n1,2.5,y\n", "decimal text"),
-    "sparse rows": ("Title\nsub, title\n\nn,x,y,z\n1,2,,\n2,3,,\n", "integer integer text text"),
+    "sparse rows": ("Title\nsub, title\n\nw,x,y,z\n1,2,,\n2,3,,\n", "integer integer text text"),
     "commas in tabs": ("name\tnote\na\tx, y, z\nb\tp, q, r\n", "text text"),
     "decimal commas": ("a;b\n1,5;2,5\n3,5;4,5\n5,5;1,5\n", "decimal decimal"),
     "one column": ("name\nAda\nAlan\n", "text"),
@@ -59,15 +59,16 @@ def test_what_a_file_cannot_settle_stays_text_and_is_marked(tmp_path, capsys):
     assert [column.type for column in reader.contract.columns.values()] == ["text", "text"]
     assert '# date_order = "dmy"  # CHECK' in text
     assert '# decimal = "."  # CHECK' in text
-    assert "# CHECK: 1 invalid under this draft, the first on line 4" in text
+    assert "# It passes over line 4:" in text
 
 
 def test_values_beyond_the_sample_loosen_the_draft(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(drafting, "SAMPLE_ROWS", 2)
+    monkeypatch.setattr(samples, "SAMPLE_ROWS", 2)
+    monkeypatch.setattr(samples, "_LAST_ROWS", 1)
     monkeypatch.setattr(thresholds, "BLOCK_BYTES", 20)
-    (tmp_path / "a.csv").write_text("name,n\n" + "a,1\n" * 20 + ",2.125\na,1\n")
+    (tmp_path / "a.csv").write_text("name,amount\n" + "a,1.5\n" * 20 + ",2.125\na,1\n")
     text, reader = drafted(tmp_path / "a.csv", capsys)
-    assert 'n = { type = "decimal", scale = 3 }' in text
+    assert 'amount = { type = "decimal", scale = 3 }' in text
     assert reader.measurements.invalid == 0
 
 

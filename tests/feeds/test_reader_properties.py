@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from lab import thresholds
 from lab.feeds.formats import delimited
 from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
-from lab.feeds.terms import Column
+from lab.feeds.passing import Passing
+from lab.feeds.terms import Column, File, Terms
 from lab.feeds.values.cells import ValueReader
 
 TEXTS = "\n".join(f'{name} = {{ type = "text", required = false }}' for name in "abc")
@@ -49,7 +50,8 @@ def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separato
     row = st.one_of(st.lists(cell, min_size=3, max_size=3), st.lists(cell, max_size=5)).map(separator.join)
     lines = data.draw(st.lists(st.tuples(row, st.sampled_from(["\n", "\n", "\r\n", "\r", ""])), max_size=8))
     body = "".join(text + end for text, end in lines).removeprefix("\n")
-    with patch.object(thresholds, "BLOCK_BYTES", size):
+    no_footers = patch.object(Passing, "_lone_texts", return_value=0)
+    with patch.object(thresholds, "BLOCK_BYTES", size), no_footers:
         found = read(separator.join("abc") + "\n" + body, TEXTS)
     valid, invalid, open_quote = row_by_row(body, separator)
     assert ("quote" in found.refusals) == open_quote
@@ -68,7 +70,7 @@ def test_one_padded_cell_is_noticed_wherever_it_lies_in_a_block(read, monkeypatc
 
 @settings(seeded, max_examples=60)
 @given(
-    st.lists(st.tuples(*[st.text('ab é,;|\t"\r\n', max_size=5)] * 3), max_size=6),
+    st.lists(st.tuples(*[st.text('xy é,;|\t"\r\n', max_size=5)] * 3), max_size=6),
     separators,
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     block_sizes,
@@ -93,6 +95,11 @@ PLAIN = [
 ]
 
 
+def reader_of(column, reading):
+    file = File(date_order=reading) if reading == "dmy" else File(decimal=reading)
+    return ValueReader(column, Terms(name="feed", columns={}, timezone="Europe/London", file=file), ",", tuple)
+
+
 def misspelled(random, text):
     characters = list(text)
     for _ in range(random.randint(1, 3)):
@@ -106,7 +113,7 @@ def misspelled(random, text):
 def test_a_cell_that_the_quick_path_takes_has_the_same_value_on_the_careful_one(random):
     for column, reading, plain in PLAIN:
         texts = [*plain, *(misspelled(random, random.choice(plain)) for _ in range(3000))]
-        cells, reader = pl.Series("v", texts), ValueReader(column, "Europe/London", reading, tuple)
+        cells, reader = pl.Series("v", texts), reader_of(column, reading)
         both = cells.to_frame().with_columns(quick=reader.quick(cells), careful=reader.careful(cells)["value"])
         taken = both.drop_nulls("quick")
         assert taken.height > 20
@@ -116,7 +123,7 @@ def test_a_cell_that_the_quick_path_takes_has_the_same_value_on_the_careful_one(
 @pytest.mark.parametrize("plain", MOMENTS)
 def test_a_large_block_reads_each_timestamp_as_a_small_one_does(plain, monkeypatch):
     monkeypatch.setattr(thresholds, "LARGE_BLOCK_ROWS", 1)
-    random, reader = Random(0), ValueReader(Column("timestamp"), "Europe/London", "dmy", tuple)
+    random, reader = Random(0), reader_of(Column("timestamp"), "dmy")
     clocks = ["", "T01", "T01:30", " 01:30:00", "T01:30:60", "T24:00:00", "T01:30:00.", "T01:30:00.1234567"]
     days, zones = ["2026-03-29", "0000-01-01", "9999-12-31"], ["", "Z", "+01", "-2330", "+01:00", "+24:00"]
     texts = [*map("".join, product(days, clocks, zones)), *(misspelled(random, plain) for _ in range(600))]

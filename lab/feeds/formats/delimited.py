@@ -7,6 +7,7 @@ stray quote, so each block is proved clean first, and only the rows that fail th
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -15,45 +16,64 @@ import polars as pl
 from lab import thresholds
 from lab.feeds.formats import blocks
 from lab.feeds.formats.blocks import Block, Fault, Table
-from lab.feeds.formats.layout import MAX_FIELD_BYTES, MAX_ROW_BYTES, MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable
+from lab.feeds.formats.layout import (
+    MAX_FIELD_BYTES,
+    MAX_ROW_BYTES,
+    MAX_TITLE_ROWS,
+    HeaderSearch,
+    HeadRow,
+    Layout,
+    Unreadable,
+)
 from lab.feeds.formats.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
 from lab.feeds.formats.streams import Lines
+from lab.feeds.terms import Terms
 
 _LONE_CR = re.compile(rb"\r(?!\n)")
+_JOINED = re.compile(rb"\xef\xbb\xbf(?<=[\r\n]...)")  # a byte order mark at the start of a line
 _HEADER_LINES = 200
 _WINDOW_BYTES = 1 << 20  # stays in the processor's cache from one count to the next
 
 
-def head_rows(text: Lines) -> Iterator[tuple[int, str, list[str], list[bytes]]]:
-    """Each way to split each of the first rows: its line, the separator, the cells and the lines up to its end."""
-    taken: list[bytes] = []
+class Head:
+    """The first lines of a text, which are read ahead and then given back."""
 
-    def lines(start: int) -> Iterator[str]:
-        for index in range(start, start + _HEADER_LINES):
-            if index == len(taken):
-                taken.extend(text.take(1 << 12, index + 1).splitlines(keepends=True))
-            if index == len(taken):
+    def __init__(self, text: Lines) -> None:
+        self._text = text
+        self._taken: list[bytes] = []
+        self._size = 0
+
+    def rows(self) -> Iterator[HeadRow]:
+        """Each way to split each of the first rows."""
+        for index in range(MAX_TITLE_ROWS + 1):
+            if (first := next(self._lines(index), None)) is None:
                 return
-            yield taken[index].decode()
+            for separator in SEPARATORS:
+                with suppress(Unclosed, Misquoted):
+                    cells, count = split_row(first, self._lines(index + 1), separator)
+                    yield HeadRow(index + 1, index + count, cells, separator, first.rstrip("\r\n"))
 
-    for index in range(MAX_TITLE_ROWS + 1):
-        if sum(map(len, taken)) > MAX_ROW_BYTES or (first := next(lines(index), None)) is None:
-            return
-        for separator in SEPARATORS:
-            try:
-                cells, count = split_row(first, lines(index + 1), separator)
-            except (Unclosed, Misquoted):
-                continue
-            ahead = b"".join(taken[index + count :])
-            del taken[index + count :]
-            text.put_back(ahead)
-            yield index + 1, separator, cells, taken
+    def give_back(self, after_line: int) -> None:
+        self._text.put_back(b"".join(self._taken[after_line:]))
+
+    def _lines(self, start: int) -> Iterator[str]:
+        for index in range(start, start + _HEADER_LINES):
+            if index == len(self._taken) and self._size <= MAX_ROW_BYTES:
+                more = self._text.take(1 << 12, index + 1)
+                self._taken += more.splitlines(keepends=True)
+                self._size += len(more)
+            if index == len(self._taken):
+                return
+            yield self._taken[index].decode()
 
 
-def open_delimited(text: Lines, search: HeaderSearch) -> Table:
-    for line, separator, cells, taken in head_rows(text):
-        if layout := search.match(cells, line):
-            return Table(layout, _blocks(text, _Splitter(layout, separator), len(taken) + 1), separator)
+def open_delimited(text: Lines, contract: Terms) -> Table:
+    head, search = Head(text), HeaderSearch(contract)
+    if layout := search.find(head.rows()):
+        head.give_back(layout.end)
+        table = Table(layout, iter(()))
+        table.blocks = _blocks(text, table, contract)
+        return table
     if not text.start:
         raise Unreadable("header", "the file is empty: it has no header and no records")
     if b"\0" in text.start:
@@ -61,32 +81,49 @@ def open_delimited(text: Lines, search: HeaderSearch) -> Table:
     raise search.failure()
 
 
-def _blocks(text: Lines, splitter: "_Splitter", line: int) -> Iterator[Block]:
+def _blocks(text: Lines, table: Table, contract: Terms) -> Iterator[Block]:
+    splitter, line = _Splitter(table.layout), table.layout.end + 1
     size, growing = thresholds.BLOCK_BYTES, False
     # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
     while (data := text.take(size, line, splitter.names)) != splitter.names:
         plain = _with_line_feeds(data)
         count, bare = splitter.survey(plain)
-        excess = max(count / blocks.BLOCK_ROWS, count * splitter.layout.width / blocks.BLOCK_CELLS)
+        excess = max(count / thresholds.BLOCK_ROWS, count * table.layout.width / thresholds.BLOCK_CELLS)
         if excess > 1 and count > 1 and not growing:
             text.put_back(data[len(splitter.names) :])
             size = max(int(len(data) / excess * 0.8), 1)
             continue
+        simple = bare or _has_one_spelling(data)
+        if not simple and contract.edition > 1 and _JOINED.search(data):
+            data, plain, table.respelled = _JOINED.sub(b"", data), _JOINED.sub(b"", plain), True
         block, used = splitter.split(data, plain, line, bare=bare)
+        block = replace(
+            block,
+            plain=simple,
+            written=splitter.lines(plain, line) if contract.file.skip_rows else None,
+            unended=None if data.endswith((b"\n", b"\r", b'"')) else line + count - 1,
+        )
         growing = not used
         if used < count:
             rest = b"".join(data.splitlines(keepends=True)[1 + used :])
             if text.exhausted or len(rest) > MAX_ROW_BYTES:
                 if used:
                     yield block
-                within = "" if text.exhausted else f" within the limit of {MAX_ROW_BYTES >> 20} MiB"
-                raise Unreadable("quote", f"a quote opens on line {line + used} and never closes{within}", line + used)
+                why = (
+                    "; the file may be cut short" if text.exhausted else f" within {MAX_ROW_BYTES >> 20} MiB, the limit"
+                )
+                raise Unreadable("quote", f"a quote opens on line {line + used} and never closes{why}", line + used)
             text.put_back(rest)
             size *= 1 + growing
         line += used
         del data, plain
         if used:
             yield block
+
+
+def _has_one_spelling(data: bytes) -> bool:
+    """No `="007"`, and nothing from U+0300 on, where accents that combine and the byte order mark lie."""
+    return not (b"=" in data and b'="' in data) and int(np.frombuffer(data, np.uint8).max()) < 0xCC
 
 
 def _with_line_feeds(data: bytes) -> bytes:
@@ -96,10 +133,10 @@ def _with_line_feeds(data: bytes) -> bytes:
 
 
 class _Splitter:
-    def __init__(self, layout: Layout, separator: str) -> None:
-        self.layout, self.separator = layout, separator
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.separator = layout, layout.separator or ","
         self.schema = blocks.cell_schema(layout.width)
-        self.names = f"{separator.join(self.schema)}\n".encode()
+        self.names = f"{self.separator.join(self.schema)}\n".encode()
 
     def survey(self, plain: bytes) -> tuple[int, bool]:
         """The number of lines below the names, and whether they are bare: ASCII, with no quote and nothing to trim."""
@@ -120,7 +157,7 @@ class _Splitter:
         # Padding shows as a null in the last column. With none, a row cut to width shows as bytes unaccounted for.
         sizes = rows.select(pl.sum_horizontal(pl.exclude("_line").str.len_bytes()) + self.layout.width - 1).to_series()
         if rows[str(self.layout.width - 1)].has_nulls() or sizes.sum() + rows.height != len(plain) - len(self.names):
-            odd = self._lines(plain, line).filter(pl.col("text").str.len_bytes() != sizes)
+            odd = self.lines(plain, line).filter(pl.col("text").str.len_bytes() != sizes)
             for text, number in odd.filter(self._is_irregular()).iter_rows():
                 if fault := blocks.shape_fault(text.split(self.separator), self.layout, number, text):
                     faults.append(fault)
@@ -128,7 +165,7 @@ class _Splitter:
         return blocks.finished(rows if bare else blocks.trimmed(rows), faults, short=short), rows.height
 
     def _split_quoted(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
-        lines = self._lines(plain, line)
+        lines = self.lines(plain, line)
         odd = lines.filter(self._is_irregular())
         if odd.is_empty():
             return blocks.finished(blocks.trimmed(self._read(plain, line, quoted=True)), []), lines.height
@@ -146,10 +183,10 @@ class _Splitter:
         """A regular line is empty, or a whole row of the right width with quotes only around whole cells."""
         gap = f"[{self.separator}]"
         cell = rf'(?:"(?:[^"]|"")*"|[^"{self.separator}]*)'
-        counts = f"{self.layout.least - 1},{self.layout.width - 1}"
+        counts = f"{min(max(self.layout.least, 1), self.layout.width) - 1},{self.layout.width - 1}"
         return ~pl.col("text").str.contains(rf"\A(?:{cell}(?:{gap}{cell}){{{counts}}}(?:{gap} *)*)?\z")
 
-    def _lines(self, plain: bytes, line: int) -> pl.DataFrame:
+    def lines(self, plain: bytes, line: int) -> pl.DataFrame:
         return _numbered(pl.read_lines(plain, name="text").slice(1), line)
 
     def _read(self, plain: bytes, line: int, *, quoted: bool) -> pl.DataFrame:

@@ -2,34 +2,71 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lab.feeds.contract import Contract
-from lab.feeds.formats import documents
+from lab.feeds.formats import objects
 from lab.feeds.formats.blocks import Table
 from lab.feeds.formats.delimited import open_delimited
-from lab.feeds.formats.layout import HeaderSearch, Unreadable
-from lab.feeds.formats.streams import Lines, container, open_lines
+from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.streams import container, open_lines, unread_format
+from lab.feeds.terms import EVERY_SHEET, Terms
+
+_OTHER_TEXTS = {
+    rb"OFXHEADER|<\?xml[^>]*>\s*<\?OFX|<OFX>": "an OFX statement",
+    rb"<\?xml.*urn:schemas-microsoft-com:office:spreadsheet": "an Excel 2003 XML workbook",
+    rb"MIME-Version:|(<\?xml[^>]*>\s*)?<(!doctype html|!--|html|head|body|meta|table|style|div)\b": "an HTML page",
+    rb"<\?xml": "an XML document",
+    rb"!Type:": "a QIF statement",
+    rb"(\{1:.*)?:20:.*[\r\n]:25:": "an MT940 statement",
+}
 
 
-def is_json_lines(text: Lines) -> bool:
-    head = text.take(1 << 12, 1)
-    text.put_back(head)
-    if re.match(rb'\s*(\[\s*\{\s*"|\{[ \t]*[\r\n]\s*")', head):
-        raise Unreadable("format", "the file is one JSON document; expected JSON Lines, with an object on each line")
-    return bool(re.match(rb'\s*\{\s*["}]', head))
+def format_of(path: Path, contract: Terms) -> str:
+    """One of parquet, xlsx, json and delimited."""
+    if (kind := container(path)) in ("parquet", "xlsx"):
+        return kind
+    with open_lines(path, contract.file.encoding) as text:
+        start = text.peek()
+    for pattern, what in _OTHER_TEXTS.items():
+        if re.match(pattern, start.lstrip(), re.IGNORECASE | re.DOTALL) and contract.edition > 1:
+            raise unread_format(what)
+    return "json" if objects.is_json(start) else "delimited"
 
 
 @contextmanager
-def open_table(path: Path, contract: Contract) -> Iterator[Table]:
-    kind, search = container(path), HeaderSearch(contract)
-    if kind == "parquet":
-        yield documents.open_parquet(path, contract, search)
+def open_table(path: Path, contract: Terms) -> Iterator[Table]:
+    """The libraries behind Parquet and xlsx take longer to import than a small file takes to ingest."""
+    kind = format_of(path, contract)
+    if kind == "delimited":
+        with open_lines(path, contract.file.encoding) as text:
+            yield open_delimited(text, contract)
+    elif kind == "json":
+        yield objects.open_json(path, contract)
+    elif contract.edition == 1:
+        from lab.feeds.formats import first_edition
+
+        with (first_edition.open_workbook if kind == "xlsx" else first_edition.open_parquet)(path, contract) as table:
+            yield table
     elif kind == "xlsx":
-        with documents.open_workbook(path, contract, search) as table:
+        from lab.feeds.formats.workbook import open_workbook
+
+        with open_workbook(path, contract) as table:
             yield table
     else:
-        with open_lines(path, contract.file.encoding) as text:
-            json_lines = is_json_lines(text)
-            yield documents.open_json_lines(path, contract, search) if json_lines else open_delimited(text, search)
+        from lab.feeds.formats.parquet import open_parquet
+
+        with open_parquet(path, contract) as table:
+            yield table
+
+
+def sheets_of(path: Path, contract: Terms) -> list[str | None]:
+    """The sheet of each batch that a file makes. None is for a file with no sheets, or no need to name one."""
+    with suppress(Unreadable):  # Reading the file will say what is wrong with it.
+        if contract.file.sheet is not None and container(path) == "xlsx":
+            from lab.feeds.formats.workbook import sheets_with_header
+
+            if contract.file.sheet != EVERY_SHEET:
+                return [contract.file.sheet]
+            return [*sheets_with_header(path, contract)] or [None]
+    return [None]

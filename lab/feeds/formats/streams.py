@@ -14,8 +14,16 @@ from lab.feeds.formats.layout import MAX_ROW_BYTES, Unreadable
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 32 << 20
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_OTHER_PACKAGES = {
+    "xl/workbook.bin": "an xlsb workbook",
+    "word/document.xml": "a Word document",
+    "META-INF/manifest.xml": "an OpenDocument file, such as ods",
+    "Index/Document.iwa": "an Apple Numbers document",
+}
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an xls or a password-protected workbook",
+    b"\x09\x00\x04\x00": "an xls workbook",
+    b"\x09\x04\x06\x00": "an xls workbook",
     b"%PDF-": "a PDF",
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
@@ -24,6 +32,12 @@ _UNSUPPORTED = {
     b"\x1f\x8b": "compressed twice",
     b"PK\x03\x04": "a workbook or zip inside an archive",
 }
+
+
+def unread_format(what: str) -> Unreadable:
+    return Unreadable(
+        "format", f"the file is {what}, which is not read; expected delimited text, JSON, Parquet or xlsx"
+    )
 
 
 @contextmanager
@@ -49,7 +63,11 @@ def container(path: Path) -> str:
     if magic[:4] in _ZIP:
         with _archive_errors(), zipfile.ZipFile(path) as archive:
             _check_expansion(path.stat().st_size, sum(member.file_size for member in archive.infolist()))
-            return "xlsx" if "[Content_Types].xml" in archive.namelist() else "zip"
+            names = archive.namelist()
+        for member, what in _OTHER_PACKAGES.items():
+            if member in names:
+                raise unread_format(what)
+        return "xlsx" if "[Content_Types].xml" in names else "zip"
     return "gzip" if magic[:2] == b"\x1f\x8b" else "plain"
 
 
@@ -88,7 +106,7 @@ class Lines:
         self.start = self._read(8)
         for magic, what in _UNSUPPORTED.items():
             if self.start.startswith(magic):
-                raise Unreadable("format", f"the file is {what}; expected delimited text, JSON Lines, Parquet or xlsx")
+                raise unread_format(what)
         if self.start.startswith(codecs.BOM_UTF8) and not is_utf8:
             raise self._undecodable(None)
         self._pending = self._transcode(self.start).removeprefix(codecs.BOM_UTF8)
@@ -123,6 +141,22 @@ class Lines:
             except UnicodeDecodeError as error:
                 raise self._undecodable(line + len(block[len(heading) : error.start + 1].splitlines()) - 1) from None
         return block
+
+    def peek(self) -> bytes:
+        """The first few thousand bytes, which are left to be taken."""
+        if not self._ended:
+            self._pending += self._transcode(self._read(1 << 12))
+        return self._pending
+
+    def pieces(self) -> Iterator[str]:
+        """All the text, for a format in which line ends mean nothing."""
+        decode = codecs.getincrementaldecoder("utf-8")().decode
+        while not self.exhausted:
+            data, self._pending = self._pending or self._transcode(self._read(1 << 20)), b""
+            try:
+                yield decode(data, self._ended)
+            except UnicodeDecodeError:
+                raise self._undecodable(None) from None
 
     def put_back(self, data: bytes) -> None:
         self._pending = data + self._pending

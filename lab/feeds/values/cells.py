@@ -5,13 +5,25 @@ carefully, so the cost of leniency is in proportion to the number of cells that 
 """
 
 from collections.abc import Callable, Iterable
+from copy import copy
 
 import polars as pl
 
-from lab.feeds.terms import NUMERIC, TEMPORAL, Column
-from lab.feeds.values import numerals, times
+from lab.feeds.terms import NUMERIC, TEMPORAL, Column, Terms
+from lab.feeds.values import forms, numerals, times
 
 BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+
+
+_HINTS = {
+    "time": {
+        r"\A[1-7][0-9]{4}(?:[.,][0-9]+)?\z": ' but a spreadsheet\'s serial date; set format = "spreadsheet"',
+        r"\A1[0-9]{9}(?:\.[0-9]+)?\z": '; if it counts seconds from 1970, set format = "epoch"',
+        r"\A1[0-9]{12}\z": '; if it counts milliseconds from 1970, set format = "epoch_ms"',
+        r"\A\D*[0-9]+\W*\p{L}+\W*[0-9]+": '; for a month in another language, set a format such as "%d %b %Y"',
+    },
+    "number": {r"(?i)[0-9] ?(?:[DC]R?|DB)\z": "; if its letters give the sign, declare them as `sign`"},
+}
 
 
 class ValueReader:
@@ -22,14 +34,22 @@ class ValueReader:
     """
 
     def __init__(
-        self, column: Column, timezone: str, declared: str | None, whole_column: Callable[[], Iterable[pl.Series]]
+        self, column: Column, contract: Terms, separator: str | None, whole_column: Callable[[], Iterable[pl.Series]]
     ) -> None:
-        self.column, self.timezone, self.reading = column, timezone, declared
-        self.setting, self.options = (
-            ("date_order", times.ORDERS) if column.type in TEMPORAL else ("decimal", numerals.MARKS)
-        )
-        self._voting = declared is None
+        self.column, self._file, self._edition = column, contract.file, contract.edition
+        self._zone, self._has_typed_cells = times.Zone(contract.timezone, contract.edition), separator is None
+        self.reading: str | None
+        if column.type in TEMPORAL:
+            self.setting, self.options, self.reading = "date_order", times.ORDERS, contract.file.date_order
+        else:
+            self.setting, self.options = "decimal", numerals.MARKS
+            self.reading = contract.file.decimal or ("." if separator == "," else None)
+        self._voting = self.reading is None
         self._whole_column: Callable[[], Iterable[pl.Series]] | None = whole_column
+
+    @property
+    def inferred(self) -> str | None:
+        return self.reading if self._voting else None
 
     def quick(self, cells: pl.Series) -> pl.Expr:
         """An expression over the column named as `cells` is: null wherever it is not certain."""
@@ -38,8 +58,13 @@ class ValueReader:
             if self.reading is None and self.column.type != "integer":
                 self._vote(cells.head(100))
             return numerals.quick(cell, self.column, self.reading)
+        if self.column.format and self.column.type == "timestamp":
+            iso = self._as_iso(cells)
+            return pl.lit(
+                iso.to_frame().with_columns(times.quick(iso, "timestamp", self._zone).alias(iso.name))[iso.name]
+            )
         if self.column.type in TEMPORAL:
-            return times.quick(cells, self.column.type, self.timezone)
+            return pl.lit(None, pl.Date) if self.column.format else times.quick(cells, self.column.type, self._zone)
         if self.column.type == "boolean":
             return cell.str.to_lowercase().replace_strict(BOOLEANS, default=None, return_dtype=pl.Boolean)
         return cell
@@ -51,10 +76,12 @@ class ValueReader:
         if self.column.type == "boolean":
             values = cells.to_frame().select(value=self.quick(cells))
             return _blame(values.with_columns(rule=None, message=None), True, "type", "is not true or false")
+        if self.column.format:
+            iso = times.split(self._as_iso(cells))
+            found = times.finish(iso, times.days(iso["day"], times.ORDERS[0]), self.column.type, self._zone)
+            return _blame(found, True, "type", f'is not a {self.column.type} under format = "{self.column.format}"')
         parts = times.split(cells) if self.column.type in TEMPORAL else None
         texts = cells if parts is None else parts["day"]
-        choices = " or ".join(f'"{option}"' for option in self.options)
-        advice = f"set {self.setting} = {choices} under [file]"
         if self.reading is None and self._vote(texts) and self._whole_column:
             self._look_ahead(self._whole_column())
         read = self._under(texts, self.reading or self.options[0])
@@ -63,28 +90,41 @@ class ValueReader:
         if parts is None:
             found = numerals.finish(read, self.column)
         else:
-            found = times.finish(parts, read, self.column.type, self.timezone)
-        if read.has_nulls():
-            other = self.options[self.reading != self.options[1]]
-            fits_other = self._under(texts.set(read.is_not_null(), None), other).is_not_null()
-            noun = "number" if parts is None else self.column.type
-            if self.reading is None:
-                found = _blame(found, fits_other, self.setting, f"can be read in two ways; {advice}")
-            elif self._voting:
-                found = _blame(found, fits_other, self.setting, f"is not written like the rest of its column; {advice}")
-            else:
-                found = _blame(found, fits_other, "type", f'is not a {noun} under {self.setting} = "{self.reading}"')
-            found = _blame(found, True, "type", f"is not a {noun}")
-        return found
+            found = times.finish(parts, read, self.column.type, self._zone)
+        return self._explained(found, texts.set(read.is_not_null(), None)) if read.has_nulls() else found
 
     def aside(self) -> "ValueReader":
         """A reader that starts from this one's reading, and whose votes do not count."""
-        return ValueReader(self.column, self.timezone, self.reading, tuple)
+        aside = copy(self)
+        aside._whole_column = None
+        return aside
+
+    def _explained(self, found: pl.DataFrame, unread: pl.Series) -> pl.DataFrame:
+        """Says why each of the `unread` cells has no value, and which setting might give it one."""
+        fits_other = self._under(unread, self.options[self.reading != self.options[1]]).is_not_null()
+        noun = self.column.type if self.column.type in TEMPORAL else "number"
+        choices = " or ".join(f'"{option}"' for option in self.options)
+        advice = f"set {self.setting} = {choices} under [file]"
+        if self.reading is None:
+            found = _blame(found, fits_other, self.setting, f"can be read in two ways; {advice}")
+        elif self._voting:
+            found = _blame(found, fits_other, self.setting, f"is not written like the rest of its column; {advice}")
+        else:
+            found = _blame(found, fits_other, "type", f'is not a {noun} under {self.setting} = "{self.reading}"')
+        for pattern, message in _HINTS["number" if noun == "number" else "time"].items():
+            found = _blame(found, unread.str.contains(pattern), "type", f"is not a {noun}{message}")
+        return _blame(found, True, "type", f"is not a {noun}")
+
+    def _as_iso(self, cells: pl.Series) -> pl.Series:
+        iso = forms.as_iso(cells, self.column.format or "", self._file.language)
+        if self._has_typed_cells:  # A true date has no format, and comes as ISO 8601.
+            return cells.zip_with(cells.str.contains(r"\A[0-9]{4}-[0-9]{2}-[0-9]{2}(?:T|\z)").fill_null(False), iso)
+        return iso
 
     def _under(self, texts: pl.Series, reading: str) -> pl.Series:
         if self.column.type in TEMPORAL:
             return times.days(texts, reading)
-        return numerals.canonical(texts, reading)
+        return numerals.canonical(texts, reading, self._edition)
 
     def _vote(self, texts: pl.Series) -> bool:
         """Take the reading that more of these cells call for. True if none calls for one, and one is needed."""

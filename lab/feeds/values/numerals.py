@@ -1,13 +1,36 @@
 """Numbers as people write them. Text is checked against a grammar before any cast, because polars' casts round."""
 
 from decimal import Decimal
+from functools import cache
 
 import polars as pl
 
-from lab.feeds.terms import DIGITS, Column
+from lab.feeds.terms import DIGITS, EDITION, Column
 
 MARKS = (".", ",")
-CURRENCY = r"(?:[A-Z]{1,3}\$|[\p{Sc}--¢])"
+MAYBE_GROUPED = r"\A[^0-9.]*[1-9][0-9]{0,2}(?:\.[0-9]{3})+[^0-9.]*\z"  # 1.250, which may be a thousand and more
+_SYMBOL = r"(?:[A-Z]{1,3}\$|[\p{Sc}--¢])"
+_WORD = r"\p{L}+\$?\.?"
+_CURRENCY_WORDS = (
+    "zł",
+    "kr",
+    "kr.",
+    "Kr",
+    "Kč",
+    "Ft",
+    "lei",
+    "kn",
+    "Fr.",
+    "R",
+    "Rs",
+    "Rs.",
+    "Rp",
+    "RM",
+    "TL",
+    "円",
+    "元",
+    "원",
+)
 _LOOKALIKES = {
     **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
     **dict.fromkeys("\u2212\u2013\uff0d", "-"),
@@ -27,16 +50,36 @@ def _grammar(mark: str) -> str:
     if mark == ".":
         grouped += r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # lakh and crore
     number = rf"(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
-    money = rf"(?:{number}|{CURRENCY} *{number}|{number} *{CURRENCY})"
+    money = rf"(?:{number}|{_SYMBOL} *{number}|{number} *{_SYMBOL})"
     signed = rf"(?:[+-] *{number}|\( *{number} *\)|{number} ?-)"
     forms = [rf"(?:[+-] *)?{money}", rf"\( *{money} *\)", rf"{money} ?-"]
-    forms += [rf"{CURRENCY} *{signed}", rf"{signed} *{CURRENCY}"]
+    forms += [rf"{_SYMBOL} *{signed}", rf"{signed} *{_SYMBOL}"]
     forms.append(rf"[+-]?(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)[eE][+-]?[0-9]{{1,3}}")
     return rf"\A(?:{'|'.join(forms)})\z"
 
 
-def canonical(cells: pl.Series, mark: str) -> pl.Series:
+@cache
+def currency_codes() -> list[str]:
+    """ISO 4217, and the letters that some countries write instead."""
+    from babel.core import get_global
+
+    return [*get_global("all_currencies"), *_CURRENCY_WORDS]
+
+
+def _codes(cells: pl.Series) -> pl.Series:
+    words = cells.str.extract(_WORD, 0)
+    return words.set(~words.is_in(currency_codes()), None) if words.count() else words
+
+
+def currencies(cells: pl.Series) -> pl.Series:
+    """The symbol or code in each cell, if it has one."""
+    return cells.str.extract(_SYMBOL, 0).fill_null(_codes(cells))
+
+
+def canonical(cells: pl.Series, mark: str, edition: int = EDITION) -> pl.Series:
     """Each number as `-1234.50` or `1.5e3`, or null where the cell is not a number under this decimal mark."""
+    if edition > 1 and (codes := _codes(cells)).count():
+        cells = cells.zip_with(codes.is_null(), cells.str.replace(_WORD, "¤"))
     cell = pl.col("cell")
     digits = cell.str.replace_all(rf"[^0-9{mark}]+", "")
     number = pl.when(cell.str.contains(r"[(-]")).then("-" + digits).otherwise(digits)

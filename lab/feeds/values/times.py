@@ -2,10 +2,13 @@
 
 import re
 from datetime import UTC, date, datetime
+from functools import partial
+from typing import NamedTuple
 
 import polars as pl
 
-from lab import thresholds
+from lab import thresholds, zones
+from lab.feeds.terms import EDITION
 from lab.feeds.values.numerals import plain_digits
 
 ORDERS = ("dmy", "mdy")
@@ -67,10 +70,21 @@ def days(texts: pl.Series, order: str) -> pl.Series:
     return texts.replace_strict(spellings, found, default=None, return_dtype=pl.Date)
 
 
-def _localised(local: pl.Expr, timezone: str) -> pl.Expr:
-    if timezone == "UTC":
-        return local.dt.replace_time_zone("UTC")
-    return local.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null").dt.convert_time_zone("UTC")
+class Zone(NamedTuple):
+    """The first edition went by polars' own rules for a zone, which lag behind IANA's."""
+
+    name: str
+    edition: int = EDITION
+
+    def instants(self, local: pl.Expr) -> pl.Expr:
+        """Null for a time that the clocks skipped or showed twice."""
+        if self.name == "UTC":
+            return local.dt.replace_time_zone("UTC")
+        if self.edition == 1:
+            return local.dt.replace_time_zone(self.name, ambiguous="null", non_existent="null").dt.convert_time_zone(
+                "UTC"
+            )
+        return local.map_batches(partial(zones.to_utc, name=self.name), pl.Datetime("us", "UTC"))
 
 
 def _all_iso(cells: pl.Series, *, zoned: bool) -> pl.Series | None:
@@ -89,7 +103,7 @@ def _all_iso(cells: pl.Series, *, zoned: bool) -> pl.Series | None:
     return moments if years.is_between(1000, 9998).all() else None
 
 
-def quick(column: pl.Series, kind: str, timezone: str) -> pl.Expr:
+def quick(column: pl.Series, kind: str, timezone: Zone) -> pl.Expr:
     """At least the cells that have the ISO 8601 layout of the first few, and null for those that it leaves.
 
     polars would also take a leap second, a short or signed year and padded fields, so the layout is proved apart.
@@ -101,7 +115,7 @@ def quick(column: pl.Series, kind: str, timezone: str) -> pl.Expr:
     gap, fraction, zone = layout.groups("")
     large = kind == "timestamp" and len(column) >= thresholds.LARGE_BLOCK_ROWS
     if large and (whole := _all_iso(column, zoned=bool(zone))) is not None:
-        return pl.lit(whole) if zone else _localised(pl.lit(whole), timezone)
+        return pl.lit(whole) if zone else timezone.instants(pl.lit(whole))
     # The first and last years are left to the careful path, where an offset cannot carry them out of range.
     proved = (cells >= "1") & (cells < "9999")
     if gap == " " or fraction or len(zone) > 1:
@@ -115,10 +129,10 @@ def quick(column: pl.Series, kind: str, timezone: str) -> pl.Expr:
         return pl.when(proved).then(cells.str.to_date("%Y-%m-%d", strict=False, cache=False))
     form = f"%Y-%m-%d{gap}%H:%M:%S{'%.f' if fraction else ''}{'%:z' if len(zone) > 1 else zone}"
     moments = pl.when(proved).then(cells.str.to_datetime(form, time_unit="us", strict=False, cache=False))
-    return moments if len(zone) > 1 else _localised(moments, "UTC" if zone else timezone)
+    return moments if len(zone) > 1 else (Zone("UTC") if zone else timezone).instants(moments)
 
 
-def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: str) -> pl.DataFrame:
+def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: Zone) -> pl.DataFrame:
     """Days and clock fields as `value`, with the `rule` and `message` of each one that names no single instant."""
     hour, minute, second = (pl.col(name).cast(pl.Int64).fill_null(0) for name in ("hour", "minute", "second"))
     half, fraction = pl.col("half").str.to_uppercase(), pl.col("fraction").fill_null("")
@@ -141,12 +155,12 @@ def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: str) -> pl.
     else:
         local = pl.col("day").cast(pl.Datetime("us")).cast(pl.Int64) + time_us
         fixed = (local - offset_us).cast(pl.Datetime("us", "UTC"))
-        frame = frame.with_columns(value=fixed.fill_null(_localised(local.cast(pl.Datetime("us")), timezone)))
+        frame = frame.with_columns(value=fixed.fill_null(timezone.instants(local.cast(pl.Datetime("us")))))
         value = pl.col("value")
         in_range = value.is_between(datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC))
         faults += [
             (finer, "scale", "is finer than a microsecond, and is never rounded"),
-            (value.is_null(), "timezone", f"does not exist or occurs twice in {timezone}; it needs an offset"),
+            (value.is_null(), "timezone", f"does not exist or occurs twice in {timezone.name}; it needs an offset"),
             (~in_range, "range", "is outside the years 1 to 9999 in UTC"),
         ]
     dated = pl.col("day").is_not_null()

@@ -1,0 +1,253 @@
+"""Signs that valid records would still give a wrong total. Each holds the batch, and names a setting."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+
+import polars as pl
+
+from lab.feeds.formats.blocks import Block, from_rows, listed, trimmed
+from lab.feeds.formats.layout import Layout, skipped_lines
+from lab.feeds.parsing import Chunk, Parser
+from lab.feeds.terms import EXACT, TEMPORAL, Terms
+from lab.feeds.values import numerals
+from lab.feeds.words import MARKS, SAYS_TOTAL
+from lab.store.findings import Check, verdict
+
+END_ROWS = 1000
+_LABELLED = pl.any_horizontal(pl.exclude("_line").str.contains(SAYS_TOTAL).fill_null(False))
+
+
+class TotalRows:
+    """Watches one column for rows that add up others.
+
+    Labels are dear to search for. They are sought in the first and last `END_ROWS` records, and in any record that
+    equals the sum of all before it, as the first subtotal of a file does. Sums are kept in units of the last place.
+    """
+
+    def __init__(self, name: str, *, unlabelled: bool, expected: bool) -> None:
+        self._name, self._unlabelled, self._expected = name, unlabelled, expected
+        self._count = self._nonzero = self._net = self._inflow = 0
+        self._first: list[tuple[int, int, bool]] = []  # line, amount, whether it is labelled
+        self._last: list[tuple[int, int, bool]] = []
+        self._invalid: list[tuple[int, int, bool]] = []
+        self._lines: set[int] = set()
+
+    def see(self, block: Block, chunk: Chunk) -> None:
+        amount = pl.col(self._name).to_physical().cast(pl.Int128).alias("amount")
+        valid = chunk.records.select("_line", amount).drop_nulls()
+        amounts = valid["amount"]
+        before = amounts.cum_sum() - amounts + pl.Series([self._net], dtype=pl.Int128)
+        equal = [at for at in (amounts == before).arg_true().head(END_ROWS) if self._count + at > 1 and amounts[at]]
+        self._lines.update(line for line, found, labelled in _labelled(valid[equal], block) if labelled)
+        self._count += len(amounts)
+        self._nonzero += int((amounts != 0).sum()) if self._nonzero < 3 else 0
+        self._net += int(amounts.sum())
+        self._inflow += int(amounts.clip(lower_bound=0).sum())
+        self._first += _labelled(valid.head(END_ROWS - len(self._first)), block)
+        self._last = (self._last + _labelled(valid.tail(END_ROWS), block))[-END_ROWS:]
+        # A closing row often leaves a required cell empty. It is invalid then, and this check says what to do.
+        last = _labelled(chunk.invalid.tail(1).select("_line", amount).drop_nulls(), block)
+        self._invalid = last if last and last[0][0] == block.rows["_line"][-1] else []
+
+    def lines(self) -> set[int]:
+        found = self._lines | set().union(
+            *(_subtotals(rows, expected=self._expected) for rows in (self._first, self._last))
+        )
+        labelled = {(line, amount) for line, amount, labelled in self._first + self._last if labelled}
+        for line, amount in labelled if self._count > 1 else ():
+            # The rest is all other records, or those that have no label.
+            for left_out in ([amount], [each for _, each in labelled]):
+                net, inflow = self._net - sum(left_out), self._inflow - sum(each for each in left_out if each > 0)
+                sums = (net, inflow, net - inflow) if self._count - len(left_out) > 1 else (net,)
+                if amount and abs(amount) in map(abs, sums):
+                    found.add(line)
+        if self._unlabelled and self._count > 3 and self._nonzero > 2 and 0 != 2 * self._last[-1][1] == self._net:
+            found.add(self._last[-1][0])
+        return found | {line for line, amount, labelled in self._invalid if labelled and amount == self._net != 0}
+
+
+def _labelled(amounts: pl.DataFrame, block: Block) -> list[tuple[int, int, bool]]:
+    if amounts.is_empty():
+        return []
+    rows = block.rows[block.rows["_line"].search_sorted(amounts["_line"])]
+    return amounts.hstack(rows.select(_LABELLED.alias("labelled"))).rows()
+
+
+def _subtotals(rows: list[tuple[int, int, bool]], *, expected: bool) -> set[int]:
+    """The labelled rows that equal unlabelled ones directly above them.
+
+    One that repeats a single row may be chance, unless there are others or subtotals are `expected`.
+    """
+    lengths, run = {}, []
+    for line, amount, labelled in rows:
+        if not labelled:
+            run.append(amount)
+            continue
+        if amount and amount in (sums := list(accumulate(reversed(run)))):
+            lengths[line] = len(sums) - sums[::-1].index(amount)
+        run = []
+    return set(lengths) if expected or sum(lengths.values()) > 1 else set()
+
+
+class Doubts:
+    """Is shown each block with its records. `again` gives the file's blocks anew."""
+
+    def __init__(self, contract: Terms, layout: Layout, parser: Parser, again: Callable[[], Iterable[Block]]) -> None:
+        self._contract, self._layout, self._parser, self._again = contract, layout, parser, again
+        columns, trailer = contract.columns, contract.file.trailer
+        summed = [name for name in (contract.summed(), trailer and trailer.total) if name]
+        exact = [name for name, column in columns.items() if column.type in EXACT and name not in contract.key]
+        self._totals = {
+            name: TotalRows(
+                name,
+                unlabelled=contract.edition > 1 and bool(summed or columns[name].type == "decimal"),
+                expected=bool(contract.file.skip_rows),
+            )
+            for name in summed or exact
+        }
+        self._swallowing: list[int] = []
+        self._unnamed = {position: set[str]() for position in layout.undeclared if not layout.header[position]}
+        self._last: Block | None = None
+
+    def see(self, block: Block, chunk: Chunk) -> None:
+        for totals in self._totals.values():
+            totals.see(block, chunk)
+        if block.swallowed is not None and block.swallowed.height:
+            self._swallowing += self._parser.try_rows(Block(block.swallowed)).records["_line"].to_list()
+        for position, seen in self._unnamed.items():
+            if len(seen) < len(MARKS):
+                seen.update(block.rows[str(position)].drop_nulls().unique().head(len(MARKS)))
+        self._last = block if block.rows.height and block.unended == block.rows["_line"][-1] else None
+
+    def checks(self) -> Iterator[Check]:
+        yield self._quoted_records()
+        yield self._total_rows()
+        if self._contract.edition > 1:
+            yield from self._records_above()
+            yield from self._unnamed_columns()
+            if self._last and (why := self._cut(self._last)):
+                message = (
+                    f"the last line ({self._last.unended}) has no line end, and {why}, so the file may be cut short; "
+                    "fetch it again"
+                )
+                yield Check("cut", "hold", message, f"line {self._last.unended}", "a whole line")
+
+    def _quoted_records(self) -> Check:
+        lines = sorted(set(self._swallowing))
+        message = (
+            f"a quoted cell in the record on line {min(lines, default=0)} holds a line that is itself a valid record; "
+            "a stray quote may have swallowed records"
+        )
+        return verdict("quoted_record", not lines, message, len(lines), 0)
+
+    def total_rows(self) -> tuple[str, set[int]]:
+        """The first column in which rows add up others, and their lines."""
+        found = ((name, totals.lines()) for name, totals in self._totals.items())
+        return next(((name, lines) for name, lines in found if lines), ("", set()))
+
+    def _total_rows(self) -> Check:
+        name, lines = self.total_rows()
+        message = (
+            f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. Under [file], "
+            f'declare a last row as trailer = {{ total = "{name}" }}, and name any other in skip_rows'
+        )
+        return verdict("total_row", not lines, message, listed(lines) if lines else "none", "none")
+
+    def _records_above(self) -> Iterator[Check]:
+        """A file that lacks its header, or was joined to one that does, has records where a title or header belongs."""
+        layout, columns = self._layout, self._contract.columns
+        if not any(column.required and column.type != "text" for column in columns.values()):
+            return  # Any row of text would pass for a record.
+        by_name = any(source.names for source in self._contract.sources().values())
+        rows = [row for row in layout.title + ([] if by_name else layout.heading) if len(row.cells) >= layout.least]
+        rows = [row for row in rows if row.line not in skipped_lines(self._contract, [row])]
+        if rows:
+            cells = trimmed(from_rows([row.cells for row in rows], [row.line for row in rows], layout.width))
+            if lines := self._parser.try_rows(Block(cells)).records["_line"].to_list():
+                message = (
+                    f"a valid record stands where the title or header belongs ({listed(lines)}), and was not read. "
+                    "If the file has no header, set header_rows = 0; if that is no record, name it in skip_rows"
+                )
+                yield Check("title_record", "hold", message, str(len(lines)), "0")
+
+    def _unnamed_columns(self) -> Iterator[Check]:
+        filled = [position for position, seen in self._unnamed.items() if seen]
+        summed = self._contract.summed() or ""
+        after = self._layout.positions.get(summed, -2) + 1
+        if after in filled and all(map(_is_mark, self._unnamed[after])):
+            filled.remove(after)
+            message = (
+                f"column {after + 1} has no name, and holds marks that may give the sign of {summed}. If they do, add "
+                f'sign = {{ header = {after + 1}, negative = ["CR"], positive = [""] }} with its marks; '
+                f"if not, declare it as a column with header = {after + 1}"
+            )
+            yield Check("unnamed", "hold", message, f"column {after + 1}", "a name")
+        if filled and not self._contract.file.unpivot:
+            columns = listed((position + 1 for position in filled), "column")
+            yield Check(
+                "unnamed_content",
+                "note",
+                f"content with no header is left in the artifact: {columns}",
+                str(len(filled)),
+            )
+
+    def _cut(self, block: Block) -> str | None:
+        """Why the last cell of a block looks like the start of a longer one."""
+        if any(fault.line == block.unended and fault.is_short for fault in block.faults):
+            return "too few fields"
+        position = max(self._layout.least - 1, *(p for p in range(self._layout.width) if block.rows[-1, p]), 0)
+        cell = block.rows[-1, position]
+
+        def others(blocks: Iterable[Block]) -> Iterator[pl.Series]:
+            for each in blocks:
+                rows = each.rows.filter(~pl.col("_line").is_in([block.unended, *(fault.line for fault in each.faults)]))
+                yield rows[str(position)]
+
+        for why, agrees in self._signs_of_a_cut(position, cell):
+            # The block at hand nearly always clears the cell. Only if it does not is the whole file read again.
+            is_cleared = any(agrees(cells) is False for cells in others([block]))
+            if not is_cleared and set(map(agrees, others(self._again()))) - {None} == {True}:
+                return why
+        return None
+
+    def _signs_of_a_cut(
+        self, position: int, cell: str | None
+    ) -> Iterator[tuple[str, Callable[[pl.Series], bool | None]]]:
+        """Each with a test of whether other cells of the column bear it out; None if they say nothing."""
+
+        def every(test: Callable[[pl.Series], pl.Series]) -> Callable[[pl.Series], bool | None]:
+            def agrees(cells: pl.Series) -> bool | None:
+                cells = cells.filter(cells.str.contains("[0-9]"))
+                return bool(test(cells).all()) if len(cells) else None
+
+            return agrees
+
+        name = next((name for name in self._contract.columns if self._layout.positions.get(name) == position), None)
+        column = self._contract.columns[name] if name else None
+        if cell is None:
+            if position in self._layout.positions.values() and not (column and column.type == "text"):
+                yield "its last cell alone is empty", lambda cells: not cells.has_nulls() if len(cells) else None
+        elif column and column.type in TEMPORAL:
+            shape = re.sub("[0-9]", "0", cell)
+
+            def longer(cells: pl.Series) -> pl.Series:
+                shapes = cells.str.replace_all("[0-9]", "0")
+                ending = re.search(r"[^0]*0*\Z", shape)
+                same = shapes.str.len_chars() == len(shape)
+                return ~same & (shapes.str.starts_with(shape) | shapes.str.ends_with(f"{ending and ending[0]}00"))
+
+            yield "its last cell is shorter than every other in its column", every(longer)
+        elif column is None or column.type in ("decimal", "float"):
+            declared = self._parser.readers[name].reading if name else None
+            for mark in declared or numerals.MARKS:
+                if numerals.canonical(pl.Series([cell]), mark)[0] is not None:
+                    places = len(found[1]) if (found := re.search(rf"[{mark}]([0-9]*)", cell)) else 0
+                    more = rf"[0-9][{mark}][0-9]{{{places + 1},}}[^0-9.,]*\z|\A-?[{mark}][0-9]{{{places + 1},}}\z"
+                    test = every(lambda cells, more=more: cells.str.contains(more))  # type: ignore[misc]
+                    yield "its last cell has fewer decimals than every other in its column", test
+
+
+def _is_mark(cell: str) -> bool:
+    is_short = re.fullmatch(r"[^\W\d_]{1,3}\.?|[^\w\s]", cell) and not numerals.currencies(pl.Series([cell]))[0]
+    return bool(is_short) or cell.casefold() in MARKS

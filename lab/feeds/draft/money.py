@@ -1,0 +1,168 @@
+"""Which columns make a statement's amount, and which only follow from it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import permutations
+
+import polars as pl
+
+from lab.feeds.draft import vocabulary as says
+from lab.feeds.terms import Sign
+from lab.feeds.words import MARK_PAIRS
+
+_MOST_COLUMNS = 16  # of numbers, among which every pair is tried
+_CLOSE = 1e-4
+
+
+@dataclass
+class Amount:
+    """`name`, with either the column `other` as its `how` (minus or plus), or the marks in `other` as its `sign`."""
+
+    name: str
+    values: pl.Series
+    other: str | None = None
+    how: str | None = None
+    sign: Sign | None = None
+
+
+class Money:
+    """`numbers` are the columns that could be amounts, and `texts` the rest; `words` are each one's headers."""
+
+    def __init__(
+        self, numbers: Mapping[str, pl.Series], texts: Mapping[str, pl.Series], words: Mapping[str, str]
+    ) -> None:
+        self._words, self._texts = words, texts
+        self._all = dict(list(numbers.items())[:_MOST_COLUMNS])
+        self._numbers = {name: values for name, values in numbers.items() if not says.BALANCE.search(words[name])}
+        self.doubt = "no one amount is evident"
+
+    def amount(self) -> Amount | None:
+        """Named debits and credits; else what a running balance bears out; else the one that its header names."""
+        pairs = list(self._pairs())
+        if named := next((pair for pair in pairs if self._side(pair.name) > 0 > self._side(pair.other or "")), None):
+            return named
+        singles = sorted((self._signed(name) for name in self._numbers), key=lambda single: -self._rank(single.name))
+        for candidate in singles + pairs:
+            # Either of two unnamed sides could be the credits, until the balance rises with one.
+            if self._follower(candidate, (1,) if candidate.how else (1, -1)):
+                return candidate
+        if signed := next((pair for pair in pairs if pair.how == "plus" and self._rank(singles[0].name) < 2), None):
+            return signed
+        best = [single for single in singles if self._rank(single.name) == self._rank(singles[0].name) >= 0]
+        if (
+            not best
+            or any(not each.values.equals(best[0].values) for each in best)
+            or (pairs and self._rank(best[0].name) < 2)
+        ):
+            return None
+        return self._with_direction(best[0])
+
+    def balances(self, amount: Amount | None) -> list[str]:
+        """A column that is called a balance is a running one only beside an amount."""
+        if amount is None and not self._numbers:
+            return []
+        named = [name for name in self._all if name not in self._numbers]
+        follower = self._follower(amount, (1, -1)) if amount else None
+        return [*named, follower] if follower else named
+
+    def _rank(self, name: str) -> int:
+        words, values = self._words[name], self._numbers[name]
+        if says.OTHER_NUMBER.search(words) or 2 * values.null_count() > len(values):
+            return -1
+        if says.AMOUNT.search(words) or self._side(name):
+            return 3 if says.PLAIN_AMOUNT.search(words) else 2
+        return 0 if (values != values.round()).any() else -1
+
+    def _side(self, name: str) -> int:
+        """1 if the header says money in, and -1 if out."""
+        words = self._words[name]
+        if says.PAYMENTS.search(words) and not (says.CREDIT.search(words) or says.DEBIT.search(words)):
+            return 1 if any("charge" in other for other in self._words.values()) else -1
+        out, into = says.DEBIT.search(words), says.CREDIT.search(words)
+        return -1 if out and (not into or into[0] == "in") else 1 if into and not out else 0
+
+    def _pairs(self) -> Iterator[Amount]:
+        """Columns of which a row fills one or the other, each way round. A named one may be empty throughout."""
+        empty = {
+            name: cells.cast(pl.Float64)
+            for name, cells in self._texts.items()
+            if not cells.count() and self._side(name)
+        }
+        sides = dict(list((self._numbers | empty).items())[:_MOST_COLUMNS])
+        for (name, own), (other, theirs) in permutations(sides.items(), 2):
+            own, theirs = own.fill_null(0), theirs.fill_null(0)
+            is_named = self._side(name) * self._side(other) < 0
+            both, either = ((own != 0) & (theirs != 0)).sum(), ((own != 0) | (theirs != 0)).sum()
+            alternate = not both and either >= 0.9 * len(own) and (own != 0).any() and (theirs != 0).any()
+            if alternate or (is_named and either and 2 * both <= either):
+                is_signed = any((side < 0).any() and (side <= 0).all() for side in (own, theirs))
+                yield Amount(name, own + theirs if is_signed else own - theirs, other, "plus" if is_signed else "minus")
+
+    def _signed(self, name: str) -> Amount:
+        """The column, with the marks of another if they give it a sign that it lacks."""
+        values = self._numbers[name]
+        for other, cells in self._texts.items():
+            marks = cells.filter(values.is_not_null())
+            if not (sign := says.sign_of(marks, values < 0)):
+                continue
+            lower = cells.str.to_lowercase().fill_null("")
+            is_out = lower.is_in([mark.lower() for mark in sign.negative])
+            sides = [values.filter(side).drop_nulls() for side in (is_out, ~is_out)]
+            if any(len(side) and (side <= 0).all() and (side < 0).any() for side in sides):
+                break
+            if marks.n_unique() == 1 and (values < 0).any():  # such as D for a row of details
+                continue
+            # A lone letter could mean anything, unless its header or its place says otherwise.
+            is_clear = marks.n_unique() - marks.has_nulls() == 2 or (marks.drop_nulls().str.len_chars() > 1).all()
+            if is_clear or self._names_sides(other) or not self._words[other]:
+                return Amount(name, values.zip_with(~is_out, -values), other, sign=sign)
+        return Amount(name, values)
+
+    def _names_sides(self, name: str) -> bool:
+        words = self._words[name]
+        return bool(says.SIDE.search(words) or (says.DEBIT.search(words) and says.CREDIT.search(words)))
+
+    def _with_direction(self, amount: Amount) -> Amount | None:
+        """Numbers that are never negative may still go both ways. Their plain sum would be a wrong total."""
+        if amount.sign or (amount.values < 0).any():
+            return amount
+        for moves in self._moves(amount.name):
+            if _mostly((moves.abs() - amount.values).abs() < _CLOSE) and (moves > 0).any() and (moves < 0).any():
+                self.doubt = f"the balance shows that {amount.name} goes both ways, so it needs a `sign`"
+                return self._learnt(amount, moves)
+        for name, cells in self._texts.items():
+            found = set(cells.drop_nulls().str.to_lowercase().unique().head(50))
+            has_sides = any({out.lower(), into.lower()} <= found and len(out) > 1 for out, into in MARK_PAIRS)
+            if has_sides or (self._names_sides(name) and 0 < len(found) <= 3):
+                self.doubt = f"{name} may say which way {amount.name} goes; if so, declare it as its `sign`"
+                return None
+        return amount
+
+    def _learnt(self, amount: Amount, moves: pl.Series) -> Amount | None:
+        """With the sign of the column whose few values each go with one direction of the balance."""
+        is_sure = (moves.abs() - amount.values).abs() < _CLOSE
+        for other, cells in sorted(self._texts.items(), key=lambda item: item[1].n_unique()):
+            marks = cells.fill_null("").str.to_lowercase()
+            out, into = (set(marks.filter(is_sure & way)) for way in (moves < 0, moves > 0))
+            if out.isdisjoint(into) and out | into == set(marks) and len(out | into) <= min(12, len(marks) / 2):
+                values = amount.values.zip_with(marks.is_in(into), -amount.values)
+                return Amount(amount.name, values, other, sign=Sign(negative=sorted(out), positive=sorted(into)))
+        return None
+
+    def _moves(self, *own: str | None) -> Iterator[pl.Series]:
+        """How each other column changes with a row: from the row above, and from the row below."""
+        for name, values in self._all.items():
+            if name not in own:
+                yield from (values.diff().alias(name), values.diff(-1).alias(name))
+
+    def _follower(self, amount: Amount, ways: tuple[int, ...]) -> str | None:
+        """The running balance of an amount."""
+        for moves in self._moves(amount.name, amount.other):
+            enough = moves.count() >= (2 if moves.name in self._numbers else 1) and (moves != 0).any()
+            if enough and any(_mostly((moves - way * amount.values.fill_null(0)).abs() < _CLOSE, 0.9) for way in ways):
+                return moves.name
+        return None
+
+
+def _mostly(agrees: pl.Series, share: float = 0.7) -> bool:
+    return agrees.count() > 0 and agrees.sum() >= share * agrees.count()

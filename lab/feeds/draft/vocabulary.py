@@ -1,0 +1,91 @@
+"""What the headers and cells of statements commonly say. Headers are matched as `words` gives them."""
+
+import re
+import unicodedata
+
+import polars as pl
+
+from lab.feeds.terms import Sign
+from lab.feeds.words import MARK_PAIRS
+
+
+def words(*headers: object) -> str:
+    """In lower case, without accents or punctuation."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", " ".join(header for header in headers if isinstance(header, str)))
+    plain = "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if not "\u0300" <= c <= "\u036f")
+    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", plain)))
+
+
+def _any(whole: str, within: str = "") -> re.Pattern[str]:
+    """Whole words, and parts that count inside longer ones too."""
+    return re.compile("|".join([rf"\b(?:{'|'.join(whole.split())})\b", *within.split()]))
+
+
+IDENTIFIER = re.compile(
+    r"(^|_)(id|uuid|key|no|nr|number|ref|reference|code|zip|postcode|phone|account|iban|blz)$|nummer$"
+)
+DATE = _any(
+    "dates? day data dato fecha time timestamp ts created updated posted at when tarih pvm", "datum tag$ paiva 日 дата"
+)
+AMOUNT = _any(
+    "amounts? amt total net gross sum summa suma cost value valor valore importe? importo monto montant montante "
+    "umsatz tutar iznos payment spend",
+    "betrag bedrag belopp beløp beløb kwota castka ciastka osszeg maara сумма сума 金額 金额 금액 ποσο",
+)
+PLAIN_AMOUNT = _any(
+    "amounts? amt importe? importo monto montant umsatz", "betrag bedrag belopp beløp beløb kwota castka"
+)
+# Beside the amount of a statement: in another currency, a part of it, or no money at all.
+OTHER_NUMBER = _any(
+    r"foreign local fx rate rates price unit qty quantity tax vat gst mwst btw fees? commission limit percent "
+    r"pct \w*kurs",
+    "origin oorspr fremd urspr puvodni koers gebuhr exchange",
+)
+BALANCE = _any(
+    "balance bal solde running egyenleg bakiye stanje", "saldo kontostand zustatek zostatok остаток 残高 余额 잔액"
+)
+COUNTER = _any("no nr n row line index seq sl sr sno lp pos item")
+DEBIT = _any(
+    r"debits? debet debito\w* dr out outflow withdraw\w* spent soll af debe cargos? dare uscite addebiti ut ud uttag "
+    r"charges? expenses? saidas? terheles borc obciazeni\w*",
+    "belastung ausgang ausgabe lastschrift расход 出金 支出 支払 引出 출금",
+)
+CREDIT = _any(
+    r"credits? kredit credito\w* cr in inflow deposits? received receipts? haben bij haber abonos? avere entrate "
+    r"accrediti inn ind insattning income entradas? jovairas alacak uznani\w* lodgements?",
+    "gutschrift eingang einnahme приход 入金 收入 預り 預入 입금",
+)
+PAYMENTS = _any("payments?")  # money out beside "Receipts", and money in beside "Charges"
+SIDE = _any("side sign direction dc cd drcr crdr indicator sens richtung")
+
+# For cells, so these are searched by polars.
+PENDING = (
+    r"(?i)\A(?:umsatz )?(?:pending|authori[sz]ed|uncleared|processing|reserved|reserverat|reserveret|reservert"
+    r"|vorgemerkt|offen|en attente|en cours|pendiente|pendente|in behandeling|in attesa|oczekuj\w*)\z"
+)
+BOOKED = r"(?i)\A(?:umsatz )?(?:booked|posted|cleared|completed?|settled|gebucht|geboekt|bokført|bokförd)\z"
+VOID = r"(?i)\A(?:declined|failed|denied|reverted|cancell?ed|void(?:ed)?|rejected|expired|storniert|abgelehnt)\z"
+BALANCE_ROW = (
+    r"(?i)\A\W*(?:(?:opening|closing|beginning|ending|starting|previous|final|new|available|ledger|current) balance"
+    r"|balance (?:brought|carried|forward|b/?f|c/?f|b/?d|c/?d|as of|as at|on\b|at\b)|(?:brought|carried) forward"
+    r"|(?:balance|saldo|s a l d o|solde|kontostand|übertrag)\W*\z"
+    r"|(?:anfangs|end|eröffnungs|schluss|begin|eind)saldo"
+    r"|(?:alter|neuer) (?:kontostand|saldo)|(?:ancien|nouveau) solde|(?:ingående|utgående|inngående) (?:saldo|balans)"
+    r"|sald[oe] (?:anterior|inicial|final|iniziale|finale|initial|précédent|au\b|al\b|do dia|vortrag"
+    r"|początkowe|końcowe))"
+)
+
+
+def sign_of(marks: pl.Series, is_negative: pl.Series) -> Sign | None:
+    """The sign that these marks give to their numbers, if they are known ones."""
+    found = set(marks.drop_nulls().str.to_lowercase())
+    pair = next((pair for pair in MARK_PAIRS if found and found <= {mark.lower() for mark in pair}), None)
+    if pair is None:
+        return None
+    out, into = pair
+    if not marks.has_nulls() or len(found) == 2:
+        return Sign(negative=[out], positive=[into])
+    # One side alone is marked. On a card's statement that is the repayments, and spending counts up.
+    if found == {into.lower()} and not is_negative.any():
+        return Sign(negative=[into])
+    return Sign(negative=[out], positive=[into, ""])

@@ -1,0 +1,145 @@
+"""JSON objects: one on each line, or the items of one array, whose `line` is their place in it."""
+
+import json
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lab.feeds.formats.blocks import Fault, Table
+from lab.feeds.formats.documents import Row, as_text, row_blocks
+from lab.feeds.formats.layout import MAX_ROW_BYTES, HeaderSearch, Unreadable, check_width
+from lab.feeds.formats.streams import Lines, open_lines
+from lab.feeds.terms import Terms, fold
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+def is_json(start: bytes) -> bool:
+    if re.match(rb'\s*\{[ \t]*[\r\n]\s*"', start):
+        raise Unreadable("format", "the file is one JSON object; expected an array of objects, or one on each line")
+    return bool(re.match(rb'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\]\s*\Z', start))
+
+
+def texts(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Each object as it was written."""
+    with open_lines(path, encoding) as text:
+        if text.peek().lstrip().startswith(b"["):
+            yield from _Array(text).items()
+            return
+        line = 0
+        while data := text.take(1 << 20, line + 1):
+            for written in map(bytes.decode, data.splitlines()):
+                line += 1
+                if written.strip():
+                    yield line, written
+
+
+class _Array:
+    """Read a piece at a time, since a whole array is often one line."""
+
+    def __init__(self, text: Lines) -> None:
+        self._pieces, self._buffer, self._at = text.pieces(), "", 0
+        self._scan = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode
+
+    def items(self) -> Iterator[tuple[int, str]]:
+        self._punctuation()
+        for number in count(1):
+            if number == 1 and self._next() == "]":
+                after = self._punctuation()
+            else:
+                yield number, self._item(number)
+                after = self._punctuation()
+            if after == "]" and not self._next():
+                return
+            if after != ",":
+                raise Unreadable("format", f"the JSON array is damaged or cut short after item {number}", number)
+
+    def _more(self) -> bool:
+        piece = next(self._pieces, None)
+        self._buffer, self._at = self._buffer[self._at :] + (piece or ""), 0
+        return piece is not None
+
+    def _next(self) -> str:
+        """The next character that is not space, or nothing at the end."""
+        while (space := _SPACE.match(self._buffer, self._at)) and space.end() == len(self._buffer):
+            self._at = space.end()
+            if not self._more():
+                return ""
+        self._at = space.end() if space else self._at
+        return self._buffer[self._at]
+
+    def _punctuation(self) -> str:
+        found = self._next()
+        self._at += len(found)
+        return found
+
+    def _item(self, number: int) -> str:
+        self._next()
+        while True:
+            try:
+                start, self._at = self._at, self._scan(self._buffer, self._at)[1]
+            except (ValueError, RecursionError):
+                if len(self._buffer) - self._at > MAX_ROW_BYTES or not self._more():
+                    message = f"item {number} of the JSON array is damaged, cut short or over {MAX_ROW_BYTES >> 20} MiB"
+                    raise Unreadable("format", message, number) from None
+            else:
+                return self._buffer[start : self._at]
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError
+    return found
+
+
+def _objects(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
+    decode = json.JSONDecoder(parse_float=Decimal, parse_constant=str, object_pairs_hook=_unique_keys).decode
+    for line, text in texts(path, encoding):
+        try:
+            value = decode(text)
+            if "\\u" in text:
+                (as_text(value) or "").encode()  # Half of a surrogate pair is not text.
+        except (ValueError, ArithmeticError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            value = Fault(line, "json", text, "this is not one JSON object with distinct keys")
+        yield line, value
+
+
+def keys_of(path: Path, encoding: str) -> tuple[list[str], dict[str, int]]:
+    """A header of the keys that any object has, and each key's position. Keys that differ only as headers share one."""
+    keys: dict[str, int] = {}
+    positions: dict[str, int] = {}
+    for _, value in _objects(path, encoding):
+        if isinstance(value, dict) and not value.keys() <= keys.keys():
+            keys |= {key: positions.setdefault(fold(key), len(positions)) for key in value}
+            check_width(len(keys))
+    return list({position: key for key, position in keys.items()}.values()), keys
+
+
+def open_json(path: Path, contract: Terms) -> Table:
+    header, keys = keys_of(path, contract.file.encoding)
+    seen, sources = set(map(fold, header)), contract.sources()
+    # Writers of JSON commonly leave out what is null, so a key counts as gone only where another may be its new name.
+    all_known = seen <= {fold(name) for source in sources.values() for name in source.names}
+    for name, names, _ in sources.values():
+        may_be_null = not contract.columns[name].required or contract.columns[name].second_header
+        if (all_known or contract.edition == 1) and may_be_null and seen.isdisjoint(map(fold, names)):
+            header += names[:1]
+    search = HeaderSearch(contract)
+    if not (layout := search.match(header, 0)):
+        raise search.failure()
+
+    def rows() -> Iterator[Row]:
+        for line, value in _objects(path, contract.file.encoding):
+            if isinstance(value, Fault):
+                yield Row(line, (), [value])
+            elif len(cells := {keys[key]: item for key, item in value.items()}) < len(value):
+                yield Row(line, (), [Fault(line, "json", as_text(value) or "", "two of its keys name one column")])
+            else:
+                yield Row(line, [cells.get(position) for position in range(len(header))])
+
+    return Table(layout, row_blocks(rows(), layout, contract))

@@ -1,0 +1,38 @@
+"""Statements are read under their unedited drafts."""
+
+import tomllib
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from lab.feeds.contract import Contract
+from lab.feeds.draft.drafting import draft
+from lab.feeds.reading import Reader
+
+STATEMENTS = tomllib.loads(Path(__file__).with_name("statements.toml").read_text("utf-8"))
+
+
+def read_under_draft(folder, *contents):
+    paths = [folder / f"statement-{number}.csv" for number in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_text(content)
+    text = draft(*paths)
+    readers = [Reader(path, Contract.parse(text)) for path in paths]
+    for reader in readers:
+        list(reader)
+    return text, *readers
+
+
+def outcome(reader):
+    measured = reader.measurements
+    refusals = [check.rule for check in reader.checks if check.action in ("hold", "reject")]
+    return measured.records, measured.invalid, measured.total and Decimal(measured.total), refusals
+
+
+@pytest.mark.parametrize("name", STATEMENTS)
+def test_a_statement_gives_its_total_under_its_draft(tmp_path, name):
+    statement = {"records": 3, "total": "830.25"} | STATEMENTS[name]
+    text, reader = read_under_draft(tmp_path, statement["text"])
+    assert outcome(reader) == (statement["records"], 0, Decimal(statement["total"]), []), text
+    assert reader.contract.totals.period, text
