@@ -1,18 +1,21 @@
 """The manual's examples run, each page in its own empty folder, top to bottom.
 
 - A fence with title="name" is saved under that name. Other `python` and `sh` fences are run, and `toml` is parsed.
+- A `text output` fence is what the last example printed, with … for any text that differs from run to run.
 - Python names, shell variables and the directory carry over from fence to fence.
 - A shell line that is meant to be refused ends in `# exits 1` (or 2).
 - The README's folder also has .venv and notebooks, as a clone does. Set-up commands go in a `console` fence.
 """
 
 import ast
+import io
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -27,32 +30,42 @@ every_page = pytest.mark.parametrize("page_path", PAGES, ids=lambda path: path.n
 
 
 def run_examples(text, monkeypatch):
-    names = {"__name__": "__main__"}
+    names, printed = {"__name__": "__main__"}, ""
     for fence in (token for token in MarkdownIt().parse(text) if token.type == "fence"):
         language, line = fence.info.partition(" ")[0], fence.map[0] + 1
         if title := re.search(r'title="([^"]+)"', fence.info):
             Path(title[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(title[1]).write_text(fence.content, encoding="utf-8")
         elif language == "python":
-            exec(compile("\n" * line + fence.content, "<the page>", "exec"), names)
+            with redirect_stdout(io.StringIO()) as output:
+                exec(compile("\n" * line + fence.content, "<the page>", "exec"), names)
+            printed = output.getvalue()
         elif language in ("sh", "bash"):
-            run_shell(fence.content, line, monkeypatch)
+            printed = run_shell(fence.content, line, monkeypatch)
+        elif fence.info == "text output":
+            pattern = ".*".join(map(re.escape, trimmed(fence.content).split("…")))
+            assert re.fullmatch(pattern, trimmed(printed), re.DOTALL), f"line {line} should show:\n{printed}"
         elif language == "toml" and {"name", "columns"} <= tomllib.loads(fence.content).keys():
             lab.Contract.parse(fence.content)
+
+
+def trimmed(text):
+    return "\n".join(line.rstrip() for line in text.strip("\n").splitlines())
 
 
 def run_shell(script, line, monkeypatch):
     assert not re.search(r"\b(pip install|git clone)\b", script), f"line {line}: set-up belongs in a console fence"
     script = re.sub(r"(?m)^(.+?)\s+# exits (\d)\b.*$", r"status=0; \1 || status=$?; test $status = \2", script)
     after = f"{sys.executable!r} -c 'import os; print(); print(dict(os.environ))'"
-    done = subprocess.run(
-        ["bash", "-aeo", "pipefail", "-c", script + after], capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
-    assert done.returncode == 0, f"the fence at line {line} failed:\n{script}\n{done.stdout}\n{done.stderr}"
-    variables = ast.literal_eval(done.stdout.splitlines()[-1])
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(["bash", "-aeo", "pipefail", "-c", script + after], text=True, **streams)
+    assert done.returncode == 0, f"the fence at line {line} failed:\n{script}\n{done.stdout}"
+    printed, _, environment = done.stdout.rstrip().rpartition("\n")
+    variables = ast.literal_eval(environment)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(variables["PWD"])
+    return printed
 
 
 @pytest.fixture
@@ -85,7 +98,12 @@ def test_files_names_and_variables_carry_over_between_examples(folder, monkeypat
     assert (folder / "in" / "c").exists()
 
 
-@pytest.mark.parametrize("fence", ["sh\nfalse\ntrue", "sh\ntrue  # exits 1", "python\nassert 0", "toml\nname = "])
+WRONG_OUTPUT = "sh\necho 1 2 3\n```\n```text output\n1 … 4"
+
+
+@pytest.mark.parametrize(
+    "fence", ["sh\nfalse\ntrue", "sh\ntrue  # exits 1", "python\nassert 0", "toml\nname = ", WRONG_OUTPUT]
+)
 def test_a_broken_example_fails(fence, folder, monkeypatch):
     with pytest.raises((AssertionError, tomllib.TOMLDecodeError)):
         run_examples(f"```{fence}\n```\n", monkeypatch)
