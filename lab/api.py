@@ -6,11 +6,12 @@ import hashlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import polars as pl
 
@@ -18,14 +19,15 @@ from lab.cluster.locations import needing_cluster, open_storage
 from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
-from lab.pipeline import arrival, dispatch, ingest, integrity, replay, retention, withdraw
-from lab.pipeline.context import Context, notices
-from lab.pipeline.dispatch import OVERDUE, Recovery
-from lab.pipeline.display import Shown
-from lab.pipeline.results import explain, tables
+from lab.pipeline import inbox, ingest, integrity, jobs, replay, retention, telemetry, withdraw
+from lab.pipeline.context import Context
+from lab.pipeline.display import notices
+from lab.pipeline.receive import Delivery, require_file
+from lab.pipeline.results import explain, outcome, tables
+from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
-from lab.pipeline.results.view import View
-from lab.pipeline.verdicts import Outcome, problems_of, standing_outcome
+from lab.pipeline.results.view import Choice, View
+from lab.pipeline.withdraw import Authority
 from lab.store.entries import Overlap
 from lab.store.findings import Control
 from lab.store.ledger import Clock, now
@@ -35,36 +37,18 @@ if TYPE_CHECKING:
     import duckdb
 
     from lab.cluster.broker import Broker
+    from lab.cluster.copy import Copied
     from lab.cluster.dask import Scheduler
     from lab.lineage import Options
-    from lab.pipeline.calculated import Calculation
-    from lab.pipeline.calculations import Inputs, Steps
-    from lab.pipeline.exported import Export
-    from lab.pipeline.outbound import Format
+    from lab.pipeline.derived.calculation import Calculation, Inputs, Steps
+    from lab.pipeline.derived.export import Export
+    from lab.pipeline.derived.send import Format
     from lab.pipeline.results.diff import Difference
     from lab.pipeline.results.trace import Trace
 
 ContractLike: TypeAlias = Contract | str | Path
 Source: TypeAlias = str | Path | pl.DataFrame
 ControlLike: TypeAlias = Control | str | Path | None
-
-
-class Choice(TypedDict, total=False):
-    """Which results to read. The defaults are the current version, the latest publication and the latest commit."""
-
-    version: str | None
-    publication: int | None
-    as_of: int | datetime | None  # a commit, or the time of publication
-    effective_on: date | None
-    received_by: datetime | None
-
-
-@dataclass(repr=False)
-class Copied(Shown):
-    destination: str
-    commit: int
-    commits_copied: int
-    files_copied: int
 
 
 def as_contract(contract: ContractLike) -> Contract:
@@ -79,7 +63,7 @@ def as_control(control: ControlLike) -> Control | None:
 def as_file(source: Source) -> Iterator[Path]:
     """A frame is delivered, and so retained, as a Parquet file."""
     if not isinstance(source, pl.DataFrame):
-        yield arrival.require_file(Path(source))
+        yield require_file(Path(source))
         return
     with TemporaryDirectory() as folder:
         source.rechunk().write_parquet(Path(folder) / "frame.parquet")
@@ -92,6 +76,8 @@ class Store:
     def __init__(self, location: str | Path, *, create: bool = True, clock: Clock = now) -> None:
         self.context = Context(open_storage(location, create=create, clock=clock))
         self.location = self.context.storage.location
+        # No cycle, so that a store that is dropped closes its connections at once.
+        self.context.ledger.on_commit = partial(telemetry.committed, weakref.proxy(self.context))
 
     def __repr__(self) -> str:
         return f"Store(feeds={self.feeds()}, commit={self.commit})"
@@ -112,18 +98,12 @@ class Store:
     ) -> Outcome:
         """Apply all of a file or none of it. Whatever happens, calling again is safe."""
         with as_file(source) as path:
-            return ingest.ingest(self.context, as_contract(contract), path, as_control(control), supersedes, version)
+            delivery = Delivery(path, as_control(control), supersedes)
+            return ingest.ingest(self.context, as_contract(contract), delivery, version)
 
-    def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[arrival.Delivery]:
+    def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[Delivery]:
         """The named files, and the complete deliveries in the named folders."""
-        contract = as_contract(contract)
-        state, paths = self.context.ledger.refresh(), list(map(Path, paths))
-        feed = state.feeds.get(contract.name)
-        # A supplier that has sent control files is waited for, even when its folder holds none just now.
-        needs_control = contract.policy.control or bool(feed and feed.batches[-1].received.control)
-        found = arrival.deliveries(paths, needs_control=needs_control)
-        scanned = {delivery.path for delivery in found}.difference(paths)
-        return [d for d in found if not (feed and d.path in scanned and ingest.left_behind(state, feed, d))]
+        return inbox.deliveries(self.context.ledger.refresh(), as_contract(contract), paths)
 
     def ingest_all(
         self,
@@ -141,14 +121,14 @@ class Store:
     def ingesting(
         self,
         contract: Contract,
-        found: Sequence[arrival.Delivery],
+        found: Sequence[Delivery],
         *,
         version: str | None = None,
         scheduler: Scheduler | None = None,
     ) -> Iterator[Outcome]:
         """Ingest deliveries in order, giving each outcome as it comes."""
         if scheduler is None:
-            return (self.ingest(contract, path, control=control, version=version) for path, control in found)
+            return (ingest.ingest(self.context, contract, delivery, version) for delivery in found)
         with needing_cluster():
             from lab.cluster import dask
         return dask.ingest_all(self.context, scheduler, contract, found, version)
@@ -157,21 +137,22 @@ class Store:
         """Apply a held batch in spite of the checks that held it. Identities and references are judged again."""
         if overlap not in (None, "duplicate", "new"):
             raise LabError(f"overlap is 'duplicate' or 'new', not {overlap!r}")
-        return ingest.release(self.context, batch, actor, reason, overlap)
+        return ingest.release(self.context, batch, Authority(actor, reason), overlap)
 
     def retry(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Judge a retained batch again, waiving nothing."""
-        return ingest.retry(self.context, batch, actor, reason)
+        return ingest.retry(self.context, batch, Authority(actor, reason))
 
     def discard(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Close a batch that was not applied. Its evidence stays."""
-        withdraw.discard(self.context, batch, actor, reason)
-        return standing_outcome(self.context, self.context.state.batches[batch])
+        withdraw.discard(self.context, batch, Authority(actor, reason))
+        return outcome.standing(self.context, self.context.state.batches[batch])
 
     def withdraw(self, batch: str, *, actor: str, reason: str) -> Outcome:
-        """Make results what they would be had the batch never been applied. Earlier commits stay as they were."""
-        withdraw.withdraw(self.context, batch, actor, reason)
-        return standing_outcome(self.context, self.context.state.batches[batch])
+        """Take a batch and its copies out of the results. Earlier commits stay as they were."""
+        notes = withdraw.withdraw(self.context, batch, Authority(actor, reason))
+        retention.catch_up(self.context, [self.context.state.batches[batch]])
+        return replace(outcome.standing(self.context, self.context.state.batches[batch]), notes=notes)
 
     def replay(
         self,
@@ -203,8 +184,7 @@ class Store:
 
     def view(self, feed: str, **choice: Unpack[Choice]) -> View:
         """One consistent snapshot of a feed's results, unaffected by later commits."""
-        state = self.context.ledger.as_of(choice.pop("as_of", None))
-        return View.of(self.context, state, feed, **choice)  # type: ignore[misc]
+        return View.chosen(self.context, feed, choice)
 
     def _read(self, feed: str, choice: Choice, *, whole_records: bool) -> View | None:
         if not choice.get("version") and self.context.ledger.as_of(choice.get("as_of")).feed(feed).current is None:
@@ -256,19 +236,25 @@ class Store:
         from lab.pipeline.results.trace import trace
 
         return trace(
-            self, subject, where or {}, record=record, line=line, version=version, as_of=as_of, summary=summary
+            self.context, subject, where or {}, record=record, line=line, version=version, as_of=as_of, summary=summary
         )
 
     def diff(
-        self, feed: str, old: str | Choice, new: str | Choice, where: Where | None = None, *, summary: bool = False
+        self,
+        feed: str,
+        old: str | Choice,
+        new: str | Choice | None = None,
+        where: Where | None = None,
+        *,
+        summary: bool = False,
     ) -> Difference:
-        """What differs between two output versions, or choices like `{"publication": 1}`, and which records did it."""
-        from lab.pipeline.results.diff import diff
+        """What differs between two output versions, batches or choices like `{"as_of": 9}`, and which records did it.
 
-        head = self.commit  # both sides read one snapshot, unless they name their own
-        sides = (Choice(version=side) if isinstance(side, str) else side.copy() for side in (old, new))
-        was, now = (self.view(feed, **s | ({"as_of": head} if s.get("as_of") is None else {})) for s in sides)
-        return diff(was, now, where or {}, summary=summary)
+        One batch by itself is compared with the batch that it would supersede.
+        """
+        from lab.pipeline.results.diff import diff, sides
+
+        return diff(*sides(self.context, feed, old, new), where or {}, summary=summary)
 
     def calculate(
         self,
@@ -285,21 +271,21 @@ class Store:
         `steps` is a self-contained function, or a file or text that defines `calculate`. Each of its arguments gets a
         Stream: of the feed with that name, or the one that `inputs` picks. Nothing is stored if a step fails.
         """
-        from lab.pipeline import calculations
+        from lab.pipeline.derived import calculation
 
         state = self.context.ledger.as_of(as_of)
-        return calculations.calculate(self.context, name, steps, inputs or {}, parameters or {}, state, options)
+        return calculation.calculate(self.context, name, steps, inputs or {}, parameters or {}, state, options)
 
     def calculation(self, name: str, *, as_of: int | datetime | None = None) -> Calculation:
         """The latest run under a name, or one run by its id, such as `value@2`."""
-        from lab.pipeline import calculations
+        from lab.pipeline.derived import calculation
 
-        return calculations.find(self.context, self.context.ledger.as_of(as_of), name)
+        return calculation.find(self.context, self.context.ledger.as_of(as_of), name)
 
     def calculations(self) -> pl.DataFrame:
-        from lab.pipeline import calculations
+        from lab.pipeline.derived import calculation
 
-        return calculations.listing(self.context.ledger.refresh())
+        return calculation.listing(self.context.ledger.refresh())
 
     def export(
         self,
@@ -316,21 +302,21 @@ class Store:
         **choice: Unpack[Choice],
     ) -> Export:
         """Capture a feed's records or totals, or a calculation's result, as a new export. It is not yet sent."""
-        from lab.pipeline import exports
+        from lab.pipeline.derived import capture
 
-        captured = exports.capture(self, source, where or {}, totals, output, choice)
-        return exports.prepare(self.context, captured, where or {}, name, format, total, volume, not_all_null)
+        captured = capture.capture(self.context, source, where or {}, totals, output, choice)
+        return capture.prepare(self.context, captured, where or {}, name, format, total, volume, not_all_null)
 
     def exported(self, export: str) -> Export:
         """An earlier export by its id, such as `value.2`."""
-        from lab.pipeline import exports
+        from lab.pipeline.derived.export import find
 
-        return exports.find(self.context, export)
+        return find(self.context, export)
 
     def exports(self) -> pl.DataFrame:
-        from lab.pipeline import exports
+        from lab.pipeline.derived.export import listing
 
-        return exports.listing(self.context.ledger.refresh())
+        return listing(self.context.ledger.refresh())
 
     def due(self, *feeds: ContractLike, now: datetime | None = None, max_age: timedelta | None = None) -> pl.DataFrame:
         """What each feed owes, and how old its usable data is. Give a contract for a feed that has never come."""
@@ -379,7 +365,7 @@ class Store:
             raise NotFound(
                 f"batch {batch} was purged, and its problems with it. `lab checks {batch}` has their counts."
             )
-        return problems_of(self.context, found).collect()
+        return outcome.in_file_order(outcome.problems_of(self.context, found)).collect()
 
     def connect(
         self, feed: str | None = None, *, version: str | None = None, as_of: int | datetime | None = None
@@ -425,9 +411,7 @@ class Store:
         """Copy every commit and file to a new store, or bring an earlier copy up to date."""
         from lab.cluster import copy
 
-        target = open_storage(destination, create=True)
-        commits, files = copy.copy(self.context.storage, target)
-        return Copied(target.location, target.state.head, commits, files)
+        return copy.copy(self.context.storage, destination)
 
     def submit(
         self,
@@ -436,22 +420,26 @@ class Store:
         *,
         control: ControlLike = None,
         supersedes: str | None = None,
-    ) -> dispatch.Submission:
+    ) -> jobs.Submission:
         """Retain a file and record the job of ingesting it into the current version, for a worker to do."""
         with as_file(source) as path:
-            return dispatch.submit(self.context, as_contract(contract), path, as_control(control), supersedes)
+            return jobs.submit(self.context, as_contract(contract), Delivery(path, as_control(control), supersedes))
 
     def dispatch(self, queue: Queue | None = None) -> list[str]:
         """Send the notifications that are owed. After a crash one may be sent twice."""
-        return dispatch.dispatch(self.context, queue or self.queue())
+        return jobs.dispatch(self.context, queue or self.queue())
 
     def work(self, queue: Queue | None = None) -> list[Outcome]:
         """Do jobs until no message waits. Then, if one of them failed to the last, raise its error."""
-        return list(dispatch.work(self.context, queue or self.queue()))
+        return list(jobs.work(self.context, queue or self.queue()))
 
-    def recover(self, queue: Queue | None = None, *, older_than: timedelta = OVERDUE) -> Recovery:
+    def recover(self, queue: Queue | None = None, *, older_than: timedelta = jobs.OVERDUE) -> jobs.Recovery:
         """Find work that was lost or interrupted, and notify for it again."""
-        return dispatch.recover(self.context, queue or self.queue(), older_than)
+        return jobs.recover(self.context, queue or self.queue(), older_than)
+
+    def recover_ledger(self) -> int:
+        """Bring a ledger that was restored from a backup up to date from the journal. Returns how many commits."""
+        return self.context.ledger.roll_forward()
 
     def orphans(self) -> pl.DataFrame:
         return retention.orphans(self.context)
@@ -466,8 +454,11 @@ class Store:
         *,
         before: datetime | None = None,
         batches: Sequence[str] | None = None,
-        actor: str,
-        reason: str,
+        actor: str = "",
+        reason: str = "",
+        dry_run: bool = False,
     ) -> retention.Purge:
-        """Delete the records of old or named batches from every file. If interrupted, call it again."""
-        return retention.purge(self.context, feed, before, batches, actor, reason)
+        """Delete the records of old or named batches, and of their copies. If interrupted, call it again."""
+        if dry_run:
+            return retention.dry_run(self.context, feed, before, batches)
+        return retention.purge(self.context, feed, before, batches, Authority(actor, reason))

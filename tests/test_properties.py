@@ -3,14 +3,17 @@
 import csv
 import hashlib
 import os
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
 from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 
 import lab
+from lab import thresholds
 from lab.trials.oracle import Oracle
 from lab.trials.reconcile import reconcile
 
@@ -79,8 +82,10 @@ STEPS = st.lists(
     st.one_of(
         st.tuples(st.just("deliver"), FILE),
         st.tuples(st.just("deliver"), st.lists(ROWS, max_size=3)),
-        st.tuples(st.just("supersede"), FILE, PICK),
-        st.tuples(st.sampled_from(["repeat", "resave", "withdraw", "replay"]), PICK),
+        st.tuples(st.just("supersede"), FILE, PICK, st.booleans()),
+        st.tuples(st.just("submit"), FILE),
+        st.tuples(st.just("reissue"), FILE, PICK),
+        st.tuples(st.sampled_from(["repeat", "resave", "withdraw", "withdraw", "replay", "retry", "purge"]), PICK),
         st.tuples(st.just("release"), PICK, st.sampled_from(["duplicate", "new"])),
     ),
     min_size=4,
@@ -99,34 +104,58 @@ class Pair:
         self.folder, self.toml = Path(folder), toml
         self.store, self.oracle = lab.Store(self.folder / "store"), Oracle(toml)
         self.contract, self.transform = lab.Contract.parse(toml), None
-        self.rows, self.paths, self.status, self.superseding = {}, {}, {}, {}
-        self.past = []
+        self.rows, self.paths, self.past, self.purged = {}, {}, [], False
 
     def having(self, pick, *statuses):
-        batches = [batch for batch, status in self.status.items() if status in statuses or not statuses]
-        return batches[pick % len(batches)] if batches else None
+        batches = self.store.batches("feed").filter(purged=False)
+        batches = batches.filter(batches["status"].is_in(statuses)) if statuses else batches
+        return batches["batch"][pick % batches.height] if batches.height else None
+
+    def save(self, rows, name=None):
+        data = "\n".join(["id,account,amount,at,note", *rows, ""]).encode()
+        artifact = hashlib.sha256(data).hexdigest()
+        if not (self.folder / artifact).exists():
+            (self.folder / artifact).mkdir()
+            (self.folder / artifact / (name or f"{artifact}.csv")).write_bytes(data)
+        return next((self.folder / artifact).iterdir())
 
     def settle(self, outcome, expected):
         event(f"a batch is {outcome.status}")
         assert {name: getattr(outcome, name) for name in asdict(expected)} == asdict(expected), outcome.reasons
-        self.status[outcome.batch] = outcome.status
-        if not outcome.refused and (superseded := self.superseding.pop(outcome.batch, None)):
-            self.status[superseded] = "withdrawn"
 
-    def deliver(self, rows, supersedes=None):
-        data = "\n".join(["id,account,amount,at,note", *rows, ""]).encode()
-        path = self.folder / f"{hashlib.sha256(data).hexdigest()}.csv"
-        if supersedes and path.exists():
+    def deliver(self, rows, supersedes=None, name=None, queued=False):
+        path = self.save(rows, name)
+        known = next((batch for batch, theirs in self.paths.items() if theirs == path), None)
+        if known and (supersedes or self.store.batches("feed").filter(batch=known)["purged"].item()):
             return
-        path.write_bytes(data)
-        outcome = self.store.ingest(self.contract, path, supersedes=supersedes)
-        waiting = self.superseding.get(outcome.batch) if self.status.get(outcome.batch) == "held" else None
-        supersedes = supersedes or (waiting if self.status.get(waiting) in ("applied", "duplicate") else None)
-        self.rows[outcome.batch], self.paths[outcome.batch], self.superseding[outcome.batch] = rows, path, supersedes
-        self.settle(outcome, self.oracle.deliver(path, self.paths.get(supersedes)))
+        with self.unless_purge_forbids():
+            if queued:
+                self.store.submit(self.contract, path, supersedes=supersedes)
+                self.store.dispatch()
+                (outcome,) = self.store.work()
+            else:
+                outcome = self.store.ingest(self.contract, path, supersedes=supersedes)
+            self.rows[outcome.batch], self.paths[outcome.batch] = rows, path
+            self.settle(outcome, self.oracle.deliver(path, self.paths.get(supersedes)))
 
-    def supersede(self, rows, pick):
-        self.deliver(rows, self.having(pick, "applied", "duplicate"))
+    @contextmanager
+    def unless_purge_forbids(self):
+        """A withdrawal that could change a purged batch is refused. The oracle keeps everything, so it stops there."""
+        try:
+            yield
+        except lab.Refused as refusal:
+            assert self.purged and "were purged" in str(refusal)
+            raise Stopped from None
+
+    def supersede(self, rows, pick, queued):
+        self.deliver(rows, self.having(pick, "applied", "duplicate", "held", "rejected"), queued=queued)
+
+    def submit(self, rows):
+        self.deliver(rows, queued=True)
+
+    def reissue(self, rows, pick):
+        if batch := self.having(pick):
+            self.deliver([*self.rows[batch][1:], *rows], name=self.paths[batch].name)
 
     def repeat(self, pick):
         if batch := self.having(pick):
@@ -138,22 +167,35 @@ class Pair:
 
     def withdraw(self, pick):
         if batch := self.having(pick, "applied", "duplicate"):
-            self.status[batch] = self.store.withdraw(batch, **WHO).status
+            with self.unless_purge_forbids():
+                self.store.withdraw(batch, **WHO)
             self.oracle.withdraw(self.paths[batch])
 
+    def retry(self, pick):
+        if batch := self.having(pick, "held", "rejected"):
+            with self.unless_purge_forbids():
+                self.settle(self.store.retry(batch, **WHO), self.oracle.deliver(self.paths[batch]))
+        return batch
+
     def release(self, pick, overlap):
-        """Deliver again first, so that the release answers the holds that apply now."""
-        if batch := self.having(pick, "held"):
-            self.deliver(self.rows[batch])
-        if batch and self.status[batch] == "held":
-            outcome = self.store.release(batch, overlap=overlap, **WHO)
-            self.settle(
-                outcome, self.oracle.release(self.paths[batch], overlap, self.paths.get(self.superseding[batch]))
-            )
+        """Retry first, so that the release answers the holds that apply now. A choice of overlap may bring another."""
+        batch = self.retry(pick)
+        if batch and self.store.batches("feed").filter(batch=batch)["status"].item() == "held":
+            with self.unless_purge_forbids():
+                outcome = self.store.release(batch, overlap=overlap, **WHO)
+                if outcome.status == "held":
+                    outcome = self.store.release(batch, overlap=overlap, **WHO)
+            self.settle(outcome, self.oracle.release(self.paths[batch], overlap))
+
+    def purge(self, pick):
+        """It must change no total, and no later answer."""
+        if self.contract.mode == "events" and (batch := self.having(pick, "applied")):
+            self.purged = bool(self.store.purge("feed", batches=[batch], **WHO).batches)
+            assert self.store.batches("feed").filter(batch=batch)["purged"].item()
 
     def replay(self, limit):
         """In two goes, so that a partial replay is resumed."""
-        if self.transform is None and self.having(0, "applied"):
+        if self.transform is None and self.having(0, "applied") and not self.purged:
             before = self.oracle.tally()
             self.contract, self.transform = lab.Contract.parse(self.toml + DOUBLE), doubled
             self.store.replay(self.contract, "v2", limit=limit + 1)
@@ -162,27 +204,48 @@ class Pair:
 
     def agree(self, expected, **choice):
         result = reconcile(expected, self.store.records("feed", **choice), self.store.totals("feed", **choice))
-        assert result.verdict == ("pass" if expected.events else "unknown"), result.observation
+        if self.purged:
+            assert result.observation["totals"]["expected"] == result.observation["totals"]["found"]
+        else:
+            assert result.verdict == ("pass" if expected.events else "unknown"), result.observation
 
     def play(self, steps):
         self.deliver([line(1), line(2)])
-        for name, *arguments in steps:
-            getattr(self, name)(*arguments)
-            self.past.append((self.store.commit, self.oracle.tally(self.transform)))
-            self.agree(self.past[-1][1])
+        with suppress(Stopped):
+            for name, *arguments in steps:
+                getattr(self, name)(*arguments)
+                self.past.append((self.store.commit, self.oracle.tally(self.transform)))
+                self.agree(self.past[-1][1])
         self.store = lab.Store(self.folder / "store")
-        for commit, expected in self.past[::2]:
-            self.agree(expected, as_of=commit)
         assert self.store.check().is_empty()
-        self.receipts_name_their_rows()
+        if not self.purged:
+            for commit, expected in self.past[::2]:
+                self.agree(expected, as_of=commit)
+            self.receipts_name_their_rows()
+            self.problems_account_for_what_was_set_aside()
 
     def receipts_name_their_rows(self):
         receipts = self.store.receipts("feed")
         assert receipts.height == len(self.oracle.events())
         for receipt in receipts.iter_rows(named=True):
-            assert self.status[receipt["batch"]] in ("applied", "duplicate")
-            cells = list(csv.reader((self.folder / f"{receipt['artifact']}.csv").read_text().splitlines()))
+            cells = list(csv.reader(self.paths[receipt["batch"]].read_text().splitlines()))
             assert not self.contract.key or cells[receipt["line"] - 1][0] == str(receipt["id"])
+
+    def problems_account_for_what_was_set_aside(self):
+        for batch in self.store.batches("feed").filter(status="applied").iter_rows(named=True):
+            named = self.store.problems(batch["batch"])["record"].drop_nulls().n_unique()
+            assert named == batch["invalid"] + batch["conflicts"]
+
+
+class Stopped(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True, params=["usual", "tiny"])
+def sizes(request):
+    """With tiny thresholds, these few records take the paths of a file of millions."""
+    with thresholds.tiny() if request.param == "tiny" else nullcontext():
+        yield
 
 
 def play(toml, steps):
@@ -200,8 +263,8 @@ def play(toml, steps):
     contract(),
     [
         ("deliver", [line(1, "other account"), line(2, "respelt"), line(3)]),
-        ("supersede", [line(1, "too precise"), line(4)], 0),
-        ("supersede", [line(1, "other amount"), line(4)], 0),
+        ("supersede", [line(1, "too precise"), line(4)], 0, False),
+        ("supersede", [line(1, "other amount"), line(4)], 0, True),
         ("repeat", 0),
     ],
 )

@@ -218,7 +218,7 @@ def test_diff_finds_the_export_that_a_misread_record_should_have_been_in(store, 
     assert store.trace("days", {"on": "2026-02-01"}).results.filter(kind="export")["name"].to_list() == ["m1.1"]
     found = store.diff("days", "v1", "v2")
     assert found.totals.rows() == [("2026-01", 5, None, -5, 1, 0), ("2026-02", 7, 12, 5, 1, 2)]
-    assert found.affected.select("name", "verdict").rows() == [
+    assert found.affected.select("name", "verdict").sort("name").rows() == [
         ("all@1", "may differ"),
         ("m1.1", "differs"),
         ("m2.1", "differs"),

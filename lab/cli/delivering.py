@@ -24,7 +24,7 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     from lab.api import Store
     from lab.feeds.contract import Contract
-    from lab.pipeline.arrival import Delivery
+    from lab.pipeline.receive import Delivery
 
 section = Section("Delivering and deciding")
 
@@ -43,7 +43,7 @@ def deliveries(
     """Check the whole call before the store is created."""
     from lab.feeds.contract import Contract
     from lab.feeds.control import load_control
-    from lab.pipeline.arrival import require_file
+    from lab.pipeline.receive import require_file
 
     contract = Contract.load(contract_file)
     control = load_control(control_file) if control_file else None
@@ -52,7 +52,11 @@ def deliveries(
         raise LabError("--control and --supersedes each go with exactly one file")
     store = open_store(create=True)
     found = store.deliveries(contract, files)
-    return store, contract, [found[0]._replace(control=control)] if control else found
+    return (
+        store,
+        contract,
+        [found[0]._replace(control=control, supersedes=supersedes)] if control or supersedes else found,
+    )
 
 
 @section.command(store=False)
@@ -88,10 +92,6 @@ def ingest(
     reuse_memory()
     foresee(files[0])
     store, contract, found = deliveries(contract_file, files, control, supersedes)
-    if supersedes:
-        (one,) = found
-        outcome = store.ingest(contract, one.path, control=one.control, supersedes=supersedes, version=version)
-        return report_outcomes([outcome])
     return report_outcomes(store.ingesting(contract, found, version=version, scheduler=scheduler))
 
 

@@ -28,8 +28,8 @@ from lab.cli.printing import say, show, tell
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
-    from lab.pipeline.calculations import Pick
-    from lab.pipeline.exported import Export
+    from lab.pipeline.derived.calculation import Pick
+    from lab.pipeline.derived.export import Export
 
 section = Section("Calculations, exports and arrivals")
 
@@ -100,12 +100,22 @@ def calculations(name: str | None, output: str | None, source: bool) -> None:
         text = store.calculation(name).source
         tell(text.expandtabs(4).rstrip(), {"source": text})
     else:
-        show(store.calculation(name).output(output))
+        made = store.calculation(name)
+        show(made.output(output))
+        warn(made.caveats)
+
+
+def warn(caveats: list[str]) -> None:
+    from lab.pipeline.display import notices
+
+    for caveat in caveats:
+        notices.warning(caveat)
 
 
 def report_export(made: Export) -> int:
     control = {name: getattr(made.control, name) for name in ("file", "records", "total", "sha256", "sequence")}
-    tell(made, {"export": made.id, "status": made.status, "reasons": made.reasons, "pinned": made.pinned} | control)
+    facts = {"export": made.id, "status": made.status, "reasons": made.reasons, "caveats": made.caveats}
+    tell(made, facts | {"pinned": made.pinned} | control)
     if made.status == "held" and not wants_json():
         say(f"Nothing was sent. See `lab release-export {made.id}` and `lab discard-export {made.id}`.")
     return int(made.status in ("held", "disputed"))
@@ -154,6 +164,7 @@ def exports(name: str | None, checks: bool, data: bool, evidence: bool) -> None:
     made = open_store().exported(name)
     if not (data or evidence):
         show(made.checks() if checks else made.history())
+        warn(made.caveats)
     elif wants_json():
         raise LabError("--data and --evidence write a file's own bytes, so they cannot go with --json")
     elif data:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 import click
 
 from lab.cli.delivering import deliveries, delivery_arguments
-from lab.cli.options import Section, authority_options, open_store, wants_json
+from lab.cli.options import Section, open_store, wants_json
 from lab.cli.printing import report, report_outcomes, say, show, tell
 from lab.errors import Damaged, LabError
 
@@ -50,7 +51,7 @@ def submit(contract_file: Path, files: Sequence[Path], control: Path | None, sup
 @broker_option
 def worker(once: bool, broker: str | None) -> int:
     """Send the notifications that are owed, and do the jobs that they name."""
-    from lab.pipeline.dispatch import work
+    from lab.pipeline.jobs import work
 
     store = open_store()
     queue = store.broker(broker) if broker else store.queue()
@@ -72,10 +73,15 @@ def worker(once: bool, broker: str | None) -> int:
 
 @section.command()
 @click.option("--older-than", type=float, default=300, metavar="SECONDS", help="Leave younger work to finish.")
+@click.option("--ledger", is_flag=True, help="Bring a restored ledger up to date from the journal, and do no more.")
 @broker_option
-def recover(older_than: float, broker: str | None) -> None:
+def recover(older_than: float, ledger: bool, broker: str | None) -> None:
     """Notify again for work that was lost or interrupted."""
     store = open_store()
+    if ledger:
+        count = store.recover_ledger()
+        tell(f"{count:,} commits recovered.", {"commits_recovered": count, "commit": store.commit})
+        return
     report(store.recover(store.broker(broker) if broker else None, older_than=timedelta(seconds=older_than)))
 
 
@@ -97,12 +103,14 @@ def sweep(older_than: float) -> None:
 @click.argument("feed")
 @click.option("--before", type=datetime.fromisoformat, metavar="TIME", help="Batches received before then.")
 @click.option("--batch", "batches", metavar="BATCH", multiple=True, help="This batch; may be repeated.")
-@authority_options
-def purge(feed: str, before: datetime | None, batches: Sequence[str], actor: str, reason: str) -> None:
+@click.option("--actor", default="", help="Who decides.")
+@click.option("--reason", default="", help="Why. It is kept for good, so leave personal data out.")
+@click.option("--dry-run", is_flag=True, help="Only list what would go, and the other batches that hold its records.")
+def purge(feed: str, before: datetime | None, batches: Sequence[str], **decision: Any) -> None:
     """Delete old records from every file that holds them, keeping hashes, decisions and totals."""
     if bool(before) == bool(batches):
         raise LabError("give either --before or --batch")
-    report(open_store().purge(feed, before=before, batches=batches or None, actor=actor, reason=reason))
+    report(open_store().purge(feed, before=before, batches=batches or None, **decision))
 
 
 @section.command()

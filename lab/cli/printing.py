@@ -14,7 +14,7 @@ from lab.cli.options import wants_json
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab.pipeline.verdicts import Outcome
+    from lab.pipeline.results.outcome import Outcome
 
 ROWS_MEASURED = 10_000  # for column widths, so that a long table starts to print at once
 COUNTS = ("records", "accepted", "duplicates", "invalid", "conflicts", "withheld")

@@ -29,7 +29,8 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab.api import Choice, Store
+    from lab.api import Store
+    from lab.pipeline.results.view import Choice
 
 ROWS_SHOWN = 40
 
@@ -173,20 +174,26 @@ def diff(
     commits: Sequence[int | datetime] | None,
     summary: bool,
 ) -> None:
-    """List what differs between two output versions, publications or commits, and the records responsible."""
-    versions = [word for word in words if "=" not in word]
-    if len(versions) > 2 or not (len(versions) == 2 or publications or commits):
-        raise LabError("name two output versions, or give --publications OLD NEW or --commits OLD NEW")
+    """List what differs between two versions, batches, publications or commits, and the records responsible.
 
-    def side(place: int) -> Choice:
+    One held batch by itself is compared with the batch that it would supersede.
+    """
+    names = [word for word in words if "=" not in word]
+    if len(names) > 2 or not (names or publications or commits):
+        raise LabError("name two output versions or batches, or give --publications OLD NEW or --commits OLD NEW")
+
+    def side(place: int) -> str | Choice:
+        if not (publications or commits):
+            return names[place]
         return {
-            "version": versions[place] if versions else None,
+            "version": names[place] if names else None,
             "publication": publications[place] if publications else None,
             "as_of": commits[place] if commits else None,
         }
 
     where = pairs(word for word in words if "=" in word)
-    answer = open_store().diff(feed, side(0), side(-1), where, summary=summary)
+    new = side(-1) if len(names) == 2 or publications or commits else None
+    answer = open_store().diff(feed, side(0), new, where, summary=summary)
     if wants_json():
         print_json(as_facts(answer))
         return

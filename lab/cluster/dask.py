@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -22,18 +23,18 @@ from msgspec.structs import replace
 from lab.cluster.locations import open_storage
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingest, outcomes, replay, versions
-from lab.pipeline.arrival import Delivery
-from lab.pipeline.context import Context, notices
-from lab.pipeline.decide import standing
+from lab.pipeline import attempts, ingest, replay, skips, versions
+from lab.pipeline.context import Context
+from lab.pipeline.decide import Case
+from lab.pipeline.display import notices
+from lab.pipeline.receive import Delivery, file_name, receive
+from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settle import Settler
 from lab.pipeline.validate import validate
-from lab.pipeline.verdicts import Outcome
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.ledger import Overtaken
 from lab.store.patience import patiently
-from lab.store.state import State
 
 Scheduler: TypeAlias = Client | str
 AHEAD = 2  # rehearsals in flight for each of the cluster's threads
@@ -60,53 +61,52 @@ class Rehearsed(versions.Interpreter):
         return super().part(context, reading, skipped, counts, attempt)
 
 
-Rehearse: TypeAlias = Callable[[Context, e.Started, int], Rehearsal]
+Rehearse: TypeAlias = Callable[[Context, e.Started], Rehearsal]
 
 
 @dataclass
 class Turn:
-    """A started attempt whose rehearsal is under way."""
+    """A started attempt whose rehearsal is under way. That writes files from commit `since` on."""
 
-    begun: e.Commit
+    started: e.Started
     since: int
     future: Future[Rehearsal]
 
 
-def rehearse_delivery(context: Context, started: e.Started, since: int) -> Rehearsal:
+def rehearse_delivery(context: Context, started: e.Started) -> Rehearsal:
     contract, batch = context.contract(started.contract), context.state.batches[started.batch]
-    if batch.purged or standing(context.state.feeds[contract.name], batch.id):
+    if batch.purged or batch.done:
         return Rehearsal()
     interpreter = versions.Interpreter(contract)
-    reading = validate(context, batch, contract, since, interpreter.foresee)
+    reading = validate(context, batch, contract, interpreter.foresee)
     if contract.transform:  # a user's code sees no record before it is accepted
         return Rehearsal(reading)
-    repeats = outcomes.load(context.files, reading.repeats)
+    repeats = skips.load(context.files, reading.repeats)
     return Rehearsal(reading, interpreter.part(context, reading, repeats, e.Counts(), started.attempt))
 
 
-def rehearse_replay(context: Context, started: e.Started, since: int) -> Rehearsal:
-    contract = context.contract(started.contract)
-    feed = context.state.feeds[contract.name]
-    admission = feed.admission_of(started.batch)
-    if admission is None:
+def rehearse_replay(context: Context, started: e.Started) -> Rehearsal:
+    contract, batch = context.contract(started.contract), context.state.batches[started.batch]
+    if batch.admission is None or batch.purged:
         return Rehearsal()
-    reading = Settler(context, feed.fork(), started.version, since).reading(admission, afresh=True)
-    current = feed.version().filled.get(admission.number)
-    if not (reading and current):
+    reading = Settler(context, batch.feed.fork(), started.version).reading(batch.admission, afresh=True)
+    if batch.part is None:
         return Rehearsal(reading)
     # A new version nearly always leaves out the records that the current one does.
-    skipped = outcomes.load(context.files, current.parts[0].skipped)
+    skipped = skips.load(context.files, batch.part.skipped)
     return Rehearsal(reading, versions.Interpreter(contract).part(context, reading, skipped, e.Counts(), ""))
 
 
-def on_worker(call: str, location: str, rehearse: Rehearse, begun: e.Commit, since: int) -> Rehearsal:
+def on_worker(call: str, location: str, rehearse: Rehearse, started: e.Started, at: datetime) -> Rehearsal:
     if getattr(_opened, "call", None) != call:
         _opened.context, _opened.call = Context(patiently(partial(open_storage, location, create=False))), call
     context: Context = _opened.context
-    if context.ledger.refresh().commits[begun.number - 1 : begun.number] != [begun]:
+    attempt = context.ledger.refresh().attempts.get(started.attempt)
+    if attempt is None or (attempt.started, attempt.started_at) != (started, at):
         raise StoreError(f"a Dask worker finds another store at {location}")
     try:
-        return rehearse(context, next(entry for entry in begun.entries if isinstance(entry, e.Started)), since)
+        with context.ledger.writing():
+            return rehearse(context, started)
     except StoreError:
         raise
     except LabError:
@@ -125,16 +125,16 @@ def connected(scheduler: Scheduler) -> Iterator[Client]:
 
 @contextmanager
 def turns(
-    context: Context, scheduler: Scheduler, rehearse: Rehearse, beginnings: Iterable[Callable[[int], e.Commit | None]]
+    context: Context, scheduler: Scheduler, rehearse: Rehearse, beginnings: Iterable[Callable[[], e.Started]]
 ) -> Iterator[Iterator[Turn]]:
     """Each beginning commits the start of an attempt, a little ahead of its turn."""
     waiting: deque[Turn] = deque()
     task = partial(on_worker, secrets.token_hex(8), context.storage.location, rehearse)
 
-    def begin(client: Client, beginning: Callable[[int], e.Commit | None], since: int) -> Turn:
-        begun = beginning(since)
-        assert begun
-        return Turn(begun, since, client.submit(task, begun, since, pure=False))
+    def begin(client: Client, beginning: Callable[[], e.Started]) -> Turn:
+        since, started = context.state.head, beginning()
+        at = context.state.attempts[started.attempt].started_at
+        return Turn(started, since, client.submit(task, started, at, pure=False))
 
     def each(client: Client) -> Iterator[Turn]:
         if not client.nthreads():
@@ -151,7 +151,7 @@ def turns(
         try:
             yield each(client)
         finally:
-            abandoned = [entry for turn in waiting for entry in turn.begun.entries if isinstance(entry, e.Started)]
+            abandoned = [turn.started for turn in waiting]
             client.cancel([turn.future for turn in waiting])
             with suppress(LabError, OSError):
                 context.ledger.record(*(e.Ended(attempt=s.attempt, outcome="failed: Abandoned") for s in abandoned))
@@ -166,19 +166,16 @@ def awaited(turn: Turn) -> Rehearsal:
         ) from None
 
 
-def deliver(context: Context, contract: Contract, delivery: Delivery, version: str | None, since: int) -> e.Commit:
-    def intent(state: State, batch: str, name: str, retained: str) -> e.Started:
-        return attempts.start(state, batch, name, "ingest", retained)
-
-    return ingest.receive(context, contract, *delivery, None, version, intent, since)
+def deliver(context: Context, contract: Contract, delivery: Delivery, version: str | None) -> e.Started:
+    started = receive(context, contract, delivery, version, "start")
+    assert isinstance(started, e.Started)
+    return started
 
 
 def judge(context: Context, contract: Contract, turn: Turn, *, follows_current: bool) -> Outcome:
-    def prepared() -> tuple[e.Reading | None, Rehearsed]:
+    with context.ledger.writing(turn.since), attempts.running(context, turn.started):
         reading, part = awaited(turn)
-        return reading, Rehearsed(contract, part)
-
-    return ingest.process(context, turn.begun, contract, turn.since, follows_current=follows_current, prepared=prepared)
+        return ingest.judge(Case(context, turn.started, contract, Rehearsed(contract, part), reading, follows_current))
 
 
 def ingest_all(
@@ -186,43 +183,30 @@ def ingest_all(
 ) -> Iterator[Outcome]:
     beginnings = (partial(deliver, context, contract, delivery, version) for delivery in deliveries)
     with turns(context, scheduler, rehearse_delivery, beginnings) as ready:
-        for turn, (path, control) in zip(ready, deliveries, strict=True):
+        for turn, delivery in zip(ready, deliveries, strict=True):
             try:
                 outcome = judge(context, contract, turn, follows_current=version is None)
             except (Overtaken, Damaged):  # perhaps by a sweep or a new version; if not, this will say so again
-                outcome = ingest.ingest(context, contract, path, control, version=version)
-            outcome.file = ingest.file_name(path)
+                outcome = ingest.ingest(context, contract, delivery, version)
+            outcome.file = file_name(delivery.path)
             yield outcome
 
 
 def fill(context: Context, scheduler: Scheduler, contract: Contract, version: str, *, reread: bool) -> int:
     """Bring batches into a version, and return the new receipts. Any that cannot be brought are left to `replay`."""
-    context.ledger.refresh()
     replay.open_version(context, contract, version, reread=reread)
     feed = context.state.feeds[contract.name]
-    retained = feed.versions[version].declared.contract
     # One that is partly filled has had its reading, and is quickly finished.
     due = [a for a in feed.missing(feed.versions[version]) if a.number not in feed.versions[version].filled]
     due = [a for a in due if a.batch not in context.state.purged]
-
-    def begin(admission: e.Admitted, since: int) -> e.Commit | None:
-        return context.ledger.commit(
-            lambda s: [attempts.start(s, admission.batch, version, "replay", retained)], since=since
-        )
-
-    def decide(admission: e.Admitted, attempt: str, rehearsal: Rehearsal, since: int, _: State) -> list[e.AnyEntry]:
-        settler = Settler(context, feed.fork(), version, since, Rehearsed(contract, rehearsal.part))
-        if admission.number not in settler.feed.active or admission.number in settler.version.filled:
-            return [e.Ended(attempt=attempt, outcome="duplicate")]
-        filled = replay.bring(settler, admission, attempt, reading=rehearsal.reading)
-        return [*filled, e.Ended(attempt=attempt, outcome="applied")]
-
-    gained = 0
-    with turns(context, scheduler, rehearse_replay, (partial(begin, admission) for admission in due)) as ready:
+    beginnings, gained = (partial(replay.begin, context, feed, version, admission) for admission in due), 0
+    with turns(context, scheduler, rehearse_replay, beginnings) as ready:
         for turn, admission in zip(ready, due, strict=True):
-            with suppress(replay.Unfit, Overtaken, Damaged), attempts.running(context, turn.begun) as started:
-                decision = partial(decide, admission, started.attempt, awaited(turn), turn.since)
-                commit = context.ledger.commit(decision, since=turn.since, watch=lambda _: feed.changed)
-                if commit and isinstance(own := commit.entries[0], e.Filled):
-                    gained += own.parts[0].counts.accepted
+            with (
+                suppress(replay.Unfit, Overtaken, Damaged),
+                context.ledger.writing(turn.since),
+                attempts.running(context, turn.started),
+            ):
+                reading, part = awaited(turn)
+                gained += replay.fill(context, turn.started, admission, reading, Rehearsed(contract, part))
     return gained

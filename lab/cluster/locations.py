@@ -26,5 +26,4 @@ def open_storage(location: str | Path, *, create: bool, clock: Clock = now) -> S
         raise StoreError(f"a store is a folder or a postgresql:// URL, not a {url[1]}:// one")
     with needing_cluster():
         from lab.cluster import postgres
-    database, objects, identity = postgres.connect(str(location), create=create)
-    return Storage(database, objects, postgres.without_password(str(location)), identity, clock)
+    return postgres.connect(str(location), create=create, clock=clock)

@@ -1,6 +1,7 @@
 """Named blobs in S3 or Azure Blob Storage. Endpoints and credentials come from the environment, through obstore.
 
-Under the prefix, `owner` names the one ledger that these files belong to, and `files/` holds them.
+Under the prefix, `owner` names the one ledger that these files belong to, `files/` holds them, and
+`journal/` the second copy of its commits.
 """
 
 import re
@@ -22,12 +23,12 @@ from lab.store.patience import Unreachable, patience_s, patiently
 
 PIECE_BYTES = 8 << 20  # the most that one request carries, since each must end within obstore's 30 seconds
 MAX_PIECES = 10_000  # S3's limit on the parts of an upload; Azure's is higher
-OWNER, FILES = "owner", "files/"
+OWNER, FILES, JOURNAL = "owner", "files/", "journal/"
 
 
 class Objects:
-    def __init__(self, url: str, identity: str) -> None:
-        self.url, self._identity = url, identity
+    def __init__(self, url: str, identity: str, folder: str = FILES) -> None:
+        self.url, self._identity, self._folder = url, identity, folder
 
     @staticmethod
     def require_plain(url: str) -> None:
@@ -79,7 +80,7 @@ class Objects:
         size_bytes = scratch.stat().st_size
         if size_bytes <= PIECE_BYTES:
             with self._requests(), suppress(AlreadyExistsError):
-                obstore.put(self._remote, FILES + name, scratch, mode="create")
+                obstore.put(self._remote, self._folder + name, scratch, mode="create")
                 return
         # S3 gives the same refusal while a rival's upload, which may yet fail, is under way. And as in a folder,
         # delivering the right bytes again repairs a damaged blob.
@@ -88,7 +89,7 @@ class Objects:
         try:
             with self._requests():
                 piece_bytes = max(PIECE_BYTES, size_bytes // MAX_PIECES + 1)
-                obstore.put(self._remote, FILES + name, scratch, chunk_size=piece_bytes, max_concurrency=4)
+                obstore.put(self._remote, self._folder + name, scratch, chunk_size=piece_bytes, max_concurrency=4)
         except StoreError:
             # When one upload of a blob ends, Azure discards the blocks of any other.
             if not self._holds(name, scratch):
@@ -97,13 +98,18 @@ class Objects:
     def fetch(self, name: str) -> Path:
         """Always from the object store, so that a replaced or purged blob is never hidden by a copy."""
         with self._requests():
-            return patiently(lambda: self._download(FILES + name))
+            return patiently(lambda: self._download(self._folder + name))
+
+    def exists(self, name: str) -> bool:
+        with self._requests(), suppress(FileNotFoundError):
+            return bool(obstore.head(self._remote, self._folder + name))
+        return False
 
     def listing(self) -> Iterator[Blob]:
         with self._requests():
-            for page in obstore.list(self._remote, FILES, chunk_size=1000):
+            for page in obstore.list(self._remote, self._folder, chunk_size=1000):
                 for item in page:
-                    if "/" not in (name := item["path"].removeprefix(FILES)):
+                    if "/" not in (name := item["path"].removeprefix(self._folder)):
                         yield Blob(name, item["size"], item["last_modified"])
 
     def delete(self, names: list[str]) -> None:
@@ -112,7 +118,7 @@ class Objects:
             for name in names:
                 # One at a time, because Azure fails a whole batch for a blob that is already gone.
                 with suppress(FileNotFoundError):
-                    obstore.delete(self._remote, FILES + name)
+                    obstore.delete(self._remote, self._folder + name)
 
     def _download(self, key: str) -> Path:
         path, response = downloads.temporary(), obstore.get(self._remote, key)

@@ -6,26 +6,28 @@
 import re
 import secrets
 import weakref
-from typing import Any
 
 import psycopg
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateSchema, CreateTable
 
-from lab.cluster.objects import Objects
+from lab.cluster.objects import JOURNAL, Objects
 from lab.errors import StoreError
 from lab.store.database import Database
+from lab.store.ledger import Clock
 from lab.store.patience import Unreachable
+from lab.store.storage import Storage
 
 # A peer that vanishes without a word is noticed within a minute. The URL may set these otherwise.
 CONNECTION = {"connect_timeout": "10", "keepalives_idle": "30", "keepalives_interval": "10", "keepalives_count": "3"}
 CONNECTION |= {"tcp_user_timeout": "60000", "application_name": "lab", "client_encoding": "utf8"}
-SESSION = """
-SELECT set_config('search_path', quote_ident(%s), false),
-       -- A writer that stalls between its INSERT and its COMMIT would hold up all the others.
-       set_config('idle_in_transaction_session_timeout', '30s', false),
+# Nothing may outlast a transaction, as a pooler may give the next one another session. So tables are named with their
+# schema, no statement is prepared, and these are set each time.
+SETTINGS = """
+SELECT -- A writer that stalls between its INSERT and its COMMIT would hold up all the others.
+       set_config('idle_in_transaction_session_timeout', '30s', true),
        -- An acknowledged commit must survive a crash, whatever the server's default.
-       set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false)
+       set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)
 """
 PASSING = (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected)
 CREATION_LOCK = 0x6C6162
@@ -58,12 +60,17 @@ def without_password(location: str) -> str:
 def engine_for(url: sa.URL, schema: str) -> sa.Engine:
     url = url.set(drivername="postgresql+psycopg", query={**CONNECTION, **url.query})
     # The primary key arbitrates, so a stricter level would only add failures.
-    engine = sa.create_engine(url, isolation_level="READ COMMITTED", pool_size=1)
+    engine = sa.create_engine(
+        url,
+        isolation_level="READ COMMITTED",
+        pool_size=1,
+        connect_args={"prepare_threshold": None},
+        execution_options={"schema_translate_map": {None: schema}},
+    )
 
-    @sa.event.listens_for(engine, "connect", insert=True)
-    def prepare(connection: psycopg.Connection[Any], _: object) -> None:
-        connection.execute(SESSION, [schema])
-        connection.commit()
+    @sa.event.listens_for(engine, "begin")
+    def prepare(connection: sa.Connection) -> None:
+        connection.exec_driver_sql(SETTINGS)
 
     @sa.event.listens_for(engine, "handle_error")
     def translate(failure: sa.engine.ExceptionContext) -> None:
@@ -79,15 +86,14 @@ def engine_for(url: sa.URL, schema: str) -> sa.Engine:
     return engine
 
 
-def connect(location: str, *, create: bool) -> tuple[Database, Objects, str]:
-    """The ledger's database, its files, and the store's identity."""
+def connect(location: str, *, create: bool, clock: Clock) -> Storage:
     url = parse(location)
     schema, files = str(url.query.get("schema", "lab")), str(url.query.get("files", "")).rstrip("/")
     if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", schema):
         raise StoreError(f"a schema's name is at most 63 lower-case letters, digits and underscores, not {schema!r}")
     if files:
         Objects.require_plain(files)
-    database = Database(engine_for(url.difference_update_query(["schema", "files"]), schema))
+    database = Database(engine_for(url.difference_update_query(["schema", "files"]), schema), schema)
     weakref.finalize(database, database.engine.dispose)
     if not database.exists():
         if not (create and files):
@@ -100,7 +106,8 @@ def connect(location: str, *, create: bool) -> tuple[Database, Objects, str]:
     identity, recorded = database.run(lambda connection: connection.execute(home.select()).one())
     if files not in ("", recorded):
         raise StoreError(f"this store keeps its files in {recorded}, not {files}. `lab copy` moves a store.")
-    return database, Objects(recorded, identity), identity
+    blobs, journal = Objects(recorded, identity), Objects(recorded, identity, JOURNAL)
+    return Storage(database, blobs, journal, without_password(location), identity, clock)
 
 
 def found(database: Database, schema: str, files: str) -> None:
@@ -118,5 +125,5 @@ def found(database: Database, schema: str, files: str) -> None:
     with database.transaction() as connection:
         connection.execute(lock)
         connection.execute(home.update().where(home.c.files.is_(None)).values(files=files))
-        if not sa.inspect(connection).has_table("store"):
+        if not sa.inspect(connection).has_table("store", schema):
             database.define(connection)

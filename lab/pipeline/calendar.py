@@ -1,12 +1,10 @@
 """Expected arrivals. Nothing happens when a file fails to come, so the calendar is compared with the ledger."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from zoneinfo import ZoneInfo
 
 import polars as pl
@@ -14,19 +12,21 @@ import polars as pl
 from lab.errors import LabError, NotFound, Refused
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
-from lab.pipeline.results.tables import COUNT, DAY, TEXT, TIME, table
+from lab.pipeline.display import COUNT, DAY, TEXT, TIME, table
 from lab.pipeline.results.view import View
 from lab.pipeline.schedule import Schedule
-from lab.pipeline.verdicts import condition
-from lab.store.entries import UNAPPLIED, Admitted
+from lab.store.entries import Admitted
 from lab.store.ledger import aware
 from lab.store.state import Batch, State
 
-if TYPE_CHECKING:
-    from lab.api import Store
-
 Feeds: TypeAlias = Iterable[str | Path | Contract]
 MaxAge: TypeAlias = timedelta | Literal["calendar"]
+
+
+class Opened(Protocol):
+    """What `require_fresh` needs of the `lab.Store` that it is given."""
+
+    context: Context
 
 
 class Arrival(NamedTuple):
@@ -57,7 +57,7 @@ class Watch:
         found, today = [], self.now.astimezone(self.zone).date()
         for admission in self.feed.active.values() if admissions is None else admissions:
             batch = self.state.batches[admission.batch]
-            if admission.publication or (not admission.repeats and condition(self.state, batch)[0] == "applied"):
+            if admission.publication or (not admission.repeats and batch.status == "applied"):
                 day, received_at = self._dated(admission)
                 if day <= today or (self.schedule and self.schedule.expected_for(day) <= today):
                     end = datetime.combine(day, time.max, self.zone).astimezone(UTC)
@@ -82,7 +82,7 @@ class Watch:
     def refused(self) -> list[Batch]:
         """Deliveries that came, and wait for a decision, a correction or a worker."""
         batches = self.feed.batches if self.feed else []
-        return [batch for batch in batches if batch.status in UNAPPLIED and not batch.purged]
+        return [batch for batch in batches if batch.waiting]
 
     def days(self) -> Iterator[dict[str, Any]]:
         """Each expected day from the first arrival to the next one that is not yet due."""
@@ -186,7 +186,7 @@ def arrivals(context: Context, feeds: Feeds, now: datetime | None) -> pl.DataFra
     return table(rows, feed=TEXT, expected=DAY, due_at=TIME, status=TEXT, batch=TEXT, applied_at=TIME)
 
 
-def require_fresh(store: Store, feed: str, max_age: MaxAge = "calendar", now: datetime | None = None) -> None:
+def require_fresh(store: Opened, feed: str, max_age: MaxAge = "calendar", now: datetime | None = None) -> None:
     """Refuse if a feed's usable data is older than `max_age` or, by default, if a later delivery is overdue."""
     state = store.context.ledger.as_of(now)
     if state.feed(feed).current is None:

@@ -1,17 +1,14 @@
 """An open store as the pipeline sees it."""
 
 import hashlib
-import logging
-import weakref
-from functools import partial
+
+import polars as pl
 
 from lab.feeds.contract import Contract
-from lab.pipeline import telemetry
 from lab.pipeline.keys import KeyIndex
+from lab.store import segments
 from lab.store.state import State
 from lab.store.storage import Storage
-
-notices = logging.getLogger("lab")
 
 
 class Context:
@@ -21,8 +18,7 @@ class Context:
         self.files = storage.files
         self.keys = KeyIndex(storage.files)
         self._contracts: dict[str, Contract] = {}
-        # No cycle, so that a store that is dropped closes its connections at once.
-        self.ledger.on_commit = partial(telemetry.committed, weakref.proxy(self))
+        self._shapes: dict[str, pl.DataFrame] = {}
 
     @property
     def state(self) -> State:
@@ -33,6 +29,12 @@ class Context:
         if sha256 not in self._contracts:
             self._contracts[sha256] = Contract.decode(self.files.read(sha256))
         return self._contracts[sha256]
+
+    def shape(self, sha256: str) -> pl.DataFrame:
+        """The empty table that an output version was declared with."""
+        if sha256 not in self._shapes:
+            self._shapes[sha256] = segments.read(self.files, sha256)
+        return self._shapes[sha256]
 
     def retain(self, contract: Contract) -> str:
         encoded = contract.encode()

@@ -4,54 +4,24 @@ Everything here runs again if another writer changed the feed, or a feed that it
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import polars as pl
 from msgspec.structs import replace
 
-from lab.errors import Refused
 from lab.feeds.contract import Contract
 from lab.feeds.control import compare
-from lab.pipeline import conditions, outcomes, policy, versions
+from lab.pipeline import correct, policy, skips, versions
 from lab.pipeline.context import Context
+from lab.pipeline.correct import Correction
 from lab.pipeline.replay import bring
 from lab.pipeline.settle import Settled, Settler
-from lab.pipeline.withdraw import withdrawal
+from lab.pipeline.withdraw import Authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check
 from lab.store.ledger import Overtaken
-from lab.store.state import Feed, State
-
-
-@dataclass(frozen=True)
-class Authority:
-    """Who asked for an attempt and why. A release also waives the holds that its actor was shown."""
-
-    actor: str | None = None
-    reason: str | None = None
-    waived: frozenset[str] = frozenset()
-    overlap: e.Overlap | None = None
-
-
-def standing(feed: Feed, batch: str) -> e.Admitted | None:
-    """The admission that makes another delivery of this batch a mere repeat."""
-    admission = feed.admission_of(batch)
-    if admission is None or not (admission.publication or admission.repeats):
-        return admission
-    published = feed.published()
-    return admission if published and published.number in (admission.number, admission.repeats) else None
-
-
-def require_supersedable(state: State, feed: str, old: str) -> None:
-    batch = state.batch(old)
-    if batch.received.feed != feed:
-        raise Refused(f"batch {old} belongs to {batch.received.feed}, not {feed}. Nothing was changed.")
-    if not state.feeds[feed].admission_of(old):
-        raise Refused(
-            f"batch {old} is {batch.status}, so there is nothing to supersede. Nothing was applied. "
-            "Ingest the file without --supersedes, or name the batch that now stands."
-        )
+from lab.store.state import Batch, Feed, State, applied_status
 
 
 @dataclass
@@ -62,132 +32,178 @@ class Case:
     started: e.Started
     contract: Contract
     interpreter: versions.Interpreter
-    reading: e.Reading | None
-    authority: Authority
-    follows_current: bool
-    since: int
+    reading: e.Reading | None = None
+    follows_current: bool = True  # False if the caller named an output version
+    authority: Authority | None = None
+    waived: frozenset[str] = frozenset()  # by a release: the rules that held the batch
+    overlap: e.Overlap | None = None  # chosen by a release
+    repeated: e.Counts = field(default_factory=e.Counts)  # filled in if the batch turns out to be applied already
+
+    @property
+    def batch(self) -> Batch:
+        return self.context.state.batches[self.started.batch]
 
     def watch(self, state: State) -> object:
-        names = [self.contract.name, *conditions.referenced_feeds(self.contract)]
+        names = [self.contract.name, *policy.referenced_feeds(self.contract)]
         return [state.feeds[name].changed if name in state.feeds else 0 for name in names]
 
-    def decide(self, state: State) -> Sequence[e.AnyEntry]:
-        started, feed = self.started, state.feeds[self.contract.name].fork()
+    def decide(self, _: State) -> Sequence[e.AnyEntry]:
+        started, batch, feed = self.started, self.batch, self.batch.feed.fork()
         if self.follows_current and feed.current not in (None, started.version):
             raise Overtaken("another output version became current; run the call again")
-        if admission := standing(feed, started.batch):
-            return self._repeat(feed, admission)
-        if state.batches[started.batch].purged:
+        if self.authority:
+            self.authority.require_undecided(batch)
+        if batch.done:
+            return self._repeat(feed)
+        if batch.purged:
             return [e.Ended(attempt=started.attempt, outcome="purged")]
         if self.reading is None:
             raise Overtaken("the batch was withdrawn meanwhile; run the call again")
 
-        entries: list[e.AnyEntry] = []
+        first_version: list[e.AnyEntry] = []
         if feed.current is None:
-            entries += [versions.declare(self.context, self.contract, started.version)]
-            entries += [e.Promoted(feed=feed.name, version=started.version)]
-            for entry in entries:
+            first_version += [versions.declare(self.context, self.contract, started.version)]
+            first_version += [e.Promoted(feed=feed.name, version=started.version)]
+            for entry in first_version:
                 feed.apply(entry)
         versions.target(self.context, feed, self.contract, started.version)
-        if started.supersedes:
-            require_supersedable(state, feed.name, started.supersedes)
-            entries += self._supersede(feed, started.supersedes)
-        return self._judge(state, feed, self.reading, entries)
+        effect, decision = self._judge(feed, self.reading)
+        return [*first_version, *effect, decision] if effect else [decision]
 
-    def _supersede(self, feed: Feed, old: str) -> list[e.AnyEntry]:
-        reason = f"superseded by {self.started.batch}"
-        entry = e.Withdrawn(feed=feed.name, batch=old, actor=self.authority.actor, reason=reason)
-        return withdrawal(self.context, feed, entry, self.since)
+    def _repeat(self, feed: Feed) -> list[e.AnyEntry]:
+        """A batch that is already applied changes nothing, unless the version that it is sent to still lacks it."""
+        started, admission = self.started, self.batch.admission
+        assert admission
+        settler = Settler(self.context, feed, started.version, self.interpreter)
+        before = settler.version.part(admission)
+        counts = before.counts if before else self.batch.counts or e.Counts()
+        if settler.version.has(admission) or self.batch.purged:
+            self.repeated = counts.repeating(counts.accepted)
+            return [e.Ended(attempt=started.attempt, outcome="duplicate")]
+        filled = bring(settler, admission, started.attempt)
+        self.repeated = filled[0].own.counts.repeating(before.counts.accepted if before else 0)
+        return [*filled, e.Ended(attempt=started.attempt, outcome="applied")]
 
-    def _repeat(self, feed: Feed, admission: e.Admitted) -> list[e.AnyEntry]:
-        started, entries = self.started, []
-        if started.supersedes and started.supersedes != started.batch and feed.admission_of(started.supersedes):
-            entries += self._supersede(feed, started.supersedes)
-            admission = feed.admission_of(started.batch) or admission
-        settler = Settler(self.context, feed, started.version, self.since, self.interpreter)
-        if not settler.version.has(admission) and started.batch not in self.context.state.purged:
-            entries += bring(settler, admission, started.attempt)
-        return [*entries, e.Ended(attempt=started.attempt, outcome="applied" if entries else "duplicate")]
+    def _judge(self, feed: Feed, reading: e.Reading) -> tuple[list[e.AnyEntry], e.Decided]:
+        """The entries that apply the batch, or none if a check refuses it; and the decision."""
+        context, contract, attempt = self.context, self.contract, self.started.attempt
+        unreferenced = policy.unreferenced(context, reading, contract)
+        correction = Correction(context, self.batch)
+        admission = self._admission(feed, reading, unreferenced, corrects=bool(correction))
+        if correction:
+            correction.make_room(feed, admission, self.authority.actor if self.authority else None)
 
-    def _judge(self, state: State, feed: Feed, reading: e.Reading, entries: list[e.AnyEntry]) -> list[e.AnyEntry]:
-        context, contract, started = self.context, self.contract, self.started
-        batch, files = state.batches[started.batch], self.context.files
-        choice = self.authority.overlap or contract.policy.overlap
-        unreferenced = conditions.unreferenced(context, reading, contract)
-        marks = (outcomes.marked(rows.select(_record="record"), outcomes.INVALID) for rows in unreferenced)
-        admission = e.Admitted(
+        settler = Settler(context, feed, self.started.version, self.interpreter)
+        if original := self._original(settler, admission, reading):
+            admission = replace(admission, repeats=original.number)
+        settled = settler.settle(admission, reading, unreferenced)
+        counts = settled.counts.repeating(settled.counts.accepted) if original else settled.counts
+        if not admission.overlap and 0 < counts.duplicates == correction.handed_over:
+            admission = replace(admission, overlap="duplicate")  # it repeats only what it supersedes
+
+        checks = [*self._checks(settler, admission, settled), *correction.checks(settler, admission, reading)]
+        refusal = self._refusal(reading, checks, applied_before=bool(original or self.batch.stands))
+        problems = settled.problems
+        if not (refusal or original):  # the references of repeats matter if the batch ever takes those over
+            problems = [unreferenced, *(rows.filter(pl.col("rule") != "references") for rows in problems)]
+        decision = e.Decided(
+            feed=feed.name,
+            batch=self.batch.id,
+            attempt=attempt,
+            status=refusal or applied_status(counts, corrects=admission.corrects),
+            counts=self._withheld(settled) if refusal else counts,
+            reading=reading.id,
+            checks=tuple(checks),
+            problems=skips.write_problems(context.files, problems),
+            actor=self.authority.actor if self.authority else None,
+            reason=self.authority.reason if self.authority else None,
+        )
+        if refusal:
+            return [], decision
+        admission = replace(admission, set_aside=counts.set_aside)
+        if original:
+            return [*correction.entries, admission], decision
+        if contract.mode == "replace":
+            admission = replace(admission, publication=feed.next_publication())
+        return [*correction.entries, admission, settler.fill(admission, settled, attempt)], decision
+
+    def _admission(self, feed: Feed, reading: e.Reading, unreferenced: pl.DataFrame, *, corrects: bool) -> e.Admitted:
+        context, contract, batch = self.context, self.contract, self.batch
+        chosen_before = batch.admission.overlap if batch.admission else None
+        choice = self.overlap or chosen_before or contract.policy.overlap
+        failed = skips.merged([skips.of_problems(unreferenced, skips.INVALID)]) if unreferenced.height else unreferenced
+        return e.Admitted(
             feed=feed.name,
             number=len(feed.admissions) + 1,
             batch=batch.id,
             reading=reading.id,
             overlap=None if choice == "hold" else choice,
-            unreferenced=segments.write_any(files, [outcomes.merged(marks)]),
+            unreferenced=segments.write_any(context.files, [failed]),
+            corrects=corrects,
             keep=contract.mode == "replace" and contract.policy.on_failure == "keep",
-            effective=policy.effective_date(context, batch, reading, contract),
+            effective=policy.latest_day(context, reading, contract) or batch.control.business_date,
         )
-        settler = Settler(context, feed, started.version, self.since, self.interpreter)
-        settled = settler.settle(admission, reading)
-        for rows in unreferenced:
-            failed = settled.skipped.filter(outcome=outcomes.INVALID).select(record="_record")
-            settled.problems.append(rows.join(failed, on="record", how="semi"))
-        published = feed.published()
-        if published and not admission.unreferenced and policy.content(settler, published, reading):
-            admission, settled.copy_of = replace(admission, repeats=published.number), published.batch
-        counts = settled.counts
+
+    def _original(self, settler: Settler, admission: e.Admitted, reading: e.Reading) -> e.Admitted | None:
+        """What the batch is a copy of: any batch of an event feed, or a replacement feed's latest publication."""
+        if self.contract.mode == "events":
+            return None if admission.corrects else settler.original(admission, reading)
+        published = settler.feed.published()
+        same = published and not admission.unreferenced and policy.same_content(settler, published, reading)
+        return published if same else None
+
+    def _checks(self, settler: Settler, admission: e.Admitted, settled: Settled) -> list[Check]:
+        state, contract, batch = self.context.state, self.contract, self.batch
+        checks = [policy.tolerance(contract, settled.counts)]
+        if batch.retired:
+            message = "This batch was withdrawn or discarded before; only a release applies it again."
+            checks.append(Check("retired", "hold", message))
+        if batch.received.control:
+            checks += compare(batch.control, settled.reading.measurements, batch.received.artifact)
+        order = list(policy.order(state, settler.feed, admission, contract))
         if admission.repeats:
-            counts = replace(counts, accepted=0, duplicates=counts.duplicates + counts.accepted)
-
-        checks = self._checks(settler, admission, settled, undecided=choice == "hold")
-        checks += policy.heirs(state, entries, started.version) if contract.mode == "events" else ()
-        # Holds on the content itself were answered when the same content was applied.
-        own = [check for check in reading.checks if check.action == "reject" or not settled.copy_of]
-        actions = {check.action for check in own + checks if check.action == "reject" or not self._waives(check)}
-        problems = [rows.sort("record", "column") for rows in settled.problems]
-        decision = e.Decided(
-            feed=feed.name,
-            batch=batch.id,
-            attempt=started.attempt,
-            status="applied" if counts.accepted or not counts.duplicates or started.supersedes else "duplicate",
-            counts=counts,
-            reading=reading.id,
-            checks=tuple(checks),
-            problems=segments.write_any(files, [pl.concat(problems)] if problems else []),
-            actor=self.authority.actor,
-            reason=self.authority.reason,
-        )
-        if actions & {"reject", "hold"}:
-            known = 0 if contract.mode == "events" and not contract.key else settled.counts.duplicates
-            counts = replace(counts, accepted=0, duplicates=known, withheld=counts.accepted + counts.duplicates - known)
-            return [replace(decision, status="rejected" if "reject" in actions else "held", counts=counts)]
-
-        admission = replace(admission, set_aside=counts.invalid + counts.conflicts)
-        if admission.repeats:
-            return [*entries, admission, decision]
-        if contract.mode == "replace":
-            admission = replace(admission, publication=feed.next_publication())
-        return [*entries, admission, settler.fill(admission, settled, started.attempt), decision]
-
-    def _waives(self, check: Check) -> bool:
-        return check.rule in self.authority.waived and check.rule != "overlap"
-
-    def _checks(self, settler: Settler, admission: e.Admitted, settled: Settled, *, undecided: bool) -> list[Check]:
-        state, contract = self.context.state, self.contract
-        batch = state.batches[admission.batch]
-        checks = [policy.tolerance(contract, settled.counts), *policy.retired(batch)]
-        if control := batch.received.control:
-            checks += compare(control, settled.reading.measurements, batch.received.artifact)
-        order = policy.order(state, settler.feed, admission, contract, corrects=bool(self.started.supersedes))
-        checks += [check for check in order if not (settled.copy_of and check.rule.endswith("_reused"))]
-        if settled.copy_of:
-            checks.append(Check("content", "note", f"These are the records of batch {settled.copy_of}."))
-        elif contract.mode == "replace":
-            # A correction is measured against what readers see now, which is the batch that it supersedes.
-            seen = state.feeds[contract.name] if self.started.supersedes else settler.feed
-            checks += policy.replacement(
-                Settler(self.context, seen, settler.version.name, self.since), admission, settled
-            )
-            if kept := sum(rows.height for _, rows in settled.carried):
-                checks.append(Check("on_failure", "note", f"{kept:,} keys keep their previous values.", str(kept)))
-        elif not contract.key and undecided:
-            checks.append(policy.overlap(settled.counts))
+            original = settler.feed.admissions[admission.repeats - 1].batch
+            checks += [check for check in order if not check.rule.endswith("_reused")]
+            return [*checks, Check("content", "note", f"These are the records of batch {original}.", original)]
+        checks += order
+        if contract.mode == "events":
+            return self._event_checks(checks, settler, admission, settled)
+        # A correction is measured against what readers see now, which is the batch that it supersedes.
+        seen = batch.feed if batch.feed.current else settler.feed
+        checks += policy.replacement(Settler(self.context, seen, settler.version.name), admission, settled)
+        if kept := sum(rows.height for _, rows in settled.carried):
+            checks.append(Check("on_failure", "note", f"{kept:,} keys keep their previous values.", str(kept)))
         return checks
+
+    def _event_checks(
+        self, checks: list[Check], settler: Settler, admission: e.Admitted, settled: Settled
+    ) -> list[Check]:
+        counts, keyless = settled.counts, not self.contract.key
+        if not (admission.corrects or self.batch.retired):
+            checks += correct.returns_withdrawn(settler, admission, settled.reading)
+        signs = list(correct.continuation(settler, admission, settled))
+        if signs and counts.set_aside == counts.conflicts == 1:  # the cut line, which is no fault of this file
+            checks = [
+                replace(c, action="hold") if (c.rule, c.action) == ("max_invalid", "reject") else c for c in checks
+            ]
+        if keyless and not signs:
+            signs += correct.reissue(settler, admission, settled.reading)
+        unanswered = [sign for sign in signs if sign.rule not in self.waived]
+        if keyless and not admission.overlap and not unanswered:
+            signs.append(policy.overlap(counts))
+        return [*checks, *signs]
+
+    def _refusal(self, reading: e.Reading, checks: list[Check], *, applied_before: bool) -> e.Status | None:
+        if any(check.action == "reject" for check in (*reading.checks, *checks)):
+            return "rejected"
+        # Holds on the content itself were answered when the same content was applied.
+        open_checks = checks if applied_before else [*reading.checks, *checks]
+        holds = {check.rule for check in open_checks if check.action == "hold"}
+        return "held" if holds - self.waived else None
+
+    def _withheld(self, settled: Settled) -> e.Counts:
+        """With no key, only applying a batch decides which of its records are repeats."""
+        counts = settled.counts.withholding()
+        if self.contract.mode == "events" and not self.contract.key:
+            return replace(counts, duplicates=0, withheld=counts.withheld + counts.duplicates)
+        return counts

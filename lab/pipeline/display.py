@@ -1,8 +1,16 @@
-"""How small results show themselves in a notebook and at a prompt."""
+"""What people are shown: small results, tables, notices and progress."""
 
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
+from typing import Any
 
 import polars as pl
+
+notices = logging.getLogger("lab")
+TEXT, COUNT, TIME, DAY, FLAG = pl.String(), pl.Int64(), pl.Datetime("us", "UTC"), pl.Date(), pl.Boolean()
 
 
 class Shown:
@@ -29,3 +37,25 @@ class Shown:
         rows = "".join(f"<tr><th>{name}</th>{cell}{escape(text)}</td></tr>" for name, text in self._facts().items())
         frames = "".join(frame._repr_html_() for frame in self._frames())
         return f'<div class="tex2jax_ignore mathjax_ignore"><table>{rows}</table>{frames}</div>'
+
+
+def table(rows: list[dict[str, Any]], **schema: pl.DataType) -> pl.DataFrame:
+    return pl.DataFrame([[row.get(name) for name in schema] for row in rows], schema=schema, orient="row")
+
+
+@contextmanager
+def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
+    """A bar on standard error, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    label = "".join(filter(str.isprintable, label))
+    with tqdm(desc=label, unit=unit, total=total, unit_scale=total is None, delay=1, leave=False) as bar:
+        yield bar.update
+
+
+def as_json(columns: Sequence[str]) -> pl.Expr:
+    """Inputs and outputs differ in their columns, so rows of several share one column as JSON text."""
+    return pl.struct(columns).struct.json_encode()

@@ -7,16 +7,18 @@ import polars as pl
 from lab.errors import Damaged
 from lab.pipeline import versions
 from lab.pipeline.context import Context
-from lab.pipeline.progress import progress
+from lab.pipeline.display import progress
 from lab.pipeline.results.view import View
 from lab.store.entries import Part
-from lab.store.ledger import Ledger
+from lab.store.ledger import BEHIND, Ledger
 
 
 def check(context: Context) -> pl.DataFrame:
     """A row for each damaged thing; none if the store is sound."""
     try:
-        Ledger(context.ledger.database).refresh()  # from its first commit, whatever this process has already read
+        # From its first commit, whatever this process has already read.
+        if Ledger(context.ledger.database, context.ledger.journal).behind():
+            raise Damaged(BEHIND, file="ledger")
         context.ledger.refresh()
         found = list(damaged_files(context)) or list(wrong_totals(context))
     except Damaged as damage:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lab import thresholds
 from lab.feeds.contract import Contract
+from lab.feeds.values import schema
 from lab.store.entries import Reading
 from lab.store.files import Files
 
@@ -28,11 +29,11 @@ def identity(contract: Contract) -> list[str]:
     return contract.key or sorted(contract.columns)
 
 
-def canonical(schema: pl.Schema, columns: Iterable[str]) -> pl.Expr:
+def canonical(types: pl.Schema, columns: Iterable[str]) -> pl.Expr:
     """Text that is equal for two rows exactly when their typed values are, in any release of polars."""
     cells = []
     for name in columns:
-        if schema[name] == pl.String:
+        if types[name] == pl.String:
             cell = pl.concat_str(pl.col(name).str.len_bytes(), pl.col(name), separator=":")
         else:
             cell = pl.col(name).to_physical().cast(pl.String)
@@ -55,6 +56,28 @@ def digested(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
     )
 
 
+def digested_as(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
+    """Like `digested`, for records that may have other types. A value that these types cannot hold matches nothing."""
+    fits = {}
+    for name, dtype in schema(contract).items():
+        if records.schema.get(name) != dtype:
+            column = records.get_column(name, default=pl.Series(name, [None] * records.height))
+            try:
+                converted = column.cast(dtype, strict=False)
+                fits[name] = converted.cast(column.dtype, strict=False).eq_missing(column)
+            except pl.exceptions.PolarsError:
+                converted, fits[name] = pl.Series(name, [None] * records.height, dtype), column.is_null()
+            records = records.with_columns(converted)
+
+    def unless_unfit(digest: str, columns: Iterable[str]) -> pl.Expr:
+        fit = pl.all_horizontal(True, *(pl.lit(fits[name]) for name in columns if name in fits))
+        return pl.when(fit).then(digest).otherwise(pl.lit(bytes(32)))
+
+    return digested(records, contract).with_columns(
+        unless_unfit("_key", identity(contract)), unless_unfit("_payload", contract.columns)
+    )
+
+
 def sealed(digests: pl.DataFrame) -> Hashes:
     """Hashes for the index of purged records. The ordinary ones are quicker, and can be turned back into keys."""
     return digests["_key"].bin.head(8).bin.reinterpret(dtype=pl.UInt64).to_numpy()
@@ -67,6 +90,10 @@ def content_sum(records: pl.DataFrame, contract: Contract) -> Hashes:
     digests = records.select(sha256(canonical(records.schema, columns))).to_series()
     lanes: Hashes = digests.bin.reinterpret(dtype=pl.Array(pl.UInt64, 4)).to_numpy().sum(axis=0, dtype=np.uint64)
     return lanes
+
+
+def content_digest(sums: Iterable[Hashes]) -> str:
+    return sum(sums, np.zeros(4, np.uint64)).astype("<u8").tobytes().hex()
 
 
 def hashes(records: pl.DataFrame, contract: Contract) -> Hashes:
@@ -103,10 +130,14 @@ def distinct(index: Hashes) -> Hashes:
     return index if new.all() else index[np.concatenate([[True], new])]
 
 
+def dating(contract: Contract) -> str | None:
+    """With no key, the column whose range is kept: a time separates files best."""
+    return next((name for name in sorted(contract.columns) if schema(contract)[name].is_temporal()), None)
+
+
 def leading(records: pl.DataFrame, contract: Contract) -> pl.Series:
-    """The column whose range stands for the records' identities. With no key, a time separates files best."""
-    times = (name for name in identity(contract) if records.schema[name].is_temporal())
-    name = contract.key[0] if contract.key else next(times, identity(contract)[0])
+    """The column whose range stands for the records' identities."""
+    name = contract.key[0] if contract.key else dating(contract) or identity(contract)[0]
     return records[name].to_physical()
 
 
@@ -131,10 +162,8 @@ class Pool:
         self._runs: list[tuple[Hashes, NDArray[np.int32]]] = []  # sorted hashes, and the number of each one's file
 
     def has_room(self, index: Hashes) -> bool:
-        return (
-            len(index) <= thresholds.SMALL_INDEX_HASHES
-            and sum(len(run) for run, _ in self._runs) < thresholds.POOLED_HASHES
-        )
+        pooled = sum(len(run) for run, _ in self._runs)
+        return len(index) <= thresholds.SMALL_INDEX_HASHES and pooled < thresholds.POOLED_HASHES
 
     def add(self, file: str, index: Hashes) -> None:
         owners = np.full(len(index), self.numbers.setdefault(file, len(self.numbers)), np.int32)

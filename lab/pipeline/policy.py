@@ -1,19 +1,23 @@
 """Checks on a batch that depend on what the feed already holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import date, datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import polars as pl
 
+from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
-from lab.pipeline import conditions
+from lab.feeds.reading import PROBLEMS
+from lab.pipeline import skips
 from lab.pipeline.context import Context
+from lab.pipeline.identity import columns_of
+from lab.pipeline.results.view import View
 from lab.pipeline.settle import Settled, Settler
-from lab.store.entries import Admitted, AnyEntry, Counts, Filled, Reading
-from lab.store.findings import Action, Check, Control, verdict
-from lab.store.state import Batch, Feed, State
+from lab.store.entries import Admitted, Counts, Reading
+from lab.store.findings import Action, Check, verdict
+from lab.store.state import Feed, State
 
 
 def allowance(contract: Contract, records: int) -> int:
@@ -27,7 +31,7 @@ def allowance(contract: Contract, records: int) -> int:
 
 
 def tolerance(contract: Contract, counts: Counts) -> Check:
-    bad, allowed = counts.invalid + counts.conflicts, allowance(contract, counts.records)
+    bad, allowed = counts.set_aside, allowance(contract, counts.records)
     kinds = ((counts.invalid, "invalid"), (counts.conflicts, "conflicting"))
     summary = f"{' and '.join(f'{n:,} {kind}' for n, kind in kinds if n)} of {counts.records:,} records"
     if bad <= allowed:
@@ -36,46 +40,57 @@ def tolerance(contract: Contract, counts: Counts) -> Check:
     return verdict("max_invalid", False, message, bad, f"at most {allowed}", contract.policy.on_breach)
 
 
+def referenced_feeds(contract: Contract) -> list[str]:
+    return [column.references.feed for column in contract.columns.values() if column.references]
+
+
+def unreferenced(context: Context, reading: Reading, contract: Contract) -> pl.DataFrame:
+    """Problems of the records whose reference fails in the state as last read."""
+    found = [PROBLEMS.to_frame()]
+    for name, column in contract.columns.items():
+        if not (reference := column.references) or not reading.segments:
+            continue
+        ours = columns_of(context, reading, [name]).drop_nulls(name)
+        try:
+            view = View.of(context, context.state, reference.feed)
+            theirs = view.records(reference.where)[reference.column].cast(ours.schema[name])
+        except (LabError, pl.exceptions.PolarsError) as error:
+            if isinstance(error, LabError) and error.facts.get("file"):
+                raise
+            raise ContractError(f"{name} refers to {reference.feed}.{reference.column}, but {error}") from error
+        wanted = " and ".join(f"{key} {value}" for key, value in reference.where.items())
+        where = f"is not a current {reference.column} of {reference.feed}" + (f" with {wanted}." if wanted else ".")
+        if view.purged:
+            where += f" Records of {reference.feed} were purged, and cannot be referred to."
+        message = pl.format("{} {} {}", pl.lit(name), skips.shown(name), pl.lit(where))
+        failed = ours.filter(~pl.col(name).is_in(theirs.drop_nulls().implode()))
+        found.append(skips.problems(failed, name, "references", message))
+    return pl.concat(found)
+
+
 def overlap(counts: Counts) -> Check:
     message = (
         f"{counts.duplicates:,} of {counts.records:,} records equal applied ones, and with no key they may be repeats "
-        "or new. Choose with `lab release --overlap duplicate|new`, or set overlap under [policy]."
+        "or new. If this file corrects an earlier one, ingest it with --supersedes BATCH. If not, choose with "
+        "`lab release --overlap duplicate|new`, or set overlap under [policy]."
     )
     return verdict("overlap", counts.duplicates == 0, message, counts.duplicates, 0)
 
 
-def retired(batch: Batch) -> Iterator[Check]:
-    if batch.retired:
-        yield Check("retired", "hold", "This batch was withdrawn or discarded before; only a release applies it again.")
-
-
-def heirs(state: State, entries: Sequence[AnyEntry], version: str) -> Iterator[Check]:
-    """The batches that a correction's withdrawal hands records to, so that those records still count."""
-    for filled in (entry for entry in entries if isinstance(entry, Filled) and entry.version == version):
-        heir, had = filled.parts[0], state.feeds[filled.feed].versions[version].filled[filled.admission].parts[0]
-        if (gained := heir.counts.accepted - had.counts.accepted) > 0:
-            message = (
-                f"{state.batches[heir.batch].received.file} also delivered {gained:,} of the superseded records, and "
-                f"keeps them in force. If it is wrong too, run `lab withdraw {heir.batch}`."
-            )
-            yield Check("superseded", "note", message, str(gained))
-
-
-def effective_date(context: Context, batch: Batch, reading: Reading, contract: Contract) -> date | None:
-    """The day that a delivery speaks for: its records' latest if the calendar names a column, else as stated."""
+def latest_day(context: Context, reading: Reading, contract: Contract) -> date | None:
+    """The latest day in the column that the calendar names."""
     column = contract.calendar.effective if contract.calendar else None
-    if column and reading.segments:
-        latest = conditions.columns_of(context, reading, [column])[column].max()
-        if isinstance(latest, datetime):
-            return latest.astimezone(ZoneInfo(contract.timezone)).date()
-        if isinstance(latest, date):
-            return latest
-    return batch.received.control.business_date if batch.received.control else None
+    if column is None or column not in context.contract(reading.contract).columns:
+        return None
+    latest = columns_of(context, reading, [column])[column].max()
+    if isinstance(latest, datetime):
+        return latest.astimezone(ZoneInfo(contract.timezone)).date()
+    return latest if isinstance(latest, date) else None
 
 
-def order(state: State, feed: Feed, admission: Admitted, contract: Contract, *, corrects: bool) -> Iterator[Check]:
+def order(state: State, feed: Feed, admission: Admitted, contract: Contract) -> Iterator[Check]:
     """Sequence gaps, reused numbers and identifiers, and a batch that comes after a later one."""
-    control = state.batches[admission.batch].received.control or Control()
+    control = state.batches[admission.batch].control
     late = contract.policy.late or ("hold" if contract.mode == "replace" else "apply")
     when_late: Action = "note" if late == "apply" else late
     if admission.effective and (dates := [a.effective for a in feed.active.values() if a.effective]):
@@ -84,7 +99,7 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract, *, 
         yield verdict("late", in_order, message, admission.effective, f"{max(dates)} or later", when_late)
     if control.sequence is None and control.supplier_id is None:
         return
-    stated = {a.number: state.batches[a.batch].received.control or Control() for a in feed.admissions}
+    stated = {a.number: state.batches[a.batch].control for a in feed.admissions}
     standing = {a.batch: stated[n] for n, a in feed.active.items() if a.batch != admission.batch}
     for name, value in (("sequence", control.sequence), ("supplier_id", control.supplier_id)):
         if value is not None:
@@ -97,7 +112,7 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract, *, 
         message = f"This is sequence {number} and the last applied is {last}, so there is a gap."
         yield verdict("sequence", number <= last + 1, message, number, last + 1)
         newest = max((other.sequence or 0 for other in standing.values()), default=0)
-        if number < newest and not (corrects and contract.mode == "events"):
+        if number < newest and not (admission.corrects and contract.mode == "events"):
             message = f"This is sequence {number}, and {newest} is already applied (late = {late})."
             yield verdict("late_sequence", False, message, number, f"above {newest}", when_late)
 
@@ -105,7 +120,8 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract, *, 
 def replacement(settler: Settler, admission: Admitted, settled: Settled) -> Iterator[Check]:
     """A replacement must not quietly go back in time, or lose much of what is published."""
     feed, state, key = settler.feed, settler.context.state, settler.contract.key
-    if same := [a.publication for a in feed.admissions if a.publication and content(settler, a, settled.reading)]:
+    same = [a.publication for a in feed.admissions if a.publication and same_content(settler, a, settled.reading)]
+    if same and not state.batches[admission.batch].stands:
         message = f"These records are those of publication {same[-1]}, not the latest. A release publishes them again."
         yield Check("earlier_publication", "hold", message, str(same[-1]))
     if (published := feed.published()) is None:
@@ -123,10 +139,9 @@ def replacement(settler: Settler, admission: Admitted, settled: Settled) -> Iter
     yield verdict("shrinkage", dropped * 10 <= had, message, dropped, f"at most {had // 10}")
 
 
-def content(settler: Settler, admission: Admitted, reading: Reading) -> bool:
+def same_content(settler: Settler, admission: Admitted, reading: Reading) -> bool:
     """Whether an admission has exactly a reading's records."""
-    filled = settler.version.filled.get(admission.number)
-    theirs = settler.context.state.readings[filled.parts[0].reading if filled else admission.reading]
+    theirs = settler.context.state.readings[(settler.version.part(admission) or admission).reading]
     same_failures = theirs.measurements.invalid == reading.measurements.invalid
     if admission.keep:  # which records failed decides which values are kept
         same_failures = theirs.invalid == reading.invalid

@@ -1,21 +1,22 @@
 """Deleting. The intent is committed first, and no later commit can name a file under a condemned name."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 import polars as pl
 
 from lab.errors import LabError, NotFound
-from lab.pipeline import identity, keys
+from lab.pipeline import identity, keys, skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.withdraw import require_authority
+from lab.pipeline.identity import Holding
+from lab.pipeline.withdraw import Authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.disk import Blob
 from lab.store.ledger import aware, now
-from lab.store.state import Batch, State
+from lab.store.state import Batch, Feed, State
 
 SWEEP_AFTER = timedelta(hours=1)  # younger files may be a running writer's, which would have to start again
 
@@ -26,6 +27,7 @@ class Purge(Shown):
     derived: list[str]
     files_removed: int
     shared: list[str]  # artifacts that stay, because another batch still claims them
+    also_in: list[str] = field(default_factory=list)  # in a dry run: batches that stay, and hold some of the records
 
 
 def unnamed(context: Context, older_than: timedelta) -> list[Blob]:
@@ -52,7 +54,7 @@ def sweep(context: Context, older_than: timedelta = SWEEP_AFTER) -> int:
         # Condemning a partial file tells its writer, if it still lives, why the file went.
         return [e.Condemned(files=(*files, *partial))] if files or partial else []
 
-    context.ledger.commit(decide, since=0)
+    context.ledger.commit(decide)
     return context.storage.delete_condemned()
 
 
@@ -66,76 +68,155 @@ def digests_of(context: Context, reading: e.Reading) -> e.Digests:
     return e.Digests(segments=tuple(files), index=index)
 
 
-def redactions(context: Context, state: State, chosen: list[Batch]) -> dict[str, dict[str, str]]:
+def holdings(context: Context, batches: Iterable[Batch], like: e.Reading) -> list[Holding]:
+    """Every valid record of some batches, wherever they were read to the same types as a reading."""
+    shape = versions.shape(context.contract(like.contract))
+    readings = (reading for batch in batches for reading in batch.readings)
+    return [Holding(context, r, None) for r in readings if versions.shape(context.contract(r.contract)) == shape]
+
+
+def sharing(context: Context, reading: e.Reading, batches: Iterable[Batch]) -> pl.DataFrame:
+    """The records of a reading that some batches have too, by key or, with none, by value."""
+    history = holdings(context, batches, reading)
+    return skips.merged(identity.known(context, reading, context.contract(reading.contract), history)[0])
+
+
+def redactions(context: Context, feed: Feed, going: list[Batch]) -> dict[str, dict[str, str]]:
     """A conflict quotes the accepted values, so the problems of batches that stay are written again without them."""
-    sources, message = [batch.received for batch in chosen], pl.col("message")
-    gone = state.purged | {source.batch for source in sources}
+    state, admitted = context.state, {admission.batch for admission in feed.admissions}
+    quoted = [batch for batch in going if batch.id in admitted]
+    holders: list[e.Part | e.Decided] = [filled.own for _, filled in state.log(e.Filled) if filled.feed == feed.name]
+    holders += [decision for _, decision in state.log(e.Decided) if decision.feed == feed.name]
+    stored = {(each.reading, state.as_redacted(each.problems)) for each in holders}
     found: dict[str, dict[str, str]] = {}
-    for _, decision in state.log(e.Decided):
-        if decision.feed == sources[0].feed and decision.batch not in gone and (file := state.problems(decision)):
-            rows = before = segments.read(context.files, file)
-            for source in sources:
-                quotes = pl.when(message.str.ends_with(identity.advice(source)))
-                rows = rows.with_columns(message=quotes.then(pl.lit(identity.unquoted(source))).otherwise(message))
-            if not rows.equals(before):
-                found.setdefault(decision.batch, {})[file] = segments.write(context.files, rows)
+    for name, file in sorted((name, file) for name, file in stored if name and file):
+        reading = state.readings[name]
+        if reading.batch in state.purged or state.batches[reading.batch] in going:
+            continue
+        rows = segments.read(context.files, file)
+        if "conflict" in rows["rule"]:
+            theirs = pl.col("record").is_in(sharing(context, reading, quoted)["_record"].implode())
+            message = pl.when(theirs, rule="conflict").then(pl.lit(identity.UNQUOTED)).otherwise("message")
+            if not (redacted := rows.with_columns(message=message)).equals(rows):
+                found.setdefault(reading.batch, {})[file] = segments.write(context.files, redacted)
     return found
 
 
-def expired(state: State, name: str, before: datetime | None, batches: Sequence[str] | None) -> list[Batch]:
-    feed = state.feed(name)
-    if batches is not None:
-        if strangers := set(batches) - {batch.id for batch in feed.batches}:
-            raise NotFound(f"{name} has no batch {', '.join(sorted(strangers))}. Nothing was purged.")
-        return [batch for batch in feed.batches if batch.id in batches and not batch.purged]
-    assert before
-    cutoff = aware(before)
+def expired(feed: Feed, before: datetime | None, names: Sequence[str] | None) -> list[Batch]:
+    if (before is None) == (names is None):
+        raise LabError("say what to purge: either everything received before a time, or some batches")
+    if before is None:
+        if strangers := set(names or ()) - {batch.id for batch in feed.batches}:
+            raise NotFound(f"{feed.name} has no batch {', '.join(sorted(strangers))}. Nothing was purged.")
+        return [batch for batch in feed.batches if batch.id in (names or ())]
     published = feed.published()
     filled = feed.version().filled.get(published.number) if published else None
     in_use = {part.batch for part in filled.parts} if filled else set()
-    return [b for b in feed.batches if b.received_at < cutoff and not b.purged and b.id not in in_use]
+    return [batch for batch in feed.batches if batch.received_at < aware(before) and batch.id not in in_use]
+
+
+def copies(context: Context, feed: Feed, chosen: list[Batch]) -> Iterator[Batch]:
+    """Batches that never had an effect of their own, and hold the same records as a chosen one that had."""
+    parts = (filled.own for version in feed.versions.values() for filled in version.filled.values())
+    effective = {part.batch for part in parts if part.counts.accepted}
+    events = feed.current is not None and feed.version().declared.mode == "events"
+    originals = [batch for batch in chosen if batch.id in effective and events]
+
+    def repeats(batch: Batch, original: Batch) -> bool:
+        pairs = ((theirs, ours) for theirs in original.readings for ours in batch.readings)
+        may_be_new = batch.waiting and (original.purged or identity.dated_apart(batch.control, original.control))
+        return not may_be_new and any(identity.same_records(context, *pair) for pair in pairs)
+
+    for batch in (batch for batch in feed.batches if batch.id not in effective and not batch.purged):
+        if batch.copy_of in chosen or any(repeats(batch, original) for original in originals):
+            yield batch
+
+
+class Removal:
+    """What a purge of some batches takes, in the state as last read. Batches that it took before may have remains."""
+
+    def __init__(self, context: Context, feed: Feed, chosen: list[Batch]) -> None:
+        self.context, self.feed, state = context, feed, context.state
+        chosen = list(dict.fromkeys([*chosen, *copies(context, feed, chosen)]))
+        self.batches = [batch for batch in chosen if not batch.purged]
+        withdrawn = {admission.batch for admission in feed.admissions} - feed.in_force.keys()
+        self.totals = [b.id for b in chosen if b.id in withdrawn and e.totals_owner(b.id) not in state.purged]
+        going = {batch.id for batch in self.batches}
+
+        def goes_too(result: e.Derived) -> bool:
+            of_totals = isinstance(result, e.Exported) and result.kind == "totals"
+            totalled = {batch for used in result.inputs.values() for batch in used.batches if of_totals}
+            return bool(going.intersection(result.batches) or totalled.intersection(self.totals))
+
+        self.derived = [d.id for d in state.derived.values() if d.id not in state.purged and goes_too(d)]
+
+    def entries(self, authority: Authority, digests: dict[str, e.Digests]) -> list[e.AnyEntry]:
+        """`digests` keeps that work from one try at the commit to the next."""
+        context, feed = self.context, self.feed
+        if not (self.batches or self.totals):
+            return []
+        # Only an event feed needs to know purged records again: each one while it counts, or else the whole file.
+        events = [a.batch for a in feed.admissions if feed.version().declared.mode == "events" and not a.repeats]
+        readings = [reading for batch in self.batches if batch.id in events for reading in batch.readings]
+        counting = [reading for reading in readings if reading.batch in feed.in_force]
+        for reading in counting:
+            digests[reading.id] = digests.get(reading.id) or digests_of(context, reading)
+        purged = e.Purged(
+            feed=feed.name,
+            batches=tuple(batch.id for batch in self.batches),
+            derived=tuple(self.derived),
+            digests={reading.id: digests[reading.id] for reading in counting},
+            contents={r.id: content for r in readings if (content := identity.declared_content(context, r))},
+            totals=tuple(self.totals),
+            redacted=redactions(context, feed, self.batches),
+            actor=authority.actor,
+            reason=authority.reason,
+        )
+        kept = context.state.named(without=purged.owners()) | {file for _, file in purged.claims()}
+        kept = kept.difference(*purged.redacted.values())
+        return [purged, e.Condemned(files=tuple(sorted(context.state.named() - kept)))]
+
+    def described(self, files_removed: int) -> Purge:
+        names = [batch.id for batch in self.batches]
+        shared = {batch.received.artifact for batch in self.batches} & self.context.state.named(without=names)
+        return Purge(names, self.derived, files_removed, sorted(shared))
+
+
+def dry_run(context: Context, name: str, before: datetime | None, batches: Sequence[str] | None) -> Purge:
+    feed = context.ledger.refresh().feed(name)
+    removal = Removal(context, feed, expired(feed, before, batches))
+    result = removal.described(0)
+    for other in feed.batches:
+        if other.readings and not other.purged and other not in removal.batches:
+            count = max(sharing(context, reading, removal.batches).height for reading in other.readings)
+            result.also_in += [f"{other.label} holds {count:,} of these records"] if count else []
+    return result
 
 
 def purge(
-    context: Context, name: str, before: datetime | None, batches: Sequence[str] | None, actor: str, reason: str
+    context: Context, name: str, before: datetime | None, batches: Sequence[str] | None, authority: Authority
 ) -> Purge:
-    require_authority(actor, reason)
-    if (before is None) == (batches is None):
-        raise LabError("say what to purge: either everything received before a time, or some batches")
-
-    def run(since: int) -> e.Commit | None:
+    def run() -> Removal:
         digests: dict[str, e.Digests] = {}
+        tries: list[Removal] = []
 
         def decide(state: State) -> list[e.AnyEntry]:
-            chosen = expired(state, name, before, batches)
-            if not chosen:
-                return []
-            ids, feed = {batch.id for batch in chosen}, state.feeds[name]
-            # Only an event feed needs to know a purged record again, and only one that was applied.
-            applied = [b for b in chosen if feed.admission_of(b.id) and feed.version().declared.mode == "events"]
-            for reading in (reading for batch in applied for reading in batch.readings):
-                digests[reading.id] = digests.get(reading.id) or digests_of(context, reading)
-            derived = [d.id for d in state.derived.values() if ids & set(d.batches) and d.id not in state.purged]
-            purged = e.Purged(
-                feed=name,
-                batches=tuple(batch.id for batch in chosen),
-                derived=tuple(derived),
-                digests=dict(digests),
-                redacted=redactions(context, state, chosen),
-                actor=actor,
-                reason=reason,
-            )
-            kept = state.named(without=[*ids, *derived]) | {file for _, file in purged.claims()}
-            kept = kept.difference(*purged.redacted.values())
-            return [purged, e.Condemned(files=tuple(sorted(state.named() - kept)))]
+            tries.append(Removal(context, state.feed(name), expired(state.feed(name), before, batches)))
+            return tries[-1].entries(authority, digests)
 
-        return context.ledger.commit(decide, since=since)
+        context.ledger.commit(decide)
+        return tries[-1]
 
-    commit = context.storage.persist(run)
+    removal = context.storage.persist(run)
     # Interrupted attempts leave records in files that nothing names, so those must go as well.
-    removed = sweep(context, timedelta(0))
-    entry = commit.entries[0] if commit else None
-    if not isinstance(entry, e.Purged):
-        return Purge([], [], removed, [])
-    artifacts = {context.state.batches[batch].received.artifact for batch in entry.batches}
-    return Purge(list(entry.batches), list(entry.derived), removed, sorted(artifacts & context.state.named()))
+    return removal.described(sweep(context, timedelta(0)))
+
+
+def catch_up(context: Context, batches: Iterable[Batch | None]) -> bool:
+    """Repeat the purge of any of these that has since been withdrawn or gained a copy. True if that took a batch."""
+    took = False
+    for batch in batches:
+        if batch and batch.purged and e.totals_owner(batch.id) not in context.state.purged:
+            authority = Authority(batch.purged.actor, batch.purged.reason)
+            took |= bool(purge(context, batch.feed.name, None, [batch.id], authority).batches)
+    return took

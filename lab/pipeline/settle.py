@@ -1,21 +1,32 @@
-"""Where each record of an admitted batch ends, in one output version.
+"""Settling: where each record of an admitted batch ends, in one output version.
 
-Only earlier admissions are consulted, also those that the version does not hold yet. So an event's receipt always
-names the position that first delivered it, in whatever order a version is filled, and a changed payload is a
-conflict everywhere.
+A record is compared with the batches admitted before its own, also those that the version does not hold yet. So a
+receipt names the first delivery, in whatever order a version is filled, and a changed payload is a conflict everywhere.
+When that first delivery is withdrawn, a batch that repeated the record takes it over, with two exceptions: a record
+that was set aside as a conflict stays set aside, and one that a correction carries yields to the correction.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import polars as pl
+from msgspec.structs import replace
 
 from lab.errors import Refused
-from lab.pipeline import conditions, outcomes, versions
+from lab.feeds.contract import Contract
+from lab.feeds.terms import Group
+from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.identity import Holding, known
+from lab.pipeline.identity import Holding, columns_of, dated_apart, known, resaves
 from lab.pipeline.validate import validate
+from lab.store import segments
 from lab.store.entries import Admitted, Counts, Filled, Part, Reading
 from lab.store.state import Feed, Version
+
+STILL_SET_ASIDE = (
+    "this event differed from a batch that has since been withdrawn, and stays set aside. "
+    "If it is right, deliver it in a new file."
+)
 
 
 @dataclass
@@ -23,7 +34,6 @@ class Settled:
     reading: Reading
     skipped: pl.DataFrame
     problems: list[pl.DataFrame] = field(default_factory=list)
-    copy_of: str | None = None  # with no key: the batch whose records these are, one for one
     carried: list[tuple[Part, pl.DataFrame]] = field(default_factory=list)  # earlier parts, and the records kept
     incomplete: bool = False
 
@@ -31,98 +41,164 @@ class Settled:
     def counts(self) -> Counts:
         found = dict(self.skipped["outcome"].value_counts().rows()) if self.skipped.height else {}
         return Counts(
-            accepted=sum(segment.records for segment in self.reading.segments) - self.skipped.height,
-            duplicates=found.get(outcomes.DUPLICATE, 0),
-            invalid=self.reading.measurements.invalid + found.get(outcomes.INVALID, 0),
-            conflicts=found.get(outcomes.CONFLICT, 0),
-            withheld=found.get(outcomes.PENDING, 0),
+            accepted=self.reading.valid - self.skipped.height,
+            duplicates=found.get(skips.DUPLICATE, 0),
+            invalid=self.reading.measurements.invalid + found.get(skips.INVALID, 0),
+            conflicts=found.get(skips.CONFLICT, 0),
+            withheld=found.get(skips.PENDING, 0),
         )
+
+    def skip(self, *marks: pl.DataFrame) -> None:
+        """A record keeps the first outcome that it is given."""
+        self.skipped = skips.merged([self.skipped, *marks])
 
 
 class Settler:
-    """Settles admissions into one version of a feed. It changes that feed as it goes, so give it a fork."""
+    """Settles admissions into one version of a feed. It changes that feed as it goes, so give it a fork.
+
+    `incoming` is a correction that is about to be admitted, in the commit that withdraws what it supersedes.
+    """
 
     def __init__(
-        self, context: Context, feed: Feed, version: str, since: int, interpreter: versions.Interpreter | None = None
+        self,
+        context: Context,
+        feed: Feed,
+        version: str,
+        interpreter: versions.Interpreter | None = None,
+        incoming: Admitted | None = None,
     ) -> None:
-        self.context, self.feed, self.since = context, feed, since
+        self.context, self.feed = context, feed
         self.version: Version = feed.versions[version]
         self.contract = context.contract(self.version.declared.contract)
-        self._interpreter = interpreter
-        self._unfilled: dict[int, Holding | None] = {}
+        self._interpreter, self._incoming = interpreter, incoming
+        self._unfilled: dict[int, Holding] = {}
 
-    def reading(self, admission: Admitted, *, afresh: bool = False) -> Reading | None:
-        """The admission's records as this version reads them; None if that would need purged bytes."""
+    def reading(self, admission: Admitted, *, afresh: bool = False) -> Reading:
+        """The admission's records as this version reads them; if they are purged, as they were last read."""
         state = self.context.state
-        if filled := self.version.filled.get(admission.number):
-            return state.readings[filled.parts[0].reading]
-        latest = self.feed.version().filled.get(admission.number)
-        judged = state.readings[latest.parts[0].reading if latest else admission.reading]
+        if part := self.version.part(admission):
+            return state.readings[part.reading]
+        judged = state.readings[(self.feed.version().part(admission) or admission).reading]
         settings = self.context.contract(judged.contract)
         batch, reread = state.batches[admission.batch], self.version.declared.reread
-        if versions.shape(settings) == versions.shape(self.contract) and (batch.purged or not reread):
+        if batch.purged or (versions.shape(settings) == versions.shape(self.contract) and not reread):
             return judged
-        if batch.purged:
-            return None
         contract = self.contract if reread else versions.with_settings(self.contract, settings)
         earlier = [reading for reading in batch.readings if self.context.contract(reading.contract) == contract]
-        return earlier[-1] if earlier and not afresh else validate(self.context, batch, contract, self.since)
+        return earlier[-1] if earlier and not afresh else validate(self.context, batch, contract)
 
-    def history(self, before: int) -> list[Holding]:
-        holdings = []
-        readings = self.context.state.readings
-        for number, admission in self.feed.active.items():
-            if number >= before:
-                break
-            if filled := self.version.filled.get(number):
-                holdings.append(Holding(self.context, readings[filled.parts[0].reading], filled.parts[0].skipped))
-            elif holding := self._as_if_filled(admission):
-                holdings.append(holding)
-        return holdings
+    def earlier(self, admission: Admitted) -> Iterator[Admitted]:
+        """The batches in force that came before it, less copies."""
+        return (a for a in self.feed.active.values() if a.number < admission.number and not a.repeats)
 
-    def _as_if_filled(self, admission: Admitted) -> Holding | None:
-        if admission.number not in self._unfilled:
-            reading = self.reading(admission)
-            holding = None
-            if reading and self.context.state.batches[admission.batch].purged:
-                parts = (v.filled[admission.number].parts[0] for v in self.feed.versions.values() if v.has(admission))
-                holding = next(
-                    (Holding(self.context, reading, p.skipped) for p in parts if p.reading == reading.id), None
-                )
-            elif reading:
-                holding = Holding(self.context, reading, self.settle(admission, reading).skipped)
-            self._unfilled[admission.number] = holding
-        return self._unfilled[admission.number]
+    def history(self, admission: Admitted) -> list[Holding]:
+        return [self._holding(earlier) for earlier in self.earlier(admission)]
 
-    def settle(self, admission: Admitted, reading: Reading) -> Settled:
+    def original(self, admission: Admitted, reading: Reading) -> Admitted | None:
+        """In an event feed, the earlier batch that has the very same records."""
+        batches, contract = self.context.state.batches, self.context.contract(reading.contract)
+        for earlier in self.earlier(admission):
+            recurs = dated_apart(batches[admission.batch].control, batches[earlier.batch].control)
+            if not (recurs and all_new(admission, contract)) and resaves(self.context, reading, self.reading(earlier)):
+                return earlier
+        return None
+
+    def settle(self, admission: Admitted, reading: Reading, unreferenced: pl.DataFrame | None = None) -> Settled:
+        """`unreferenced` holds the problems of failed references, for a batch whose decision has yet to store them."""
         context, contract = self.context, self.context.contract(reading.contract)
-        repeats = outcomes.load(context.files, reading.repeats)
-        settled = Settled(reading, repeats)
-        marks = [repeats.filter(outcome=outcomes.CONFLICT)] if repeats.height else []
+        repeats = skips.load(context.files, reading.repeats)
+        settled = Settled(reading, skips.with_outcome(repeats, skips.CONFLICT) if repeats.height else repeats)
         if contract.mode == "events":
-            history = self.history(admission.number)
-            copies = (h.reading.batch for h in history if reading.content and h.reading.content == reading.content)
-            settled.copy_of = next(copies, None)
-            if settled.copy_of:
-                marks.append(outcomes.marked(conditions.columns_of(context, reading, []), outcomes.DUPLICATE))
-            elif contract.key or (admission.overlap or contract.policy.overlap) != "new":
-                found, settled.problems = known(context, reading, contract, history)
-                marks += found
-        settled.skipped = outcomes.merged([*marks, outcomes.load(context.files, admission.unreferenced), repeats])
+            self._compare(admission, settled, contract)
+        settled.skip(skips.load(context.files, admission.unreferenced), repeats)
+        if admission.unreferenced:
+            rows = self._reference_problems(admission) if unreferenced is None else unreferenced
+            settled.problems.append(skips.about(rows, skips.with_outcome(settled.skipped, skips.INVALID)))
         for group in contract.groups if reading.segments else ():
-            problems = conditions.broken_groups(context, reading, group, settled.skipped)
-            settled.problems.append(problems)
-            failed = outcomes.marked(problems.select(_record="record"), outcomes.INVALID)
-            settled.skipped = outcomes.merged([settled.skipped, failed])
-        if contract.mode == "replace" and settled.counts.invalid + settled.counts.conflicts:
+            settled.problems.append(broken_groups(context, reading, group, settled.skipped))
+            settled.skip(skips.of_problems(settled.problems[-1], skips.INVALID))
+        if contract.mode == "replace" and settled.counts.set_aside:
             settled.incomplete = not (admission.keep and self._carry(admission, settled))
         return settled
 
+    def _compare(self, admission: Admitted, settled: Settled, contract: Contract) -> None:
+        """Skip the records of an event feed that other batches hold."""
+        context, reading = self.context, settled.reading
+        if admission.repeats or (not contract.key and self.original(admission, reading)):
+            settled.skip(skips.marked(columns_of(context, reading, []), skips.DUPLICATE))
+        elif not all_new(admission, contract):
+            found, settled.problems = known(context, reading, contract, self.history(admission))
+            before = self._settled_before(admission)
+            if before and contract.key:
+                self._keep_conflicts(admission, settled, *before)
+            settled.skip(*found)
+            if before and contract.key:
+                self._yield_to_corrections(admission, settled, before[1])
+
+    def _settled_before(self, admission: Admitted) -> tuple[Version, Part] | None:
+        """Its part in this version, or else in another. A record has the same number in all of them."""
+        for version in (self.version, self.feed.version(), *self.feed.versions.values()):
+            if part := version.part(admission):
+                return version, part
+        return None
+
+    def _keep_conflicts(self, admission: Admitted, settled: Settled, version: Version, part: Part) -> None:
+        """Conflicts with batches that have since gone. Any other is found afresh, as a new reading may resolve it."""
+        if not part.counts.conflicts:
+            return
+        context, then = self.context, self.context.state.readings[part.reading]
+        live = settled.problems
+        if then.id != settled.reading.id:
+            history = Settler(context, self.feed, version.name).history(admission)
+            live = known(context, then, context.contract(then.contract), history)[1]
+        explained = [skips.load(context.files, then.repeats), *(skips.of_problems(rows, "") for rows in live)]
+        conflicts = skips.with_outcome(skips.load(context.files, part.skipped), skips.CONFLICT)
+        if (orphaned := conflicts.join(skips.merged(explained), on="_record", how="anti")).height:
+            key = self.contract.key[0]
+            records = columns_of(context, settled.reading, [key]).join(orphaned, on="_record", how="semi")
+            settled.problems.append(skips.problems(records, key, "conflict", pl.lit(STILL_SET_ASIDE)))
+            settled.skip(skips.marked(records, skips.CONFLICT))
+
+    def _yield_to_corrections(self, admission: Admitted, settled: Settled, part: Part) -> None:
+        """Compare the records that the batch would take over with the corrections that came after it."""
+        later = [a for a in self.feed.active.values() if a.corrects and a.number > admission.number]
+        later += [self._incoming] if self._incoming else []
+        if not (later and part.counts.duplicates):
+            return
+        context, reading = self.context, settled.reading
+        repeated = skips.with_outcome(skips.load(context.files, part.skipped), skips.DUPLICATE)
+        if (freed := repeated.join(settled.skipped, on="_record", how="anti")).is_empty():
+            return
+        found, problems = known(context, reading, context.contract(reading.contract), list(map(self._claimed, later)))
+        settled.skip(skips.merged(found).join(freed, on="_record", how="semi"))
+        settled.problems += [skips.about(rows, freed) for rows in problems]
+
+    def _holding(self, admission: Admitted) -> Holding:
+        """The events that an earlier batch has in this version, or will have once it is filled."""
+        reading = self.reading(admission)
+        if self.version.part(admission) or admission.batch in self.context.state.purged:
+            return self._claimed(admission)
+        if admission.number not in self._unfilled:
+            self._unfilled[admission.number] = Holding(self.context, reading, self.settle(admission, reading).skipped)
+        return self._unfilled[admission.number]
+
+    def _claimed(self, admission: Admitted) -> Holding:
+        """The events that a batch was found to have, without settling it; before it is admitted, all that it brings."""
+        files, reading = self.context.files, self.reading(admission)
+        if before := self._settled_before(admission):
+            return Holding(self.context, reading, before[1].skipped)
+        own_failures = (skips.load(files, file) for file in (reading.repeats, admission.unreferenced))
+        return Holding(self.context, reading, skips.merged(own_failures))
+
+    def _reference_problems(self, admission: Admitted) -> pl.DataFrame:
+        state = self.context.state
+        decision = state.batches[admission.batch].decision
+        file = state.as_redacted(decision.problems if decision else None)
+        return skips.scan_problems(self.context.files, file).filter(rule="references").collect()
+
     def receipts(self, reading: Reading, skipped: pl.DataFrame) -> pl.DataFrame:
         """Positions and keys of a reading's records, less the skipped ones."""
-        if not reading.segments:
-            return versions.no_records(self.contract).select("_record", "_line", *self.contract.key)
-        return conditions.columns_of(self.context, reading, self.contract.key).join(skipped, on="_record", how="anti")
+        return columns_of(self.context, reading, self.contract.key).join(skipped, on="_record", how="anti")
 
     def previous(self, before: int) -> list[tuple[Part, pl.DataFrame]]:
         """The publication before an admission: each part that has not been purged, with its keys."""
@@ -130,16 +206,16 @@ class Settler:
         filled = self.version.filled.get(published.number) if published else None
         state, files = self.context.state, self.context.files
         parts = [part for part in (filled.parts if filled else ()) if part.batch not in state.purged]
-        return [(p, self.receipts(state.readings[p.reading], outcomes.load(files, p.skipped))) for p in parts]
+        return [(p, self.receipts(state.readings[p.reading], skips.load(files, p.skipped))) for p in parts]
 
     def _carry(self, admission: Admitted, settled: Settled) -> bool:
         """Keep the previous values of the keys that failed. True if every one of them had a value to keep."""
         key, reading = self.contract.key, settled.reading
         if not key:
             return False
-        delivered = [self.receipts(reading, outcomes.SKIPPED.to_frame()).select(key)]
+        delivered = [self.receipts(reading, skips.SKIPPED.to_frame()).select(key)]
         if reading.invalid:
-            delivered.append(outcomes.load(self.context.files, reading.invalid).select(key))
+            delivered.append(skips.load(self.context.files, reading.invalid).select(key))
         failed = pl.concat(delivered).unique().join(self.receipts(reading, settled.skipped), on=key, how="anti")
         for part, held in self.previous(admission.number):
             if (kept := held.join(failed, on=key, how="semi")).height:
@@ -151,47 +227,73 @@ class Settler:
         context = self.context
         if limit is not None and limit < settled.counts.accepted:
             pending = self.receipts(settled.reading, settled.skipped).sort("_record").slice(limit)
-            settled.skipped = outcomes.merged([settled.skipped, outcomes.marked(pending, outcomes.PENDING)])
+            settled.skip(skips.marked(pending, skips.PENDING))
         interpreter = self._interpreter = self._interpreter or versions.Interpreter(self.contract)
-        parts = [interpreter.part(context, settled.reading, settled.skipped, settled.counts, attempt)]
+        own = interpreter.part(context, settled.reading, settled.skipped, settled.counts, attempt)
+        parts = [replace(own, problems=skips.write_problems(context.files, settled.problems))]
         for part, kept in settled.carried:
             reading = context.state.readings[part.reading]
-            unused = outcomes.marked(self.receipts(reading, kept).sort("_record"), outcomes.UNUSED)
+            unused = skips.marked(self.receipts(reading, kept).sort("_record"), skips.UNUSED)
             parts.append(interpreter.part(context, reading, unused, Counts(accepted=kept.height), part.attempt))
-        filled = Filled(
-            feed=self.feed.name,
-            version=self.version.name,
-            admission=admission.number,
-            parts=tuple(parts),
-            incomplete=settled.incomplete,
-        )
+        return self.place(admission, parts, incomplete=settled.incomplete)
+
+    def place(self, admission: Admitted, parts: list[Part], *, incomplete: bool) -> Filled:
+        about = {"feed": self.feed.name, "version": self.version.name}
+        filled = Filled(**about, admission=admission.number, parts=tuple(parts), incomplete=incomplete)
         self.feed.apply(filled)
         return filled
 
     def restate(self, after: int, *, grown: bool = False) -> list[Filled]:
         """Settle later admissions again, now that history before them has shrunk or grown; return those that change."""
+        state, files = self.context.state, self.context.files
         changed: list[Filled] = []
         for admission in self.feed.active.values():
-            filled = self.version.filled.get(admission.number)
-            if admission.number <= after or filled is None:
+            part = self.version.part(admission)
+            if admission.number <= after or part is None:
                 continue
-            own = filled.parts[0]
             if self.contract.mode == "replace":
-                kept_from = self.context.state.feeds[self.feed.name].published(admission.number)
+                kept_from = state.feeds[self.feed.name].published(admission.number)
                 moved = grown or bool(changed) or kept_from != self.feed.published(admission.number)
-                depends = moved and admission.keep and bool(own.counts.invalid or own.counts.conflicts)
+                may_change = moved and admission.keep and part.counts.set_aside > 0
             else:
-                depends = grown or bool(own.counts.duplicates or own.counts.conflicts or changed)
-            if depends and own.batch in self.context.state.purged and not grown:
-                raise Refused(
-                    f"the results of batch {own.batch} may depend on this one, and cannot be worked out again "
-                    "because its records were purged. Nothing was changed.",
-                    batch=own.batch,
-                )
-            if depends and own.batch not in self.context.state.purged:
-                settled = self.settle(admission, self.context.state.readings[own.reading])
-                before = outcomes.load(self.context.files, own.skipped).filter(pl.col("outcome") != outcomes.PENDING)
-                if admission.keep or not settled.skipped.equals(before):
-                    limit = own.counts.accepted if own.counts.withheld else None
-                    changed.append(self.fill(admission, settled, own.attempt, limit))
+                may_change = grown or part.counts.duplicates > 0
+            if part.batch in state.purged:
+                if may_change and not grown:
+                    raise Refused(
+                        f"the results of batch {part.batch} may depend on this one, and cannot be worked out again "
+                        "because its records were purged. Withdraw it first. Nothing was changed.",
+                        batch=part.batch,
+                    )
+            elif may_change or (self.contract.mode == "events" and part.counts.conflicts):
+                settled = self.settle(admission, state.readings[part.reading])
+                before = skips.load(files, part.skipped).filter(pl.col("outcome") != skips.PENDING)
+                same_problems = skips.write_problems(files, settled.problems) == state.as_redacted(part.problems)
+                if admission.keep or not (settled.skipped.equals(before) and same_problems):
+                    limit = part.counts.accepted if part.counts.withheld else None
+                    changed.append(self.fill(admission, settled, part.attempt, limit))
         return changed
+
+
+def all_new(admission: Admitted, contract: Contract) -> bool:
+    """Whether, with no key, records that equal earlier ones are taken for new events."""
+    return not contract.key and (admission.overlap or contract.policy.overlap) == "new"
+
+
+def broken_groups(context: Context, reading: Reading, group: Group, skipped: pl.DataFrame) -> pl.DataFrame:
+    """Problems of the records, otherwise acceptable, whose group does not balance or has lost a member."""
+    members = columns_of(context, reading, [*group.by, *([group.balance] if group.balance else [])])
+    failed = skips.with_outcome(skipped, skips.INVALID, skips.CONFLICT)
+    lost = [members.join(failed, on="_record", how="semi").select(group.by)]
+    if reading.invalid:
+        lost.append(segments.read(context.files, reading.invalid).select(group.by))
+    broken = [pl.concat(lost).with_columns(_why=pl.lit("another of its records failed"))]
+    if group.balance:
+        once = members.join(skips.load(context.files, reading.repeats), on="_record", how="anti")
+        amount = pl.col(group.balance)
+        amount = amount.cast(pl.Int128) if members.schema[group.balance].is_integer() else amount
+        sums = once.group_by(group.by).agg(_sum=amount.sum()).filter(pl.col("_sum") != 0)
+        broken.append(sums.select(*group.by, _why=pl.format("its {} sums to {}", pl.lit(group.balance), "_sum")))
+    reasons = pl.concat(broken).unique(group.by, keep="first")
+    records = members.join(skipped, on="_record", how="anti").join(reasons, on=group.by, nulls_equal=True)
+    message = pl.format("group {} cannot be applied, because {}.", skips.named(group.by), "_why")
+    return skips.problems(records, group.by[0], "group", message)

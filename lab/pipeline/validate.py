@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 import polars as pl
 
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Chunk, Reader
-from lab.pipeline import keys, outcomes, telemetry
+from lab.pipeline import keys, skips, telemetry
 from lab.pipeline.context import Context
-from lab.pipeline.progress import progress
+from lab.pipeline.display import progress
 from lab.store import segments
 from lab.store.entries import Reading, Segment, Validated
 from lab.store.state import Batch
@@ -72,55 +71,52 @@ def detached(rows: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame.deserialize(rows.serialize()) if rows.height else rows.clear()
 
 
-def write_segment(context: Context, contract: Contract, chunk: Chunk) -> tuple[Chunk, pl.DataFrame, Segment | None]:
-    """The chunk, its records without their undeclared cells, and the segment that holds those."""
-    records = chunk.records.drop("_rest", strict=False)
-    if records.is_empty():
-        return chunk, records, None
-    file, numbers = segments.write_records(context.files, records, contract.key), records["_record"]
-    return chunk, records, Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
+def write_segment(context: Context, contract: Contract, chunk: Chunk) -> Segment | None:
+    """Undeclared cells stay in the artifact alone."""
+    if chunk.records.is_empty():
+        return None
+    file = segments.write_records(context.files, chunk.records.drop("_rest", strict=False), contract.key)
+    numbers = chunk.records["_record"]
+    return Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
 
 
 @telemetry.stage("validate")
-def validate(context: Context, batch: Batch, contract: Contract, since: int, listen: Listener | None = None) -> Reading:
+def validate(context: Context, batch: Batch, contract: Contract, listen: Listener | None = None) -> Reading:
     """Read a batch's artifact and commit what was found, whatever is decided about the batch afterwards."""
     files = context.files
     stored: list[Segment] = []
     problems, invalid = [], []
     followed = Keys(context, contract)
     compares_content = contract.mode == "replace" or not contract.key
-    content = np.zeros(4, np.uint64)
-    undeclared = False
+    sums = []
     # Parsing, writing and summing each have serial parts, so they run side by side, a chunk apart.
     with (
         files.checking(batch.received.artifact) as path,
         ahead(iter(reader := Reader(path, contract))) as chunks,
-        ahead(write_segment(context, contract, chunk) for chunk in chunks) as written,
+        ahead((chunk, write_segment(context, contract, chunk)) for chunk in chunks) as written,
         progress(batch.received.file, " records") as advance,
     ):
-        for chunk, records, segment in written:
+        for chunk, segment in written:
             advance(chunk.records.height + chunk.invalid.height)
             problems.append(detached(chunk.problems))
             invalid.append(detached(chunk.invalid.drop("_rest", strict=False)))
             if segment is None:
                 continue
-            undeclared |= "_rest" in chunk.records.columns
+            records = chunk.records.drop("_rest", strict=False)
             if compares_content:
-                content += keys.content_sum(chunk.records, contract)
+                sums.append(keys.content_sum(chunk.records, contract))
             followed.add(records, stored)
             stored.append(segment)
             if listen:
                 listen(segment, records)
 
-        index = followed.index()
-        repeats: list[pl.DataFrame] = []
-        if contract.key and index is not None and (twice := index[1:][index[1:] == index[:-1]]).size:
-            # Undeclared cells stay in the artifact alone, so comparing them means reading it again.
-            again = (chunk.records for chunk in Reader(path, contract))
-            frames = again if undeclared else (segments.read(files, segment.file) for segment in stored)
-            suspects = (detached(f.filter(keys.among(keys.hashes(f, contract), twice))) for f in frames if f.height)
-            repeats, found = repeated_keys(pl.concat(suspects), contract)
-            problems.append(found)
+    index = followed.index()
+    repeats: list[pl.DataFrame] = []
+    if contract.key and index is not None and (twice := index[1:][index[1:] == index[:-1]]).size:
+        frames = (segments.read(files, segment.file) for segment in stored)
+        suspects = (detached(frame.filter(keys.among(keys.hashes(frame, contract), twice))) for frame in frames)
+        repeats, found = repeated_keys(pl.concat(suspects), contract)
+        problems.append(found)
 
     reading = Reading(
         id="",
@@ -131,20 +127,18 @@ def validate(context: Context, batch: Batch, contract: Contract, since: int, lis
         checks=tuple(reader.checks),
         problems=segments.write_any(files, problems),
         invalid=segments.write_any(files, invalid),
-        repeats=segments.write_any(files, [outcomes.merged(repeats)]),
+        repeats=segments.write_any(files, [skips.merged(repeats)]),
         bounds=context.keys.put_bounds(followed.bounds) if stored else None,
         index=None if index is None else context.keys.put_index(index),
-        content=content.astype("<u8").tobytes().hex() if compares_content and stored else None,
+        content=keys.content_digest(sums) if sums else None,
     )
     reading = msgspec.structs.replace(reading, id=hashlib.sha256(msgspec.json.encode(reading)).hexdigest()[:16])
-    context.ledger.commit(
-        lambda state: [] if reading.id in state.readings else [Validated(reading=reading)], since=since
-    )
+    context.ledger.commit(lambda state: [] if reading.id in state.readings else [Validated(reading=reading)])
     return reading
 
 
 def repeated_keys(suspects: pl.DataFrame, contract: Contract) -> tuple[list[pl.DataFrame], pl.DataFrame]:
-    """Equal rows under one key leave the first standing; any difference makes conflicts of them all."""
+    """Equal records under one key leave the first standing; any difference makes conflicts of them all."""
     payload = pl.struct(name for name in suspects.columns if name not in ("_record", "_line"))
     compared = suspects.with_columns(
         _differs=payload.n_unique().over(contract.key) > 1,
@@ -156,8 +150,8 @@ def repeated_keys(suspects: pl.DataFrame, contract: Contract) -> tuple[list[pl.D
     other = pl.when(pl.col("_record") == pl.col("_first")).then("_last").otherwise("_first")
     message = pl.format(
         "event {} is in this file more than once with different values; see record {}.",
-        outcomes.named(contract.key),
+        skips.named(contract.key),
         other,
     )
-    marks = [outcomes.marked(conflicts, outcomes.CONFLICT), outcomes.marked(duplicates, outcomes.DUPLICATE)]
-    return marks, outcomes.problems(conflicts, contract.key[0], "conflict", message)
+    marks = [skips.marked(conflicts, skips.CONFLICT), skips.marked(duplicates, skips.DUPLICATE)]
+    return marks, skips.problems(conflicts, contract.key[0], "conflict", message)

@@ -12,7 +12,7 @@ from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
 from lab.feeds.values import schema
 from lab.lineage.versions import load_transform, total
-from lab.pipeline import outcomes
+from lab.pipeline import skips
 from lab.pipeline.context import Context
 from lab.store import segments
 from lab.store.entries import Counts, Declared, Part, Reading, Segment
@@ -97,6 +97,22 @@ def with_settings(contract: Contract, judged: Contract) -> Contract:
     return replace(contract, file=file, columns=columns)
 
 
+def totals_carry_over(old: Contract, new: Contract) -> bool:
+    """Whether records that can no longer be read would give the same totals in a new version, and still be known."""
+    if not set(old.key or old.columns) <= set(new.columns):
+        return False
+    if (totals := new.totals) is None:
+        return True
+    if (old.totals, old.transform, old.timezone) != (totals, new.transform, new.timezone):
+        return False
+    was, now = schema(old), schema(new)
+    if new.transform:
+        return was.items() <= now.items()
+    grouped = [*totals.by, *([totals.period.column] if totals.period else [])]
+    loses_no_digit = (new.columns[totals.sum].scale or 0) >= (old.columns[totals.sum].scale or 0)
+    return loses_no_digit and all(was[name] == now[name] for name in grouped)
+
+
 def no_records(contract: Contract) -> pl.DataFrame:
     return pl.DataFrame(schema={"_record": pl.Int64(), "_line": pl.Int64(), **schema(contract)})
 
@@ -157,7 +173,7 @@ class Interpreter:
             if omitted.is_empty() and segment.file in self._foreseen:
                 partials.append(self._foreseen[segment.file])
                 continue
-            records = outcomes.without(segments.scan(files, segment.file), omitted).collect()
+            records = skips.without(segments.scan(files, segment.file), omitted).collect()
             emitted, ended, partial = self.run(records)
             partials.append(partial)
             if self._transformation:

@@ -1,77 +1,144 @@
-"""Taking a batch back, or setting a refused one aside. Nothing is erased: earlier commits stay readable."""
+"""Taking a batch back, or closing one that was not applied. Nothing is erased: earlier commits stay readable."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from lab.errors import LabError, Refused
 from lab.pipeline.context import Context
+from lab.pipeline.identity import same_records
 from lab.pipeline.settle import Settler
 from lab.store import entries as e
-from lab.store.state import Feed, State
+from lab.store.state import WAITING, Batch, Feed, State
 
 
-def require_authority(actor: str, reason: str) -> None:
-    if not (actor.strip() and reason.strip()):
-        raise LabError("a decision needs both an actor and a reason. Nothing was changed.")
+@dataclass(frozen=True)
+class Authority:
+    """Who made a decision, and why."""
+
+    actor: str
+    reason: str
+
+    def __post_init__(self) -> None:
+        if not (self.actor.strip() and self.reason.strip()):
+            raise LabError("a decision needs both an actor and a reason. Nothing was changed.")
+
+    def require_undecided(self, batch: Batch) -> None:
+        """Refuse if someone else has applied or closed the batch. Repeating one's own call is safe."""
+        last = batch.withdrawal or batch.decision
+        if last and batch.status not in WAITING and (last.actor, last.reason) != (self.actor, self.reason):
+            by = f" by {last.actor}" if last.actor else ""
+            why = f": {last.reason}" if last.reason else ""
+            raise Refused(f"{batch.label} is already {batch.status}{by}{why}. Nothing was changed.", batch=batch.id)
 
 
-def withdrawal(context: Context, feed: Feed, entry: e.Withdrawn, since: int) -> list[e.AnyEntry]:
-    """Entries that make every version what it would be had the batch never been applied; `feed` follows them."""
-    first = next(number for number, admission in feed.active.items() if admission.batch == entry.batch)
-    feed.apply(entry)
-    entries: list[e.AnyEntry] = [entry]
+def in_force(context: Context, feed: Feed) -> list[Batch]:
+    return [context.state.batches[name] for name in feed.in_force]
+
+
+def is_copy(context: Context, batch: Batch, original: Batch) -> bool:
+    """Whether a batch in force adds nothing to another, and has all its records.
+
+    Most copies are known when they come. One that differs only in undeclared cells is found here, as are those of a
+    store of format 1.
+    """
+    if batch.copy_of:
+        return batch.copy_of is original
+    ours, theirs, readings = batch.part, original.part, context.state.readings
+    if batch is original or batch.superseded or not (ours and theirs) or ours.counts.accepted:
+        return False
+    return same_records(context, readings[ours.reading], readings[theirs.reading])
+
+
+def original_of(context: Context, batch: Batch) -> Batch:
+    """The batch that this one is a copy of, or else itself."""
+    earlier = takewhile(lambda other: other is not batch, in_force(context, batch.feed))
+    return batch.copy_of or next((other for other in earlier if is_copy(context, batch, other)), batch)
+
+
+def with_copies(context: Context, batch: Batch, reason: str) -> dict[Batch, str]:
+    """A batch and its copies, each with the reason for which it goes."""
+    others = in_force(context, batch.feed)
+    later = set(others[others.index(batch) + 1 :])
+    copies = [other for other in others if (other.copy_of or other in later) and is_copy(context, other, batch)]
+    return {batch: reason} | dict.fromkeys(copies, f"{reason} (a copy of {batch.id})")
+
+
+def withdrawals(
+    context: Context, feed: Feed, going: Mapping[Batch, str], actor: str | None, incoming: e.Admitted | None = None
+) -> list[e.AnyEntry]:
+    """Entries that take batches out of every version, and settle again what that touches. `feed` follows them."""
+    names = {batch.id for batch in going}
+    # Earlier batches may have yielded to a correction.
+    first = min(0 if a.corrects else a.number for a in feed.active.values() if a.batch in names)
+    entries: list[e.AnyEntry] = []
+    for batch, reason in going.items():
+        entries.append(e.Withdrawn(feed=feed.name, batch=batch.id, actor=actor, reason=reason))
+        feed.apply(entries[-1])
     for version in feed.versions:
-        entries += Settler(context, feed, version, since).restate(first)
-    return entries + promote_repeat(context, feed, since)
+        entries += Settler(context, feed, version, incoming=incoming).restate(first)
+    return entries
 
 
-def promote_repeat(context: Context, feed: Feed, since: int) -> list[e.AnyEntry]:
-    """A batch that only repeated a withdrawn publication would have been published in its place."""
-    published = feed.published()
-    later = (a for a in feed.active.values() if published is None or a.number > published.number)
-    orphans = [a for a in later if a.repeats not in feed.active and a.repeats and a.batch not in context.state.purged]
-    if not orphans:
-        return []
-    repeat = next(a for a in orphans if a.repeats == orphans[-1].repeats)
-    admission = replace(repeat, number=len(feed.admissions) + 1, repeats=None, publication=feed.next_publication())
-    feed.apply(admission)
-    decision = context.state.batches[admission.batch].decision
-    settler = Settler(context, feed, feed.version().name, since)
-    reading = settler.reading(admission)
-    assert reading and decision
-    attempt = decision.attempt or ""
-    return [admission, settler.fill(admission, settler.settle(admission, reading), attempt)]
+def heirs(state: State, entries: Sequence[e.AnyEntry]) -> dict[Batch, int]:
+    """The batches that some withdrawals hand records to, with how many each gains. Ask before the commit."""
+    found = {}
+    for filled in (entry for entry in entries if isinstance(entry, e.Filled)):
+        batch = state.batches[filled.own.batch]
+        if filled.version == batch.feed.current and batch.part:
+            found[batch] = filled.own.counts.accepted - batch.part.counts.accepted
+    return {batch: gained for batch, gained in found.items() if gained > 0}
 
 
-def withdraw(context: Context, name: str, actor: str, reason: str) -> None:
-    require_authority(actor, reason)
-    feed_name = context.ledger.refresh().batch(name).received.feed
-
-    def run(since: int) -> None:
-        def decide(state: State) -> list[e.AnyEntry]:
-            feed, batch = state.feeds[feed_name].fork(), state.batches[name]
-            if feed.admission_of(name):
-                entry = e.Withdrawn(feed=feed_name, batch=name, actor=actor, reason=reason)
-                return withdrawal(context, feed, entry, since)
-            if any(admission.batch == name for admission in feed.admissions):  # withdrawn, even if it is back and held
-                return []
-            raise Refused(f"batch {name} is {batch.status}, so it has no effect to withdraw. See `lab discard`.")
-
-        context.ledger.commit(decide, since=since, watch=lambda state: state.feeds[feed_name].changed)
-
-    context.storage.persist(run)
+def consequences(state: State, entries: Sequence[e.AnyEntry], named: Sequence[Batch]) -> Iterator[str]:
+    """What some withdrawals do beyond the batches that were named."""
+    for entry in entries:
+        if isinstance(entry, e.Withdrawn) and (other := state.batches[entry.batch]) not in named:
+            yield f"{other.label} holds the same records, and is withdrawn too."
+    for heir, gained in heirs(state, entries).items():
+        yield (
+            f"{heir.received.file} also delivered {gained:,} of the withdrawn records, and keeps them in force. "
+            f"If it is wrong too, run `lab withdraw {heir.id}`."
+        )
 
 
-def discard(context: Context, name: str, actor: str, reason: str) -> None:
-    require_authority(actor, reason)
+def closing(state: State, batch: Batch, actor: str | None, reason: str) -> e.Decided:
+    last = batch.decision or e.Decided(feed=batch.feed.name, batch=batch.id, status="received", counts=e.Counts())
+    problems = None if batch.purged else state.as_redacted(last.problems)
+    return replace(last, status="discarded", attempt=None, problems=problems, actor=actor, reason=reason)
+
+
+def withdraw(context: Context, name: str, authority: Authority) -> list[str]:
+    """Withdraw a batch with its copies, and return what else the caller should know."""
+    batch, notes = context.ledger.refresh().batch(name), list[str]()
 
     def decide(state: State) -> list[e.AnyEntry]:
-        batch = state.batch(name)
-        if batch.status == "discarded":
-            return []
-        if batch.status not in e.UNAPPLIED:
-            raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
-        last = batch.decision or e.Decided(feed=batch.received.feed, batch=name, status="received", counts=e.Counts())
-        problems = None if batch.purged else state.problems(last)
-        return [replace(last, status="discarded", attempt=None, problems=problems, actor=actor, reason=reason)]
+        notes.clear()
+        if batch.admission is None:
+            if any(admission.batch == name for admission in batch.feed.admissions):  # even if it is back, and held
+                return []
+            raise Refused(f"batch {name} is {batch.status}, so it has no effect to withdraw. See `lab discard`.")
+        going = with_copies(context, batch, authority.reason)
+        entries = withdrawals(context, batch.feed.fork(), going, authority.actor)
+        notes.extend(consequences(state, entries, [batch]))
+        if (original := original_of(context, batch)) is not batch:
+            notes.append(f"This was a copy of {original.label}, which still counts.")
+        return entries
 
-    context.ledger.commit(decide, since=context.ledger.refresh().head)
+    context.storage.persist(lambda: context.ledger.commit(decide, watch=lambda _: batch.feed.changed))
+    return notes
+
+
+def discard(context: Context, name: str, authority: Authority) -> None:
+    def decide(state: State) -> list[e.AnyEntry]:
+        batch = state.batch(name)
+        authority.require_undecided(batch)
+        if batch.status in WAITING:
+            return [closing(state, batch, authority.actor, authority.reason)]
+        if batch.status != "discarded":
+            raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
+        return []
+
+    context.ledger.commit(decide)

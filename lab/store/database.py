@@ -13,7 +13,7 @@ from lab.errors import Damaged, StoreError
 from lab.store.patience import patiently
 
 T = TypeVar("T")
-FORMAT = 1
+FORMAT = 2  # an earlier one is read as it is, and becomes this one with its next commit
 BUSY_TIMEOUT_S = 120
 
 metadata = sa.MetaData()
@@ -47,14 +47,15 @@ def sqlite_engine(path: Path) -> sa.Engine:
         connection = sqlite3.connect(path, BUSY_TIMEOUT_S, isolation_level="IMMEDIATE", check_same_thread=False)
         # A rollback journal, not WAL: older SQLite has a corruption race there with several writers.
         connection.execute("PRAGMA synchronous = EXTRA")
+        connection.execute("PRAGMA fullfsync = ON")  # for macOS; see `disk.sync`
         return connection
 
     return sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool)
 
 
 class Database:
-    def __init__(self, engine: sa.Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: sa.Engine, schema: str | None = None) -> None:
+        self.engine, self.schema = engine, schema
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
@@ -82,12 +83,12 @@ class Database:
     def exists(self) -> bool:
         """Whether a store has been made here. One of a newer format is refused."""
         with self.transaction() as connection:
-            if not sa.inspect(connection).has_table(store.name):
+            if not sa.inspect(connection).has_table(store.name, self.schema):
                 return False
             found = connection.scalar(sa.select(store.c.format))
-        if found is not None and found != FORMAT:
+        if found is not None and found not in range(1, FORMAT + 1):
             raise StoreError(
-                f"this store has format {found}, and this release reads format {FORMAT}. "
+                f"this store has format {found}, and this release reads up to format {FORMAT}. "
                 "Nothing was changed. Upgrade lab to open it.",
                 format=found,
             )

@@ -1,7 +1,9 @@
 """Named blobs in a local folder. A blob appears whole, and is durable with its folder entry, or not at all."""
 
+import fcntl
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -27,6 +29,8 @@ class Blobs(Protocol):
     def fetch(self, name: str) -> Path:
         """A local path with the blob's bytes. That path is missing, or FileNotFoundError is raised, if it is."""
 
+    def exists(self, name: str) -> bool: ...
+
     def listing(self) -> Iterator[Blob]: ...
 
     def delete(self, names: list[str]) -> None:
@@ -37,7 +41,10 @@ def sync(path: Path) -> None:
     """Flush a file, or a folder's entries."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the bytes in the drive's own cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -66,11 +73,19 @@ def removing(scratch: Path) -> Iterator[Path]:
                 scratch.unlink()
 
 
+def put(blobs: Blobs, name: str, content: bytes | memoryview) -> None:
+    with removing(blobs.scratch()) as scratch:
+        scratch.write_bytes(content)
+        blobs.keep(scratch, name)
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def scratch(self) -> Path:
+        if not self.path.exists():
+            make_folder(self.path)
         return self.path / f"partial-{secrets.token_hex(8)}"
 
     def keep(self, scratch: Path, name: str) -> None:
@@ -80,6 +95,9 @@ class Folder:
 
     def fetch(self, name: str) -> Path:
         return self.path / name
+
+    def exists(self, name: str) -> bool:
+        return (self.path / name).exists()
 
     def listing(self) -> Iterator[Blob]:
         for path in self.path.glob("*"):

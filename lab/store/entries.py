@@ -5,15 +5,21 @@ from datetime import date, datetime
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lab.store.findings import Check, Control, Measurements
 
 Status: TypeAlias = Literal["received", "applied", "duplicate", "held", "rejected", "discarded", "withdrawn"]
-UNAPPLIED = ("received", "held", "rejected")  # these wait for a worker, a decision or a correction
+APPLIED = ("applied", "duplicate")
 Overlap: TypeAlias = Literal["duplicate", "new"]
 
 # (owner, SHA-256). A purge ends its owner's claims; a claim with no owner is for good.
 Claims: TypeAlias = Iterator[tuple[str | None, str | None]]
+
+
+def totals_owner(batch: str) -> str:
+    """A batch's totals outlive its records, so they have an owner of their own."""
+    return f"totals of {batch}"
 
 
 class Value(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -32,6 +38,18 @@ class Counts(Value, frozen=True, kw_only=True):
     @property
     def records(self) -> int:
         return self.accepted + self.duplicates + self.invalid + self.conflicts + self.withheld
+
+    @property
+    def set_aside(self) -> int:
+        return self.invalid + self.conflicts
+
+    def withholding(self) -> "Counts":
+        """The same records in a batch that has no effect."""
+        return replace(self, accepted=0, withheld=self.withheld + self.accepted)
+
+    def repeating(self, receipts: int) -> "Counts":
+        """The same records when they come again, after so many of them have had their effect."""
+        return replace(self, accepted=self.accepted - receipts, duplicates=self.duplicates + receipts)
 
 
 class Segment(Value, frozen=True, kw_only=True):
@@ -59,6 +77,10 @@ class Reading(Value, frozen=True, kw_only=True):
     index: str | None = None  # sorted 64-bit key hashes; absent where the keys rise
     content: str | None = None  # digest of the records in any order, for feeds that compare whole files
 
+    @property
+    def valid(self) -> int:
+        return sum(segment.records for segment in self.segments)
+
 
 class Part(Value, frozen=True, kw_only=True):
     """Receipts in one output version: a reading's valid records, less those in `skipped`."""
@@ -72,6 +94,7 @@ class Part(Value, frozen=True, kw_only=True):
     ends: tuple[str, ...] = ()  # records that the transformation did not emit
     totals: str | None = None
     periods: tuple[str, str] | None = None
+    problems: str | None = None  # why valid records were set aside
 
 
 class Entry(Value, tag=True, frozen=True, kw_only=True):
@@ -108,7 +131,7 @@ class Started(Entry, frozen=True, kw_only=True):
     version: str
     operation: str
     contract: str
-    supersedes: str | None = None
+    supersedes: str | None = None  # asks that the batch become a correction of that one
     work: str | None = None  # the job, if a worker made the attempt
 
     def claims(self) -> Claims:
@@ -184,7 +207,8 @@ class Admitted(FeedEntry, frozen=True, kw_only=True):
     overlap: Overlap | None = None  # None where nobody had to choose
     unreferenced: str | None = None  # outcomes of records whose reference failed at that moment
     publication: int | None = None
-    repeats: int | None = None  # the admission whose publication this batch merely repeats
+    repeats: int | None = None  # the admission that this batch is a copy of; a copy is filled into no version
+    corrects: bool = False  # its records stand against those that earlier batches only repeated
     keep: bool = False
     effective: date | None = None
 
@@ -200,10 +224,18 @@ class Filled(FeedEntry, frozen=True, kw_only=True):
     parts: tuple[Part, ...]
     incomplete: bool = False
 
+    @property
+    def own(self) -> Part:
+        return self.parts[0]
+
+    @property
+    def carried(self) -> tuple[Part, ...]:
+        return self.parts[1:]
+
     def claims(self) -> Claims:
         for part in self.parts:
-            yield from ((None, part.skipped), (None, part.totals))
-            yield from ((part.batch, file) for file in (*(part.outputs or ()), *part.ends))
+            yield from ((None, part.skipped), (totals_owner(part.batch), part.totals))
+            yield from ((part.batch, file) for file in (*(part.outputs or ()), *part.ends, part.problems))
 
 
 class Withdrawn(FeedEntry, frozen=True, kw_only=True):
@@ -225,8 +257,13 @@ class Purged(FeedEntry, frozen=True, kw_only=True):
     digests: dict[str, Digests]
     # By batch: files of problems that quoted these records, and their stand-ins.
     redacted: dict[str, dict[str, str]] = {}
+    contents: dict[str, str] = {}  # by reading: one digest of all its records, by which a copy is known
+    totals: tuple[str, ...] = ()  # withdrawn batches, whose totals go too
     actor: str
     reason: str
+
+    def owners(self) -> tuple[str, ...]:
+        return *self.batches, *self.derived, *map(totals_owner, self.totals)
 
     def claims(self) -> Claims:
         for digests in self.digests.values():
@@ -257,20 +294,6 @@ class Dispatched(Entry, frozen=True, kw_only=True):
     work: str
 
 
-class Derived(Entry, frozen=True, kw_only=True):
-    """A result made from the records of `batches` as of commit `pinned`. Purging any of them purges `payloads`."""
-
-    id: str
-    pinned: int
-    batches: tuple[str, ...]
-    payloads: dict[str, str]
-    retained: dict[str, str] = {}  # files that hold no record, such as source code
-
-    def claims(self) -> Claims:
-        yield from ((self.id, file) for file in self.payloads.values())
-        yield from ((None, file) for file in self.retained.values())
-
-
 class Input(Value, frozen=True, kw_only=True):
     """One feed as a derived result used it."""
 
@@ -280,10 +303,25 @@ class Input(Value, frozen=True, kw_only=True):
     batches: tuple[str, ...]
 
 
+class Derived(Entry, frozen=True, kw_only=True):
+    """A result made from the records of `batches` as of commit `pinned`. Purging any of them purges `payloads`."""
+
+    id: str
+    pinned: int
+    inputs: dict[str, Input]
+    batches: tuple[str, ...]
+    payloads: dict[str, str]
+    retained: dict[str, str] = {}  # files that hold no record, such as source code
+    notes: tuple[str, ...] = ()  # caveats that do not hold an export
+
+    def claims(self) -> Claims:
+        yield from ((self.id, file) for file in self.payloads.values())
+        yield from ((None, file) for file in self.retained.values())
+
+
 class Calculated(Derived, frozen=True, kw_only=True):
     name: str
-    inputs: dict[str, Input]
-    caveats: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()  # what is missing from the result; these hold an export of it
 
 
 class Exported(Derived, frozen=True, kw_only=True):
@@ -293,7 +331,6 @@ class Exported(Derived, frozen=True, kw_only=True):
     kind: Literal["records", "totals", "result"]
     source: str
     output: str | None = None
-    inputs: dict[str, Input]
     control: Control
     measurements: Measurements
     checks: tuple[Check, ...]

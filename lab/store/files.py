@@ -10,7 +10,7 @@ from pathlib import Path
 from lab import thresholds
 from lab.errors import Damaged, LabError
 from lab.store import hashing
-from lab.store.disk import Blobs, removing, sync
+from lab.store.disk import Blobs, put, removing, sync
 from lab.store.hashing import mark, sha256_of
 
 
@@ -27,9 +27,7 @@ class Files:
 
     def put(self, content: bytes | memoryview) -> str:
         sha256 = hashlib.sha256(content).hexdigest()
-        with removing(self.blobs.scratch()) as scratch:
-            scratch.write_bytes(content)
-            self.blobs.keep(scratch, self.name(sha256))
+        put(self.blobs, self.name(sha256), content)
         return sha256
 
     @contextmanager

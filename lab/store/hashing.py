@@ -14,8 +14,12 @@ _begun: dict[Mark, Future[str]] = {}
 
 
 def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        # Large pieces, since after each one a thread must wait its turn at the interpreter.
+        while piece := file.read(thresholds.LARGE_FILE_BYTES):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def mark(status: os.stat_result) -> Mark:
@@ -34,16 +38,10 @@ def beside(path: Path, status: os.stat_result) -> Future[str]:
     """The hash of a file in this state, from a thread that does not hold up a process that ends early."""
 
     def run() -> None:
-        digest = hashlib.sha256()
         try:
-            with path.open("rb") as file:
-                # Large pieces, since after each one the thread must wait its turn at the interpreter.
-                while piece := file.read(thresholds.LARGE_FILE_BYTES):
-                    digest.update(piece)
+            future.set_result(sha256_of(path))
         except OSError as error:
             future.set_exception(error)
-        else:
-            future.set_result(digest.hexdigest())
 
     if begun := _begun.pop(mark(status), None):
         return begun

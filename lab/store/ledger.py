@@ -5,24 +5,31 @@ A writer decides against commit N and inserts N+1. The primary key arbitrates; t
 
 import hashlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import msgspec
 import sqlalchemy as sa
 
-from lab.errors import Damaged, LabError, NotFound, Refused
+from lab.errors import Damaged, LabError, NotFound, Refused, StoreError
 from lab.store import database as tables
 from lab.store.database import Database
 from lab.store.entries import AnyEntry, Commit, Derived
+from lab.store.journal import Journal
 from lab.store.state import State
 
 Clock = Callable[[], datetime]
 Decide = Callable[[State], Sequence[AnyEntry]]
+Row = tuple[int, str, str]  # a commit's number, digest and body
 
 _decoder = msgspec.json.Decoder(Commit)
 _HEAD = sa.select(tables.store.c.head)
 _AFTER = sa.select(tables.commits).where(tables.commits.c.number > sa.bindparam("known")).order_by("number")
+BEHIND = (
+    "The ledger is older than the store's files, as after restoring a backup, so it lacks commits that were "
+    "acknowledged. `lab recover --ledger` brings them back. Until then nothing is written or deleted."
+)
 
 
 class Overtaken(LabError):
@@ -43,26 +50,32 @@ def chain(previous: str, body: str) -> str:
 
 
 class Ledger:
-    def __init__(self, database: Database, clock: Clock = now) -> None:
-        self.database = database
-        self.clock = clock
+    def __init__(self, database: Database, journal: Journal, clock: Clock = now) -> None:
+        self.database, self.journal, self.clock = database, journal, clock
         self.state = State()
         self.on_commit: Callable[[Commit], None] = lambda _: None  # hears this writer's own, once they are durable
         self._digest = ""
+        self._since: int | None = None
+        self._journalled = 0  # the journal is known to hold every commit up to this one
+        self._up_to_date = False
 
     def refresh(self) -> State:
         """Read and verify the commits that this process has not seen."""
-        head, rows = self.database.run(lambda c: (c.scalar(_HEAD), c.execute(_AFTER, {"known": self.state.head}).all()))
+        known = self.state.head
+        head, rows = self.database.run(lambda c: (c.scalar(_HEAD), c.execute(_AFTER, {"known": known}).all()))
         for number, digest, body in rows:
             if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
                 raise self._damaged("does not match its digest")
             self._advance(_decoder.decode(body), digest)
         if not isinstance(head, int) or head > self.state.head:
             raise self._damaged("is missing")
+        if head < known:
+            raise Damaged(f"the ledger has gone back from commit {known} to {head}. {BEHIND}", file="ledger")
         return self.state
 
     def as_of(self, moment: int | datetime | None) -> State:
         """The state just after a commit, or at a time; with None, the latest."""
+        self.behind()  # asked now, so that a reader can ask again without the state moving
         state = self.refresh()
         if isinstance(moment, datetime):
             moment = aware(moment)
@@ -73,12 +86,86 @@ class Ledger:
             raise NotFound(f"there is no commit {moment}; the latest is {state.head}", commit=moment)
         return State(state.commits[:moment])
 
-    def commit(self, decide: Decide, *, since: int, watch: Callable[[State], object] | None = None) -> Commit | None:
+    def behind(self) -> bool:
+        """Whether the journal has a commit that the ledger lacks. Once it has none, `refresh` keeps watch."""
+        if not self._up_to_date:
+            head = self.refresh().head
+            self._up_to_date = not self.journal.holds(head + 1) or self.refresh().head > head
+        return not self._up_to_date
+
+    @contextmanager
+    def writing(self, since: int | None = None) -> Iterator[int]:
+        """A block that writes files and then commits them. It gives the head at its start, unless told an earlier one.
+
+        A file that was condemned after that may be gone, so a commit in the block that names one is overtaken.
+        """
+        if self.behind():
+            raise Refused(BEHIND)
+        outer, self._since = self._since, self.refresh().head if since is None else since
+        try:
+            yield self._since
+        finally:
+            self._since = outer
+
+    def commit(self, decide: Decide, *, watch: Callable[[State], object] | None = None) -> Commit | None:
         """Commit what `decide` returns, all or nothing; nothing is written if that is empty.
 
         After a lost race `decide` runs again, unless `watch` shows that nothing it relied on has changed.
-        `since` is the head before the caller wrote its files: one that was condemned after that may be gone.
         """
+        with self.writing(self._since) as since:
+            return self._commit(decide, watch, since)
+
+    def record(self, *entries: AnyEntry) -> None:
+        """Commit entries that are true whatever other writers do."""
+        self.commit(lambda _: entries)
+
+    def rows(self, after: int) -> list[Row]:
+        """The commits after one, as stored, up to the last that has been verified."""
+        rows = self.database.run(lambda connection: connection.execute(_AFTER, {"known": after}).all())
+        return [(number, digest, body) for number, digest, body in rows if number <= self.state.head]
+
+    def append(self, rows: Sequence[Row]) -> bool:
+        """Insert commits together. False if their numbers are taken: by a rival, or by these after a lost answer."""
+
+        def insert(connection: sa.Connection) -> None:
+            connection.execute(tables.commits.insert(), [{"number": n, "digest": d, "body": b} for n, d, b in rows])
+            connection.execute(tables.store.update(), {"head": rows[-1][0], "format": tables.FORMAT})
+
+        try:
+            self.database.run(insert)
+        except sa.exc.IntegrityError:
+            return False
+        return True
+
+    def fill_journal(self) -> None:
+        """Add the commits whose writers died before they could, or had no journal."""
+        head = last = self.state.head
+        while last > self._journalled and not self.journal.holds(last):
+            last -= 1
+        for row in self.rows(last) if last < head else ():
+            self.journal.add(*row)
+        self._journalled = head
+
+    def roll_forward(self) -> int:
+        """Bring back the commits that only the journal has, and return how many."""
+        head = self.refresh().head
+        rows, previous = list[Row](), self._digest
+        while self.journal.holds(number := head + len(rows) + 1):
+            digest, body = self.journal.read(number)
+            if digest != chain(previous, body):
+                raise Damaged(
+                    f"commit {number} in the journal is damaged, or is another ledger's. Nothing was changed. Restore "
+                    "a later ledger, or move the journal away to go on without those commits: their deliveries are "
+                    "then among the files that `lab orphans` lists, until a sweep or purge.",
+                    file="journal",
+                )
+            rows.append((number, digest, body))
+            previous = digest
+        if rows:
+            self.append(rows)
+        return self.refresh().head - head
+
+    def _commit(self, decide: Decide, watch: Callable[[State], object] | None, since: int) -> Commit | None:
         entries: Sequence[AnyEntry] | None = None
         seen = None
         while True:
@@ -96,13 +183,13 @@ class Ledger:
             commit = Commit(number=state.head + 1, at=self.clock(), writer=secrets.token_hex(8), entries=(*entries,))
             body = msgspec.json.encode(commit).decode()
             digest = chain(self._digest, body)
+            self.fill_journal()
             if self._insert(commit, digest, body):
+                with suppress(OSError, StoreError):  # the commit stands, and the next writer will add it
+                    self.journal.add(commit.number, digest, body)
+                    self._journalled = commit.number
                 self.on_commit(commit)
                 return commit
-
-    def record(self, *entries: AnyEntry, since: int | None = None) -> None:
-        """Commit entries that are true whatever other writers do."""
-        self.commit(lambda _: entries, since=self.state.head if since is None else since)
 
     def _guard(self, entries: Sequence[AnyEntry], since: int) -> None:
         for entry in entries:
@@ -114,19 +201,12 @@ class Ledger:
 
     def _insert(self, commit: Commit, digest: str, body: str) -> bool:
         """If an answer is lost, the same insert is sent again. It waits for the first, and fails if that committed."""
-
-        def insert(connection: sa.Connection) -> None:
-            connection.execute(tables.commits.insert(), {"number": commit.number, "digest": digest, "body": body})
-            connection.execute(tables.store.update(), {"head": commit.number})
-
-        try:
-            self.database.run(insert)
-        except sa.exc.IntegrityError:
-            if self.refresh().head < commit.number:
-                raise self._damaged("can be neither read nor written") from None
-            return self.state.commits[commit.number - 1].writer == commit.writer
-        self._advance(commit, digest)
-        return True
+        if self.append([(commit.number, digest, body)]):
+            self._advance(commit, digest)
+            return True
+        if self.refresh().head < commit.number:
+            raise self._damaged("can be neither read nor written")
+        return self.state.commits[commit.number - 1].writer == commit.writer
 
     def _advance(self, commit: Commit, digest: str) -> None:
         self.state.advance(commit)

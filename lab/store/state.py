@@ -1,4 +1,6 @@
-"""The store as of one commit: a fold over the ledger's entries."""
+"""The store as of one commit: a fold over the ledger's entries. `Batch` answers "what happened to this batch?"."""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,10 +8,14 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TypeVar
 
+from msgspec import structs
+
 from lab.errors import NotFound
 from lab.store import entries as e
+from lab.store.findings import Check, Control
 
 E = TypeVar("E", bound=e.Entry)
+WAITING = ("received", "held", "rejected")
 
 
 @dataclass
@@ -28,20 +34,124 @@ class Attempt:
     ended_at: datetime | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Batch:
+    """One delivery to one feed. Attempts and jobs refer to it, and carry none of its state."""
+
     received: e.Received
     received_at: datetime
-    status: e.Status = "received"
+    feed: Feed
+    names: list[str] = field(default_factory=list)  # every file name that it has come under
     attempts: list[Attempt] = field(default_factory=list)
-    decision: e.Decided | None = None
     readings: list[e.Reading] = field(default_factory=list)
-    retired: bool = False  # withdrawn or discarded, and not released since
+    history: list[tuple[e.Commit, e.Decided | e.Withdrawn | e.Purged]] = field(default_factory=list)
+    request: e.Started | e.Queued | None = None  # the latest call to apply it, which names its contract
+    decision: e.Decided | None = None
+    withdrawal: e.Withdrawn | None = None  # unless it has been judged again since
     purged: e.Purged | None = None
+    retired: bool = False  # withdrawn or discarded once, and not released since
+    copy_of: Batch | None = None
+    to_supersede: Batch | None = None  # asked for, and to happen in the commit that applies this batch
+    superseded: list[Batch] = field(default_factory=list)
+    superseded_by: Batch | None = None
 
     @property
     def id(self) -> str:
         return self.received.batch
+
+    @property
+    def label(self) -> str:
+        return f"{self.received.file} (batch {self.id})"
+
+    @property
+    def control(self) -> Control:
+        return self.received.control or Control()
+
+    @property
+    def admission(self) -> e.Admitted | None:
+        """How it joined its feed, for as long as it is in force: applied, and not withdrawn."""
+        return self.feed.admission_of(self.id)
+
+    @property
+    def open(self) -> bool:
+        """Whether there is anything for a correction to supersede."""
+        return self.admission is not None or self.status in WAITING
+
+    @property
+    def done(self) -> bool:
+        """Whether delivering it again would change nothing."""
+        return self.stands and not (self.to_supersede and self.to_supersede.open)
+
+    @property
+    def stands(self) -> bool:
+        """Whether it is in force, and has not been replaced by a later publication."""
+        admission = self.admission
+        if admission is None:
+            return False
+        if self.feed.version().declared.mode == "events":
+            return True
+        published = self.feed.published()
+        return published is not None and published.number in (admission.number, admission.repeats)
+
+    @property
+    def status(self) -> e.Status:
+        if self.withdrawal:
+            return "withdrawn"
+        if self.decision is None:
+            return "received"
+        if self.decision.status not in e.APPLIED and not self.done:
+            return self.decision.status
+        return applied_status(self._counts_in_force(), corrects=bool(self.superseded))
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it waits for a worker, a decision or a correction."""
+        return self.status in WAITING and not self.purged
+
+    @property
+    def part(self) -> e.Part | None:
+        """Its effect in the current version. A copy has none."""
+        admission = self.admission
+        return self.feed.version().part(admission) if admission and self.status in e.APPLIED else None
+
+    @property
+    def counts(self) -> e.Counts | None:
+        """As they stand now: withdrawing another batch can turn this one's duplicates into receipts."""
+        if self.decision is None:
+            return None
+        if self.withdrawal:
+            return self.decision.counts.withholding()
+        return self._counts_in_force() if self.status in e.APPLIED else self.decision.counts
+
+    @property
+    def judged(self) -> e.Reading | None:
+        """The reading that its latest decision was about."""
+        return self.reading(self.decision.reading if self.decision else None)
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return self.checks_behind(self.decision) if self.decision else ()
+
+    def checks_behind(self, decision: e.Decided) -> tuple[Check, ...]:
+        reading = self.reading(decision.reading)
+        return (*(reading.checks if reading else ()), *decision.checks)
+
+    def reading(self, name: str | None) -> e.Reading | None:
+        return next((reading for reading in self.readings if reading.id == name), None)
+
+    def _counts_in_force(self) -> e.Counts:
+        assert self.decision and self.admission
+        if part := self.feed.version().part(self.admission):
+            return part.counts
+        counts = self.decision.counts
+        if self.admission.repeats:  # it may have come again and been held, before its original stood again
+            return structs.replace(counts, duplicates=counts.duplicates + counts.withheld, withheld=0)
+        return counts
+
+
+def applied_status(counts: e.Counts, *, corrects: bool) -> e.Status:
+    brings_nothing_new = counts.duplicates > 0 and counts.accepted == 0
+    return "duplicate" if brings_nothing_new and not corrects else "applied"
 
 
 @dataclass
@@ -53,10 +163,14 @@ class Version:
     def name(self) -> str:
         return self.declared.version
 
-    def has(self, admission: e.Admitted) -> bool:
-        """Whether every record of this admission has been brought into the version."""
+    def part(self, admission: e.Admitted) -> e.Part | None:
         filled = self.filled.get(admission.number)
-        return admission.repeats is not None or (filled is not None and not filled.parts[0].counts.withheld)
+        return filled.own if filled else None
+
+    def has(self, admission: e.Admitted) -> bool:
+        """Whether every record of this admission has been brought into the version. A copy has none to bring."""
+        part = self.part(admission)
+        return admission.repeats is not None or (part is not None and not part.counts.withheld)
 
 
 @dataclass
@@ -64,17 +178,20 @@ class Feed:
     name: str
     versions: dict[str, Version] = field(default_factory=dict)
     current: str | None = None
+    promotions: list[tuple[int, str]] = field(default_factory=list)  # each commit that made a version current
     admissions: list[e.Admitted] = field(default_factory=list)  # every one, by number from 1
     active: dict[int, e.Admitted] = field(default_factory=dict)  # those not withdrawn
+    in_force: dict[str, e.Admitted] = field(default_factory=dict)  # the latest of those, by batch
     admitted_at: dict[int, datetime] = field(default_factory=dict)
     batches: list[Batch] = field(default_factory=list)
-    last_under: dict[str, Batch] = field(default_factory=dict)  # by file name
-    changed: int = 0
+    came_as: dict[str, list[Batch]] = field(default_factory=dict)  # by file name, in order of arrival
+    changed: int = 0  # the last commit after which a writer must decide again
 
-    def fork(self) -> "Feed":
+    def fork(self) -> Feed:
         """A copy on which a writer can try entries before it commits them."""
         versions = {name: replace(version, filled=dict(version.filled)) for name, version in self.versions.items()}
-        return replace(self, versions=versions, admissions=list(self.admissions), active=dict(self.active))
+        admissions, active, in_force = list(self.admissions), dict(self.active), dict(self.in_force)
+        return replace(self, versions=versions, admissions=admissions, active=active, in_force=in_force)
 
     def apply(self, entry: e.Entry) -> None:
         match entry:
@@ -84,11 +201,12 @@ class Feed:
                 self.current = entry.version
             case e.Admitted():
                 self.admissions.append(entry)
-                self.active[entry.number] = entry
+                self.active[entry.number] = self.in_force[entry.batch] = entry
             case e.Filled():
                 self.versions[entry.version].filled[entry.admission] = entry
             case e.Withdrawn():
                 self.active = {n: a for n, a in self.active.items() if a.batch != entry.batch}
+                self.in_force.pop(entry.batch, None)
 
     def version(self, name: str | None = None) -> Version:
         found = self.versions.get(name or self.current or "")
@@ -98,7 +216,7 @@ class Feed:
         return found
 
     def admission_of(self, batch: str) -> e.Admitted | None:
-        return next((a for a in reversed(self.active.values()) if a.batch == batch), None)
+        return self.in_force.get(batch)
 
     def published(self, before: int | None = None) -> e.Admitted | None:
         """The latest standing publication, or the latest before an admission."""
@@ -120,12 +238,14 @@ class State:
         self.deliveries: dict[tuple[str, str], list[Batch]] = {}  # by feed and artifact
         self.attempts: dict[str, Attempt] = {}
         self.readings: dict[str, e.Reading] = {}
-        self.digests: dict[str, e.Digests] = {}  # by reading
+        self.digests: dict[str, e.Digests] = {}  # by purged reading
+        self.contents: dict[str, str] = {}  # by purged reading: one digest of all its records
         self.redacted: dict[str, str] = {}
         self.jobs: dict[str, Job] = {}
         self.derived: dict[str, e.Derived] = {}
+        self.derived_in: dict[str, e.Commit] = {}
         self.export_events: dict[str, list[tuple[e.Commit, e.ExportEvent]]] = {}
-        self.purged: set[str] = set()  # batches and derived results
+        self.purged: set[str] = set()  # the owners whose claims have ended
         self.claims: defaultdict[str | None, set[str]] = defaultdict(set)
         self.condemned: dict[str, list[int]] = {}  # the commits that condemned each file
         for commit in commits:
@@ -149,12 +269,11 @@ class State:
         """Every entry of one kind, oldest first, with its commit."""
         return ((commit, entry) for commit in self.commits for entry in commit.entries if isinstance(entry, kind))
 
-    def problems(self, decision: e.Decided | None) -> str | None:
-        """A decision's file of problems, as purges of the batches that it quotes have left it."""
-        file = decision.problems if decision else None
-        while file and file in self.redacted:
-            file = self.redacted[file]
-        return file
+    def as_redacted(self, problems: str | None) -> str | None:
+        """A file of problems, as purges of the batches that it quotes have left it."""
+        while problems and problems in self.redacted:
+            problems = self.redacted[problems]
+        return problems
 
     def named(self, without: Iterable[str] = ()) -> set[str]:
         """The files that something still claims, or would once `without` were purged."""
@@ -174,59 +293,99 @@ class State:
 
     def _note(self, entry: e.Entry, commit: e.Commit) -> None:
         match entry:
-            case e.Received() if entry.batch in self.batches:
-                self.batches[entry.batch].received = entry
-                self.feeds[entry.feed].changed = commit.number
             case e.Received():
-                batch = self.batches[entry.batch] = Batch(entry, commit.at)
-                self.feeds.setdefault(entry.feed, Feed(entry.feed)).batches.append(batch)
-                self.deliveries.setdefault((entry.feed, entry.artifact), []).append(batch)
-                self.feeds[entry.feed].last_under[entry.file] = batch
+                self._receive(entry, commit)
             case e.Redelivered():
-                batch = self.batches[entry.batch]
-                self.feeds[batch.received.feed].last_under[entry.file] = batch
+                self._name(self.batches[entry.batch], entry.file)
             case e.Started():
                 self.attempts[entry.attempt] = Attempt(entry, commit.at, self.jobs.get(entry.work or ""))
                 self.batches[entry.batch].attempts.append(self.attempts[entry.attempt])
-            case e.Ended():
-                self._end(entry.attempt, entry.outcome, commit.at)
+                if entry.operation not in ("replay", "notification"):
+                    self._request(entry, commit)
+            case e.Queued():
+                self.jobs[entry.work] = Job(entry)
+                self._request(entry, commit)
+            case e.Dispatched():
+                self.jobs[entry.work].dispatched_at = commit.at
             case e.Validated():
                 self.readings[entry.reading.id] = entry.reading
                 self.batches[entry.reading.batch].readings.append(entry.reading)
+            case e.Ended():
+                self._end(entry.attempt, entry.outcome, commit)
             case e.Decided():
-                self.batches[entry.batch].retired |= entry.status == "discarded"
-                self.batches[entry.batch].status = entry.status
-                self.batches[entry.batch].decision = entry
-                if entry.attempt:
-                    self._end(entry.attempt, entry.status, commit.at)
+                self._decide(entry, commit)
             case e.Admitted():
-                self.feeds[entry.feed].admitted_at[entry.number] = commit.at
-                self.batches[entry.batch].retired = False
+                batch = self.batches[entry.batch]
+                batch.feed.admitted_at[entry.number] = commit.at
+                batch.retired, batch.superseded_by = False, None
+                batch.copy_of = self.batches[batch.feed.admissions[entry.repeats - 1].batch] if entry.repeats else None
+            case e.Promoted():
+                self.feeds[entry.feed].promotions.append((commit.number, entry.version))
             case e.Withdrawn():
-                self.batches[entry.batch].status = "withdrawn"
-                self.batches[entry.batch].retired = True
+                batch = self.batches[entry.batch]
+                batch.withdrawal, batch.retired = entry, True
+                batch.history.append((commit, entry))
             case e.Purged():
-                self.purged.update(entry.batches, entry.derived)
-                self.digests.update(entry.digests)
-                for name, files in entry.redacted.items():
-                    self.claims[name] -= files.keys()
-                    self.redacted.update(files)
-                for name in entry.batches:
-                    self.batches[name].purged = entry
+                self._purge(entry, commit)
             case e.Condemned():
                 for file in entry.files:
                     self.condemned.setdefault(file, []).append(commit.number)
-            case e.Queued():
-                self.jobs[entry.work] = Job(entry)
-            case e.Dispatched():
-                self.jobs[entry.work].dispatched_at = commit.at
             case e.Derived():
-                self.derived[entry.id] = entry
+                self.derived[entry.id], self.derived_in[entry.id] = entry, commit
             case e.ExportEvent():
                 self.export_events.setdefault(entry.export, []).append((commit, entry))
 
-    def _end(self, name: str, outcome: str, at: datetime) -> None:
+    def _receive(self, entry: e.Received, commit: e.Commit) -> None:
+        feed = self.feeds.setdefault(entry.feed, Feed(entry.feed))
+        if entry.batch in self.batches:  # with another control file
+            self.batches[entry.batch].received, feed.changed = entry, commit.number
+            return
+        batch = self.batches[entry.batch] = Batch(entry, commit.at, feed)
+        feed.batches.append(batch)
+        self.deliveries.setdefault((entry.feed, entry.artifact), []).append(batch)
+        self._name(batch, entry.file)
+
+    def _name(self, batch: Batch, file: str) -> None:
+        batch.feed.came_as.setdefault(file, []).append(batch)
+        if file not in batch.names:
+            batch.names.append(file)
+
+    def _request(self, entry: e.Started | e.Queued, commit: e.Commit) -> None:
+        batch = self.batches[entry.batch]
+        batch.request = entry
+        if entry.supersedes:
+            batch.to_supersede, batch.feed.changed = self.batches[entry.supersedes], commit.number
+
+    def _decide(self, entry: e.Decided, commit: e.Commit) -> None:
+        batch = self.batches[entry.batch]
+        batch.decision, batch.withdrawal = entry, None
+        batch.history.append((commit, entry))
+        if entry.status == "discarded":
+            batch.retired, batch.to_supersede = True, None
+        if entry.attempt:
+            self._end(entry.attempt, entry.status, commit)
+
+    def _end(self, name: str, outcome: str, commit: e.Commit) -> None:
         attempt = self.attempts[name]
-        attempt.outcome, attempt.ended_at = outcome, at
+        attempt.outcome, attempt.ended_at = outcome, commit.at
         if attempt.job and not outcome.startswith("failed"):
             attempt.job.done = True
+        batch = self.batches[attempt.started.batch]
+        if batch.to_supersede and outcome in e.APPLIED and attempt.started.operation != "replay":
+            batch.to_supersede = None
+            # A correction is one commit, so whatever else that commit closes is what it supersedes.
+            closed = (entry.batch for entry in commit.entries if isinstance(entry, e.Withdrawn | e.Decided))
+            for other in (self.batches[each] for each in dict.fromkeys(closed) if each != batch.id):
+                other.superseded_by = batch
+                batch.superseded.append(other)
+
+    def _purge(self, entry: e.Purged, commit: e.Commit) -> None:
+        self.purged.update(entry.owners())
+        self.digests.update(entry.digests)
+        self.contents.update(entry.contents)
+        for name, files in entry.redacted.items():
+            self.claims[name] -= files.keys()
+            self.redacted.update(files)
+        for name in entry.batches:
+            self.batches[name].purged = entry
+            self.batches[name].history.append((commit, entry))

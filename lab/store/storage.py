@@ -8,6 +8,7 @@ from lab.errors import Damaged, StoreError
 from lab.store.database import Database, sqlite_engine
 from lab.store.disk import Blobs, Folder, make_folder
 from lab.store.files import Files
+from lab.store.journal import Journal
 from lab.store.ledger import Clock, Ledger, Overtaken, now
 from lab.store.state import State
 
@@ -17,10 +18,12 @@ MAX_RESTARTS = 10
 
 
 class Storage:
-    def __init__(self, database: Database, blobs: Blobs, location: str, identity: str, clock: Clock = now) -> None:
+    def __init__(
+        self, database: Database, blobs: Blobs, journal: Blobs, location: str, identity: str, clock: Clock = now
+    ) -> None:
         """`location` holds no password. `identity` is the same however the store is reached."""
         self.location, self.identity = location, identity
-        self.ledger = Ledger(database, clock)
+        self.ledger = Ledger(database, Journal(journal), clock)
         self.files = Files(blobs, self.ledger.state.condemned)
 
     @classmethod
@@ -39,26 +42,27 @@ class Storage:
             make_folder(folder)
             make_folder(blobs.path)
             database.create()
-        return cls(database, blobs, str(folder), str(folder.resolve()), clock)
+        return cls(database, blobs, Folder(folder / "journal"), str(folder), str(folder.resolve()), clock)
 
     @property
     def state(self) -> State:
         """The state as last read."""
         return self.ledger.state
 
-    def persist(self, operation: Callable[[int], T]) -> T:
-        """Run an operation that writes files, given the head it starts from, and again if it is overtaken."""
+    def persist(self, operation: Callable[[], T]) -> T:
+        """Run an operation that writes files and commits them, and again if a sweep or purge overtakes it."""
         for _ in range(MAX_RESTARTS):
-            since = self.ledger.refresh().head
-            try:
-                return operation(since)
-            except Overtaken:
-                self.ledger.refresh()
-            except (Damaged, FileNotFoundError):
-                if not any(marks[-1] > since for marks in self.ledger.refresh().condemned.values()):
-                    raise
+            with self.ledger.writing() as since:
+                try:
+                    return operation()
+                except Overtaken:
+                    self.ledger.refresh()
+                except (Damaged, FileNotFoundError):
+                    if not any(marks[-1] > since for marks in self.ledger.refresh().condemned.values()):
+                        raise
             self.delete_condemned()
-        return operation(self.ledger.refresh().head)
+        with self.ledger.writing():
+            return operation()
 
     def delete_condemned(self) -> int:
         """Remove every blob whose name is dead, including those that an interrupted sweep left."""

@@ -10,7 +10,7 @@ import pytest
 import lab
 from lab.cli import main
 from lab.lineage import FAST
-from lab.pipeline.calculations import reached
+from lab.pipeline.derived.calculation import reached
 
 HOLDINGS = """
 name = "holdings"
@@ -136,16 +136,16 @@ def test_sampling_never_thins_a_stored_lineage(store, batches):
 def test_a_record_is_traced_to_the_rows_it_reached_or_to_where_it_stopped(store, batches):
     store.calculate("value", VALUE)
     ada, bob = '{"owner":"ada","value":"10.00"}', '{"owner":"bob","value":null}'
-    assert reached(store, "rates", batches[2]).select("record", "outcome", "step", "values").rows() == [
+    assert reached(store.context, "rates", batches[2]).select("record", "outcome", "step", "values").rows() == [
         (1, "consumed_without_emission", "rate", None),
         (2, "emitted", "result", ada),
         (2, "emitted", "result", bob),
         (3, "emitted", "result", ada),
     ]
-    assert reached(store, "holdings", batches[0], [3]).rows() == [
+    assert reached(store.context, "holdings", batches[0], [3]).rows() == [
         ("value@1", "holdings", "v1", 3, "filtered_out", "open", None, None, None)
     ]
-    assert reached(store, "holdings", batches[1], [1]).is_empty()  # a duplicate never entered
+    assert reached(store.context, "holdings", batches[1], [1]).is_empty()  # a duplicate never entered
 
 
 def test_one_of_several_rows_made_from_a_record_is_explained_and_proved(store, deliver):
@@ -220,11 +220,13 @@ def test_a_purge_takes_the_calculation_and_explain_says_so(store, batches):
     answer = made.explain({"owner": "ada"})
     assert answer.rows is None
     assert answer.purged == [f"a.csv (batch {batches[0]} of holdings) was purged by privacy: request 7"]
-    assert reached(store, "rates", batches[2])["outcome"].to_list() == ["purged"]
+    assert reached(store.context, "rates", batches[2])["outcome"].to_list() == ["purged"]
     assert made.source == VALUE and store.check().is_empty()
-    for refused in (lambda: made.result, lambda: made.explain({}, prove=True), lambda: store.calculate("value", VALUE)):
+    for refused in (lambda: made.result, lambda: made.explain({}, prove=True)):
         with pytest.raises(lab.Refused, match="purged"):
             refused()
+    again = store.calculate("value", VALUE)
+    assert any(f"purged, from a.csv (batch {batches[0]})" in caveat for caveat in again.caveats)
 
 
 def test_the_commands_store_list_and_explain_and_another_process_proves(store, batches, tmp_path, capsys):

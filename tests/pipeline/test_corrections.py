@@ -19,13 +19,13 @@ def test_a_withdrawal_hands_events_to_the_next_batch_that_delivered_them(desk, w
     assert desk.store.explain("pay", {"account": "A"}, as_of=before, prove=True).total == 3
 
 
-def test_a_withdrawal_frees_its_keys(desk, who):
+def test_a_withdrawal_hands_a_key_to_its_repeat_and_never_to_a_conflict(desk, who):
     desk.declare(policy="max_invalid = 1")
     first = desk.send("1,A,1")
     desk.send("1,A,2", "2,A,4")
     desk.send("1,A,1", "3,A,8")
     desk.store.withdraw(first.batch, **who)
-    assert desk.totals() == {"A": 14}
+    assert desk.totals() == {"A": 13}
 
 
 def test_problems_follow_a_withdrawal_as_the_counts_do(desk, who):
@@ -37,12 +37,13 @@ def test_problems_follow_a_withdrawal_as_the_counts_do(desk, who):
     assert desk.store.problems(repeat.batch).is_empty()
 
     desk.store.withdraw(first.batch, **who)
-    assert desk.store.batches("pay")["conflicts"].to_list() == [0, 0, 1, 1]
-    assert desk.store.problems(heir.batch)["rule"].to_list() == ["type"]
-    for batch in (repeat.batch, rival.batch):
-        (message,) = desk.store.problems(batch)["message"]
-        assert "accepted from file-2.csv with amount 2.00" in message
-        assert desk.store.trace(batch, record=1).records["reason"].to_list() == [message]
+    assert desk.store.batches("pay")["conflicts"].to_list() == [0, 1, 0, 1]
+    assert desk.store.problems(heir.batch)["rule"].to_list() == ["conflict", "type"]
+    assert "has since been withdrawn" in desk.store.problems(heir.batch)["message"][0]
+    assert desk.store.problems(repeat.batch).is_empty()
+    (message,) = desk.store.problems(rival.batch)["message"]
+    assert "accepted from file-3.csv with amount 1.00" in message
+    assert desk.store.trace(rival.batch, record=1).records["reason"].to_list() == [message]
     assert "from file-1.csv" in desk.store.trace(rival.batch, record=1, as_of=before).records["reason"].item()
 
 
@@ -92,12 +93,11 @@ def test_a_replacement_returns_to_earlier_content_only_by_release(desk, who):
         desk.totals(publication=4)
 
 
-def test_withdrawing_a_publication_restores_the_one_before_or_its_repeat(desk, who):
+def test_withdrawing_a_publication_takes_its_copies_and_restores_the_one_before(desk, who):
     desk.declare(top=REPLACE)
-    _, second, repeat = (desk.send(f"1,A,{amount}") for amount in ("1", "2", "2.00"))
+    _, second, _, _ = (desk.send(f"1,A,{amount}") for amount in ("1", "2", "2.0", "2.00"))
     desk.store.withdraw(second.batch, **who)
-    assert desk.origins() == [("1", "file-3.csv", 1)]
-    desk.store.withdraw(repeat.batch, **who)
+    assert desk.store.batches("pay")["status"].to_list() == ["applied", "withdrawn", "withdrawn", "withdrawn"]
     assert desk.totals() == {"A": 1}
     assert desk.store.explain("pay", {}, publication=2).caveats == ["Publication 2 of pay was withdrawn."]
 
@@ -148,14 +148,6 @@ def test_effective_received_and_published_times_answer_different_questions(desk,
     assert [desk.totals(as_of=datetime(2026, 3, day))["A"] for day in (5, 6)] == [1, 2]
 
 
-def test_each_repeat_in_turn_takes_the_place_of_a_withdrawn_publication(desk, who):
-    desk.declare(top=REPLACE)
-    _, second, repeat, _, last = (desk.send(f"1,A,{amount}") for amount in ("1", "2", "2.0", "2.00", "3"))
-    for batch, standing in ((second, "file-5.csv"), (last, "file-3.csv"), (repeat, "file-4.csv")):
-        desk.store.withdraw(batch.batch, **who)
-        assert desk.origins() == [("1", standing, 1)]
-
-
 def test_a_correction_is_measured_against_what_is_published(desk, who):
     desk.declare(top=REPLACE)
     whole = desk.send(*(f"{n},A,1" for n in range(10)))
@@ -176,23 +168,22 @@ def test_a_publication_that_is_the_latest_again_is_no_longer_held(desk, who):
     assert (repeat.status, repeat.duplicates, repeat.withheld) == ("duplicate", 1, 0)
 
 
-def test_an_applied_file_cannot_claim_to_supersede_what_was_never_applied(desk):
+def test_only_a_batch_that_is_open_can_be_superseded(desk, who):
     desk.send("1,A,1")
     with pytest.raises(NotFound, match="no batch is called misspelt"):
         desk.send("1,A,1", supersedes="misspelt")
+    closed = desk.store.discard(desk.send("2,A,oops").batch, **who)
     with pytest.raises(Refused, match="nothing to supersede"):
-        desk.send("1,A,1", supersedes=desk.send("2,A,oops").batch)
+        desk.send("2,A,2", supersedes=closed.batch)
 
 
 @pytest.mark.parametrize("key", [True, False])
-def test_a_correction_names_the_copy_that_keeps_the_old_records_in_force(desk, who, key):
+def test_a_correction_takes_the_copy_with_its_original(desk, key):
     desk.declare(key=key)
     wrong, copy = desk.send("1,A,125"), desk.send("1,A,125.00")
     right = desk.send("1,A,12", supersedes=wrong.batch)
-    assert right.status == ("rejected" if key else "applied")
-    assert any(f"`lab withdraw {copy.batch}`" in note for note in right.notes)
-    desk.store.withdraw(copy.batch, **who)
-    desk.send("1,A,12", supersedes=wrong.batch)
+    assert right.status == "applied"
+    assert any(f"{copy.batch}) holds the same records, and is withdrawn too" in note for note in right.notes)
     assert desk.totals() == {"A": 12}
 
 

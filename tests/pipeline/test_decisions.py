@@ -63,7 +63,7 @@ def test_a_discarded_batch_does_not_come_back_by_itself(desk, who):
 
 
 def test_an_applied_batch_cannot_be_discarded(desk, who):
-    with pytest.raises(Refused, match="is applied"):
+    with pytest.raises(Refused, match="is already applied"):
         desk.store.discard(desk.send("1,A,1").batch, **who)
 
 
@@ -121,7 +121,7 @@ def test_a_failed_reference_outlasts_another_batchs_withdrawal(desk, who):
     desk.declare(account=OPEN, policy="max_invalid = 2")
     first, second = desk.send("1,B,1"), desk.send("1,B,2", "2,A,1", "3,B,1")
     desk.store.withdraw(first.batch, **who)
-    assert desk.store.problems(second.batch).select("record", "rule").rows() == [(2, "references")]
+    assert desk.store.problems(second.batch).select("record", "rule").rows() == [(1, "conflict"), (2, "references")]
 
 
 def test_a_reference_to_a_purged_record_names_the_purge(desk, who):

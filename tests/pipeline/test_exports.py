@@ -10,8 +10,8 @@ import pytest
 
 from lab import Contract, LabError, NotFound, Refused, Store
 from lab.cli import main
-from lab.pipeline import exports
-from lab.pipeline.outbound import render
+from lab.pipeline.derived.export import reached
+from lab.pipeline.derived.send import render
 from lab.pipeline.results.view import View
 
 SUMS = """
@@ -232,13 +232,13 @@ def test_records_are_traced_into_exports_directly_and_through_totals_and_results
     store.export("pay", {"account": "B"})
     store.export("pay", totals=True)
     store.export("sums", {"account": "B"})
-    assert exports.reached(store, "pay", first).select("export", "record", "row").rows() == [
+    assert reached(store.context, "pay", first).select("export", "record", "row").rows() == [
         ("pay.1", 2, 1),
         ("pay-totals.1", 1, 1),
         ("pay-totals.1", 2, 3),
         ("pay-totals.1", 3, 2),
     ]
-    found = exports.reached(store, "pay", other, [1]).select("export", "row").rows()
+    found = reached(store.context, "pay", other, [1]).select("export", "row").rows()
     assert found == [("pay.1", 2), ("pay-totals.1", 3), ("sums.1", 1)]
 
 
@@ -253,8 +253,10 @@ def test_purge_removes_the_bytes_and_keeps_the_history(desk, store, location, ou
     with pytest.raises(Refused, match=export.control.sha256):
         export.send(out)
     assert events(export)[-1] == "acknowledged" and b'"B"' in untouched.data
-    assert exports.reached(store, "pay", batch).select("export", "record").rows() == [("pay.1", None)]
-    assert "were purged" in store.export("pay").reasons[0]
+    assert reached(store.context, "pay", batch).select("export", "record").rows() == [("pay.1", None)]
+    retained = store.export("pay")
+    assert (retained.status, retained.control.total) == ("prepared", "2.00")
+    assert "leaves out 1 records of pay that were purged" in retained.caveats[0]
     assert store.export("pay", totals=True).control.total == "3.00"
     assert store.check().is_empty()
 

@@ -38,12 +38,12 @@ def test_a_changed_payload_is_refused_with_both_values_and_takes_its_batch_with_
     assert desk.totals() == {"A": Decimal("12.50")}
 
 
-def test_one_key_twice_is_a_duplicate_only_if_undeclared_cells_agree_too(desk):
-    header = "id,account,amount,day,note"
-    differ = desk.save("1,A,1,2026-01-15,x", "1,A,1,2026-01-15,y", header=header)
-    agree = desk.save("1,A,1,2026-01-15,x", "1,A,1.0,2026-01-15,x", header=header)
-    assert counts(desk.store.ingest(desk.contract, differ)) == ("rejected", {"conflicts": 2})
-    assert counts(desk.store.ingest(desk.contract, agree)) == ("applied", {"accepted": 1, "duplicates": 1})
+@pytest.mark.parametrize("apart", [False, True])
+def test_under_a_key_only_declared_columns_are_compared_in_one_file_or_two(desk, apart):
+    header, rows = "id,account,amount,day,note", ["1,A,1,2026-01-15,x", "1,A,1.0,2026-01-15,y"]
+    files = [desk.save(row, header=header) for row in rows] if apart else [desk.save(*rows, header=header)]
+    outcomes = desk.store.ingest_all(desk.contract, files)
+    assert [sum(getattr(o, name) for o in outcomes) for name in ("accepted", "duplicates", "conflicts")] == [1, 1, 0]
 
 
 def test_a_conflict_that_was_set_aside_does_not_register_its_payload(desk):

@@ -71,7 +71,9 @@ def test_a_replay_after_a_purge_is_incomplete(desk, who):
     result = desk.store.replay(desk.declare(every="year"), "v2")
     assert (result.accepted, result.complete, result.current) == (1, False, False)
     assert "purged" in result.reasons[0]
-    assert desk.store.replay(desk.contract, "v2", promote=True).current
+    with pytest.raises(Refused, match="would drop out of the totals for good"):
+        desk.store.replay(desk.contract, "v2", promote=True)
+    assert desk.totals() == {"A": 6}
 
 
 def test_purging_by_age_spares_the_current_publication(desk, who):

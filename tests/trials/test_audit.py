@@ -32,8 +32,9 @@ def toml(tmp_path):
 @pytest.fixture
 def deliver(store, toml):
     def ingest(*rows):
-        toml.with_suffix(".csv").write_text("\n".join(["who,day,amount", *rows]))
-        return store.ingest(toml, toml.with_suffix(".csv"))
+        path = toml.with_name(f"{store.commit}.csv")
+        path.write_text("\n".join(["who,day,amount", *rows]))
+        return store.ingest(toml, path)
 
     return ingest
 

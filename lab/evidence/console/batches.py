@@ -10,8 +10,8 @@ from lab.evidence.console import chart, paging
 from lab.evidence.console.panel import Panel, Session, Source
 from lab.evidence.console.parts import Pages, Row, bar, button, field, heading, note, offer, table
 from lab.pipeline.calendar import latest_contract
-from lab.pipeline.verdicts import Outcome
-from lab.store.entries import UNAPPLIED
+from lab.pipeline.results.outcome import Outcome
+from lab.store.state import WAITING
 
 LISTED = ("batch", "file", "status", "received_at", "records", "accepted", "duplicates", "invalid", "conflicts")
 LATEST = 20
@@ -63,7 +63,7 @@ class Batches(Panel):
         actions = [self.release] if row["status"] == "held" else []
         if checks.filter(rule="overlap", action="hold").height:
             actions.insert(0, self.overlap)
-        waiting = row["status"] in UNAPPLIED and not row["purged"]
+        waiting = row["status"] in WAITING and not row["purged"]
         self.form.children = (self.actor, self.reason, *actions, self.discard, self.retry) if waiting else ()
 
     def _release(self) -> None:

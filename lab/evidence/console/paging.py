@@ -2,44 +2,29 @@
 
 import polars as pl
 
-from lab.pipeline import versions
 from lab.pipeline.context import Context
-from lab.pipeline.results.selection import Where, equal, matching
+from lab.pipeline.results.outcome import problems_of
+from lab.pipeline.results.selection import Where
 from lab.pipeline.results.view import View
-from lab.pipeline.verdicts import problems_of
 from lab.store.state import Batch
 
 
 def records(view: View, where: Where, offset: int, limit: int) -> pl.DataFrame:
-    """Matching rows, a segment at a time. Stored totals say which batches can be passed over unread."""
-    contract, shape = view.contract, view.shape()
-    wanted = matching(where, shape.schema, contract)
-    counted = contract.totals and set(where) <= set(versions.groups(contract))
-    found = [shape.with_columns(_batch=pl.lit(""), _file=pl.lit(""), _reading=pl.lit(""))]
-    for part in view.retained:
-        if counted:
-            shares = (
-                frame.filter(equal(where, frame.schema, contract.timezone)) for frame in view.partial_totals(part)
-            )
-            if (count := sum(int(share["records"].sum()) for share in shares)) <= offset:
-                offset -= count
-                continue
-        file = view.context.state.batches[part.batch].received.file
-        origin = {"_batch": pl.lit(part.batch), "_file": pl.lit(file), "_reading": pl.lit(part.reading)}
-        for frame in view.outputs(part):
-            rows = frame.filter(wanted).select(*shape.columns, **origin).head(offset + limit).collect()
-            found.append(rows.slice(offset, limit))
-            offset, limit = max(0, offset - rows.height), limit - found[-1].height
-            if not limit:
-                return pl.concat(found)
-    return pl.concat(found)
+    """A page of matching rows, with the file and the reading that each came from."""
+    batches, batch = view.context.state.batches, pl.col("_batch").replace_strict
+    files = {part.batch: batches[part.batch].received.file for part in view.parts}
+    readings = {part.batch: part.reading for part in view.parts}
+    rows = view.page(where, offset, limit).drop("_attempt")
+    return rows.with_columns(
+        _file=batch(files, return_dtype=pl.String), _reading=batch(readings, return_dtype=pl.String)
+    )
 
 
 class Rejects:
     """A batch's failed records, with all the problems of each. Those of the file as a whole come first."""
 
     def __init__(self, context: Context, batch: Batch) -> None:
-        self._problems = problems_of(context, batch, ordered=False).with_columns(_record=pl.col("record").fill_null(0))
+        self._problems = problems_of(context, batch).with_columns(_record=pl.col("record").fill_null(0))
         counted = self._problems.group_by("column", "rule").len().sort("len", "column", "rule", descending=True)
         self.kinds = counted.collect(engine="streaming")
 

@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import polars as pl
+from msgspec.structs import replace
 
+from lab.errors import LabError, Refused
 from lab.expressions import scale_of
 from lab.lineage.versions import period_label
 from lab.pipeline import versions
-from lab.pipeline.display import Shown
-from lab.pipeline.exported import Export, status_of
-from lab.pipeline.results.selection import Where, equal, matching
-from lab.pipeline.results.tables import COUNT, TEXT, table
-from lab.pipeline.results.trace import derived
-from lab.pipeline.results.view import LINEAGE, View
-from lab.store.entries import Exported, Part
+from lab.pipeline.context import Context
+from lab.pipeline.derived.export import Export, status_of
+from lab.pipeline.derived.inputs import read_at
+from lab.pipeline.display import COUNT, TEXT, Shown, table
+from lab.pipeline.results.selection import Where, in_totals
+from lab.pipeline.results.view import LINEAGE, ORIGIN, Choice, View
+from lab.store.entries import Counts, Derived, Exported, Part
+from lab.store.state import Batch
 
 PLACE = ["_batch", "_record"]
 
@@ -34,20 +37,81 @@ class Difference(Shown):
     affected: pl.DataFrame | None = None
 
 
+class FileView(View):
+    """All the valid records of one batch, applied or not, as the current version would give them."""
+
+    @classmethod
+    def of_batch(cls, context: Context, batch: Batch) -> "FileView":
+        version = batch.feed.version()
+        view = cls(context, batch.feed.name, version, context.contract(version.declared.contract), context.state.head)
+        shape = versions.shape(view.contract)
+        readings = [r for r in batch.readings if versions.shape(context.contract(r.contract)) == shape]
+        if batch.purged or not readings:
+            why = "was purged" if batch.purged else f"has not been read for {version.name}; `lab retry` does that"
+            raise Refused(f"{batch.label} cannot be compared: it {why}.")
+        reading = batch.judged if batch.judged in readings else readings[-1]
+        assert reading
+        counts, attempt = Counts(accepted=reading.valid), batch.attempts[-1].started.attempt
+        part = Part(batch=batch.id, attempt=attempt, reading=reading.id, counts=counts, skipped=reading.repeats)
+        view.parts = [replace(part, periods=("", "~"))]
+        if invalid := reading.measurements.invalid:
+            view.gaps.append(f"{batch.label} has {invalid:,} invalid records, which were not compared.")
+        return view
+
+    def outputs(self, part: Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
+        interpreter = versions.Interpreter(self.contract)
+        return (interpreter.run(records.collect())[0].lazy() for records in self.sources(part, near))
+
+    def partial_totals(self, part: Part) -> list[pl.DataFrame]:
+        return [self.tally(rows.collect()) for rows in self.outputs(part)]
+
+
+def would_supersede(batch: Batch) -> str:
+    """The batch that a refused one is, or looks like, the correction of."""
+    suspected = (check.found for check in batch.checks if check.rule in ("reissue", "continues"))
+    published = batch.feed.published()
+    found = batch.to_supersede.id if batch.to_supersede else next(suspected, published.batch if published else None)
+    if found in (None, batch.id):
+        raise LabError(f"{batch.label} is not known to correct any batch. Name that batch first, and then this one.")
+    return str(found)
+
+
+def sides(context: Context, name: str, old: str | Choice, new: str | Choice | None) -> tuple[View, View]:
+    """A word names an output version or a batch. A batch by itself is the new side, against what it would supersede."""
+    state = context.ledger.refresh()
+    feed, head = state.feed(name), state.head  # both sides read one snapshot, unless they name their own
+
+    def batch_named(side: str | Choice) -> Batch | None:
+        return next((batch for batch in feed.batches if batch.id == side and batch.id not in feed.versions), None)
+
+    def view(side: str | Choice) -> View:
+        if batch := batch_named(side):
+            return FileView.of_batch(context, batch)
+        choice = Choice(version=side) if isinstance(side, str) else side
+        return View.chosen(context, name, choice | ({"as_of": head} if choice.get("as_of") is None else {}))
+
+    if new is not None:
+        return view(old), view(new)
+    if (batch := batch_named(old)) is None:
+        raise LabError(f"{old} is no batch of {name}. Name two things to compare, or one batch that is held.")
+    return view(would_supersede(batch)), view(old)
+
+
 def diff(old: View, new: View, where: Where, *, summary: bool = False) -> Difference:
     pair = Pair(old, new, where)
     answer = Difference(label(old), label(new), pair.caveats(), pair.totals() if pair.totalled else None)
     if not summary:
         rows = pair.rows()
         answer.records = pair.listed(rows)
-        if old.version.name != new.version.name and old.publication == new.publication:
-            answer.affected = table(
-                list(pair.affected(rows)), name=TEXT, kind=TEXT, status=TEXT, verdict=TEXT, records=COUNT
-            )
+        if old.publication == new.publication or old.commit != new.commit:
+            affected = list(pair.affected(rows))
+            answer.affected = table(affected, name=TEXT, kind=TEXT, status=TEXT, verdict=TEXT, records=COUNT)
     return answer
 
 
 def label(view: View) -> str:
+    if isinstance(view, FileView):
+        return f"{view.context.state.batches[view.parts[0].batch].label}, as {view.version.name} reads it"
     publication = f", publication {view.publication}," if view.publication else ""
     return f"{view.feed} {view.version.name}{publication} as of commit {view.commit}"
 
@@ -108,13 +172,7 @@ class Pair:
     def totals(self) -> pl.DataFrame:
         sides = []
         for side, view in (("old", self.old), ("new", self.new)):
-            if set(self.where) <= set(self.groups):
-                totals = view.totals()
-                totals = totals.filter(equal(self.where, totals.schema, view.contract.timezone))
-            else:
-                summed = versions.totals_of(view.traced(self.where), view.contract)
-                assert summed is not None
-                totals = summed
+            totals = view.totals(self.where)
             totals = totals.cast({name: self.types[name] for name in self.groups}).cast({"total": self.share})
             named = {"total": f"{side}_total", "records": f"{side}_records"}
             sides.append(totals.rename(named).with_columns(_all=True))
@@ -163,10 +221,8 @@ class Pair:
                 dtype = shape.schema[period.column]
                 columns["period"] = period_label(period.column, dtype, period.every, view.contract.timezone)
         columns |= {"_share": share.cast(self.share), "_side": pl.lit(side)}
-        columns |= {"_batch": pl.lit(part.batch if part else ""), "_attempt": pl.lit(part.attempt if part else "")}
-        wanted = matching(self.where, shape.schema, view.contract)
-        frames = (shape.lazy(), *(view.outputs(part) if part else ()))
-        return pl.concat(frame.filter(wanted).select("_record", "_line", **columns).collect() for frame in frames)
+        frames = (view.no_rows(self.where).lazy(), *(view.scan(part, self.where) if part else ()))
+        return pl.concat(frame.select(*ORIGIN, **columns).collect() for frame in frames)
 
     def listed(self, rows: pl.DataFrame) -> pl.DataFrame:
         """In file order; between publications or commits, in key order, which keeps a revision's two rows together."""
@@ -184,16 +240,13 @@ class Pair:
         return rows.select(side="_side", **lineage, moves_total="_moves", share="_share", values=values)
 
     def affected(self, rows: pl.DataFrame) -> Iterator[dict[str, object]]:
-        """Calculations and exports of the old version that the differences touch.
+        """Calculations and exports of the old side that the differences touch.
 
         Tracing the old rows is not enough: a total that a record should have been in, and was not, is wrong too.
         """
-        state, old = self.context.state, self.old
-        for entry in derived(state):
-            inputs = (
-                used for used in entry.inputs.values() if (used.feed, used.version) == (old.feed, old.version.name)
-            )
-            batches = [batch for used in inputs for batch in used.batches]
+        state = self.context.state
+        for entry in state.derived.values():
+            batches = self._bearing_on(entry)
             if not batches or entry.id in state.purged:
                 continue
             touched, certain = rows.filter(pl.col("_batch").is_in(batches)), False
@@ -205,10 +258,28 @@ class Pair:
             if count := touched.select(PLACE).n_unique():
                 yield about | {"verdict": "differs" if certain else "may differ", "records": count}
 
+    def _bearing_on(self, result: Derived) -> list[str]:
+        """The batches whose differences matter to a result: those that it read, and their corrections."""
+        old, new, state = self.old, self.new, self.context.state
+        inputs = (used for used in result.inputs.values() if (used.feed, used.version) == (old.feed, old.version.name))
+        read = {batch for used in inputs for batch in used.batches}
+        if old.version.name != new.version.name and old.publication == new.publication:
+            return list(read)
+        was, now = ({part.batch for part in view.parts} for view in (old, new))
+        if isinstance(old, FileView):
+            return list(was | now) if was & read else []
+        if read_at(state, result) >= new.commit:
+            return []
+        # A publication that was only followed by a later one is still true of its day.
+        batches = [state.batches[name] for name in read & was if name in now or not state.batches[name].admission]
+        for batch in batches:  # which grows
+            batches += [batch.superseded_by] if batch.superseded_by and batch.superseded_by not in batches else []
+        return [batch.id for batch in batches]
+
     def _exported(self, rows: pl.DataFrame, where: Where, kind: str) -> tuple[pl.DataFrame, bool]:
         """The differing rows that bear on an export, and whether its selection could be applied to both sides."""
         usable = {k: v for k, v in where.items() if k in self.types and self.types[k] == self.was.get(k, TEXT)}
-        rows = rows.filter(equal(usable, self.types, self.old.contract.timezone))
+        rows = rows.filter(in_totals(usable, self.types, self.old.contract))
         if kind == "totals" and self.totalled:
             sign = pl.when(_side="new").then(1).otherwise(-1).cast(COUNT)
             share, groups = pl.col("_share"), [pl.col(name) for name in self.groups] or [pl.lit(0)]

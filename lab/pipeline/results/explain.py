@@ -11,8 +11,8 @@ from lab.feeds.reading import Reader
 from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.results.selection import Where, equal, matching
-from lab.pipeline.results.view import LINEAGE, View
+from lab.pipeline.results.selection import Where, matching
+from lab.pipeline.results.view import LINEAGE, ORIGIN, View
 from lab.store.entries import Part
 
 
@@ -25,6 +25,7 @@ class Explanation(Shown):
     publication: int | None
     commit: int
     artifacts: list[str]
+    corrections: list[str] = field(default_factory=list)  # the files that these artifacts were sent to mend
     purged: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     proved: bool | None = None
@@ -50,47 +51,28 @@ def reread(context: Context, reading: str, numbers: pl.Series) -> pl.DataFrame:
 
 
 def summed(partials: list[pl.DataFrame]) -> tuple[Decimal | None, int]:
-    frame = pl.concat(partial.select("total", "records") for partial in partials)
-    return frame.select(pl.when(pl.col("total").count() > 0).then(pl.col("total").sum()), pl.col("records").sum()).row(
-        0
-    )
-
-
-def tally(outputs: pl.DataFrame, view: View) -> pl.DataFrame:
-    totals = versions.totals_of(outputs, view.contract)
-    return pl.DataFrame({"total": [None], "records": [outputs.height]}) if totals is None else totals
+    frame, total = pl.concat(partial.select("total", "records") for partial in partials), pl.col("total")
+    return frame.select(pl.when(total.count() > 0).then(total.sum()), pl.col("records").sum()).row(0)
 
 
 def explain(view: View, where: Where, *, summary: bool = False, raw: bool = False, prove: bool = False) -> Explanation:
-    context, contract, shape = view.context, view.contract, view.shape()
-    wanted = matching(where, shape.schema, contract)
-    stored = bool(contract.totals) and set(where) <= set(versions.groups(contract))
-    period = str(where.get("period") or "") if stored and "period" in versions.groups(contract) else ""
-
-    shares: list[tuple[Part, pl.DataFrame, pl.DataFrame | None]] = []
-    for part in view.parts:
-        if period and not (part.periods and part.periods[0] <= period <= part.periods[1]):
-            continue
-        share = rows = None
-        if stored:
-            found = [f.filter(equal(where, f.schema, contract.timezone)) for f in view.partial_totals(part)]
-            if not (found and found[0].height):
-                continue
-            share = found[0]
-        if part.batch not in context.state.purged and (prove or not (stored and summary)):
-            rows = pl.concat([shape, *(f.filter(wanted).select(shape.columns).collect() for f in view.outputs(part))])
-            if share is None and rows.height:
-                share = tally(rows, view)
-        if share is not None:
-            shares.append((part, share, rows))
+    """A value that is made of whole totals is taken from the stored ones, which outlive a purge."""
+    view.no_rows(where)
+    batches, stored = view.context.state.batches, view.totalled_by(where)
+    shares = list(view.shares(where)) if stored else []
+    found: list[tuple[Part, pl.DataFrame]] = []
+    if not stored:
+        found = [(part, rows) for part in view.retained if (rows := view.rows(part, where)).height]
+        shares = [(part, view.tally(rows)) for part, rows in found]
+    elif prove or not summary:
+        found = [(part, view.rows(part, where)) for part, _ in shares if not batches[part.batch].purged]
 
     caveats = view.caveats + ([] if stored else view.purge_notice())
     if not shares:
         asked = " ".join(f"{name}={value}" for name, value in where.items())
         lack = f"matches {asked}" if where else "can be explained"
         raise NotFound(" ".join([f"nothing in {view.version.name} of {view.feed} {lack}.", *caveats]))
-    total, count = summed([share for _, share, _ in shares])
-    sources = [context.state.batches[part.batch] for part, _, _ in shares]
+    total, count = summed([share for _, share in shares])
     answer = Explanation(
         total=total,
         count=count,
@@ -98,22 +80,20 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
         transformation=view.version.declared.fingerprint,
         publication=view.publication,
         commit=view.commit,
-        artifacts=list(dict.fromkeys(batch.received.artifact for batch in sources)),
+        artifacts=list(dict.fromkeys(batches[part.batch].received.artifact for part, _ in shares)),
+        corrections=view.only({part.batch for part, _ in shares}).corrections(),
         caveats=caveats,
     )
-    for (_, share, _), batch in zip(shares, sources, strict=True):
-        if batch.purged:
-            answer.purged.append(
-                f"{share['records'].sum():,} records from {batch.received.file} (batch {batch.id}) were purged by "
-                f"{batch.purged.actor}: {batch.purged.reason}"
-            )
-    retained = [(part, rows) for part, _, rows in shares if rows is not None]
+    for part, share in shares:
+        if purge := batches[part.batch].purged:
+            subject = f"{share['records'].sum():,} records from {batches[part.batch].label}"
+            answer.purged.append(f"{subject} were purged by {purge.actor}: {purge.reason}")
     if not summary:
-        answer.records = listed(view, retained, raw=raw)
+        answer.records = listed(view, found, raw=raw)
     if prove:
         if answer.purged:
             raise Refused(f"this value cannot be recomputed: {'; '.join(answer.purged)}")
-        if (again := recomputed(view, retained, wanted)) != (total, count):
+        if (again := recomputed(view, found, where)) != (total, count):
             raise Damaged(
                 f"the stored value is {total} of {count} records, and its records give {again[0]} of {again[1]}"
             )
@@ -123,7 +103,7 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
 
 def listed(view: View, retained: list[tuple[Part, pl.DataFrame]], *, raw: bool) -> pl.DataFrame:
     """Lineage columns, then `values`, the output row."""
-    values = pl.struct(pl.exclude("_record", "_line"))
+    values = pl.struct(pl.exclude(*ORIGIN))
     frames = [LINEAGE.to_frame().with_columns(view.shape().select(values=values))]
     for part, rows in retained:
         frame = rows.select(**view.lineage(part), values=values)
@@ -131,8 +111,8 @@ def listed(view: View, retained: list[tuple[Part, pl.DataFrame]], *, raw: bool) 
     return pl.concat(frames, how="diagonal")
 
 
-def recomputed(view: View, retained: list[tuple[Part, pl.DataFrame]], wanted: pl.Expr) -> tuple[Decimal | None, int]:
+def recomputed(view: View, retained: list[tuple[Part, pl.DataFrame]], where: Where) -> tuple[Decimal | None, int]:
     """The value from nothing but the named records' bytes and the version's retained rules."""
-    interpreter = versions.Interpreter(view.contract)
+    interpreter, wanted = versions.Interpreter(view.contract), matching(where, view.shape().schema, view.contract)
     records = (reread(view.context, part.reading, rows["_record"]) for part, rows in retained)
-    return summed([tally(interpreter.run(frame)[0].filter(wanted), view) for frame in records])
+    return summed([view.tally(interpreter.run(frame)[0].filter(wanted)) for frame in records])

@@ -8,12 +8,11 @@ import polars as pl
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
-from lab.feeds.reading import PROBLEMS
-from lab.pipeline import keys, outcomes, versions
+from lab.pipeline import keys, skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.identity import Holding, paired
-from lab.pipeline.results.selection import Where, equal, typed
-from lab.pipeline.verdicts import checks_of, problems_of
+from lab.pipeline.results.outcome import problems_of
+from lab.pipeline.results.selection import Where, among, equal, typed
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.state import Batch, Feed, State, Version
@@ -30,11 +29,6 @@ FATES = pl.Schema(
     }
 )
 POSITION = pl.Schema({"_record": pl.Int64(), "_line": pl.Int64()})
-
-
-def among(numbers: pl.Series | None) -> pl.Expr:
-    """None stands for every record."""
-    return pl.lit(True) if numbers is None else pl.col("_record").is_in(numbers.implode())
 
 
 def valid(context: Context, reading: e.Reading, numbers: pl.Series | None) -> Iterator[pl.LazyFrame]:
@@ -87,12 +81,12 @@ class Fates:
 
     @property
     def feed(self) -> Feed:
-        return self.state.feeds[self.batch.received.feed]
+        return self.batch.feed
 
     def rows(self, chosen: Sequence[Version]) -> Iterator[pl.DataFrame]:
         """A row for each record in each version; for a batch that is not applied, one for each record."""
         batch = self.batch
-        admission = self.feed.admission_of(batch.id)
+        admission = batch.admission
         if purge := self.context.state.batches[batch.id].purged:
             yield self._whole("purged", f"purged by {purge.actor}: {purge.reason}")
         elif admission:
@@ -101,7 +95,7 @@ class Fates:
         elif batch.decision and batch.decision.reading:
             yield self._unapplied(batch.decision, self.state.readings[batch.decision.reading])
         elif batch.decision:
-            yield self._whole(batch.status, f"discarded unread by {batch.decision.actor}: {batch.decision.reason}")
+            yield self._whole(batch.status, f"discarded unread {closed_by(batch.decision)}")
         else:
             yield self._whole("not yet processed", "the file is retained, and no attempt has come to a decision")
 
@@ -115,45 +109,45 @@ class Fates:
         if admission.repeats:
             first = self.feed.admissions[admission.repeats - 1]
             holding = Holding(self.context, self.state.readings[first.reading], None)
-            reason = f"its file repeats publication {first.publication}"
+            reason = f"its file repeats publication {first.publication}" if first.publication else None
             return self._judged(self.state.readings[admission.reading], [], "duplicate", reason, [holding])
         if filled is None:
             rows = self._positions(self.state.readings[admission.reading])
             return rows.select(record="_record", line="_line", outcome=pl.lit("pending"), reason=pl.lit(behind))
-        part = filled.parts[0]
+        part = filled.own
         reading = self.state.readings[part.reading]
-        skipped = outcomes.load(files, part.skipped)
-        marks = [skipped.with_columns(reason=pl.when(outcome=outcomes.PENDING).then(pl.lit(behind)))]
+        skipped = skips.load(files, part.skipped)
+        marks = [skipped.with_columns(reason=pl.when(outcome=skips.PENDING).then(pl.lit(behind)))]
         marks += [segments.read(files, file).select("_record", "outcome", reason=at_step()) for file in part.ends]
         history = self._history(self.feed, version, reading, admission.number)
         return self._judged(reading, marks, "accepted", None, history)
 
     def _unapplied(self, decision: e.Decided, reading: e.Reading) -> pl.DataFrame:
         batch = self.batch
-        if batch.status == "withdrawn":
-            commit, entry = [(c, w) for c, w in self.state.log(e.Withdrawn) if w.batch == batch.id][-1]
+        if entry := batch.withdrawal:
+            commit = next(commit for commit, said in batch.history if said is entry)
             who = f" by {entry.actor}" if entry.actor else ""
             reason = f"withdrawn{who}: {entry.reason}. As of commit {commit.number - 1} its batch still counted."
             return self._judged(reading, [], "withdrawn", reason, [])
-        failed = [check.message for check in checks_of(self.state, decision) if check.action in ("hold", "reject")]
-        why = f"by {decision.actor}: {decision.reason}" if batch.status == "discarded" else f"({' '.join(failed)})"
+        failed = [check.message for check in batch.checks if check.action in ("hold", "reject")]
+        why = closed_by(decision) if batch.status == "discarded" else f"({' '.join(failed)})"
         verdict = pl.when((pl.col("rule") == "conflict").any()).then(pl.lit("conflict")).otherwise(pl.lit("invalid"))
         marks = [self._problems(reading).group_by(_record="record").agg(outcome=verdict).collect()]
         history: list[Holding] = []
         if decision.counts.duplicates or decision.counts.conflicts:
-            judged = [c.number for c, d in self.state.log(e.Decided) if d.batch == batch.id and d.attempt][-1]
+            judged = [c.number for c, said in batch.history if isinstance(said, e.Decided) and said.attempt][-1]
             then = self.context.ledger.as_of(judged).feeds[self.feed.name]
             history = self._history(then, then.version(), reading, len(then.admissions) + 1) if then.current else []
-            marks.append(outcomes.load(self.context.files, reading.repeats))
+            marks.append(skips.load(self.context.files, reading.repeats))
             if self.context.contract(reading.contract).key:
-                marks.append(outcomes.marked(self._originals(reading, self.numbers, history), outcomes.DUPLICATE))
+                marks.append(skips.marked(self._originals(reading, self.numbers, history), skips.DUPLICATE))
         return self._judged(reading, marks, "withheld", f"its batch was {batch.status} {why}", history)
 
     def _judged(
         self, reading: e.Reading, marks: list[pl.DataFrame], outcome: str, reason: str | None, history: list[Holding]
     ) -> pl.DataFrame:
         """Each record takes the first mark that names it, or else `outcome` and `reason`."""
-        invalid = outcomes.marked(self._invalid(reading).collect(), outcomes.INVALID)
+        invalid = skips.marked(self._invalid(reading).collect(), skips.INVALID)
         marked = pl.concat([invalid.with_columns(reason=pl.lit(None, pl.String)), *marks], how="diagonal")
         marked = marked.filter(among(self.numbers)).unique("_record", keep="first")
         rows = self._positions(reading).join(marked, on="_record", how="left", maintain_order="left")
@@ -166,8 +160,8 @@ class Fates:
         return rows.rename({"_record": "record", "_line": "line"})
 
     def _explained(self, rows: pl.DataFrame, reading: e.Reading, history: list[Holding]) -> pl.DataFrame:
-        repeated = pl.col("outcome").is_in([outcomes.DUPLICATE, outcomes.CONFLICT])
-        failed = pl.col("outcome").is_in([outcomes.INVALID, outcomes.CONFLICT])
+        repeated = pl.col("outcome").is_in([skips.DUPLICATE, skips.CONFLICT])
+        failed = pl.col("outcome").is_in([skips.INVALID, skips.CONFLICT])
         if not rows.select((repeated | failed).any()).item():
             return rows
         if reading.repeats:
@@ -178,7 +172,7 @@ class Fates:
         rows = rows.join(messages, on="_record", how="left", maintain_order="left")
         original = pl.format("record {} of {}", "original_record", "original_file")
         reason = pl.coalesce(
-            pl.when(outcome=outcomes.DUPLICATE).then(pl.coalesce("reason", "repeats " + original)),
+            pl.when(outcome=skips.DUPLICATE).then(pl.coalesce("reason", "repeats " + original)),
             pl.when(failed).then(pl.coalesce("message", "differs from " + original)),
             "reason",
         )
@@ -193,20 +187,19 @@ class Fates:
         return rows.select(*POSITION).filter(among(self.numbers))
 
     def _problems(self, reading: e.Reading) -> pl.LazyFrame:
-        decision = self.batch.decision
-        if decision and decision.reading == reading.id:
-            rows = problems_of(self.context, self.batch, self.state, ordered=False)
+        if reading.id in (self.batch.judged and self.batch.judged.id, self.batch.part and self.batch.part.reading):
+            rows = problems_of(self.context, self.batch)
         else:
-            rows = (
-                segments.scan(self.context.files, reading.problems) if reading.problems else PROBLEMS.to_frame().lazy()
-            )
+            rows = skips.scan_problems(self.context.files, reading.problems)
         return rows if self.numbers is None else rows.filter(pl.col("record").is_in(self.numbers.implode()))
 
     def _history(self, feed: Feed, version: Version, reading: e.Reading, before: int) -> list[Holding]:
         """What a reading's records were compared with. A batch that the version lacks is taken from one that has it."""
         contract, holdings = self.context.contract(reading.contract), []
-        for number in (n for n in feed.active if n < before and contract.mode == "events"):
-            for part in (v.filled[number].parts[0] for v in (version, *feed.versions.values()) if number in v.filled):
+        earlier = [n for n in feed.active if n < before]
+        corrections = [n for n, admission in feed.active.items() if n > before and admission.corrects]
+        for number in earlier + corrections if contract.mode == "events" else ():
+            for part in (v.filled[number].own for v in (version, *feed.versions.values()) if number in v.filled):
                 theirs = self.state.readings[part.reading]
                 if versions.shape(self.context.contract(theirs.contract)) == versions.shape(contract):
                     holdings.append(Holding(self.context, theirs, part.skipped))
@@ -226,6 +219,10 @@ class Fates:
                 named = {"original_batch": pl.lit(source.batch), "original_file": pl.lit(source.file)}
                 found.append(new.join(first, on="_first").select("_record", "original_record", **named))
         return pl.concat(found).unique("_record", keep="first")
+
+
+def closed_by(decision: e.Decided) -> str:
+    return f"by {decision.actor}: {decision.reason}" if decision.actor else f"({decision.reason})"
 
 
 def at_step() -> pl.Expr:

@@ -1,5 +1,6 @@
 """COLUMN=VALUE as a filter. Values are compared as the column's type, and never become code."""
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, date, datetime
 from decimal import Context, Decimal
@@ -52,11 +53,47 @@ def equal(where: Where, schema: Mapping[str, pl.DataType], timezone: str = "UTC"
     return pl.all_horizontal(tests)
 
 
+def among(records: pl.Series | None) -> pl.Expr:
+    """Rows by their record's number. None stands for every record."""
+    return pl.lit(True) if records is None else pl.col("_record").is_in(records.implode())
+
+
+def period_span(where: Where, contract: Contract) -> tuple[str, str] | None:
+    """The first and last of a feed's periods that `period=` selects: one, or all in a year, a quarter or a month."""
+    period, asked = contract.totals.period if contract.totals else None, str(where.get("period") or "")
+    if period is None or not asked:
+        return None
+    quarter = re.fullmatch(r"(\d{4})-[Qq]([1-4])", asked)
+    if quarter and period.every in ("day", "month"):
+        first, last = (f"{quarter[1]}-{3 * int(quarter[2]) - back:02}" for back in (2, 0))
+    elif re.fullmatch(r"\d{4}(-\d\d)?", asked):
+        first = last = asked
+    else:
+        return asked.upper(), asked.upper()
+    return first, f"{last}-~"  # which sorts after every label that starts with `last`
+
+
+def in_period(label: pl.Expr, where: Where, contract: Contract) -> pl.Expr:
+    span = period_span(where, contract)
+    return label.is_between(pl.lit(span[0]), pl.lit(span[1])) if span else label.is_null()
+
+
 def matching(where: Where, schema: pl.Schema, contract: Contract) -> pl.Expr:
     """Like `equal`, for a version's outputs, where `period` stands for the period of its totals."""
     period = contract.totals.period if contract.totals else None
     if period is None or "period" not in where:
         return equal(where, schema, contract.timezone)
     label = period_label(period.column, schema[period.column], period.every, contract.timezone)
-    in_period = label == pl.lit(str(where["period"])) if where["period"] else label.is_null()
-    return equal({name: v for name, v in where.items() if name != "period"}, schema, contract.timezone) & in_period
+    return _with_period(label, where, schema, contract)
+
+
+def in_totals(where: Where, schema: Mapping[str, pl.DataType], contract: Contract) -> pl.Expr:
+    """The same, for rows that have their `period` as a column."""
+    if not (contract.totals and contract.totals.period and "period" in where):
+        return equal(where, schema, contract.timezone)
+    return _with_period(pl.col("period"), where, schema, contract)
+
+
+def _with_period(label: pl.Expr, where: Where, schema: Mapping[str, pl.DataType], contract: Contract) -> pl.Expr:
+    others = {name: value for name, value in where.items() if name != "period"}
+    return equal(others, schema, contract.timezone) & in_period(label, where, contract)

@@ -6,7 +6,8 @@ import duckdb
 import polars as pl
 
 from lab.errors import LabError
-from lab.pipeline.context import Context, notices
+from lab.pipeline.context import Context
+from lab.pipeline.display import notices
 from lab.pipeline.results import tables
 from lab.pipeline.results.view import LINEAGE, View
 from lab.store.entries import Part

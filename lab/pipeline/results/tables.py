@@ -1,36 +1,29 @@
 """The ledger as frames: batches, attempts, checks, measurements, publications and versions."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 import polars as pl
 
 from lab.pipeline.context import Context
-from lab.pipeline.verdicts import checks_of, condition
+from lab.pipeline.display import COUNT, DAY, FLAG, TEXT, TIME, table
 from lab.store import entries as e
-from lab.store.findings import Check, Control
+from lab.store.findings import Check
 from lab.store.state import State
 
-TEXT, COUNT, TIME, DAY, FLAG = pl.String(), pl.Int64(), pl.Datetime("us", "UTC"), pl.Date(), pl.Boolean()
 COUNTS = dict.fromkeys(("records", *e.Counts.__struct_fields__), COUNT)
-
-
-def table(rows: list[dict[str, Any]], **schema: pl.DataType) -> pl.DataFrame:
-    return pl.DataFrame([[row.get(name) for name in schema] for row in rows], schema=schema, orient="row")
 
 
 def batches(state: State, name: str) -> pl.DataFrame:
     feed, rows = state.feed(name), []
     admissions = {admission.batch: admission for admission in feed.admissions}
     for batch in feed.batches:
-        status, counts = condition(state, batch)
-        admission, control = admissions.get(batch.id), batch.received.control or Control()
+        admission, control, counts = admissions.get(batch.id), batch.control, batch.counts
         rows.append(
             msgspec.structs.asdict(batch.received)
             | ({"records": counts.records, **msgspec.structs.asdict(counts)} if counts else {})
             | {
-                "status": status,
+                "status": batch.status,
                 "attempts": len(batch.attempts),
                 "effective": admission.effective if admission else control.business_date,
                 "received_at": batch.received_at,
@@ -38,11 +31,15 @@ def batches(state: State, name: str) -> pl.DataFrame:
                 "sequence": control.sequence,
                 "supplier_id": control.supplier_id,
                 "purged": bool(batch.purged),
+                "copy_of": batch.copy_of.id if batch.copy_of else None,
+                "supersedes": next((old.id for old in (*batch.superseded, batch.to_supersede) if old), None),
+                "superseded_by": batch.superseded_by.id if batch.superseded_by else None,
             }
         )
     times = {"effective": DAY, "received_at": TIME, "applied_at": TIME}
     source = {"sequence": COUNT, "supplier_id": TEXT, "artifact": TEXT, "size_bytes": COUNT, "purged": FLAG}
-    return table(rows, batch=TEXT, status=TEXT, file=TEXT, attempts=COUNT, **COUNTS, **times, **source)
+    others = dict.fromkeys(("copy_of", "supersedes", "superseded_by"), TEXT)
+    return table(rows, batch=TEXT, status=TEXT, file=TEXT, attempts=COUNT, **COUNTS, **times, **source, **others)
 
 
 def attempts(state: State, name: str) -> pl.DataFrame:
@@ -56,25 +53,22 @@ def attempts(state: State, name: str) -> pl.DataFrame:
 
 def decisions(state: State, name: str) -> pl.DataFrame:
     """Everything that was decided about one batch, oldest first."""
-    state.batch(name)
-    rows = []
-    for commit, entry in state.log(e.FeedEntry):
+    batch, rows = state.batch(name), []
+    for commit, entry in batch.history:
         row = msgspec.structs.asdict(entry) | {"commit": commit.number, "at": commit.at}
-        if isinstance(entry, e.Decided) and entry.batch == name:
-            failed = (check.rule for check in checks_of(state, entry) if check.action in ("hold", "reject"))
-            contract = state.readings[entry.reading].contract if entry.reading else None
-            rows.append(row | {"failed": ", ".join(failed) or None, "contract": contract})
-        elif isinstance(entry, e.Withdrawn) and entry.batch == name:
-            rows.append(row | {"status": "withdrawn"})
-        elif isinstance(entry, e.Purged) and name in entry.batches:
-            rows.append(row | {"status": "purged"})
+        if isinstance(entry, e.Decided):
+            failed = (check.rule for check in batch.checks_behind(entry) if check.action in ("hold", "reject"))
+            reading = batch.reading(entry.reading)
+            rows.append(row | {"failed": ", ".join(failed) or None, "contract": reading.contract if reading else None})
+        else:
+            rows.append(row | {"status": "withdrawn" if isinstance(entry, e.Withdrawn) else "purged"})
     texts = dict.fromkeys(("status", "failed", "actor", "reason", "attempt", "contract"), TEXT)
     return table(rows, commit=COUNT, at=TIME, **texts)
 
 
 def checks(state: State, name: str) -> pl.DataFrame:
     """The rules behind a batch's latest decision, each with what was found and what was expected."""
-    return of_checks(checks_of(state, state.batch(name).decision))
+    return of_checks(state.batch(name).checks)
 
 
 def of_checks(found: Iterable[Check]) -> pl.DataFrame:
@@ -86,12 +80,12 @@ def measurements(state: State, name: str) -> pl.DataFrame:
     """A row for each column of each judged batch. Shares are of its valid records; `total` is exact, as text."""
     rows = []
     for batch in state.feed(name).batches:
-        if not (batch.decision and batch.decision.reading):
+        if batch.judged is None:
             continue
-        measured = state.readings[batch.decision.reading].measurements
+        measured = batch.judged.measurements
         valid = measured.records - measured.invalid
         about = msgspec.structs.asdict(measured) | {"batch": batch.id, "file": batch.received.file}
-        about |= {"status": condition(state, batch)[0], "received_at": batch.received_at}
+        about |= {"status": batch.status, "received_at": batch.received_at}
         for column, counted in measured.columns.items():
             shares = {"null_share": counted.nulls, "zero_share": counted.zeros}
             rows.append(
@@ -115,8 +109,8 @@ def publications(state: State, name: str) -> pl.DataFrame:
                 "withdrawn": admission.number not in feed.active,
             }
             if filled:
-                sizes = [part.counts.accepted for part in filled.parts]
-                row |= {"records": sum(sizes), "kept": sum(sizes[1:]), "complete": not filled.incomplete}
+                kept = sum(part.counts.accepted for part in filled.carried)
+                row |= {"records": filled.own.counts.accepted + kept, "kept": kept, "complete": not filled.incomplete}
             rows.append(row)
     times = {"effective": DAY, "received_at": TIME, "published_at": TIME}
     sizes_and_flags = {"records": COUNT, "kept": COUNT, "complete": FLAG, "withdrawn": FLAG}
@@ -133,7 +127,7 @@ def versions(context: Context, state: State, name: str) -> pl.DataFrame:
                 "output_version": version.name,
                 "current": version.name == feed.current,
                 "complete": not feed.missing(version),
-                "receipts": sum(filled.parts[0].counts.accepted for filled in standing),
+                "receipts": sum(filled.own.counts.accepted for filled in standing),
                 "transformation": version.declared.fingerprint,
                 "source": transform.source if transform else None,
             }

@@ -1,30 +1,24 @@
 """From a record or an artifact forwards: every result and export that it reached, or why it reached none."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import polars as pl
 
 from lab.errors import LabError, NotFound
-from lab.pipeline import calculations, exports, versions
-from lab.pipeline.calculated import as_json
+from lab.pipeline import versions
 from lab.pipeline.context import Context
-from lab.pipeline.display import Shown
+from lab.pipeline.derived import calculation, export
+from lab.pipeline.derived.inputs import outdated
+from lab.pipeline.display import COUNT, TEXT, Shown, as_json
 from lab.pipeline.results import fates
-from lab.pipeline.results.selection import Where
-from lab.pipeline.results.tables import COUNT, TEXT
+from lab.pipeline.results.selection import Where, among
 from lab.pipeline.results.view import View
-from lab.store.entries import Calculated, Exported
 from lab.store.hashing import sha256_of
 from lab.store.state import Batch, Feed, State, Version
-
-if TYPE_CHECKING:
-    from lab.api import Store
 
 # Record numbers by batch. None stands for all of a batch's records.
 Chosen: TypeAlias = Mapping[str, pl.Series | None]
@@ -59,7 +53,7 @@ class Trace(Shown):
 
 
 def trace(
-    store: Store,
+    context: Context,
     subject: str | Path,
     where: Where,
     *,
@@ -69,7 +63,6 @@ def trace(
     as_of: int | datetime | None = None,
     summary: bool = False,
 ) -> Trace:
-    context = store.context
     state = context.ledger.as_of(as_of)
     if subject in state.feeds and not where:
         raise LabError(f"say which records of {subject} to trace with COLUMN=VALUE, or name a batch or a file")
@@ -88,8 +81,10 @@ def trace(
     for name, numbers in chosen.items():
         batch = state.batches[name]
         found = list(fates.Fates(context, state, batch, numbers, not summary).rows(wanted[batch.received.feed]))
-        stops, reached = in_derived(store, state, batch, numbers, version)
+        stops, reached = in_derived(context, state, batch, numbers, version)
         results += reached
+        names = {name.partition(" ")[0] for rows in reached for name in rows["name"]}
+        caveats += [said for made in sorted(names) for said in outdated(context.state, state.derived[made])]
         source = {"batch": pl.lit(name), "file": pl.lit(batch.received.file)}
         counts += [
             counted(rows).with_columns(**source)
@@ -106,7 +101,7 @@ def trace(
     return Trace(
         commit=state.head,
         artifacts=list(dict.fromkeys(state.batches[name].received.artifact for name in chosen)),
-        caveats=caveats,
+        caveats=list(dict.fromkeys(caveats)),
         outcomes=pl.concat(counts, how="diagonal"),
         records=None if summary else pl.concat(ends, how="diagonal"),
         results=pl.concat(results, how="diagonal")
@@ -147,7 +142,7 @@ def choose(
     if not where and record is None and line is None:
         return dict.fromkeys(batch.id for batch in batches), []
     numbers = None if record is None else pl.Series([record] if isinstance(record, int) else record, dtype=COUNT)
-    place = fates.among(numbers) & (pl.lit(True) if line is None else pl.col("_line") == line)
+    place = among(numbers) & (pl.lit(True) if line is None else pl.col("_line") == line)
     chosen: dict[str, pl.Series | None] = {}
     unsearched: dict[str, None] = {}
     refusal, understood = None, False
@@ -209,25 +204,17 @@ def shares_of(view: View, chosen: Chosen) -> Iterator[pl.DataFrame]:
         if numbers is None and view.contract.totals:
             yield from view.partial_totals(part)
         elif part.batch not in view.context.state.purged:
-            own = part.outputs is None and numbers is not None
-            for frame in view.sources(part, numbers) if own else view.outputs(part):
-                rows = frame.filter(fates.among(numbers)).collect()
-                totals = versions.totals_of(rows, view.contract)
-                yield pl.DataFrame({"records": [rows.height]}) if totals is None else totals
-
-
-def derived(state: State) -> list[Calculated | Exported]:
-    return [*calculations.runs(state), *exports.stored(state)]
+            yield from (view.tally(frame.collect()) for frame in view.scan(part, {}, numbers))
 
 
 def in_derived(
-    store: Store, state: State, batch: Batch, numbers: pl.Series | None, version: str | None
+    context: Context, state: State, batch: Batch, numbers: pl.Series | None, version: str | None
 ) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
     """Where records stopped short in a calculation, and the rows of calculations and the exports that they reached."""
     feed = batch.received.feed
     used = {
         entry.id: each.version
-        for entry in derived(state)
+        for entry in state.derived.values()
         for each in entry.inputs.values()
         if each.feed == feed and batch.id in each.batches and version in (None, each.version)
     }
@@ -235,7 +222,7 @@ def in_derived(
         return fates.FATES.to_frame(), []
     distinct = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
 
-    ends = calculations.reached(store, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
+    ends = calculation.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
     ends = ends if version is None else ends.filter(output_version=version)
     arrived = pl.col("outcome").is_in(["emitted", "purged"])
     stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=fates.at_step())
@@ -244,7 +231,7 @@ def in_derived(
     calculated = ends.filter(arrived).with_columns(pl.col("row") + 1).sort("row", maintain_order=True)
     rows = calculated.group_by("output_version", "row", "values", name=name, status=status, maintain_order=True)
 
-    sent = exports.reached(store, feed, batch.id, numbers).filter(pl.col("export").is_in(list(used)))
+    sent = export.reached(context, feed, batch.id, numbers).filter(pl.col("export").is_in(list(used)))
     exported = sent.group_by("status", name="export", maintain_order=True).agg(pl.col("row").min(), records=distinct)
     return stops, [
         rows.agg(records=distinct).with_columns(kind=pl.lit("calculation")).sort("name", maintain_order=True),

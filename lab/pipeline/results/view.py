@@ -1,19 +1,20 @@
 """Reading results: one output version of one feed, as of one commit."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime
+from typing import TypedDict
 
 import polars as pl
 
 from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
-from lab.pipeline import outcomes, versions
+from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.results.selection import Where, matching
+from lab.pipeline.results.selection import Where, among, in_totals, matching, period_span
 from lab.store import entries as e
 from lab.store import segments
-from lab.store.ledger import aware
+from lab.store.ledger import BEHIND, aware
 from lab.store.state import Feed, State, Version
 
 LINEAGE = pl.Schema(
@@ -26,6 +27,18 @@ LINEAGE = pl.Schema(
         "attempt": pl.String(),
     }
 )
+ORIGIN = ("_batch", "_attempt", "_record", "_line")
+NAMED = 3  # batches in one caveat
+
+
+class Choice(TypedDict, total=False):
+    """Which results to read. The defaults are the current version, the latest publication and the latest commit."""
+
+    version: str | None
+    publication: int | None
+    as_of: int | datetime | None  # a commit, or the time of publication
+    effective_on: date | None
+    received_by: datetime | None
 
 
 def choose_publication(
@@ -52,6 +65,20 @@ def choose_publication(
     return standing[-1] if standing else None
 
 
+def unresolved(feed: Feed) -> list[str]:
+    """Held and rejected batches, less those of a replacement feed that a later delivery has made moot."""
+    refused = [batch for batch in feed.batches if batch.decision and batch.waiting]
+    if published := feed.published():
+        refused = [batch for batch in refused if batch.history[-1][0].at >= feed.admitted_at[published.number]]
+    said = [
+        f"{batch.label} of {feed.name} is {batch.status} and unresolved, so these results lack it."
+        for batch in refused[-NAMED:]
+    ]
+    if (more := len(refused) - len(said)) > 0:
+        said.append(f"So are {more:,} earlier batches; `lab batches {feed.name}` lists them.")
+    return said
+
+
 @dataclass
 class View:
     """The parts that one snapshot of the ledger names. Files never change, so a view never does."""
@@ -63,7 +90,8 @@ class View:
     commit: int
     parts: list[e.Part] = field(default_factory=list)
     admission: e.Admitted | None = None  # of a replacement feed: the publication shown
-    caveats: list[str] = field(default_factory=list)  # why these results are not the whole of the feed
+    gaps: list[str] = field(default_factory=list)  # why these results are not all that has been applied
+    waiting: list[str] = field(default_factory=list)  # what has been delivered, and refused for now
 
     @classmethod
     def of(
@@ -79,12 +107,13 @@ class View:
         feed = state.feed(name)
         chosen = feed.version(version)
         view = cls(context, name, chosen, context.contract(chosen.declared.contract), state.head)
+        view.gaps, view.waiting = [BEHIND] if context.ledger.behind() else [], unresolved(feed)
         if chosen.declared.mode == "events":
             if publication is not None or effective_on or received_by:
                 raise LabError(f"{name} is an event feed, and only a replacement feed has publications to choose from")
-            view.parts = [chosen.filled[n].parts[0] for n in feed.active if n in chosen.filled]
+            view.parts = [chosen.filled[n].own for n in feed.active if n in chosen.filled]
             if missing := feed.missing(chosen):
-                view.caveats.append(
+                view.gaps.append(
                     f"Output version {chosen.name} of {name} is partial or outdated: it lacks records from "
                     f"{len(missing):,} of {len(feed.active):,} applied batches. `lab replay` brings it up to date."
                 )
@@ -92,19 +121,31 @@ class View:
         view.admission = choose_publication(state, feed, chosen, publication, effective_on, received_by)
         latest = feed.published()
         if publication is None and latest and latest.number not in chosen.filled:
-            view.caveats.append(f"Output version {chosen.name} of {name} is outdated: it lacks the latest publication.")
+            view.gaps.append(f"Output version {chosen.name} of {name} is outdated: it lacks the latest publication.")
         if view.admission:
             filled = chosen.filled[view.admission.number]
             view.parts, subject = list(filled.parts), f"Publication {view.publication} of {name}"
             if filled.incomplete or not chosen.has(view.admission):
-                view.caveats.append(f"{subject} is incomplete in {chosen.name}: some of its records are missing.")
+                view.gaps.append(f"{subject} is incomplete in {chosen.name}: some of its records are missing.")
             if view.admission.number not in feed.active:
-                view.caveats.append(f"{subject} was withdrawn.")
+                view.gaps.append(f"{subject} was withdrawn.")
         return view
+
+    @classmethod
+    def chosen(cls, context: Context, name: str, choice: Choice) -> "View":
+        state = context.ledger.as_of(choice.get("as_of"))
+        times = choice.get("effective_on"), choice.get("received_by")
+        return cls.of(context, state, name, choice.get("version"), choice.get("publication"), *times)
 
     @property
     def publication(self) -> int | None:
         return self.admission.publication if self.admission else None
+
+    @property
+    def caveats(self) -> list[str]:
+        count = sum(part.counts.accepted for part in self.parts if not self.keeps_totals(part))
+        notice = f"{count:,} records of {self.feed} have since been withdrawn and purged, and are in no total."
+        return [*self.gaps, *([notice] if count else []), *self.waiting]
 
     @property
     def purged(self) -> list[e.Part]:
@@ -115,9 +156,24 @@ class View:
         return [part for part in self.parts if part.batch not in self.context.state.purged and part.counts.accepted]
 
     def purge_notice(self) -> list[str]:
-        count = sum(part.counts.accepted for part in self.purged)
+        count = sum(part.counts.accepted for part in self.purged if self.keeps_totals(part))
         notice = f"{count:,} records of {self.feed} were purged. They count in totals, and cannot be shown."
         return [notice] if count else []
+
+    def left_out(self, where: Where | None = None) -> list[str]:
+        """What a result over the selected rows lacks, because it was purged."""
+        purged = replace(self, parts=self.purged)
+        parts = [part for part, _ in purged.shares(where)] if where and self.totalled_by(where) else purged.parts
+        count = sum(part.counts.accepted for part in parts)
+        names = ", ".join(self.context.state.batches[part.batch].label for part in parts[-NAMED:])
+        names += f" and {len(parts) - NAMED:,} earlier batches" if len(parts) > NAMED else ""
+        return [f"This leaves out {count:,} records of {self.feed} that were purged, from {names}."] if parts else []
+
+    def keeps_totals(self, part: e.Part) -> bool:
+        return e.totals_owner(part.batch) not in self.context.state.purged
+
+    def only(self, batches: Container[str]) -> "View":
+        return replace(self, parts=[part for part in self.parts if part.batch in batches])
 
     def require_publication(self) -> None:
         if self.version.declared.mode == "replace" and self.admission is None:
@@ -129,24 +185,64 @@ class View:
 
     def shape(self) -> pl.DataFrame:
         """No rows, in the columns of this version's outputs with `_record` and `_line`."""
-        return segments.read(self.context.files, self.version.declared.shape)
+        return self.context.shape(self.version.declared.shape)
 
     def sources(self, part: e.Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
         """The typed records with a receipt here, untransformed; with `near`, only segments that hold those numbers."""
         files = self.context.files
-        skipped = outcomes.load(files, part.skipped)
+        skipped = skips.load(files, part.skipped)
         for segment in self.context.state.readings[part.reading].segments:
             if near is not None and not near.is_between(segment.first, segment.last).any():
                 continue
             omitted = skipped.filter(pl.col("_record").is_between(segment.first, segment.last))
             if omitted.height < segment.records:
-                records = outcomes.without(segments.scan(files, segment.file), omitted)
+                records = skips.without(segments.scan(files, segment.file), omitted)
                 yield records.select("_record", "_line", *self.contract.columns)
 
-    def outputs(self, part: e.Part) -> Iterator[pl.LazyFrame]:
+    def outputs(self, part: e.Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
         if part.outputs is None:
-            return self.sources(part)
+            return self.sources(part, near)
         return (segments.scan(self.context.files, file) for file in part.outputs)
+
+    def scan(self, part: e.Part, where: Where, records: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
+        """A part's output rows that match, a file at a time, with their `ORIGIN`. Every reader of rows comes here."""
+        shape = self.shape()
+        wanted = matching(where, shape.schema, self.contract) & among(records)
+        origin = {"_batch": pl.lit(part.batch), "_attempt": pl.lit(part.attempt)}
+        for frame in self.outputs(part, records):
+            yield frame.filter(wanted).select(*shape.columns, **origin)
+
+    def no_rows(self, where: Where | None = None) -> pl.DataFrame:
+        """The columns that `scan` gives. A selection that they cannot meet is refused, even with nothing to scan."""
+        shape = self.shape()
+        empty = shape.filter(matching(where or {}, shape.schema, self.contract))
+        return empty.with_columns(_batch=pl.lit(""), _attempt=pl.lit(""))
+
+    def rows(self, part: e.Part, where: Where, records: pl.Series | None = None) -> pl.DataFrame:
+        return pl.concat([self.no_rows(), *(frame.collect() for frame in self.scan(part, where, records))])
+
+    def totalled_by(self, where: Where) -> bool:
+        """Whether a selection picks whole totals, so that stored totals can answer for it."""
+        return self.contract.totals is not None and set(where) <= set(versions.groups(self.contract))
+
+    def shares(self, where: Where) -> Iterator[tuple[e.Part, pl.DataFrame]]:
+        """Each part that adds to the selected totals, with what it adds. No record is read."""
+        span = period_span(where, self.contract)
+        for part in self.parts:
+            if span and not (part.periods and part.periods[0] <= span[1] and span[0] <= part.periods[1]):
+                continue
+            for totals in self.partial_totals(part):
+                if (share := totals.filter(in_totals(where, totals.schema, self.contract))).height:
+                    yield part, share
+
+    def candidates(self, where: Where) -> list[tuple[e.Part, int | None]]:
+        """The retained parts that may have matching rows, and how many if their totals tell."""
+        if not (where and self.totalled_by(where)):
+            return [
+                (part, None if where or part.outputs is not None else part.counts.accepted) for part in self.retained
+            ]
+        shares = replace(self, parts=self.retained).shares(where)
+        return [(part, int(share["records"].sum())) for part, share in shares]
 
     def lineage(self, part: e.Part) -> Mapping[str, pl.Expr]:
         received = self.context.state.batches[part.batch].received
@@ -160,17 +256,27 @@ class View:
         }
 
     def traced(self, where: Where | None = None) -> pl.DataFrame:
-        """Output rows with their origin: `_batch`, `_attempt`, `_record` and `_line`."""
-        shape = self.shape()
-        wanted = matching(where or {}, shape.schema, self.contract)
-        frames = [shape.with_columns(_batch=pl.lit(""), _attempt=pl.lit(""))]
-        for part in self.retained:
-            origin = {"_batch": pl.lit(part.batch), "_attempt": pl.lit(part.attempt)}
-            frames += [f.filter(wanted).select(*shape.columns, **origin).collect() for f in self.outputs(part)]
-        return pl.concat(frames)
+        """Output rows with their `ORIGIN`."""
+        none, where = self.no_rows(where), where or {}
+        return pl.concat([none, *(f.collect() for part, _ in self.candidates(where) for f in self.scan(part, where))])
+
+    def page(self, where: Where, offset: int, limit: int) -> pl.DataFrame:
+        """Some of the same rows, without holding the others."""
+        found = [self.no_rows(where)]
+        for part, count in self.candidates(where):
+            if count is not None and count <= offset:
+                offset -= count
+                continue
+            for frame in self.scan(part, where):
+                rows = frame.head(offset + limit).collect()
+                found.append(rows.slice(offset, limit))
+                offset, limit = max(0, offset - rows.height), limit - found[-1].height
+                if not limit:
+                    return pl.concat(found)
+        return pl.concat(found)
 
     def records(self, where: Where | None = None) -> pl.DataFrame:
-        return self.traced(where).drop("_batch", "_attempt", "_record", "_line")
+        return self.traced(where).drop(ORIGIN)
 
     def receipts(self) -> pl.DataFrame:
         """A row for each event that has had its effect here. A key column is renamed if lineage uses its name."""
@@ -181,10 +287,27 @@ class View:
         return pl.concat(frames)
 
     def partial_totals(self, part: e.Part) -> list[pl.DataFrame]:
-        return [segments.read(self.context.files, part.totals)] if part.totals else []
+        return [segments.read(self.context.files, part.totals)] if part.totals and self.keeps_totals(part) else []
 
-    def totals(self) -> pl.DataFrame:
+    def totals(self, where: Where | None = None) -> pl.DataFrame:
         none = versions.totals_of(self.shape(), self.contract)
         if none is None:
             raise LabError(f"output version {self.version.name} of {self.feed} declares no [totals]")
-        return versions.combined([none, *(f for part in self.parts for f in self.partial_totals(part))], self.contract)
+        if where and not self.totalled_by(where):
+            return versions.combined([none, self.tally(self.traced(where))], self.contract)
+        none = none.filter(in_totals(where or {}, none.schema, self.contract))
+        return versions.combined([none, *(share for _, share in self.shares(where or {}))], self.contract)
+
+    def tally(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Some output rows' totals; in a version that has none, just their count."""
+        totals = versions.totals_of(rows, self.contract)
+        return pl.DataFrame({"total": [None], "records": [rows.height]}) if totals is None else totals
+
+    def corrections(self) -> list[str]:
+        """The files that this view's batches were delivered to mend."""
+        said, batches = [], [self.context.state.batches[part.batch] for part in self.parts]
+        for batch in batches:  # which grows, as what was mended may have been a correction itself
+            for old in (old for old in batch.superseded if not old.copy_of):
+                said.append(f"{batch.label} supersedes {old.label}")
+                batches += [] if old in batches else [old]
+        return said

@@ -19,7 +19,6 @@ from lab.feeds.values import schema as declared_schema
 from lab.lineage.versions import load_transform
 from lab.pipeline import versions
 from lab.pipeline.context import Context
-from lab.pipeline.verdicts import checks_of
 from lab.store import entries as e
 from lab.store import segments
 
@@ -41,7 +40,7 @@ def delivery(context: Context, started: e.Started, decision: e.Decided | None) -
         # A check's two sides and its message are left out, because they may be sums of records.
         verdicts = [
             assertions.Assertion(check.rule, check.action not in SEVERITY, severity=SEVERITY.get(check.action))
-            for check in checks_of(context.state, decision)
+            for check in context.state.batches[started.batch].checks_behind(decision)
         ]
         size = received.size_bytes
         found = {
@@ -58,7 +57,7 @@ def delivery(context: Context, started: e.Started, decision: e.Decided | None) -
 def version(context: Context, feed: str, name: str, commit: e.Commit) -> list[OutputDataset]:
     """An output version's records and totals as a commit left them. Row counts are of what that commit wrote."""
     declared = context.state.feeds[feed].versions[name].declared
-    contract, shape = context.contract(declared.contract), segments.read(context.files, declared.shape)
+    contract, shape = context.contract(declared.contract), context.shape(declared.shape)
     filled = (entry for entry in commit.entries if isinstance(entry, e.Filled) and entry.version == name)
     parts = [part for entry in filled for part in entry.parts]
 

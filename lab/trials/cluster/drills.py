@@ -23,7 +23,7 @@ from lab.api import Store
 from lab.cluster.objects import FILES, Objects
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline import dispatch
+from lab.pipeline import jobs
 from lab.store import entries as e
 from lab.store.state import State
 from lab.trials.cluster.relay import Loss, Relay
@@ -112,9 +112,9 @@ def frozen(running: Workers) -> Iterator[None]:
 
 
 def enqueue(services: Services, store: Store, workload: Workload, copies: int = 1) -> None:
-    jobs = [store.submit(workload.contract, path).work for path in workload.paths]
+    owed = [store.submit(workload.contract, path).work for path in workload.paths]
     with closing(store.broker(services.broker())) as queue:
-        dispatch.notify(store.context, queue, [job for job in jobs for _ in range(copies)])
+        jobs.notify(store.context, queue, [job for job in owed for _ in range(copies)])
 
 
 def done(store: Store) -> bool:

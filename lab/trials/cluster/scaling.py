@@ -11,7 +11,7 @@ from distributed import Client
 from lab.api import Store
 from lab.cluster import dask
 from lab.feeds.contract import Contract
-from lab.pipeline.arrival import Delivery
+from lab.pipeline.receive import Delivery
 
 
 def stages(store: Store, client: Client, contract: Contract, paths: Sequence[Path]) -> pl.DataFrame:

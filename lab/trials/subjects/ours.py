@@ -75,7 +75,7 @@ class Ours:
     promises = tuple(FAMILIES)
     stepped = True
     works_in = "lab.pipeline.ingest:validate"
-    preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.pipeline.exports")
+    preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.pipeline.derived.capture")
 
     def __init__(self, place: Path, location: str | None = None) -> None:
         self.place = place

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.pipeline import attempts, ingest, retention, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.verdicts import Outcome, standing_outcome
+from lab.pipeline.receive import Delivery, job, receive
+from lab.pipeline.results import outcome
+from lab.pipeline.results.outcome import Outcome
 from lab.store import entries as e
-from lab.store.findings import Control
 from lab.store.queue import Queue
 from lab.store.state import State
 
@@ -36,21 +36,9 @@ class Recovery(Shown):
     orphans: int
 
 
-def job(batch: str, version: str, contract: str, supersedes: str | None) -> e.Queued:
-    work = f"{batch}:{version}"
-    return e.Queued(work=work, batch=batch, version=version, contract=contract, supersedes=supersedes)
-
-
-def submit(
-    context: Context, contract: Contract, path: Path, control: Control | None, supersedes: str | None
-) -> Submission:
+def submit(context: Context, contract: Contract, delivery: Delivery) -> Submission:
     """Once this returns, the delivery will be processed, whatever is lost afterwards."""
-
-    def intent(_: State, batch: str, name: str, retained: str) -> e.Queued:
-        return job(batch, name, retained, supersedes)
-
-    receive = partial(ingest.receive, context, contract, path, control, supersedes, None, intent)
-    queued = context.storage.persist(receive).entries[-1]
+    queued = context.storage.persist(lambda: receive(context, contract, delivery, None, "queue"))
     assert isinstance(queued, e.Queued)
     return Submission(queued.batch, queued.work)
 
@@ -67,23 +55,24 @@ def dispatch(context: Context, queue: Queue) -> list[str]:
     return notify(context, queue, [work for work, job in jobs.items() if not (job.done or job.dispatched_at)])
 
 
-def perform(context: Context, work: str, since: int) -> Outcome:
-    state = context.state
-    if work not in state.jobs:
+def perform(context: Context, work: str) -> Outcome:
+    if work not in context.state.jobs:
         raise LabError(f"the ledger has no job {work!r}")
-    queued = state.jobs[work].queued
-    if not state.jobs[work].done:
-        return ingest.resume(context, queued, "work", None, since)
+    queued = context.state.jobs[work].queued
+    if not context.state.jobs[work].done:
+        case = ingest.reopen(context, queued, "work", work)
+        with attempts.running(context, case.started):
+            return ingest.judge(case)
 
     def repeat(state: State) -> list[e.AnyEntry]:
-        started = attempts.start(state, queued.batch, queued.version, "notification", queued.contract)
+        started = attempts.following(state, queued.batch, queued.version, "notification", queued.contract)
         return [started, e.Ended(attempt=started.attempt, outcome="repeated notification")]
 
-    context.ledger.commit(repeat, since=since)
-    outcome = standing_outcome(context, state.batches[queued.batch])
-    if not outcome.refused:
-        outcome.status, outcome.duplicates, outcome.accepted = "duplicate", outcome.duplicates + outcome.accepted, 0
-    return outcome
+    context.ledger.commit(repeat)
+    batch = context.state.batches[queued.batch]
+    if batch.counts and batch.status in e.APPLIED:
+        return outcome.repeated(batch, "duplicate", batch.counts.repeating(batch.counts.accepted), context.state.head)
+    return outcome.standing(context, batch)
 
 
 def work(context: Context, queue: Queue) -> Iterator[Outcome]:
@@ -91,14 +80,14 @@ def work(context: Context, queue: Queue) -> Iterator[Outcome]:
     failures: dict[str, LabError] = {}
     while message := queue.receive():
         try:
-            outcome = context.storage.persist(partial(perform, context, message.work))
+            result = context.storage.persist(partial(perform, context, message.work))
         except LabError as error:
             queue.fail(message)
             failures[message.work] = error
         else:
             queue.acknowledge(message)
             failures.pop(message.work, None)
-            yield outcome
+            yield result
     if failures:
         raise next(iter(failures.values()))
 
@@ -112,9 +101,9 @@ def recover(context: Context, queue: Queue, older_than: timedelta = OVERDUE) -> 
         waiting = (b for b in state.batches.values() if b.status == "received" and not b.purged and b.id not in owed)
         last = (batch.attempts[-1] for batch in waiting if batch.attempts)
         stalled = (attempt.started for attempt in last if attempt.started_at <= cutoff)
-        return [job(s.batch, s.version, s.contract, s.supersedes) for s in stalled]
+        return [job(s.batch, s.version, s.contract) for s in stalled]
 
-    context.ledger.commit(adopt, since=context.ledger.refresh().head)
+    context.ledger.commit(adopt)
     jobs = context.state.jobs
     owed = {job.queued.batch for job in jobs.values() if not job.done}
     overdue = (a for a in context.state.attempts.values() if not a.outcome and a.started_at <= cutoff)

@@ -1,20 +1,22 @@
 """One export after its capture: review, sending, the recipient's answer, and what went into it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 import polars as pl
 
-from lab.errors import Refused
+from lab.errors import NotFound, Refused
 from lab.lineage.versions import period_label
-from lab.pipeline import acknowledgement, outbound
-from lab.pipeline.arrival import require_file
-from lab.pipeline.calculated import Calculation
 from lab.pipeline.context import Context
-from lab.pipeline.results.tables import COUNT, TEXT, TIME, of_checks, table
+from lab.pipeline.derived import send
+from lab.pipeline.derived.calculation import Calculation
+from lab.pipeline.derived.inputs import outdated
+from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, table
+from lab.pipeline.receive import require_file
+from lab.pipeline.results.tables import of_checks
 from lab.pipeline.results.view import View
-from lab.pipeline.withdraw import require_authority
+from lab.pipeline.withdraw import Authority
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated, Exported, ExportEvent
 from lab.store.findings import Check
@@ -24,12 +26,25 @@ UNSENT = ("held", "prepared", "discarded")
 
 
 def status_of(state: State, entry: Exported) -> str:
-    """`sending` means that a send began and was not seen to end. A resend does not undo an acknowledgement."""
+    """`sending` means that a send began and was not seen to end. A resend does not undo an send."""
     status = "held" if any(check.action == "hold" for check in entry.checks) else "prepared"
     for _, step in state.export_events.get(entry.id, ()):
-        if status != "acknowledged" or step.event == "disputed":
-            status = "prepared" if step.event == "released" else step.event
-    return status
+        if step.event == "released":
+            status = "prepared" if status == "held" else status
+        elif status != "acknowledged" or step.event == "disputed":
+            status = step.event
+    return "held" if status == "prepared" and unanswered(state, entry) else status
+
+
+def unanswered(state: State, entry: Exported) -> list[str]:
+    """The corrections of its inputs that no release has yet covered. While there is one, it cannot be sent."""
+    releases = (commit.number for commit, step in state.export_events.get(entry.id, ()) if step.event == "released")
+    return outdated(state, entry, after=max(releases, default=0))
+
+
+def caveats_of(state: State, entry: Exported) -> list[str]:
+    gaps = [check.message for check in entry.checks if check.rule == "complete" and check.message]
+    return [*gaps, *outdated(state, entry), *entry.notes]
 
 
 def failures(checks: Iterable[Check]) -> list[str]:
@@ -56,8 +71,14 @@ class Export:
     def reasons(self) -> list[str]:
         """Why it is held, or disputed."""
         if self.status == "disputed":
-            return failures(self._context.state.export_events[self.id][-1][1].checks)
-        return failures(self._entry.checks) if self.status == "held" else []
+            answers = (step for _, step in self._context.state.export_events[self.id] if step.checks)
+            return failures([*answers][-1].checks)
+        return self._holds() if self.status == "held" else []
+
+    @property
+    def caveats(self) -> list[str]:
+        """What it lacked when it was captured, and what has been corrected since."""
+        return caveats_of(self._context.ledger.refresh(), self._entry)
 
     @property
     def data(self) -> bytes:
@@ -86,7 +107,7 @@ class Export:
 
     def history(self) -> pl.DataFrame:
         state = self._context.ledger.refresh()
-        made = next(commit for commit, entry in state.log(Exported) if entry.id == self.id)
+        made = state.derived_in[self.id]
         held = "; ".join(failures(self._entry.checks)) or None
         rows = [{"commit": made.number, "at": made.at, "event": "held" if held else "prepared", "detail": held}]
         for commit, step in state.export_events.get(self.id, ()):
@@ -96,25 +117,25 @@ class Export:
         return table(rows, commit=COUNT, at=TIME, event=TEXT, actor=TEXT, detail=TEXT, folder=TEXT, evidence=TEXT)
 
     def release(self, *, actor: str, reason: str) -> "Export":
-        """Allow a held export to be sent in spite of its checks."""
-        require_authority(actor, reason)
+        """Allow an export to be sent in spite of its checks, and of the corrections made so far."""
+        Authority(actor, reason)
         step = ExportEvent(export=self.id, event="released", actor=actor, reason=reason)
-        return self._record(step, allowed=lambda status: status != "discarded", needed=lambda status: status == "held")
+        return self._record(step, allowed=lambda status: status != "discarded", needed=lambda _: bool(self._holds()))
 
     def discard(self, *, actor: str, reason: str) -> "Export":
         """Close an export that never left. Its bytes and checks stay."""
-        require_authority(actor, reason)
+        Authority(actor, reason)
         step = ExportEvent(export=self.id, event="discarded", actor=actor, reason=reason)
         return self._record(step, allowed=lambda status: status in UNSENT, needed=lambda status: status != "discarded")
 
     def send(self, folder: str | Path) -> "Export":
         """Place the data file, then its control file. Calling again is a resend: the same bytes and identity."""
         folder, files = Path(folder).absolute(), self.files
-        outbound.require_free(folder, files)
+        send.require_free(folder, files)
         # The intent comes first, so that no byte can leave without the ledger knowing that it may have.
         step = ExportEvent(export=self.id, event="sending", folder=str(folder))
-        self._record(step, allowed=lambda status: status not in ("held", "discarded"))
-        outbound.place(folder, files)
+        self._record(step, allowed=lambda status: status != "discarded" and not self._holds())
+        send.place(folder, files)
         self._context.ledger.record(msgspec.structs.replace(step, event="transmitted"))
         return self
 
@@ -129,17 +150,17 @@ class Export:
         """Retain the recipient's answer (its bytes, or a path). If it differs from what left, this is `disputed`."""
         if not isinstance(evidence, bytes):
             with require_file(Path(evidence)).open("rb") as file:
-                evidence = file.read(acknowledgement.MAX_EVIDENCE_BYTES + 1)
+                evidence = file.read(send.MAX_EVIDENCE_BYTES + 1)
         answer, given = evidence, {"sha256": sha256, "records": records, "total": total}
-        checks = tuple(acknowledgement.compare(answer, given, self.control))
+        checks = tuple(send.compare(answer, given, self.control))
 
-        def keep(since: int) -> Export:
+        def keep() -> Export:
             self._file("data")
             kept = self._context.files.put(answer)
             step = ExportEvent(
                 export=self.id, event="disputed" if failures(checks) else "acknowledged", evidence=kept, checks=checks
             )
-            return self._record(step, allowed=lambda status: status not in UNSENT, since=since)
+            return self._record(step, allowed=lambda status: status not in UNSENT)
 
         return self._context.storage.persist(keep)
 
@@ -162,14 +183,19 @@ class Export:
                 view = View.of(
                     self._context, self._context.ledger.as_of(self.pinned), feed, used.version, used.publication
                 )
-                view.parts = [part for part in view.parts if part.batch == batch]
-                found.append(in_totals(view, origin).select("_record", "_row"))
+                found.append(with_groups(view.only({batch}), origin).select("_record", "_row"))
         rows = pl.concat(found).select(record="_record", row="_row").unique().sort("record", "row")
         wanted = pl.col("record").is_in(pl.Series(records, dtype=pl.Int64).implode())
         return rows if records is None else rows.filter(wanted)
 
     def __repr__(self) -> str:
-        return "\n".join([describe(self._entry, self.status), *self.reasons])
+        return "\n".join(dict.fromkeys([describe(self._entry, self.status), *self.reasons, *self.caveats]))
+
+    def _holds(self) -> list[str]:
+        """What a release would have to answer."""
+        state = self._context.state
+        released = any(step.event == "released" for _, step in state.export_events.get(self.id, ()))
+        return [*([] if released else failures(self._entry.checks)), *unanswered(state, self._entry)]
 
     def _file(self, key: str) -> str:
         if self.purged:
@@ -184,21 +210,23 @@ class Export:
         *,
         allowed: Callable[[str], bool],
         needed: Callable[[str], bool] = lambda _: True,
-        since: int | None = None,
     ) -> "Export":
         def decide(state: State) -> list[AnyEntry]:
             status = status_of(state, self._entry)
             if not allowed(status):
-                why = f" ({'; '.join(failures(self._entry.checks))})" if status == "held" else ""
+                why = f" ({'; '.join(self._holds())})" if status != "discarded" and self._holds() else ""
                 verb = {"sending": "sent", "disputed": "acknowledged"}.get(step.event, step.event)
-                raise Refused(f"export {self.id} is {status}{why}, so it cannot be {verb}. Nothing was changed.")
+                advice = " Export it anew, or see `lab release-export`." if why and verb == "sent" else ""
+                raise Refused(
+                    f"export {self.id} is {status}{why}, so it cannot be {verb}. Nothing was changed.{advice}"
+                )
             return [step] if needed(status) else []
 
-        self._context.ledger.commit(decide, since=self._context.state.head if since is None else since)
+        self._context.ledger.commit(decide)
         return self
 
 
-def in_totals(view: View, groups: pl.DataFrame) -> pl.DataFrame:
+def with_groups(view: View, groups: pl.DataFrame) -> pl.DataFrame:
     """A view's records, each joined to the group that it is totalled in."""
     rows, keys = view.traced(), [name for name in groups.columns if name not in ("_row", "records")]
     if view.contract.totals and (period := view.contract.totals.period):
@@ -214,3 +242,48 @@ def describe(entry: Exported, status: str) -> str:
         f"{entry.id} is {status}: {control.records:,} rows{total}, from the {entry.kind} of {entry.source} "
         f"as of commit {entry.pinned}"
     )
+
+
+def stored(state: State) -> Iterator[Exported]:
+    return (entry for entry in state.derived.values() if isinstance(entry, Exported))
+
+
+def find(context: Context, name: str) -> Export:
+    entry = context.ledger.refresh().derived.get(name)
+    if not isinstance(entry, Exported):
+        raise NotFound(f"no export is called {name}; `lab exports` lists them", export=name)
+    return Export(context, entry)
+
+
+def listing(state: State) -> pl.DataFrame:
+    rows = [
+        msgspec.structs.asdict(entry)
+        | msgspec.structs.asdict(entry.control)
+        | {"export": entry.id, "status": status_of(state, entry), "prepared_at": commit.at}
+        | {"purged": entry.id in state.purged, "caveats": " ".join(caveats_of(state, entry)) or None}
+        for commit, entry in state.log(Exported)
+    ]
+    source = {"kind": TEXT, "source": TEXT, "pinned": COUNT}
+    control = {"records": COUNT, "total": TEXT, "sequence": COUNT, "file": TEXT, "sha256": TEXT}
+    return table(rows, export=TEXT, status=TEXT, **source, **control, prepared_at=TIME, purged=FLAG, caveats=TEXT)
+
+
+REACHED = pl.Schema({"export": TEXT, "status": TEXT, "kind": TEXT, "source": TEXT, "record": COUNT, "row": COUNT})
+
+
+def reached(context: Context, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
+    """The rows of exports that some records of a batch, or all, went into, directly or through a total or result.
+
+    Where a purge has removed the trail, the export has one row, with no `record` or `row`.
+    """
+    state, found = context.ledger.refresh(), [REACHED.to_frame()]
+    for entry in list(stored(state)):
+        if any(used.feed == feed and batch in used.batches for used in entry.inputs.values()):
+            rows = pl.DataFrame({"record": [None]}, schema={"record": COUNT})
+            if not state.purged & {entry.id, batch}:
+                rows = Export(context, entry).reached(feed, batch, records)
+            elif entry.kind == "records" and batch not in entry.batches:
+                continue
+            about = {"export": entry.id, "status": status_of(state, entry), "kind": entry.kind, "source": entry.source}
+            found.append(rows.with_columns(**{name: pl.lit(value) for name, value in about.items()}))
+    return pl.concat(found, how="diagonal")

@@ -1,4 +1,4 @@
-"""Why a valid record has no receipt, and the problems that say so."""
+"""Skips: the valid records of a reading that get no receipt, each with its outcome; and the problems that say why."""
 
 from collections.abc import Iterable
 
@@ -28,6 +28,27 @@ def merged(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
 
 def load(files: Files, file: str | None) -> pl.DataFrame:
     return segments.read(files, file) if file else SKIPPED.to_frame()
+
+
+def with_outcome(skipped: pl.DataFrame, *outcomes: str) -> pl.DataFrame:
+    return skipped.filter(pl.col("outcome").is_in(outcomes))
+
+
+def of_problems(problems: pl.DataFrame, outcome: str) -> pl.DataFrame:
+    return marked(problems.select(_record="record"), outcome)
+
+
+def about(problems: pl.DataFrame, skipped: pl.DataFrame) -> pl.DataFrame:
+    """The problems of these records."""
+    return problems.filter(pl.col("record").is_in(skipped["_record"].implode()))
+
+
+def scan_problems(files: Files, file: str | None) -> pl.LazyFrame:
+    return segments.scan(files, file) if file else pl.LazyFrame(schema=PROBLEMS)
+
+
+def write_problems(files: Files, found: Iterable[pl.DataFrame]) -> str | None:
+    return segments.write_any(files, [rows.sort("record", "column") for rows in found])
 
 
 def without(records: pl.LazyFrame, skipped: pl.DataFrame) -> pl.LazyFrame:

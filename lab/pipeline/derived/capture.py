@@ -1,32 +1,25 @@
 """Capturing an export: rows from one snapshot, checked as a delivery would be, and retained with their origin."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
 import polars as pl
 
 from lab.errors import LabError, NotFound
 from lab.feeds.checks import Tally
-from lab.pipeline import calculations, outbound
-from lab.pipeline.calculated import ORIGIN
 from lab.pipeline.context import Context
-from lab.pipeline.exported import Export, status_of
-from lab.pipeline.results.selection import Where, equal
-from lab.pipeline.results.tables import COUNT, FLAG, TEXT, TIME, table
-from lab.pipeline.results.view import View
+from lab.pipeline.derived import calculation, send
+from lab.pipeline.derived.export import Export, status_of, stored
+from lab.pipeline.results.selection import Where, equal, in_totals
+from lab.pipeline.results.view import ORIGIN, Choice, View, unresolved
 from lab.store import segments
 from lab.store.entries import AnyEntry, Exported, Input
 from lab.store.findings import Check, Control, Measurements
 from lab.store.state import State
-
-if TYPE_CHECKING:
-    from lab.api import Choice, Store
 
 
 @dataclass
@@ -37,24 +30,25 @@ class Capture:
     inputs: dict[str, Input]
     rows: pl.DataFrame
     origin: pl.DataFrame  # row for row: the record, the group, or the result's row
-    caveats: list[str]
+    gaps: list[str]  # these hold the export
+    notes: list[str]
     total: str | None = None
     output: str | None = None
     effective: date | None = None
 
 
-def capture(store: Store, source: str, where: Where, totals: bool, output: str | None, choice: Choice) -> Capture:
-    state = store.context.ledger.as_of(choice.get("as_of"))
-    if source not in state.feeds and calculations.runs(state, source):
+def capture(context: Context, source: str, where: Where, totals: bool, output: str | None, choice: Choice) -> Capture:
+    state = context.ledger.as_of(choice.get("as_of"))
+    if source not in state.feeds and calculation.runs(state, source):
         if totals or any(value is not None for setting, value in choice.items() if setting != "as_of"):
             raise LabError(f"{source} is a calculation: its inputs are pinned, and it has a result in place of totals")
-        return of_calculation(store.context, state, source, where, output)
+        return of_calculation(context, state, source, where, output)
     if source not in state.feeds:
-        known = ", ".join([*state.feeds, *(entry.id for entry in calculations.runs(state))]) or "none"
+        known = ", ".join([*state.feeds, *(entry.id for entry in calculation.runs(state))]) or "none"
         raise NotFound(f"no feed or calculation is called {source}; this store has {known}")
     if output:
         raise LabError(f"{source} is a feed, and only a calculation has outputs to choose from")
-    return of_feed(store.view(source, **choice), where, totals=totals)
+    return of_feed(View.chosen(context, source, choice), where, totals=totals)
 
 
 def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
@@ -63,29 +57,25 @@ def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
     effective = view.admission.effective if view.admission else None
     if totals:
         rows = view.totals()
-        rows = rows.filter(equal(where, rows.schema, view.contract.timezone))
-        return Capture("totals", *about, rows, rows.drop("total"), view.caveats, "total", effective=effective)
-    traced, caveats = view.traced(where), view.caveats + view.purge_notice()
+        rows = rows.filter(in_totals(where, rows.schema, view.contract))
+        gaps = [caveat for caveat in view.caveats if caveat not in view.waiting]
+        return Capture("totals", *about, rows, rows.drop("total"), gaps, view.waiting, "total", effective=effective)
+    traced, notes = view.traced(where), view.waiting + view.left_out(where)
     summed = view.contract.totals.sum if view.contract.totals else None
     origin = traced.select("_batch", "_record")
-    return Capture("records", *about, traced.drop(ORIGIN), origin, caveats, summed, effective=effective)
+    return Capture("records", *about, traced.drop(ORIGIN), origin, view.gaps, notes, summed, effective=effective)
 
 
 def of_calculation(context: Context, state: State, name: str, where: Where, output: str | None) -> Capture:
-    made = calculations.find(context, state, name)
+    made = calculation.find(context, state, name)
     rows = made.output(output)
     names = list(made.outputs)
     output = output or (names[0] if len(names) == 1 else "result")
     chosen = rows.with_columns(equal(where, rows.schema).alias("_chosen"))["_chosen"].arg_true()
-    withdrawn = [
-        f"{made.id} was calculated from batch {batch}, which has since been withdrawn."
-        for used in made.inputs.values()
-        for batch in used.batches
-        if state.batches[batch].status == "withdrawn"
-    ]
-    origin = pl.DataFrame({"row": chosen.cast(pl.Int64)})
-    caveats = made.caveats + withdrawn
-    return Capture("result", made.id, state.head, made.inputs, rows[chosen], origin, caveats, output=output)
+    origin, entry = pl.DataFrame({"row": chosen.cast(pl.Int64)}), calculation.runs(state, name)[-1]
+    waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
+    gaps, notes = list(entry.caveats), list(dict.fromkeys([*entry.notes, *waiting]))
+    return Capture("result", made.id, state.head, made.inputs, rows[chosen], origin, gaps, notes, output=output)
 
 
 def inspect(
@@ -114,7 +104,7 @@ def prepare(
     capture: Capture,
     where: Where,
     name: str | None,
-    format: outbound.Format,
+    format: send.Format,
     total: str | None,
     volume: Sequence[int] | None,
     not_all_null: Sequence[str],
@@ -124,8 +114,8 @@ def prepare(
     if not re.fullmatch(r"\w[\w.-]{0,79}", series) or re.search(r"(?i)\.(ctl|control)", series):
         raise LabError(f"{series!r} cannot name an export: use up to 80 letters, digits, dots, - and _, and no .ctl")
     measured, checks = inspect(capture.rows, total or capture.total, volume, not_all_null)
-    data, changed = outbound.render(capture.rows, format)
-    checks.append(Check("complete", "hold" if capture.caveats else "pass", " ".join(capture.caveats)))
+    data, changed = send.render(capture.rows, format)
+    checks.append(Check("complete", "hold" if capture.gaps else "pass", " ".join(capture.gaps)))
     if changed:
         message = f"{changed:,} cells that a spreadsheet would run as formulas start with an added apostrophe"
         checks.append(Check("formula", "note", message, str(changed)))
@@ -137,7 +127,7 @@ def prepare(
     elif capture.kind == "result":
         batches = context.state.derived[capture.source].batches
 
-    def store(since: int) -> Exported:
+    def store() -> Exported:
         payloads = {
             "data": context.files.put(data),
             "origin": segments.write(context.files, capture.origin.rechunk()),
@@ -168,6 +158,7 @@ def prepare(
                     pinned=capture.pinned,
                     inputs=capture.inputs,
                     batches=batches,
+                    notes=tuple(capture.notes),
                     control=control,
                     measurements=measured,
                     checks=tuple(checks),
@@ -176,53 +167,8 @@ def prepare(
                 )
             ]
 
-        commit = context.ledger.commit(decide, since=since)
+        commit = context.ledger.commit(decide)
         assert commit and isinstance(commit.entries[0], Exported)
         return commit.entries[0]
 
     return Export(context, context.storage.persist(store))
-
-
-def stored(state: State) -> Iterator[Exported]:
-    return (entry for entry in state.derived.values() if isinstance(entry, Exported))
-
-
-def find(context: Context, name: str) -> Export:
-    entry = context.ledger.refresh().derived.get(name)
-    if not isinstance(entry, Exported):
-        raise NotFound(f"no export is called {name}; `lab exports` lists them", export=name)
-    return Export(context, entry)
-
-
-def listing(state: State) -> pl.DataFrame:
-    rows = [
-        msgspec.structs.asdict(entry)
-        | msgspec.structs.asdict(entry.control)
-        | {"export": entry.id, "status": status_of(state, entry), "prepared_at": commit.at}
-        | {"purged": entry.id in state.purged}
-        for commit, entry in state.log(Exported)
-    ]
-    source = {"kind": TEXT, "source": TEXT, "pinned": COUNT}
-    control = {"records": COUNT, "total": TEXT, "sequence": COUNT, "file": TEXT, "sha256": TEXT}
-    return table(rows, export=TEXT, status=TEXT, **source, **control, prepared_at=TIME, purged=FLAG)
-
-
-REACHED = pl.Schema({"export": TEXT, "status": TEXT, "kind": TEXT, "source": TEXT, "record": COUNT, "row": COUNT})
-
-
-def reached(store: Store, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
-    """The rows of exports that some records of a batch, or all, went into, directly or through a total or result.
-
-    Where a purge has removed the trail, the export has one row, with no `record` or `row`.
-    """
-    state, found = store.context.ledger.refresh(), [REACHED.to_frame()]
-    for entry in list(stored(state)):
-        if any(used.feed == feed and batch in used.batches for used in entry.inputs.values()):
-            rows = pl.DataFrame({"record": [None]}, schema={"record": COUNT})
-            if not state.purged & {entry.id, batch}:
-                rows = Export(store.context, entry).reached(feed, batch, records)
-            elif entry.kind == "records" and batch not in entry.batches:
-                continue
-            about = {"export": entry.id, "status": status_of(state, entry), "kind": entry.kind, "source": entry.source}
-            found.append(rows.with_columns(**{name: pl.lit(value) for name, value in about.items()}))
-    return pl.concat(found, how="diagonal")

@@ -1,0 +1,1 @@
+"""Results that are made from feeds and stored: calculations and exports."""
