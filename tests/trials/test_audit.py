@@ -66,7 +66,7 @@ def test_what_the_oracle_cannot_account_for_is_unknown(store, toml, deliver):
     assert repr(audit(store, toml)) == "unknown: No batch has been applied."
     first = deliver("a,2026-01-01,1", "b,2026-01-01,1")
     assert "unknown: The feed has more than" in repr(audit(store, toml, max_records=1))
-    assert deliver("a,1 March 2026,1").status == "applied"
+    assert deliver("a,1st March 2026,1").status == "applied"
     assert repr(audit(store, toml)) == "unknown: The oracle does not know how a value of day is spelt."
     toml.write_text(COLUMNS + MONTHLY + '[file]\ndate_order = "dmy"')
     assert "another contract" in repr(audit(store, toml))

@@ -125,7 +125,7 @@ def test_gzip_and_zip_hold_the_same_events():
 
 @pytest.mark.parametrize(
     "data",
-    [b"id;amount\n1;5", b"Title\nid,amount\n1,5", file("1,(5)"), file('1,"1,000"'), file('1,"5'), b"\xff\xfe", b""],
+    [b"id;amount\n1;1.000", b"id,sum\n1,5", file("1,5%"), file('1,"5'), b"\xff\xfe", b""],
 )
 def test_the_oracle_does_not_guess_at_other_formats(data):
     with pytest.raises(Unreadable):
@@ -133,8 +133,8 @@ def test_the_oracle_does_not_guess_at_other_formats(data):
 
 
 def test_the_oracle_does_not_ignore_a_setting_or_a_transformation():
-    with pytest.raises(Unreadable, match="trailer"):
-        Oracle(KEYED + '[file]\ntrailer = { total = "amount" }')
+    with pytest.raises(Unreadable, match="language"):
+        Oracle(KEYED + '[file]\nlanguage = "de"')
     with pytest.raises(Unreadable, match="transformation"):
         Oracle(KEYED + '[transform]\nfile = "double.py"').tally()
 

@@ -1,7 +1,7 @@
 """What a pipeline ought to hold, worked out a second time from the contract's TOML and the source files.
 
-It uses only the standard library and shares no code with the pipeline, so that agreement means something. It knows
-less than the pipeline does, and raises `Unreadable` rather than guess.
+It uses only the standard library and tzdata, and shares no code with the pipeline, so that agreement means
+something. It knows less than the pipeline does, and raises `Unreadable` rather than guess.
 """
 
 from lab.trials.oracle.model import Delivery, Oracle, Transform

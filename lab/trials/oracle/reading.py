@@ -1,38 +1,32 @@
-"""Plain comma-separated files with plain numbers and ISO dates, read one cell at a time."""
+"""A file's records under a contract, read one cell at a time."""
 
-import csv
-import gzip
-import io
 import re
 import tomllib
-import zipfile
-import zlib
 from collections.abc import Iterator
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime, time
 from decimal import Decimal
 from functools import lru_cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
+from lab.trials.oracle.spelling import Unreadable as Unreadable
+from lab.trials.oracle.spelling import is_iso, moments, numbers
+from lab.trials.oracle.table import Line, Table, folded, read_table
+
 Record = dict[str, Any]
+Cells = tuple[str, str]  # a column's own cell, and the one with its other side or its sign
 
 UNDERSTOOD = {
     "": {"name", "mode", "key", "timezone", "file", "columns", "totals", "policy", "transform", "calendar"},
-    "file": {"encoding", "decimal", "date_order", "unpivot"},
+    "file": {"encoding", "decimal", "date_order", "unpivot", "header_rows", "skip_rows", "trailer", "min_fields"},
     "policy": {"max_invalid", "on_breach", "records", "overlap"},
-    "column": {"type", "header", "required", "null", "scale", "min", "max", "one_of", "pattern"},
+    "column": {"type", "header", "required", "null", "scale", "format", "minus", "plus", "sign"}
+    | {"min", "max", "one_of", "pattern"},
 }
-SPELLINGS = {
-    "integer": r"[+-]?\d+(\.\d+)?",
-    "decimal": r"[+-]?\d+(\.\d+)?",
-    "date": r"\d{4}-\d\d-\d\d",
-    "timestamp": r"\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-][01]\d:[0-5]\d)?",
-}
-
-
-class Unreadable(Exception):
-    """The oracle has no opinion. The message may enter a pack, so it never quotes a cell."""
+_BOOLEANS = {True: ("true", "t", "yes", "y", "1"), False: ("false", "f", "no", "n", "0")}
+_PLAIN = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 class Invalid(Exception):
@@ -55,7 +49,8 @@ class Feed:
         self.key: list[str] = toml.get("key", [])
         self.replaces: bool = toml.get("mode") == "replace"
         self.transforms: bool = "transform" in toml
-        self.zone = ZoneInfo(toml.get("timezone", "UTC"))
+        with (files("tzdata") / "zoneinfo" / toml.get("timezone", "UTC")).open("rb") as rules:
+            self.zone = ZoneInfo.from_file(rules, toml.get("timezone", "UTC"))
         self.file: dict[str, Any] = toml.get("file", {})
         self.policy: dict[str, Any] = toml.get("policy", {})
         self.totals: dict[str, Any] = toml.get("totals", {})
@@ -64,113 +59,153 @@ class Feed:
         for kind, section in sections + [("column", column) for column in self.columns.values()]:
             if unknown := set(section) - UNDERSTOOD[kind]:
                 raise Unreadable(f"The oracle does not know the setting {min(unknown)}.")
-        if self.file.get("decimal") == "," or any(column["type"] == "float" for column in self.columns.values()):
-            raise Unreadable("The oracle reads neither decimal commas nor floats.")
+        if any(column["type"] == "float" for column in self.columns.values()):
+            raise Unreadable("The oracle does not read floats.")
+        for pattern in [*self.file.get("skip_rows", ()), *(each.get("pattern", "") for each in self.columns.values())]:
+            if re.search(r"\\[pPz]|\[:|&&|\(\?[^:]", pattern):
+                raise Unreadable("The oracle knows only patterns that all regular expression dialects read alike.")
 
     def tolerates(self, failed: int, records: int) -> bool:
         limit = str(self.policy.get("max_invalid", 0))
         return failed * 100 <= Decimal(limit[:-1]) * records if limit.endswith("%") else failed <= int(limit)
 
     def read(self, data: bytes) -> list[Row]:
-        try:
-            text = _unpack(data).decode(self.file.get("encoding", "utf-8")).removeprefix("\ufeff")
-            if re.search(r'(^|,)[ \t]+"|[\x00-\x08\x0b\x0c\x0e-\x1f]', text, re.MULTILINE):
-                raise Unreadable("The oracle reads neither control characters nor a space before a quote.")
-            lines = [cells for cells in csv.reader(io.StringIO(text, ""), strict=True) if "".join(cells).strip()]
-        except (UnicodeError, csv.Error, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise Unreadable("The oracle reads only well-formed CSV, plain, gzipped or alone in a zip.") from error
-        if not lines or any("\n" in cell or "\r" in cell for cells in lines for cell in cells):
-            raise Unreadable("The oracle reads neither a file with no header nor a line break inside a cell.")
-        return list(self.rows(lines[0], lines[1:]))
-
-    def rows(self, header: list[str], lines: list[list[str]]) -> Iterator[Row]:
-        header = [name.strip() for name in header]
         unpivot = self.file.get("unpivot", {})
-        places = {name: self._place(name, header) for name in self.columns if name not in unpivot.values()}
-        others = [place for place in range(len(header)) if place not in places.values()]
+        sought = {name: _sought(name, column) for name, column in self.columns.items() if name not in unpivot.values()}
+        table = read_table(data, self.file, [each for headers in sought.values() for each in headers])
+        places = {name: [self._place(name, each, table.header) for each in headers] for name, headers in sought.items()}
+        return list(self._rows(table, places))
+
+    def _place(self, name: str, sought: set[str] | int, header: list[str]) -> int | None:
+        if isinstance(sought, int):
+            return sought - 1
+        found = [place for place, cell in enumerate(header) if folded(cell) in sought]
+        if len(found) > 1 or (not found and self.columns[name].get("required", True)):
+            raise Unreadable(f"The oracle needs a header that names {name} once.")
+        return found[0] if found else None
+
+    def _rows(self, table: Table, places: dict[str, list[int | None]]) -> Iterator[Row]:
+        header, unpivot = table.header, self.file.get("unpivot", {})
+        marks = self.file.get("decimal", "." if table.separator == "," else ".,")
+        taken = {place for each in places.values() for place in each if place is not None}
+        others = [place for place in range(len(header)) if place not in taken]
         others.sort(key=lambda place: header[place].casefold() if not unpivot else "")
-        for line in lines:
-            cells = [cell.strip() for cell in line]
-            ragged = any(header[len(cells) :]) or any(cells[len(header) :])  # a header may end with a comma
-            cells += [""] * (len(header) - len(cells))
+        named = [place for place, cell in enumerate(header) if cell]
+        least = self.file.get("min_fields") or max(named or taken) + 1  # a header may end with a separator
+        for cells, _, _ in self._without_closing(table.lines, places):
+            ragged = len(cells) < least or any(cells[len(header) :])
+            cells = cells + [""] * (len(header) - len(cells))
             if unpivot and (ragged or any(cells[place] for place in others if not header[place])):
                 raise Unreadable("The oracle does not unpivot a row that does not fit its header.")
             if ragged:
                 yield Row(None)
                 continue
-            declared = {name: cells[place] for name, place in places.items()}
+            declared = {name: _cells(cells, each) for name, each in places.items()}
             if not unpivot:
-                yield Row(self._record(declared), tuple(cells[place] for place in others))
+                yield Row(self._record(declared, marks), tuple(cells[place] for place in others))
                 continue
             missing = ["", *self.columns[unpivot["values"]].get("null", [])]
             for place in others:
                 if cells[place] not in missing:
-                    pair = {unpivot["names"]: header[place], unpivot["values"]: cells[place]}
-                    yield Row(self._record(declared | pair))
+                    pair = {unpivot["names"]: (header[place], ""), unpivot["values"]: (cells[place], "")}
+                    yield Row(self._record(declared | pair, marks))
 
-    def _place(self, name: str, header: list[str]) -> int:
-        given = self.columns[name].get("header", name)
-        sought = {each.strip().casefold() for each in ([given] if isinstance(given, str) else given)}
-        found = [place for place, cell in enumerate(header) if cell.casefold() in sought]
-        if len(found) != 1:
-            raise Unreadable(f"The oracle needs a comma-separated first line that names {name} once.")
-        return found[0]
+    def _without_closing(self, lines: list[Line], places: dict[str, list[int | None]]) -> list[Line]:
+        """Leaves off the trailer, and lines of one text each that follow it or an empty row."""
+        required = [name for name in places if self.columns[name].get("required", True)]
+        end = len(lines)
+        while len(required) > 1 and end and _is_one_text(lines[end - 1]):
+            end -= 1
+        if end and (trailer := self.file.get("trailer")):
+            for name in set(required) - {trailer.get("total"), trailer.get("count")}:
+                cell = "".join(_cells(lines[end - 1].cells, places[name]))
+                if not cell or (self.columns[name]["type"] != "text" and not re.search(r"\d", cell)):
+                    return lines[: end - 1]
+        return lines[: next((at for at in range(end, len(lines)) if lines[at].after_gap), len(lines))]
 
-    def _record(self, cells: dict[str, str]) -> Record | None:
+    def _record(self, cells: dict[str, Cells], marks: str) -> Record | None:
         try:
-            return {name: self._known_value(name, cells[name]) for name in self.columns}
+            return {name: self._known_value(name, cells[name], marks) for name in self.columns}
         except Invalid:
             return None
 
-    def _value(self, name: str, cell: str) -> Any:
+    def _value(self, name: str, cells: Cells, marks: str) -> Any:
         column = self.columns[name]
-        if cell == "" or cell in column.get("null", ()):
+        cell, other = ("" if each in column.get("null", ()) else each for each in cells)
+        has_sides = "minus" in column or "plus" in column
+        if not cell and not (has_sides and other):
             if column.get("required", True) or name in self.key:
                 raise Invalid
             return None
-        value = self._typed(name, cell)
+        if has_sides:
+            first, second = (self._typed(name, each or "0", marks) for each in (cell, other))
+            value = first - second if "minus" in column else first + second
+        elif "sign" in column:
+            value = self._signed(name, cell, cells[1], marks)
+        else:
+            value = self._typed(name, cell, marks)
         if (
-            ("pattern" in column and not self._matches(column["pattern"], cell))
-            or ("one_of" in column and value not in [self._typed(name, str(each)) for each in column["one_of"]])
-            or ("min" in column and value < self._bound(name, column["min"]))
-            or ("max" in column and value > self._bound(name, column["max"]))
+            ("pattern" in column and not re.fullmatch(column["pattern"], cell))
+            or ("one_of" in column and value not in [self._literal(name, each) for each in column["one_of"]])
+            or ("min" in column and value < self._literal(name, column["min"]))
+            or ("max" in column and value > self._literal(name, column["max"]))
         ):
             raise Invalid
         return value
 
-    @staticmethod
-    def _matches(pattern: str, cell: str) -> bool:
-        if re.search(r"\\[pPz]|\[:|&&|\(\?[^:]", pattern):
-            raise Unreadable("The oracle knows only patterns that all regular expression dialects read alike.")
-        return re.fullmatch(pattern, cell) is not None
+    def _signed(self, name: str, cell: str, mark: str, marks: str) -> Any:
+        sign = self.columns[name]["sign"]
+        negative, positive = ([each.lower() for each in sign.get(side, [""])] for side in ("negative", "positive"))
+        if "header" not in sign:
+            lower = cell.lower()
+            beside = [each for each in negative + positive if lower.startswith(each) or lower.endswith(each)]
+            mark = max(beside, key=len, default="")
+            cell = re.sub(rf"(?i)\A{re.escape(mark)}|{re.escape(mark)}\Z", "", cell, count=1).strip()
+        value = self._typed(name, cell, marks)
+        if mark.lower() in negative and value >= 0:
+            return -value
+        if mark.lower() in positive or (not mark and not value):
+            return value
+        raise Invalid
 
-    def _bound(self, name: str, bound: Any) -> Any:
-        numeric = self.columns[name]["type"] in ("integer", "decimal")
-        return Decimal(str(bound)) if numeric else self._typed(name, str(bound))
+    def _literal(self, name: str, written: Any) -> Any:
+        match self.columns[name]["type"]:
+            case "integer" | "decimal":
+                return Decimal(str(written))
+            case "date" | "timestamp":
+                return self._time(name, str(written), None)
+        return self._typed(name, str(written), ".")
 
-    def _typed(self, name: str, cell: str) -> Any:
-        kind = self.columns[name]["type"]
-        if kind == "text":
+    def _typed(self, name: str, cell: str, marks: str) -> Any:
+        column = self.columns[name]
+        if column["type"] == "text":
             return cell
-        if kind == "boolean" and cell.lower() in ("true", "false"):
-            return cell.lower() == "true"
-        if kind != "boolean" and cell != "-" and not any(character.isdigit() for character in cell):
+        if column["type"] == "boolean":
+            return _only(name, {truth for truth, words in _BOOLEANS.items() if cell.lower() in words})
+        if cell != "-" and not any(character.isdigit() for character in cell):
             raise Invalid
-        if kind == "boolean" or not re.fullmatch(SPELLINGS[kind], cell, re.ASCII):
-            raise Unreadable(f"The oracle does not know how a value of {name} is spelt.")
-        if kind in ("integer", "decimal"):
-            whole, _, fraction = cell.partition(".")
-            if len(fraction.rstrip("0")) > self.columns[name].get("scale", 0):
-                raise Invalid
-            if abs(Decimal(whole)) >= 2**63:
-                raise Unreadable(f"The oracle does not know whether {name} may exceed 64 bits.")
-            return int(whole) if kind == "integer" else Decimal(cell)
-        if not "1000" <= cell[:4] <= "9998":
-            raise Unreadable(f"The oracle does not know whether {name} may have such a year.")
+        if column["type"] in ("date", "timestamp"):
+            return self._time(name, cell, column.get("format"))
+        number = Decimal(cell) if marks == "." and _PLAIN.fullmatch(cell) else _only(name, numbers(cell, marks))
+        if len(f"{number:f}".partition(".")[2].rstrip("0")) > column.get("scale", 0):
+            raise Invalid
+        if abs(number) >= 2**63:
+            raise Unreadable(f"The oracle does not know whether {name} may exceed 64 bits.")
+        return int(number) if column["type"] == "integer" else number
+
+    def _time(self, name: str, cell: str, form: str | None) -> Any:
         try:
-            return date.fromisoformat(cell) if kind == "date" else self._instant(datetime.fromisoformat(cell))
+            iso = datetime.fromisoformat(cell) if form is None and is_iso(cell) else None
         except ValueError:
             raise Invalid from None
+        moment = iso or _only(name, moments(cell, form, self.file.get("date_order")))
+        if not 1000 <= moment.year <= 9998:
+            raise Unreadable(f"The oracle does not know whether {name} may have such a year.")
+        if self.columns[name]["type"] == "timestamp":
+            return self._instant(moment)
+        if moment.time() != time() or moment.utcoffset():
+            raise Invalid
+        return moment.date()
 
     def _instant(self, moment: datetime) -> datetime:
         if moment.tzinfo is None:
@@ -180,12 +215,23 @@ class Feed:
         return moment.astimezone(UTC)
 
 
-def _unpack(data: bytes) -> bytes:
-    if data.startswith(b"\x1f\x8b"):
-        return gzip.decompress(data)
-    if data.startswith(b"PK\x03\x04"):
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if len(names := archive.namelist()) != 1:
-                raise zipfile.BadZipFile
-            return archive.read(names[0])
-    return data
+def _sought(name: str, column: dict[str, Any]) -> list[set[str] | int]:
+    """How to find the column's own cells, and those that complete it: by folded names, or by position."""
+    second = column.get("minus") or column.get("plus") or column.get("sign", {}).get("header")
+    headers = ([each] if isinstance(each, str) else each for each in (column.get("header", name), second) if each)
+    return [each if isinstance(each, int) else set(map(folded, each)) for each in headers]
+
+
+def _cells(row: list[str], places: list[int | None]) -> Cells:
+    found = [row[place] if place is not None and place < len(row) else "" for place in places]
+    return found[0], "".join(found[1:])
+
+
+def _is_one_text(line: Line) -> bool:
+    return sum(map(bool, line.cells)) == 1 and any(map(str.isalpha, line.written))
+
+
+def _only(name: str, readings: set[Any]) -> Any:
+    if len(readings) != 1:
+        raise Unreadable(f"The oracle does not know how a value of {name} is spelt.")
+    return readings.pop()
