@@ -108,6 +108,7 @@ class Doubts:
         }
         self._swallowing: list[int] = []
         self._unnamed = {position: set[str]() for position in layout.undeclared if not layout.header[position]}
+        self._divided: list[int] = []
         self._last: Block | None = None
 
     def see(self, block: Block, chunk: Chunk) -> None:
@@ -118,6 +119,7 @@ class Doubts:
         for position, seen in self._unnamed.items():
             if len(seen) < len(MARKS):
                 seen.update(block.rows[str(position)].drop_nulls().unique().head(len(MARKS)))
+        self._divided += self._divided_amounts(block)
         self._last = block if block.rows.height and block.unended == block.rows["_line"][-1] else None
 
     def checks(self) -> Iterator[Check]:
@@ -126,12 +128,32 @@ class Doubts:
         if self._contract.edition > 1:
             yield from self._records_above()
             yield from self._unnamed_columns()
+            if self._divided:
+                message = (
+                    f"the {self._contract.summed()} on {listed(self._divided)} seems to go on in the next cell, as "
+                    "1,250.00 does without quotes; ask for a file that quotes its amounts"
+                )
+                yield Check("divided", "hold", message, str(len(self._divided)), "0")
             if self._last and (why := self._cut(self._last)):
                 message = (
                     f"the last line ({self._last.unended}) has no line end, and {why}, so the file may be cut short; "
                     "fetch it again"
                 )
                 yield Check("cut", "hold", message, f"line {self._last.unended}", "a whole line")
+
+    def _divided_amounts(self, block: Block) -> list[int]:
+        """The lines on which the next cell has the rest of the amount, in a column that otherwise has no decimals."""
+        at = self._layout.positions.get(self._contract.summed() or "", self._layout.width)
+        if self._layout.separator != "," or at + 1 >= self._layout.width:
+            return []
+        amount, after = pl.col(str(at)), pl.col(str(at + 1))
+        is_divided = amount.str.contains(r"\A\D{0,2}[0-9]{1,3}\z") & after.str.contains(r"\A[0-9]{3}\.[0-9]+\)?\z")
+        short = block.rows.select("_line", amount, after).filter(amount.str.len_bytes() <= 7, after < ":", after >= "0")
+        if not (lines := short.filter(is_divided)["_line"].to_list()):
+            return []
+        others = block.rows.filter(~pl.col("_line").is_in(lines))
+        has_points, has_numbers = (others.select(c.str.contains(r"[0-9]\.[0-9]").any()).item() for c in (amount, after))
+        return lines if has_points and not has_numbers else []
 
     def _quoted_records(self) -> Check:
         lines = sorted(set(self._swallowing))
@@ -141,13 +163,9 @@ class Doubts:
         )
         return verdict("quoted_record", not lines, message, len(lines), 0)
 
-    def total_rows(self) -> tuple[str, set[int]]:
-        """The first column in which rows add up others, and their lines."""
-        found = ((name, totals.lines()) for name, totals in self._totals.items())
-        return next(((name, lines) for name, lines in found if lines), ("", set()))
-
     def _total_rows(self) -> Check:
-        name, lines = self.total_rows()
+        found = ((name, totals.lines()) for name, totals in self._totals.items())
+        name, lines = next(((name, lines) for name, lines in found if lines), ("", set()))
         message = (
             f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. Under [file], "
             f'declare a last row as trailer = {{ total = "{name}" }}, and name any other in skip_rows'

@@ -35,7 +35,6 @@ class Reader:
         self.measurements = Measurements()
         self.checks: list[Check] = []
         self.passed_over: set[int] = set()  # the lines of rows below the header that are no records
-        self.total_rows: set[int] = set()  # and of records that add up others
 
     def __iter__(self) -> Iterator[Chunk]:
         contract, trailer = self.contract, self.contract.file.trailer
@@ -70,7 +69,7 @@ class Reader:
         self.checks += passing.checks(tally.measurements(trailer.total if trailer else None))
         self.checks += tally.checks(watched_columns(contract), contract.policy.not_all_null, contract.policy.records)
         self.checks += collection.checks()
-        self.passed_over, self.total_rows = set().union(*passing.lines.values()), doubts.total_rows()[1]
+        self.passed_over = set().union(*passing.lines.values())
         self.measurements = _described(tally.measurements(contract.summed()), contract, table, parser)
 
     def _blocks_again(self) -> Iterator[Block]:

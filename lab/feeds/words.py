@@ -1,13 +1,13 @@
 """Words by which statements in many languages mark their totals and the direction of an amount."""
 
 # Read alike by Python and polars. A word ends where its letters do, so "Totally" is no label.
-_TOTALS = (
+TOTALS = (
     r"(?:sub|sous|grand|zwischen|gesamt|end|monats|tages|del|tussen|eind|slut)?"
     r"(?:totals?|totale|totali|totales|totais|totaux|totaal|totalt|sum|summe|summen|summa|suma|soma|somme|somma)"
     r"|gesamt(?:betrag)?|insgesamt|übertrag|i alt|razem|celkem|spolu|ukupno|skupaj|összesen|yhteensä|toplam|jumlah"
     r"|итого|всего|разом|σύνολο|balance|\w*saldo|solde|kontostand|carried forward"
 )
-SAYS_TOTAL = rf"(?i)(?:^|[\W\d_])(?:{_TOTALS})(?:$|[\W\d_])|[合小总總][计計]|합계|소계"
+SAYS_TOTAL = rf"(?i)(?:^|[\W\d_])(?:{TOTALS})(?:$|[\W\d_])|[合小总總][计計]|합계|소계"
 
 # Money out, then money in.
 MARK_PAIRS = (

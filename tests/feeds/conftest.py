@@ -42,7 +42,7 @@ def read(tmp_path_factory):
     """Reads content under a contract made of these parts, from a path that says nothing of its format."""
     folder, numbers = tmp_path_factory.mktemp("artifacts"), count()
 
-    def read(content, columns=COLUMNS, *, top="", file="", rest=None):
+    def read(content, columns=COLUMNS, *, top="", file="", rest=None, all_problems=True):
         rest = ('[totals]\nsum = "amount"' if columns == COLUMNS else "") if rest is None else rest
         contract = Contract.parse(f'name = "feed"\n{top}\n[file]\n{file}\n[columns]\n{columns}\n{rest}')
         path = folder / f"[{next(numbers)}]*"
@@ -56,7 +56,7 @@ def read(tmp_path_factory):
         assert records.drop("_rest", strict=False).schema == empty.schema
         assert invalid.schema == records.schema
         assert sorted([*records["_record"], *invalid["_record"]]) == list(range(1, reader.measurements.records + 1))
-        assert set(problems["record"].drop_nulls()) == set(invalid["_record"])
+        assert set(problems["record"].drop_nulls()) == set(invalid["_record"]) or not all_problems
         return Read(path, reader, len(chunks), records, invalid, problems)
 
     return read

@@ -9,8 +9,11 @@ import pytest
 from lab.feeds.contract import Contract
 from lab.feeds.draft.drafting import draft
 from lab.feeds.reading import Reader
+from lab.trials.oracle import Oracle
 
-STATEMENTS = tomllib.loads(Path(__file__).with_name("statements.toml").read_text("utf-8"))
+LAYOUTS = tomllib.loads(Path(__file__).with_name("statements.toml").read_text("utf-8"))
+STATEMENTS = {name: layout for name, layout in LAYOUTS.items() if "says" not in layout}
+DOUBTFUL = {name: layout for name, layout in LAYOUTS.items() if "says" in layout}
 
 
 def read_under_draft(folder, *contents):
@@ -36,3 +39,16 @@ def test_a_statement_gives_its_total_under_its_draft(tmp_path, name):
     text, reader = read_under_draft(tmp_path, statement["text"])
     assert outcome(reader) == (statement["records"], 0, Decimal(statement["total"]), []), text
     assert reader.contract.totals.period, text
+    if statement.get("oracle", True):
+        oracle = Oracle(text)
+        oracle.release(reader.path)
+        records = [record for chunk in reader for record in chunk.records.select(*reader.contract.columns).to_dicts()]
+        assert oracle.events() == records
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_statement_in_doubt_is_refused_or_gets_no_total(tmp_path, name):
+    text, reader = read_under_draft(tmp_path, DOUBTFUL[name]["text"])
+    _, invalid, total, refusals = outcome(reader)
+    assert invalid or refusals or total is None, text
+    assert DOUBTFUL[name]["says"] in text

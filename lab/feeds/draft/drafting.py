@@ -46,17 +46,15 @@ def draft(*paths: str | Path, encoding: str = "utf-8", sheet: str | None = None)
         # One contract must do for all, so the others' headers become rows to skip.
         shapes = {path: changed(headless, sheet=shape.sheet) for path, shape in shapes.items()}
     misfits: Lines = set()
-    totals: Lines = set()
-    for _ in range(_TRIALS):
-        samples = _samples(shapes, file, misfits | totals)
-        drafted = Draft(samples, names, totals).text()
+    for _ in range(_TRIALS):  # Rows beyond a sample that the draft does not fit are taken into the next.
+        samples = _samples(shapes, file, misfits)
+        drafted = Draft(samples, names).text()
         trials = [Trial(sample, Contract.parse(drafted)) for sample in samples]
-        known = len(misfits), len(totals)
-        for number, trial in enumerate(trials):
-            misfits |= {(number, line) for line in trial.problems["line"] if not trial.sample.whole}
-            totals |= {(number, line) for line in trial.reader.total_rows}
-        if known == (len(misfits), len(totals)):
+        partial = [(number, trial) for number, trial in enumerate(trials) if not trial.sample.whole]
+        found = {(number, line) for number, trial in partial for line in trial.problems["line"]}
+        if found <= misfits:
             break
+        misfits |= found
     obstacles = (f"CHECK: {obstacle}" for trial in trials for obstacle in trial.obstacles())
     summary = text.comments([*(line for trial in trials for line in trial.summary()), *obstacles])
     return "\n".join([drafted, *summary, ""])
@@ -85,9 +83,9 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class Draft:
-    """`totals` are rows that a trial found to add up others. `names` are for columns that have no header."""
+    """`names` are for columns that have no header."""
 
-    def __init__(self, samples: list[Sample], names: list[str], totals: Lines) -> None:
+    def __init__(self, samples: list[Sample], names: list[str]) -> None:
         self.samples = samples
         self.fields = {field.name: field for field in fields_of(samples, names)}
         self.words = {
@@ -102,11 +100,10 @@ class Draft:
 
         self.rows = self.every_row
         self.guesses = self._guessed(short_too=False)
-        is_odd = odd_rows.no_records(self.rows, self.guesses, self._dates(), self._money_columns())
-        is_odd |= self._labelled_among(totals) | self._closing_sums(is_odd)
-        if is_odd.any() and not is_odd.all():
-            self.rows = self.every_row.filter(~is_odd)
-        self.odd = self.every_row.join(self.rows, on=["_sample", "_line"], how="anti", maintain_order="left")
+        odd = odd_rows.OddRows(self.rows, self.guesses, self._dates(), self._money_columns())
+        is_odd = odd.skipped | odd.doubtful
+        self.odd = self.rows.clear() if is_odd.all() else self.rows.filter(odd.skipped)
+        self.rows = self.rows if is_odd.all() else self.rows.filter(~is_odd)
         self._allow_short_rows()
         if self.rows.height < self.every_row.height or self.rows["_misshapen"].count():
             self.guesses = self._guessed(short_too=True)
@@ -138,34 +135,6 @@ class Draft:
             if own := [name for name in names if not says.BALANCE.search(self.words[name])]:
                 return own
         return []
-
-    def _labelled_among(self, lines: Lines) -> pl.Series:
-        """Those that say what they are, with the labelled rows next to them. A sum with no label may be a record."""
-        named = (
-            pl.struct("_sample", "_line").is_in([{"_sample": s, "_line": n} for s, n in lines])
-            if lines
-            else pl.lit(False)
-        )
-        labelled = pl.any_horizontal(pl.col(list(self.fields)).str.contains(SAYS_TOTAL).fill_null(False))
-        rows = self.rows.select("_sample", labelled=labelled).with_columns(self.rows.with_columns(named=named)["named"])
-        return rows.select(
-            pl.col("labelled") & pl.col("named").any().over("_sample", pl.col("labelled").rle_id())
-        ).to_series()
-
-    def _closing_sums(self, is_odd: pl.Series) -> pl.Series:
-        """Each file's last row, if it has no date, leaves empty what all others fill, and is their sum."""
-        found = []
-        kept = self.rows.with_row_index("_at").filter(~is_odd)
-        for (number,), rows in kept.group_by("_sample"):
-            body, last = rows.head(-1), rows.row(-1, named=True)
-            is_dated = any(self.guesses[name].values[last["_at"]] is not None for name in self._dates())
-            has_gap = any(last[name] is None and not body[name].has_nulls() for name in self.fields)
-            if body.height >= 2 and not is_dated and has_gap:
-                for name in self._money_columns():
-                    values = self.guesses[name].values.gather(rows["_at"])
-                    if values[-1] and (abs(2 * values[-1] - values.sum()) < 1e-3 or not self.samples[number].whole):
-                        found.append(last["_at"])
-        return pl.int_range(self.rows.height, eager=True).is_in(found)
 
     def _allow_short_rows(self) -> None:
         """Some programs leave off a row's empty last cells. One short row is more likely damage."""
@@ -304,7 +273,7 @@ class Draft:
         ]
         own = [each for each in currencies if not says.OTHER_NUMBER.search(self.words[each])]
         self.by += sorted(own, key=lambda each: abs(names.index(each) - names.index(name) - 0.4))[:1]
-        return amount, ""
+        return amount, money.doubt
 
     def _completed(self, amount: Amount, other: str) -> Column:
         own, theirs, header = self.guesses[amount.name].column, self.guesses[other].column, self.fields[other].header
@@ -338,7 +307,7 @@ class Draft:
             dates = [
                 self.fields[name].positions[number] for name in self._dates() if number in self.fields[name].positions
             ]
-            records = set(self.rows.filter(_sample=number)["_line"])
+            records = set(sample.rows["_line"]) - set(odd["_line"])
             for pattern, named in odd_rows.patterns(sample, left, records, dates).items():
                 where = listed(named[:5]) + (" and others" if len(named) > 5 else "")
                 skipped.setdefault(pattern, where + (f" of {sample.name}" if len(self.samples) > 1 else ""))
@@ -447,9 +416,12 @@ class Draft:
         yield (
             "[totals]"
             if active
-            else text.checked("# [totals]", [f"{self.doubt}. To total one, choose it and uncomment"])
+            else text.checked(
+                "# [totals]", [f"{self.doubt or 'no one amount is evident'}; to total one, uncomment these lines"]
+            )
         )
-        yield text.setting("sum", self._name(self.amount.name) if self.amount else amounts[0], active=active)
+        summed = self._name(self.amount.name) if self.amount else amounts[0]
+        yield text.setting("sum", summed, *([self.doubt] if active and self.doubt else []), active=active)
         if by := [name for name in self.by if name not in ("period", "total", "records")]:
             yield text.setting("by", by, active=active)
         for name in self._dates()[:1]:

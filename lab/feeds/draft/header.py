@@ -84,18 +84,13 @@ def _workbook_shape(path: Path, wanted: str | None) -> Shape:
     return replace(shape, sheet=fullest if len(book.sheets) > 1 else None, other_sheets=len(sheets) - 1)
 
 
-def _agreement(rows: list[HeadRow]) -> tuple[bool, int, int, bool]:
+def _agreement(rows: list[HeadRow]) -> tuple[bool, int, bool]:
     """How well a separator explains the rows: how many it makes equally wide, and how many cells it leaves whole."""
     widths = Counter(len(row.cells) for row in rows)
     width, count = max(widths.items(), key=lambda item: (item[0] > 1, item[1], item[0]), default=(0, 0))
     whole = sum(bool(cell) and not re.search(r"[;\t|]", cell) for row in rows for cell in row.cells)
     divides = width > 1 and (count * 4 > len(rows) or widths[1] * 2 < len(rows))
-    return (
-        divides,
-        count * 2 > len(rows) and len(rows[0].cells) == width,
-        whole * count,
-        bool(rows) and rows[0].separator != ",",
-    )
+    return divides, whole * count, bool(rows) and rows[0].separator != ","
 
 
 def _values(row: HeadRow) -> frozenset[tuple[int, str]]:

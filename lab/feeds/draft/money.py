@@ -11,6 +11,7 @@ from lab.feeds.terms import Sign
 from lab.feeds.words import MARK_PAIRS
 
 _MOST_COLUMNS = 16  # of numbers, among which every pair is tried
+_MOST_MARKS = 12  # in a column that gives the sign
 _CLOSE = 1e-4
 
 
@@ -34,7 +35,7 @@ class Money:
         self._words, self._texts = words, texts
         self._all = dict(list(numbers.items())[:_MOST_COLUMNS])
         self._numbers = {name: values for name, values in numbers.items() if not says.BALANCE.search(words[name])}
-        self.doubt = "no one amount is evident"
+        self.doubt = ""
 
     def amount(self) -> Amount | None:
         """Named debits and credits; else what a running balance bears out; else the one that its header names."""
@@ -49,11 +50,14 @@ class Money:
         if signed := next((pair for pair in pairs if pair.how == "plus" and self._rank(singles[0].name) < 2), None):
             return signed
         best = [single for single in singles if self._rank(single.name) == self._rank(singles[0].name) >= 0]
-        if (
-            not best
-            or any(not each.values.equals(best[0].values) for each in best)
-            or (pairs and self._rank(best[0].name) < 2)
-        ):
+        if not best or any(not each.values.equals(best[0].values) for each in best):
+            self.doubt = "several columns could be the amount" if best else ""
+            best = []
+        for pair in pairs:
+            if not best or pair.name == best[0].name or self._rank(best[0].name) < 2:
+                self.doubt = f"{pair.name} and {pair.other} may be two sides of one amount; if so, join them by `minus`"
+                return None
+        if not best:
             return None
         return self._with_direction(best[0])
 
@@ -129,14 +133,31 @@ class Money:
         for moves in self._moves(amount.name):
             if _mostly((moves.abs() - amount.values).abs() < _CLOSE) and (moves > 0).any() and (moves < 0).any():
                 self.doubt = f"the balance shows that {amount.name} goes both ways, so it needs a `sign`"
-                return self._learnt(amount, moves)
-        for name, cells in self._texts.items():
-            found = set(cells.drop_nulls().str.to_lowercase().unique().head(50))
+                learnt = self._learnt(amount, moves)
+                self.doubt = "" if learnt else self.doubt
+                return learnt
+        few = {name: cells for name, cells in self._texts.items() if 1 < cells.n_unique() <= _MOST_MARKS}
+        for name, cells in few.items():
+            marks = cells.fill_null("").unique().sort()
+            is_out, is_in = marks.str.contains(says.GOES_OUT), marks.str.contains(says.GOES_IN)
+            if (is_out ^ is_in).all() and is_out.any() and is_in.any() and says.KIND.search(self._words[name]):
+                sign = Sign(negative=marks.filter(is_out).to_list(), positive=marks.filter(is_in).to_list())
+                values = amount.values.zip_with(cells.is_in(sign.positive), -amount.values)
+                return Amount(amount.name, values, name, sign=sign)
+            found = set(marks.str.to_lowercase())
             has_sides = any({out.lower(), into.lower()} <= found and len(out) > 1 for out, into in MARK_PAIRS)
-            if has_sides or (self._names_sides(name) and 0 < len(found) <= 3):
+            has_sides |= (is_out & ~is_in).any() and (is_in & ~is_out).any()
+            is_mark = len(marks) == 2 and (marks.str.len_chars() <= 2).all() and self._is_beside(name, amount.name)
+            if has_sides or is_mark or (self._names_sides(name) and len(marks) <= 3):
                 self.doubt = f"{name} may say which way {amount.name} goes; if so, declare it as its `sign`"
                 return None
+        if two_valued := [name for name, cells in few.items() if cells.n_unique() == 2 < len(cells)]:
+            self.doubt = f"none is negative; if {' or '.join(two_valued)} says which way it goes, declare a `sign`"
         return amount
+
+    def _is_beside(self, name: str, other: str) -> bool:
+        order = list(self._words)
+        return abs(order.index(name) - order.index(other)) == 1
 
     def _learnt(self, amount: Amount, moves: pl.Series) -> Amount | None:
         """With the sign of the column whose few values each go with one direction of the balance."""
@@ -144,7 +165,11 @@ class Money:
         for other, cells in sorted(self._texts.items(), key=lambda item: item[1].n_unique()):
             marks = cells.fill_null("").str.to_lowercase()
             out, into = (set(marks.filter(is_sure & way)) for way in (moves < 0, moves > 0))
-            if out.isdisjoint(into) and out | into == set(marks) and len(out | into) <= min(12, len(marks) / 2):
+            if (
+                out.isdisjoint(into)
+                and out | into == set(marks)
+                and len(out | into) <= min(_MOST_MARKS, len(marks) / 2)
+            ):
                 values = amount.values.zip_with(marks.is_in(into), -amount.values)
                 return Amount(amount.name, values, other, sign=Sign(negative=sorted(out), positive=sorted(into)))
         return None

@@ -110,7 +110,7 @@ def fields_of(samples: list[Sample], names: list[str]) -> list[Field]:
                 field.places.append(place)
                 field.positions[number] = position
             else:
-                name = identifier(sample.shape.header[position] or "".join(names[position : position + 1]))
+                name = identifier("".join((sample.shape.header if sample.shape.header_rows else names)[position:][:1]))
                 name = name or f"column_{position + 1}"
                 while name in (field.name for field in fields):
                     name += f"_{position + 1}"
@@ -143,7 +143,7 @@ def _renamed(fields: list[Field], samples: list[Sample], number: int, position: 
 
 
 def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
-    """All rows, with `_sample` and `_line`. `_misshapen` is "short" or "long" for a row of the wrong width."""
+    """All rows, with `_sample`, `_whole` and `_line`. `_misshapen` is "short", "long" or null."""
     frames = []
     for number, sample in enumerate(samples):
         cells = {
@@ -153,8 +153,8 @@ def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
         shapes = {line: "short" if fault.is_short else "long" for line, fault in sample.faults.items()}
         misshapen = pl.col("_line").replace_strict(shapes, default=None, return_dtype=pl.String)
         frames.append(
-            sample.rows.select("_line", _sample=pl.lit(number, pl.Int64), _misshapen=misshapen).hstack(
-                sample.rows.with_columns(**cells).select(list(cells))
-            )
+            sample.rows.select(
+                "_line", _sample=pl.lit(number, pl.Int64), _whole=sample.whole, _misshapen=misshapen
+            ).hstack(sample.rows.with_columns(**cells).select(list(cells)))
         )
     return pl.concat(frames)

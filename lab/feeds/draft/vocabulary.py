@@ -6,7 +6,7 @@ import unicodedata
 import polars as pl
 
 from lab.feeds.terms import Sign
-from lab.feeds.words import MARK_PAIRS
+from lab.feeds.words import MARK_PAIRS, TOTALS
 
 
 def words(*headers: object) -> str:
@@ -56,6 +56,7 @@ CREDIT = _any(
     "gutschrift eingang einnahme приход 入金 收入 預り 預入 입금",
 )
 PAYMENTS = _any("payments?")  # money out beside "Receipts", and money in beside "Charges"
+KIND = _any("type kind typ art", "umsatzart buchungsart")
 SIDE = _any("side sign direction dc cd drcr crdr indicator sens richtung")
 
 # For cells, so these are searched by polars.
@@ -63,17 +64,23 @@ PENDING = (
     r"(?i)\A(?:umsatz )?(?:pending|authori[sz]ed|uncleared|processing|reserved|reserverat|reserveret|reservert"
     r"|vorgemerkt|offen|en attente|en cours|pendiente|pendente|in behandeling|in attesa|oczekuj\w*)\z"
 )
-BOOKED = r"(?i)\A(?:umsatz )?(?:booked|posted|cleared|completed?|settled|gebucht|geboekt|bokført|bokförd)\z"
+BOOKED = r"(?i)\A(?:umsatz )?(?:ok|booked|posted|cleared|completed?|settled|gebucht|geboekt|bokført|bokförd)\z"
 VOID = r"(?i)\A(?:declined|failed|denied|reverted|cancell?ed|void(?:ed)?|rejected|expired|storniert|abgelehnt)\z"
-BALANCE_ROW = (
-    r"(?i)\A\W*(?:(?:opening|closing|beginning|ending|starting|previous|final|new|available|ledger|current) balance"
-    r"|balance (?:brought|carried|forward|b/?f|c/?f|b/?d|c/?d|as of|as at|on\b|at\b)|(?:brought|carried) forward"
-    r"|(?:balance|saldo|s a l d o|solde|kontostand|übertrag)\W*\z"
-    r"|(?:anfangs|end|eröffnungs|schluss|begin|eind)saldo"
+_BALANCES = (
+    r"(?:open(?:ing)?|clos(?:e|ing)|beginning|ending|start(?:ing)?|previous|final|available|ledger|current) balance"
+    r"|balance (?:forward|[bc]/?[fd])|(?:balance )?(?:brought|carried) (?:forward|down)|s a l d o|kontostand"
+    r"|(?:anfangs|end|eröffnungs|schluss|begin|eind|alg|lõpp|alku|loppu|start|slut)saldo"
     r"|(?:alter|neuer) (?:kontostand|saldo)|(?:ancien|nouveau) solde|(?:ingående|utgående|inngående) (?:saldo|balans)"
-    r"|sald[oe] (?:anterior|inicial|final|iniziale|finale|initial|précédent|au\b|al\b|do dia|vortrag"
-    r"|początkowe|końcowe))"
+    r"|sald[oe] (?:anterior|inicial|final|iniziale|finale|initial|précédent|do dia|vortrag|początkowe|końcowe)"
+    r"|(?:sākuma|beigu) atlikums|likutis (?:pradžiai|pabaigai)|käive|apgrozījums|apyvarta"
 )
+_AS_OF = r"(?: (?:as of|as at|as on|on|at|au|al|am|vom|per|em))?"
+# Each is a whole cell, with at most a date: a payee may well begin with such words.
+BALANCE_ROW = rf"(?i)\A\W*(?:(?:{_BALANCES}){_AS_OF}|(?:balance|sald[oe]){_AS_OF} [0-9])[\W0-9]*\z"
+BALANCE_ALONE = r"(?i)\A\W*(?:balance|sald[oe])\W*\z"
+TOTAL_ALONE = rf"(?i)\A\W*(?:grand |net )?(?:{TOTALS})(?:\W*| for .*)\z"
+GOES_OUT = r"(?i)\b(?:debit|withdrawal|purchase|sale|sent|outgoing|expense|lastschrift|ausgang|belastung)\b|支出"
+GOES_IN = r"(?i)\b(?:credit|deposit|refund|return|received|incoming|income|gutschrift|eingang)\b|收入"
 
 
 def sign_of(marks: pl.Series, is_negative: pl.Series) -> Sign | None:

@@ -80,6 +80,8 @@ def canonical(cells: pl.Series, mark: str, edition: int = EDITION) -> pl.Series:
     """Each number as `-1234.50` or `1.5e3`, or null where the cell is not a number under this decimal mark."""
     if edition > 1 and (codes := _codes(cells)).count():
         cells = cells.zip_with(codes.is_null(), cells.str.replace(_WORD, "¤"))
+    if edition > 1 and cells.str.ends_with("+").any():
+        cells = cells.str.replace(r"\A([0-9][0-9.,' ]*)\+\z", "+${1}")
     cell = pl.col("cell")
     digits = cell.str.replace_all(rf"[^0-9{mark}]+", "")
     number = pl.when(cell.str.contains(r"[(-]")).then("-" + digits).otherwise(digits)
