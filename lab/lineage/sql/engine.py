@@ -1,0 +1,96 @@
+"""DuckDB as this package runs it: shut off from files and the network, with exact division, giving polars frames."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import duckdb
+import polars as pl
+from duckdb.sqltypes import DuckDBPyType
+
+from lab.errors import LabError
+from lab.lineage.sql.syntax import RESERVED, name
+
+# Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
+AS_TEXT = {"interval", "uhugeint", "bignum", "bit", "time with time zone", "union", "variant", "enum", "geometry"}
+NESTED = {"list", "array", "struct", "map"}
+
+# `quotient` works on whole numbers: each operand's digits, and how many of them follow the point.
+MACROS = f"""
+CREATE MACRO {RESERVED}_digits(x) AS CASE
+    WHEN regexp_matches(typeof(x), '^(DECIMAL|U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|"NULL")')
+    THEN CAST(replace(CAST(x AS VARCHAR), '.', '') AS HUGEINT)
+    ELSE error('quotient takes integers and decimals, and was given a ' || typeof(x)) END;
+CREATE MACRO {RESERVED}_scale(x) AS coalesce(TRY_CAST(regexp_extract(typeof(x), ',(\\d+)', 1) AS INTEGER), 0);
+CREATE MACRO {RESERVED}_ten(n) AS CAST('1' || repeat('0', greatest(n, 0)) AS HUGEINT);
+CREATE MACRO {RESERVED}_away(whole, rest, divisor, negative, rounding) AS CASE rounding
+    WHEN 'half_even' THEN rest > divisor - rest OR (rest = divisor - rest AND whole % 2 = 1)
+    WHEN 'half_up' THEN rest >= divisor - rest
+    WHEN 'half_down' THEN rest > divisor - rest
+    WHEN 'down' THEN false
+    WHEN 'up' THEN rest > 0
+    WHEN 'floor' THEN rest > 0 AND negative
+    WHEN 'ceiling' THEN rest > 0 AND NOT negative
+    ELSE error('quotient rounds by half_even, half_up, half_down, down, up, floor or ceiling') END;
+CREATE MACRO {RESERVED}_divided(n, d, negative, rounding) AS CASE
+    WHEN d = 0 AND n IS NOT NULL THEN error('quotient was given a divisor of zero')
+    WHEN d <> 0 THEN (n // d + CAST({RESERVED}_away(n // d, n % d, d, negative, rounding) AS INTEGER))
+        * CASE WHEN negative THEN -1 ELSE 1 END END;
+CREATE MACRO quotient(amount, divisor, scale, rounding) AS
+    CAST({RESERVED}_divided(
+        abs({RESERVED}_digits(amount)) * {RESERVED}_ten(scale + {RESERVED}_scale(divisor) - {RESERVED}_scale(amount)),
+        abs({RESERVED}_digits(divisor)) * {RESERVED}_ten({RESERVED}_scale(amount) - {RESERVED}_scale(divisor) - scale),
+        (amount < 0) <> (divisor < 0),
+        rounding
+    ) AS DECIMAL(38, 0))
+    * round(CAST(CASE WHEN scale BETWEEN 0 AND 18 THEN '1e-' || scale
+        ELSE error('quotient takes a scale from 0 to 18') END AS DECIMAL(19, 18)), scale);
+"""
+
+
+def connect(**settings: str) -> duckdb.DuckDBPyConnection:
+    config = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
+    connection = duckdb.connect(config={**config, **settings})
+    connection.execute("SET TimeZone = 'UTC'")
+    return connection
+
+
+def define_quotient(connection: duckdb.DuckDBPyConnection) -> None:
+    connection.execute(MACROS.replace("CREATE MACRO", "CREATE OR REPLACE TEMP MACRO"))
+
+
+@contextmanager
+def failing_clearly() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        message = str(error)
+        if RESERVED in message:  # the line that DuckDB quotes is not the user's
+            message = re.split(r"\n+(?:LINE \d+:|Candidate)", message)[0]
+        raise LabError(f"the query failed: {message}") from error
+
+
+def _needs_text(dtype: DuckDBPyType) -> bool:
+    if dtype.id in NESTED:
+        return any(_needs_text(child) for _, child in dtype.children if isinstance(child, DuckDBPyType))
+    return dtype.id in AS_TEXT
+
+
+def portable(value: str, dtype: DuckDBPyType) -> str:
+    """An expression in a type that a frame holds unchanged."""
+    return f"CAST({value} AS VARCHAR)" if _needs_text(dtype) else value
+
+
+def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
+    types = relation.types
+    if any(map(_needs_text, types)):
+        named = enumerate(zip(relation.columns, types, strict=True), 1)
+        relation = relation.project(", ".join(f"{portable(f'#{n}', t)} AS {name(each)}" for n, (each, t) in named))
+    frame: pl.DataFrame = relation.pl()
+    for each, dtype in zip(frame.columns, types, strict=True):
+        if dtype.id == "uhugeint":
+            frame = frame.with_columns(frame[each].cast(pl.UInt128))
+        # A HUGEINT comes as a decimal of 38 digits, and may have 39.
+        elif dtype.id == "hugeint" and not frame[each].to_physical().is_between(1 - 10**38, 10**38 - 1).all():
+            frame = frame.with_columns(frame[each].to_physical())
+    return frame

@@ -1,0 +1,235 @@
+"""A query as a graph of simple queries, in which every row has a name.
+
+A *node* is one stage of the query: a table, a join, a grouping, some windows, a sort. Its SQL gives the stage's columns
+and a *token*, which tells each row from the stage's other rows and is the same in every run. A table row's token is its
+id, a joined row's holds the tokens of both sides, and a group's holds its keys.
+
+An *edge* leads from a node's rows to the rows of another node that went into them. To explain a result row, its token
+is *wanted*, and each edge in turn finds the tokens that are wanted below. Most edges only open the token. The rest run
+a stage again for the wanted keys alone, so the lineage of other rows is never worked out.
+
+A correlated node cannot be run by itself, so there a group's token lists its members outright.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import duckdb
+from duckdb.sqltypes import DuckDBPyType
+
+from lab.lineage.sql.syntax import RESERVED, Tree, column
+
+TOKEN = f"{RESERVED}_token"
+MENTION = re.compile(rf"\b{RESERVED}_(whole|rows)(\d+)\b")
+
+# Given a table of wanted rows and pairs of (expression, its value there), a condition that DuckDB can push down.
+Narrow: TypeAlias = Callable[[str, Sequence[tuple[str, str]]], str]
+
+
+def slot(place: int) -> str:
+    """The name of a node's column. The user's names come back where the user's expressions need them."""
+    return f"{RESERVED}_c{place}"
+
+
+def slots(count: int) -> list[str]:
+    return [slot(place) for place in range(count)]
+
+
+def select_list(values: Sequence[str], token: str) -> str:
+    return ", ".join([*(f"{value} AS {slot(place)}" for place, value in enumerate(values)), f"{token} AS {TOKEN}"])
+
+
+def struct(fields: Mapping[str, str]) -> str:
+    return "{" + ", ".join(f"{key}: {value}" for key, value in fields.items()) + "}" if fields else "0"
+
+
+def same(pairs: Sequence[tuple[str, str]]) -> str:
+    return " AND ".join(f"({left}) IS NOT DISTINCT FROM ({right})" for left, right in pairs) or "true"
+
+
+def among(rows: str, tokens: str) -> str:
+    """The rows of one relation whose token is in another."""
+    return f"SELECT r.* FROM {rows} r SEMI JOIN {tokens} w ON r.{TOKEN} IS NOT DISTINCT FROM w.{TOKEN}"
+
+
+@dataclass(eq=False)
+class Edge:
+    """`sums` names the sums over the rows below. For each, `children` has a flag for a value that was missing."""
+
+    child: "Node"
+    sums: list[str] = field(default_factory=list, kw_only=True)
+
+    def links(self, wanted: str, narrow: Narrow) -> str:
+        """A query for each wanted token as `parent`, beside each token that went into it."""
+        raise NotImplementedError
+
+    def children(self, wanted: str, narrow: Narrow) -> str:
+        """The same without `parent`, which can often be had for less."""
+        return f"SELECT * EXCLUDE (parent) FROM ({self.links(wanted, narrow)})"
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag(place) for place in range(len(self.sums))]
+
+
+def flag(place: int) -> str:
+    return f"{RESERVED}_missing{place}"
+
+
+@dataclass(eq=False)
+class Node:
+    number: int
+    names: list[str]  # of the columns that the user sees; those after them are for later stages
+    sql: str
+    types: list[DuckDBPyType] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+    correlated: bool = False
+    shared: bool = False  # a CTE, which DuckDB computes once however often it is read
+    reduces: bool = False  # it has far fewer rows than it reads, as a rule
+    table: str | None = None  # the input that a leaf reads
+    approximate: Sequence[int] = ()  # a leaf's columns that went through a float before it was stored
+    proof: str | None = None  # its SQL in a proof, if that differs
+    refusal: str | None = None  # why its rows cannot be explained; a condition may still read them
+    derivation: "Derivation | None" = None
+
+    @property
+    def rows(self) -> str:
+        """How another node's SQL mentions this one. In a proof, this is only the rows that were recomputed."""
+        return f"{RESERVED}_rows{self.number}"
+
+    @property
+    def whole(self) -> str:
+        """How a condition mentions it: all of its rows, in a proof too."""
+        return f"{RESERVED}_whole{self.number}"
+
+    @property
+    def wanted(self) -> str:
+        return f"{RESERVED}_wanted{self.number}"
+
+    @property
+    def proven(self) -> str:
+        return f"{RESERVED}_proven{self.number}"
+
+    @property
+    def slots(self) -> list[str]:
+        return slots(len(self.types))
+
+    def below(self) -> list["Node"]:
+        """This node and all whose rows go into it, each before those that it reads."""
+        found, waiting = {self.number: self}, [self]
+        while waiting:
+            for child in (edge.child for edge in waiting.pop().edges):
+                waiting += [] if child.number in found else [child]
+                found[child.number] = child
+        return [found[number] for number in sorted(found, reverse=True)]
+
+
+@dataclass
+class Derivation:
+    """How a node's columns are computed, for finding those that went through a float."""
+
+    formulas: Sequence[Tree]
+    reads: Sequence[tuple[str, str, Node, int]]  # each name in scope: its table, itself, and the column that it is
+    clauses: Sequence[str] = ()  # what can follow `SELECT part`, for a part of a formula
+    outer: Sequence[str] = ()
+
+    @classmethod
+    def over(cls, *children: Node, formulas: Sequence[Tree] | None = None) -> "Derivation":
+        """For a node that reads others by their slots; by default it passes them on."""
+        reads = [("", name, child, place) for child in children for place, name in enumerate(child.slots)]
+        passed_on = [column(name) for name in children[0].slots]
+        return cls(passed_on if formulas is None else formulas, reads, [f"FROM {children[0].rows}"])
+
+
+@dataclass
+class Graph:
+    """The nodes of one query, and the inputs that they may read."""
+
+    connection: duckdb.DuckDBPyConnection
+    table: Callable[[str], "Table"]
+    origin_named: bool
+    nodes: list[Node] = field(default_factory=list)
+    breaks_ties: bool = False  # whether some stage's answer depends on the order of equal rows
+    kept: dict[int, str] = field(default_factory=dict)  # nodes whose rows are now in a table
+
+    def mentioned(self, sql: str) -> Iterator[Node]:
+        return (self.nodes[int(match[2])] for match in MENTION.finditer(sql))
+
+    def expand(self, sql: str, *, proving: bool = False) -> str:
+        """A query that mentions nodes, as one that DuckDB can run."""
+        shared: dict[str, str] = {}
+
+        def inline(text: str, proving: bool) -> str:
+            return MENTION.sub(lambda match: relation(self.nodes[int(match[2])], proving and match[1] == "rows"), text)
+
+        def relation(node: Node, proving: bool) -> str:
+            if proving:
+                return f"({inline(proof_of(node), True)})" if node.correlated else node.proven
+            if node.number in self.kept:
+                return self.kept[node.number]
+            if not node.shared or node.correlated:
+                return f"({inline(node.sql, False)})"
+            if (cte := f"{RESERVED}_cte{node.number}") not in shared:
+                shared[cte] = inline(node.sql, False)
+            return cte
+
+        body = inline(sql, proving)
+        ctes = ", ".join(f"{cte} AS ({text})" for cte, text in shared.items())
+        return f"WITH {ctes} FROM ({body})" if shared else body
+
+    def describe(self, sql: str, outer: Sequence[str] = ()) -> duckdb.DuckDBPyRelation:
+        """Bind a query without running it. `outer` has the FROM clauses that it may be correlated with."""
+        for clause in reversed(outer):
+            sql = f"SELECT {RESERVED}_inner.* FROM {clause}, LATERAL ({sql}) {RESERVED}_inner"
+        return self.connection.sql(self.expand(sql))
+
+
+def proof_of(node: Node) -> str:
+    return among(f"({node.proof or node.sql})", node.wanted)
+
+
+@dataclass(frozen=True)
+class Table:
+    """An input. `relation` has the `columns`, the `origin` columns that are there when named, and a TOKEN."""
+
+    name: str
+    relation: str
+    columns: Sequence[str]
+    origin: Sequence[str] = ()
+    approximate: Sequence[str] = ()  # the columns that went through a float
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where a query stands: the CTEs that it can see, and the FROM clauses of the queries around it."""
+
+    graph: Graph
+    planner: Callable[[Tree, "Scope"], Node]
+    ctes: Mapping[str, Callable[[], Node]] = field(default_factory=dict)
+    outer: tuple[str, ...] = ()
+
+    def plan(self, query: Tree) -> Node:
+        return self.planner(query, self)
+
+    def inside(self, clause: str) -> "Scope":
+        return replace(self, outer=(*self.outer, clause)) if clause else self
+
+    def describe(self, sql: str) -> duckdb.DuckDBPyRelation:
+        return self.graph.describe(sql, self.outer)
+
+    def is_correlated(self, sql: str) -> bool:
+        try:
+            if self.outer:
+                self.graph.describe(sql)
+        except duckdb.BinderException:
+            return True
+        return False
+
+    def add(self, names: Sequence[str], sql: str, *edges: Edge, derivation: Derivation | None = None) -> Node:
+        types = self.describe(sql).types[:-1]
+        node = Node(len(self.graph.nodes), list(names), sql, types, list(edges), self.is_correlated(sql))
+        node.derivation = derivation and replace(derivation, outer=self.outer)
+        self.graph.nodes.append(node)
+        return node

@@ -1,0 +1,132 @@
+"""One query over some tables: its nodes, its result, and what can be said of it without running it."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import duckdb
+import polars as pl
+
+from lab.errors import ContractError
+from lab.lineage.sql import planner
+from lab.lineage.sql.engine import define_quotient, frame_of
+from lab.lineage.sql.floats import through_float
+from lab.lineage.sql.functions import require_repeatable
+from lab.lineage.sql.nodes import Graph, Node, Scope, Table
+from lab.lineage.sql.stages import Sorting, ordered
+from lab.lineage.sql.syntax import (
+    RESERVED,
+    Tree,
+    Unsupported,
+    everything,
+    expression,
+    literal,
+    name,
+    parse,
+)
+
+ORIGIN = ("_batch", "_record", "_line")
+Parameters = Mapping[str, str | int | bool]
+
+
+def read(text: str, parameters: Parameters) -> Tree:
+    """A query's tree with its parameters in place, if the query is one that can be stored."""
+    if RESERVED in text.lower():
+        raise ContractError(f"names that start with {RESERVED} are reserved")
+    tree = parse(text)
+    require_repeatable(tree)
+    used = {part["identifier"] for part in everything(tree) if part.get("class") == "PARAMETER"}
+    if missing := used - parameters.keys():
+        raise ContractError(f"the query needs a value for ${min(missing)}; give it as a parameter (--set NAME=TEXT)")
+    if unknown := parameters.keys() - used:
+        raise ContractError(f"the query has no parameter ${min(unknown)}")
+
+    def filled(part: Any) -> Any:
+        if isinstance(part, dict) and part.get("class") == "PARAMETER":
+            return expression(literal(parameters[part["identifier"]])) | {"alias": part["alias"]}
+        if isinstance(part, dict):
+            return {key: filled(each) for key, each in part.items()}
+        return [filled(each) for each in part] if isinstance(part, list) else part
+
+    with_values: Tree = filled(tree)
+    return with_values
+
+
+class Query:
+    """`table` gives each input by the name that the query has for it, and must put a view of that name in reach."""
+
+    def __init__(
+        self,
+        connection: duckdb.DuckDBPyConnection,
+        text: str,
+        table: Callable[[str], Table],
+        parameters: Parameters | None = None,
+    ) -> None:
+        self.connection, self.text, self.parameters = connection, text, dict(parameters or {})
+        tree = read(text, self.parameters)
+        # In DuckDB 2.0.1 this optimiser fails on an aggregate of a correlated aggregate.
+        connection.execute("SET disabled_optimizers = 'join_elimination'")
+        if "quotient" in text.lower():
+            define_quotient(connection)
+        references = (part["column_names"][-1] for part in everything(tree) if part.get("class") == "COLUMN_REF")
+        self.graph = Graph(connection, table, origin_named=any(each.lower() in ORIGIN for each in references))
+        self.root, self.sorting = self._plan(tree)
+        self.names = self.graph.describe(f"FROM ({self._named(f'FROM {self.root.rows}')})").columns
+        if refusal := next((node.refusal for node in self.root.below() if node.refusal), None):
+            raise Unsupported(refusal)
+
+    def _plan(self, tree: Tree) -> tuple[Node, Sorting]:
+        scope = Scope(self.graph, planner.plan)
+        try:
+            root, sorting = planner.plan_unsorted(tree, scope)
+        except duckdb.Error as error:
+            if self.graph.origin_named:
+                raise
+            self._as_written()  # so that a mistake is reported in the user's own words
+            raise Unsupported(f"a form that could not be taken apart ({str(error).splitlines()[0]})") from error
+        if not self.graph.origin_named:
+            written = self._as_written()
+            if written.types != root.types[: len(root.names)]:
+                raise Unsupported("a form whose columns could not be followed")
+            root.names = written.columns
+        if sorting.offset:  # equal rows on either side of it could not be told apart by their values
+            return ordered(scope, root, sorting), Sorting()
+        return root, sorting
+
+    def _as_written(self) -> duckdb.DuckDBPyRelation:
+        return self.connection.sql(self.text, params=self.parameters or None)
+
+    def _named(self, rows: str) -> str:
+        columns = (f"{each} AS {name(title)}" for each, title in zip(self.root.slots, self.root.names, strict=False))
+        return f"SELECT {', '.join(columns)} {rows}"
+
+    def result(self) -> pl.DataFrame:
+        """The query runs as written, unless its answer depends on ties. Those then fall in the records' order."""
+        if self.graph.breaks_ties or self.graph.origin_named:
+            rows = f"FROM {self.root.rows}" if self.sorting == Sorting() else self.sorting.of(self.root)
+            frame = frame_of(self.graph.describe(self._named(rows)))
+        else:
+            frame = frame_of(self._as_written())
+        frame.columns = self.names
+        return frame
+
+    @property
+    def tables(self) -> list[str]:
+        return list(dict.fromkeys(node.table for node in self.graph.nodes if node.table))
+
+    @property
+    def judging(self) -> list[str]:
+        """The tables that conditions read: their rows chose others, and are in no value for that."""
+        in_values, found = self.root.below(), []
+        for node in in_values:
+            mentioned = [each for each in self.graph.mentioned(node.sql) if f"{each.whole}" in node.sql]
+            found += [leaf.table for each in mentioned for leaf in self._read_by(each) if leaf.table]
+        return list(dict.fromkeys(found))
+
+    def _read_by(self, node: Node) -> list[Node]:
+        return [node, *(each for child in set(self.graph.mentioned(node.sql)) for each in self._read_by(child))]
+
+    @cached_property
+    def approximate(self) -> list[str]:
+        """The columns that went through a float."""
+        return [each for place, each in enumerate(self.names) if through_float(self.graph, self.root, place)]

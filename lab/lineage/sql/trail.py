@@ -1,0 +1,173 @@
+"""From rows of a stored result down to the rows behind them, back up again, and the proof."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import polars as pl
+
+from lab.errors import Refused
+from lab.lineage.sql.edges import Held, Listed
+from lab.lineage.sql.engine import frame_of, portable
+from lab.lineage.sql.floats import is_float
+from lab.lineage.sql.nodes import TOKEN, Edge, Node, among, proof_of, same, select_list
+from lab.lineage.sql.query import Query
+from lab.lineage.sql.syntax import RESERVED, name
+
+
+class Trail:
+    """The way from some rows of a query's stored `result` down to its tables. A connection holds one at a time."""
+
+    def __init__(self, query: Query, result: pl.DataFrame, rows: pl.Series) -> None:
+        self.query, self.graph, self.root = query, query.graph, query.root
+        self.nodes = self.root.below()
+        self._numbers = count()
+        self._found: dict[Edge, str] = {}
+        self._keep_what_is_read_again()
+        self.located = self._locate(result, rows)
+        arriving = {self.root: [self.located]}
+        for node in self.nodes:
+            tokens = " UNION ALL ".join(f"SELECT {TOKEN} FROM {each}" for each in arriving[node])
+            self.query.connection.execute(f"CREATE OR REPLACE TEMP VIEW {node.wanted} AS {tokens}")
+            for edge in node.edges:
+                kind = "VIEW" if isinstance(edge, Held | Listed) else "TABLE"
+                self._found[edge] = self._create(edge.children(node.wanted, self._narrow), kind)
+                arriving.setdefault(edge.child, []).append(self._found[edge])
+
+    def contributors(self) -> dict[str, pl.Series]:
+        """For each table whose rows go into values, the tokens of those that went into these rows, in order."""
+        found = {}
+        for table in dict.fromkeys(node.table for node in self.nodes if node.table):
+            tokens = " UNION ALL ".join(f"FROM {node.wanted}" for node in self.nodes if node.table == table)
+            found[table] = self.query.connection.sql(tokens).pl().to_series().sort().unique(maintain_order=True)
+        return found
+
+    def missing(self) -> dict[str, int]:
+        """For each sum or mean on the way that left out missing values, how many."""
+        counts: Counter[str] = Counter()
+        for edge, found in self._found.items():
+            for label, flag in zip(edge.sums, edge.flags, strict=True):
+                counts[label] += self._one(f"SELECT count(DISTINCT {TOKEN}) FROM {found} WHERE {flag}")[0]
+        return dict(+counts)
+
+    def reached(self, table: str, tokens: pl.Series) -> pl.DataFrame:
+        """Each of some rows of a table (`item`), with each of the result's rows that it went into (`row`)."""
+        self.query.connection.register(f"{RESERVED}_items", tokens.alias("item").to_frame())
+        reached: dict[Node, str] = {}
+        for node in reversed(self.nodes):
+            ways = [
+                f"SELECT item, l.parent AS {TOKEN} FROM ({edge.links(node.wanted, self._narrow)}) l "
+                f"JOIN {reached[edge.child]} r ON l.{TOKEN} IS NOT DISTINCT FROM r.{TOKEN}"
+                for edge in node.edges
+                if edge.child in reached
+            ]
+            if node.table == table:
+                ways = [f"SELECT item, item AS {TOKEN} FROM {RESERVED}_items"]
+            if ways:
+                reached[node] = self._create(f"SELECT DISTINCT * FROM ({' UNION ALL '.join(ways)})")
+        if self.root not in reached:
+            return pl.DataFrame(schema={"item": tokens.dtype, "row": pl.Int64})
+        pairs = f"{reached[self.root]} r JOIN {self.located} l ON l.{TOKEN} IS NOT DISTINCT FROM r.{TOKEN}"
+        return frame_of(self.query.connection.sql(f"SELECT DISTINCT item, row FROM {pairs} ORDER BY ALL"))
+
+    def proves(self, given: Mapping[str, pl.DataFrame]) -> bool:
+        """Whether the rows come out again when values are computed from `given` alone.
+
+        That has the contributors of each table, with their TOKEN. Conditions still read the whole of the tables.
+        """
+        for node in reversed(self.nodes):
+            if node.correlated:
+                continue
+            query = proof_of(node)
+            if node.table:
+                self.query.connection.register(f"{RESERVED}_given", given[node.table])
+                table = self.graph.table(node.table)
+                columns = zip((*table.columns, *table.origin), node.types, strict=False)
+                values = [f"CAST({name(each)} AS {dtype})" for each, dtype in columns]
+                query = among(f"(SELECT {select_list(values, TOKEN)} FROM {RESERVED}_given)", node.wanted)
+            query = self.graph.expand(query, proving=True)
+            self.query.connection.execute(f"CREATE OR REPLACE TEMP TABLE {node.proven} AS {query}")
+        agrees = f"r.{TOKEN} IS NOT DISTINCT FROM w.{TOKEN} AND {self._agrees}"
+        return not self._one(f"SELECT count(*) FROM {self.located} w ANTI JOIN {self.root.proven} r ON {agrees}")[0]
+
+    def _keep_what_is_read_again(self) -> None:
+        """A grouping beneath another grouping or a window would be run for each of them, so it is run once."""
+        beneath: set[Node] = set()
+        for node in self.nodes:
+            if not all(isinstance(edge, Held | Listed) for edge in node.edges):
+                beneath.update(node.below()[1:])
+        for node in reversed(self.nodes):
+            if node in beneath and node.reduces and not node.correlated and node.number not in self.graph.kept:
+                self.graph.kept[node.number] = f"{RESERVED}_kept{node.number}"
+                rows = self.graph.expand(node.sql)
+                self.query.connection.execute(f"CREATE OR REPLACE TEMP TABLE {self.graph.kept[node.number]} AS {rows}")
+
+    @cached_property
+    def _compared(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+        """Each column of a computed row `r` with that of a stored row `w`: the exact ones, and the floats."""
+        shown = list(zip(self.root.slots[: len(self.root.names)], self.root.types, strict=False))
+        exact = [(portable(f"r.{each}", dtype), f"w.{each}") for each, dtype in shown if not is_float(dtype)]
+        return exact, [(f"r.{each}", f"w.{each}") for each, dtype in shown if is_float(dtype)]
+
+    @property
+    def _agrees(self) -> str:
+        """Floats need only be close: their sums depend on the order of addition."""
+        exact, floats = self._compared
+        close = [
+            f"({a} IS NOT DISTINCT FROM {b} OR abs({a} - {b}) <= 1e-9 * greatest(least(abs({a}), abs({b})), 1))"
+            for a, b in floats
+        ]
+        return " AND ".join([same(exact), *close])
+
+    def _locate(self, result: pl.DataFrame, rows: pl.Series) -> str:
+        """The token of each chosen row, found by its values. Of several equal rows, the nth is the query's nth."""
+        shown = self.root.slots[: len(self.root.names)]
+        columns = ", ".join(shown)
+        stored = result.rename(dict(zip(result.columns, shown, strict=True)))
+        stored = stored.with_columns(pl.col(pl.Int128, pl.UInt128).cast(pl.String))
+        self.query.connection.register(f"{RESERVED}_stored", stored.with_columns(row=pl.int_range(pl.len())))
+        self.query.connection.register(f"{RESERVED}_chosen", rows.cast(pl.Int64).alias("row").to_frame())
+        typed = ", ".join(
+            f"CAST({each} AS {dtype}) AS {each}" if portable(each, dtype) == each and dtype.id != "null" else each
+            for each, dtype in zip(shown, self.root.types, strict=False)
+        )
+        every = f"(SELECT {typed}, row FROM {RESERVED}_stored)"
+        chosen = f"({every} SEMI JOIN {RESERVED}_chosen USING (row))"
+        equal = f"{every} r SEMI JOIN (FROM {chosen}) w ON {same([(f'r.{each}', f'w.{each}') for each in shown])}"
+        classes = self._create(f"SELECT {columns}, list(row ORDER BY row) AS rows FROM {equal} GROUP BY {columns}")
+
+        exact, floats = self._compared
+        distance = [f"abs({a} - {b})" for a, b in floats]
+        order = ", ".join([*distance, *(f"r.{key}" for key in self.query.sorting.keys), f"r.{TOKEN}"])
+        computed = f"(FROM {self.root.whole} r WHERE {self._narrow(classes, exact)})"
+        nth = f"row_number() OVER (PARTITION BY rows[1] ORDER BY {order})"
+        placed = f"SELECT w.* EXCLUDE (rows), r.{TOKEN}, rows[{nth}] AS row"
+        matched = f"({placed} FROM {computed} r JOIN {classes} w ON {self._agrees})"
+        located = self._create(f"FROM {matched} SEMI JOIN {RESERVED}_chosen USING (row)")
+        if self._one(f"SELECT count(*) FROM {located}")[0] != rows.len():
+            raise Refused("the query does not give these rows again from the same inputs, so they cannot be explained")
+        return located
+
+    def _narrow(self, wanted: str, pairs: Sequence[tuple[str, str]]) -> str:
+        """Where every wanted row has the same value, say so as a constant."""
+        counts = "".join(f", count(DISTINCT {value}), count({value})" for _, value in pairs)
+        rows, *counted = self._one(f"SELECT count(*){counts} FROM {wanted} w")
+        conditions = ["true" if rows else "false"]
+        for (expression_, value), distinct, present in zip(pairs, counted[::2], counted[1::2], strict=True):
+            if not present:
+                conditions.append(f"{expression_} IS NULL")
+            elif distinct == 1 and present == rows:
+                variable = f"{RESERVED}_value{next(self._numbers)}"
+                self.query.connection.execute(f"SET VARIABLE {variable} = (SELECT {value} FROM {wanted} w LIMIT 1)")
+                conditions.append(f"{expression_} = getvariable('{variable}')")
+        return " AND ".join(conditions)
+
+    def _create(self, query: str, kind: str = "TABLE") -> str:
+        made = f"{RESERVED}_{kind.lower()}{next(self._numbers)}"
+        self.query.connection.execute(f"CREATE OR REPLACE TEMP {kind} {made} AS {self.graph.expand(query)}")
+        return made
+
+    def _one(self, query: str) -> tuple[Any, ...]:
+        return self.query.connection.execute(query).fetchall()[0]

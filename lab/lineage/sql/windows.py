@@ -1,0 +1,152 @@
+"""Windows: the rows that each one reads, and an order in which no two rows tie."""
+
+from collections.abc import Sequence
+
+from lab.lineage.sql.edges import POSITION, Framed, Held, Matching, Read
+from lab.lineage.sql.functions import ORDER_DEPENDENT, SUMS
+from lab.lineage.sql.nodes import TOKEN, Derivation, Edge, Node, Scope, flag, select_list, struct
+from lab.lineage.sql.syntax import (
+    RESERVED,
+    Tree,
+    Unsupported,
+    arguments,
+    ascending,
+    bare_name,
+    column,
+    expression,
+    expressions,
+    order_text,
+    rewrite,
+    text_of,
+    with_arguments,
+)
+
+RANKS = {"row_number", "rank", "dense_rank", "rank_dense", "percent_rank", "cume_dist", "ntile"}
+NEIGHBOURS = {"lag", "lead"}
+ENDS = {"first_value", "last_value", "nth_value", "first", "last"}
+BY_TOKEN = [ascending(column(TOKEN))]
+
+
+def is_window(tree: Tree) -> bool:
+    return bool(tree["class"] == "WINDOW")
+
+
+def _called(window: Tree) -> str:
+    return str(window["function_name"]).lower()
+
+
+def _frame_is_partition(window: Tree) -> bool:
+    if window["exclude_clause"] in ("GROUP", "TIES"):
+        return False
+    bounds = {window["start"], window["end"]} - {"UNBOUNDED_PRECEDING", "UNBOUNDED_FOLLOWING"}
+    return not bounds or (not window["orders"] and bounds == {"CURRENT_ROW_RANGE"})
+
+
+def _reads_partition(window: Tree) -> bool:
+    return _called(window) in RANKS or (_called(window) not in NEIGHBOURS | ENDS and _frame_is_partition(window))
+
+
+def _untied(window: Tree) -> Tree:
+    """The same window, in which rows that tie come in the order of their tokens wherever that order matters."""
+    called = _called(window)
+    if called == "fill":
+        raise Unsupported("the window function fill")
+    if called in NEIGHBOURS | {"row_number", "ntile"}:
+        return window | {
+            key: window[key] + BY_TOKEN for key in ("orders", "arg_orders") if key == "orders" or window[key]
+        }
+    if called in RANKS:
+        return window
+    counts_rows = "ROWS" in window["start"] + window["end"] and not _frame_is_partition(window)
+    has_peers = window["exclude_clause"] in ("GROUP", "TIES")
+    if counts_rows and has_peers:
+        raise Unsupported("a ROWS frame with EXCLUDE GROUP or EXCLUDE TIES")
+    if counts_rows:
+        window = window | {"orders": window["orders"] + BY_TOKEN}
+    if called not in ENDS | ORDER_DEPENDENT or (counts_rows and not window["arg_orders"] and not window["distinct"]):
+        return window
+    if window["distinct"]:
+        return window | {"arg_orders": window["arg_orders"] or [ascending(arguments(window)[0])]}
+    if _frame_is_partition(window) and not window["arg_orders"]:
+        return window | {
+            "orders": window["orders"] + BY_TOKEN,
+            "start": "UNBOUNDED_PRECEDING",
+            "end": "UNBOUNDED_FOLLOWING",
+        }
+    return window | {"arg_orders": (window["arg_orders"] or window["orders"]) + BY_TOKEN}
+
+
+def _over_frame(window: Tree, call: str) -> str:
+    """Another aggregate over the same frame."""
+    frame = ("partitions", "orders", "start", "end", "start_expr", "end_expr", "exclude_clause")
+    return text_of(expression(f"{call} OVER ()") | {key: window[key] for key in frame})
+
+
+def _edge(child: Node, window: Tree, keys: dict[str, str], sums: dict[str, str]) -> Edge:
+    """`keys` names each expression that any window partitions by."""
+    own = {text_of(each): keys[text_of(each)] for each in window["partitions"]}
+    flags = {flag(place): missing for place, missing in enumerate(sums.values())}
+    added = [f"{value} AS {alias}" for value, alias in own.items()] + [f"{v} AS {alias}" for alias, v in flags.items()]
+    rows, named = f"SELECT {', '.join(['*', *added])} FROM {child.whole}", list(own.values())
+    member = struct({each: each for each in (TOKEN, *flags)})
+    if _reads_partition(window):
+        return Matching(child, rows, {"true": named}, sums=list(sums))
+    if _called(window) in NEIGHBOURS | ENDS:
+        value, *rest = arguments(window)
+        read = f"CASE WHEN {text_of(value)} IS NOT NULL THEN {member} END" if window["ignore_nulls"] else member
+        return Read(child, rows, named, f"[{text_of(with_arguments(window, expression(read), *rest[:1]))}]")
+    if window["exclude_clause"] in ("GROUP", "TIES"):
+        return Read(child, rows, named, _over_frame(window, f"list({member})"), sums=list(sums))
+    order = ", ".join([*named, *map(order_text, window["orders"]), TOKEN])
+    first, last = (_over_frame(window, f"{end}({POSITION})") for end in ("min", "max"))
+    return Framed(child, rows, named, order, first, last, sums=list(sums))
+
+
+def _what_it_reads(window: Tree) -> str:
+    """The same for two windows that read the same rows."""
+    if _reads_partition(window):
+        return repr([text_of(each) for each in window["partitions"]])
+    return text_of(window) if _called(window) in NEIGHBOURS | ENDS else _over_frame(window, "count(*)")
+
+
+def missing_condition(call: Tree, filtered: Tree | None) -> str:
+    """When a row adds nothing to a sum because its value is missing."""
+    return f"({text_of(arguments(call)[0])} IS NULL{f' AND {text_of(filtered)}' if filtered else ''})"
+
+
+def windowed(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence[Tree], titles: Sequence[str]) -> Node:
+    """Compute formulas over a node. The first have `titles`, and are values. The rest only choose and sort rows."""
+    untied = rewrite(list(formulas), lambda part: _untied(part) if is_window(part) else None)
+    scope.graph.breaks_ties |= untied != list(formulas)
+    alike: dict[str, tuple[Tree, dict[str, str]]] = {}
+    for title, value in zip(titles, untied, strict=False):
+        for window in filter(is_window, expressions(value)):
+            _, sums = alike.setdefault(_what_it_reads(window), (window, {}))
+            if _called(window) in SUMS:
+                label = f"{_called(window)}() in {title}"
+                missing = missing_condition(window, window["filter_expr"])
+                sums[label] = f"{sums[label]} OR {missing}" if label in sums else missing
+    used = [window for window, _ in alike.values()]
+    partitions = dict.fromkeys(text_of(each) for window in used for each in window["partitions"])
+    keys = {text: f"{RESERVED}_key{place}" for place, text in enumerate(partitions)}
+    columns = select_list(list(map(text_of, untied)), struct({"own": TOKEN} | {v: k for k, v in keys.items()}))
+    edges = [Held(child, ".own"), *(_edge(child, window, keys, sums) for window, sums in alike.values())]
+    derivation = Derivation.over(child, formulas=formulas)
+    node = scope.add(names, f"SELECT {columns} FROM {child.rows}", *edges, derivation=derivation)
+    if used and node.correlated:
+        node.refusal = "a window in the select list of a correlated subquery"
+    if not all(map(_reads_partition, used)):
+        node.proof = f"SELECT {columns} FROM ({_with_placeholders(child, untied)})"
+    return node
+
+
+def _with_placeholders(child: Node, formulas: Sequence[Tree]) -> str:
+    """The recomputed rows, and the others with their values blanked: `lag(x, 2)` must still count the row between."""
+    placing: set[str] = set()
+    for window in filter(is_window, expressions(list(formulas))):
+        values = [] if window["ignore_nulls"] else window["arguments"][:1]
+        others = window | {"arguments": window["arguments"][len(values) :]}
+        placing |= set(map(bare_name, expressions(others)))
+    blanked = select_list([each if each in placing else "NULL" for each in child.slots], f"r.{TOKEN}")
+    rest = f"{child.whole} r ANTI JOIN {child.rows} p ON r.{TOKEN} IS NOT DISTINCT FROM p.{TOKEN}"
+    return f"FROM {child.rows} UNION ALL SELECT {blanked} FROM {rest}"
