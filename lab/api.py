@@ -128,7 +128,7 @@ class Store:
     ) -> Iterator[Outcome]:
         """Ingest deliveries in order, giving each outcome as it comes."""
         if scheduler is None:
-            return (ingest.ingest(self.context, contract, delivery, version) for delivery in found)
+            return ingest.ingest_all(self.context, contract, found, version)
         with needing_cluster():
             from lab.cluster import dask
         return dask.ingest_all(self.context, scheduler, contract, found, version)

@@ -1,3 +1,4 @@
+import graphlib
 import re
 import subprocess
 import sys
@@ -19,6 +20,14 @@ def test_imports_run_one_way():
     linter = Path(sys.executable).with_name("lint-imports")
     done = subprocess.run([linter, "--no-cache"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_no_module_is_on_an_import_circle():
+    """grimp counts late and type-only imports too."""
+    graph = grimp.build_graph("lab", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # raises CycleError, which names a circle
+    assert order.index("lab.store.ledger") < order.index("lab.api")
 
 
 def test_the_oracle_imports_only_the_standard_library():

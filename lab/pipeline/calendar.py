@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
-from zoneinfo import ZoneInfo
 
 import polars as pl
 
 from lab.errors import LabError, NotFound, Refused
 from lab.feeds.contract import Contract
+from lab.pipeline import policy
 from lab.pipeline.context import Context
 from lab.pipeline.display import COUNT, DAY, TEXT, TIME, table
 from lab.pipeline.results.view import View
@@ -18,6 +19,7 @@ from lab.pipeline.schedule import Schedule
 from lab.store.entries import Admitted
 from lab.store.ledger import aware
 from lab.store.state import Batch, State
+from lab.zones import zone
 
 Feeds: TypeAlias = Iterable[str | Path | Contract]
 MaxAge: TypeAlias = timedelta | Literal["calendar"]
@@ -30,11 +32,11 @@ class Opened(Protocol):
 
 
 class Arrival(NamedTuple):
-    """An applied batch that brought something new."""
+    """A batch, and the day that its data is for."""
 
-    day: date  # that the data is for
+    day: date
     current_to: datetime  # the end of that day, or the time of receipt if that is earlier
-    applied_at: datetime
+    received_at: datetime
     batch: str
 
 
@@ -42,27 +44,36 @@ class Arrival(NamedTuple):
 class Watch:
     """One feed at one moment, under the contract that says what to expect of it."""
 
+    context: Context
     state: State
     contract: Contract
     now: datetime
 
     def __post_init__(self) -> None:
-        self.zone, self.feed = ZoneInfo(self.contract.timezone), self.state.feeds.get(self.contract.name)
-        self.schedule = Schedule(self.contract.calendar, self.contract.timezone) if self.contract.calendar else None
+        self.zone, self.feed = zone(self.contract.timezone), self.state.feeds.get(self.contract.name)
+        calendar = self.contract.calendar
+        self.schedule = Schedule(calendar, self.contract.timezone) if calendar else None
+        self.column = calendar.effective if calendar else None
+        self.admissions = {admission.batch: admission for admission in self.feed.admissions} if self.feed else {}
+        self.dated: dict[str, Arrival] = {}
+        delivered: set[date] = set()  # the expected days that something has been applied for
+        last_receipt = None
+        for batch in self.feed.batches if self.feed else ():
+            if not (batch.waiting or batch.superseded_by or batch.id in self.admissions):
+                continue
+            if arrival := self._date(batch, delivered, last_receipt):
+                self.dated[batch.id] = arrival
+                if self.schedule and batch.admission and self._brings_news(batch.admission):
+                    delivered.add(self.schedule.expected_for(arrival.day))
+                    last_receipt = arrival.received_at
 
     def arrivals(self, admissions: Iterable[Admitted] | None = None) -> list[Arrival]:
         """Repeats and duplicates are left out, whatever date they claim, and so is data for a day still to come."""
-        if self.feed is None:
-            return []
-        found, today = [], self.now.astimezone(self.zone).date()
-        for admission in self.feed.active.values() if admissions is None else admissions:
-            batch = self.state.batches[admission.batch]
-            if admission.publication or (not admission.repeats and batch.status == "applied"):
-                day, received_at = self._dated(admission)
-                if day <= today or (self.schedule and self.schedule.expected_for(day) <= today):
-                    end = datetime.combine(day, time.max, self.zone).astimezone(UTC)
-                    found.append(Arrival(day, min(end, received_at), self.feed.admitted_at[admission.number], batch.id))
-        return found
+        if admissions is None:
+            admissions = self.feed.active.values() if self.feed else ()
+        today = self.now.astimezone(self.zone).date()
+        found = (self.dated[a.batch] for a in admissions if self._brings_news(a) and a.batch in self.dated)
+        return [a for a in found if a.day <= today or (self.schedule and self.schedule.expected_for(a.day) <= today)]
 
     def usable(self) -> Arrival | None:
         """The newest data that a reader gets by default."""
@@ -88,18 +99,17 @@ class Watch:
         """Each expected day from the first arrival to the next one that is not yet due."""
         if (schedule := self.schedule) is None:
             return
-        came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(self.arrivals())}
-        waiting = {schedule.expected_for(self._claimed(batch)): batch for batch in self.refused()}
+        came = self._by_expected_day(schedule)
+        refused = (batch for batch in self.refused() if batch.id in self.dated)
+        waiting = {schedule.expected_for(self.dated[batch.id].day): batch for batch in refused}
         last = schedule.last_due(self.now)
-        day = last
-        if self.feed:  # by receipt, as a load of history does not make its supplier late for the years before it
-            first = schedule.undated(self.feed.batches[0].received_at.astimezone(self.zone).date())
-            day = min(schedule.expected_for(first), schedule.following(last))
+        day = min([*came, *waiting, schedule.following(last)]) if came or waiting else last
         while day <= schedule.following(last):
             row: dict[str, Any] = {"feed": self.contract.name, "expected": day, "due_at": schedule.due_at(day)}
-            if arrival := came.get(day):
-                status = "on time" if arrival.applied_at <= row["due_at"] else "came late"
-                yield row | {"status": status, "batch": arrival.batch, "applied_at": arrival.applied_at}
+            if self.feed and (arrival := came.get(day)):
+                status = "on time" if arrival.received_at <= row["due_at"] else "came late"
+                applied_at = self.feed.admitted_at[self.admissions[arrival.batch].number]
+                yield row | {"status": status, "batch": arrival.batch, "applied_at": applied_at}
             elif batch := waiting.get(day):
                 yield row | {"status": batch.status, "batch": batch.id}
             else:
@@ -122,19 +132,41 @@ class Watch:
             row |= {"late_hours": hours(self.now - due_at) if owed else None}
         return row | {"waiting": len(self.refused())}
 
-    def _dated(self, admission: Admitted) -> tuple[date, datetime]:
-        """A correction with no date of its own is for the same day as the batch that it corrects."""
+    def _brings_news(self, admission: Admitted) -> bool:
         batch = self.state.batches[admission.batch]
-        corrected = next((a.started.supersedes for a in batch.attempts if a.started.supersedes), None)
-        earlier = self.feed.admissions[: admission.number - 1] if self.feed and corrected else []
-        if not admission.effective and (old := next((a for a in earlier if a.batch == corrected), None)):
-            return self._dated(old)
-        return admission.effective or self._claimed(batch), batch.received_at
+        return bool(admission.publication) or (not admission.repeats and batch.status == "applied")
 
-    def _claimed(self, batch: Batch) -> date:
-        received, control = batch.received_at.astimezone(self.zone).date(), batch.received.control
-        stated = control.business_date if control else None
-        return stated or (self.schedule.undated(received) if self.schedule else received)
+    def _by_expected_day(self, schedule: Schedule) -> dict[date, Arrival]:
+        """The first arrival for each day. A file that follows a gap also answers those of its days that it holds."""
+        came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(self.arrivals())}
+        for before, day in pairwise(sorted(came)):
+            batch = self.state.batches[came[day].batch]
+            if self.column and batch.judged and not batch.purged and schedule.following(before) < day:
+                for held in policy.days_in(self.context, batch.judged, self.contract):
+                    if held > before:
+                        came.setdefault(schedule.expected_for(held), came[day])
+        return came
+
+    def _date(self, batch: Batch, delivered: set[date], last_receipt: datetime | None) -> Arrival | None:
+        """None for purged records that were never dated by the column that the calendar now names."""
+        admission, reading, received_at = self.admissions.get(batch.id), batch.judged, batch.received_at
+        day = admission.effective if admission and not batch.waiting else None
+        if self.column and reading:
+            then = self.context.contract(reading.contract).calendar
+            if day is None or not (then and then.effective == self.column):
+                if batch.purged:
+                    return None
+                day = policy.latest_day(self.context, reading, self.contract)
+        day = day or batch.control.business_date
+        mended = (old for old in (*batch.superseded, batch.to_supersede) if old and old.id in self.dated)
+        if (old := next(mended, None)) and day in (None, self.dated[old.id].day):
+            day = self.dated[old.id].day
+            received_at = self.dated[old.id].received_at if old.id in self.admissions else received_at
+        if day is None and self.schedule:
+            day = self.schedule.undated(received_at, delivered, last_receipt)
+        day = day or received_at.astimezone(self.zone).date()
+        end = datetime.combine(day, time.max, self.zone).astimezone(UTC)
+        return Arrival(day, min(end, received_at), received_at, batch.id)
 
 
 def hours(span: timedelta | None) -> float | None:
@@ -165,7 +197,7 @@ def watches(context: Context, feeds: Feeds, now: datetime | None, *, calendar: b
     for feed in named or list(state.feeds):
         contract = feed if isinstance(feed, Contract) else latest_contract(context, state, state.feed(feed).name)
         if contract and (contract.calendar or not calendar):
-            found.append(Watch(state, contract, now))
+            found.append(Watch(context, state, contract, now))
         elif named:
             name = feed.name if isinstance(feed, Contract) else feed
             raise LabError(f"the contract of {name} has no [calendar], so nothing is due. Add one, or give a max age.")
@@ -201,7 +233,7 @@ def require_fresh_view(view: View, state: State, max_age: MaxAge, now: datetime 
     contract = latest_contract(view.context, state, view.feed) or view.contract
     if max_age == "calendar" and contract.calendar is None:
         raise LabError(f"the contract of {view.feed} has no [calendar] to judge it by. Add one, or give a max age.")
-    watch = Watch(state, contract, aware(now or view.context.ledger.clock()))
+    watch = Watch(view.context, state, contract, aware(now or view.context.ledger.clock()))
     included = [a for a in state.feed(view.feed).active.values() if view.version.has(a)]
     usable = max(watch.arrivals([view.admission] if view.admission else included), default=None)
     if usable is None:

@@ -86,7 +86,8 @@ class Correction:
             for other in (context.state.batches[name] for name in dict.fromkeys(kept_by)):
                 message = (
                     f"{other.label} also delivered records of {old.received.file} that this correction replaces, and "
-                    "with no key they would count beside it. Withdraw or correct that batch, then `lab retry` this one."
+                    "with no key they would count beside it. Withdraw that batch, or ingest and release its own "
+                    "correction. Then `lab retry` this one."
                 )
                 yield Check("kept_elsewhere", "hold", message, other.id)
 

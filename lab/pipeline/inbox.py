@@ -58,7 +58,7 @@ def in_folder(folder: Path, *, needs_control: bool) -> list[Delivery]:
     controls = [path for path in files if is_control(path)]
     data = [path for path in files if path not in controls and not unfinished(path) and path.suffix != ".toml"]
     if not (controls or needs_control):
-        return [Delivery(path) for path in at_rest(data)]
+        return [Delivery(path, in_folder=True) for path in at_rest(data)]
     complete = []
     for path in controls:
         if unfinished(path):

@@ -1,11 +1,13 @@
 """Receive, validate, decide. The first two commit by themselves, so a refused batch keeps its evidence."""
 
+from collections.abc import Iterable, Iterator
+
 from lab.errors import Refused
 from lab.feeds.contract import Contract
 from lab.pipeline import attempts, retention, telemetry, versions
 from lab.pipeline.context import Context
 from lab.pipeline.decide import Case
-from lab.pipeline.receive import Delivery, file_name, receive
+from lab.pipeline.receive import Delivery, file_name, receive, unless_unfinished
 from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.validate import validate
@@ -25,6 +27,14 @@ def ingest(context: Context, contract: Contract, delivery: Delivery, version: st
         result = context.storage.persist(run)
     result.file = file_name(delivery.path)
     return result
+
+
+def ingest_all(
+    context: Context, contract: Contract, deliveries: Iterable[Delivery], version: str | None
+) -> Iterator[Outcome]:
+    for delivery in deliveries:
+        with unless_unfinished(delivery):
+            yield ingest(context, contract, delivery, version)
 
 
 def judge(case: Case) -> Outcome:

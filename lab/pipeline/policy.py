@@ -1,12 +1,12 @@
 """Checks on a batch that depend on what the feed already holds."""
 
 from collections.abc import Iterator
-from datetime import date, datetime
+from datetime import date
 from decimal import Decimal
-from zoneinfo import ZoneInfo
 
 import polars as pl
 
+from lab import zones
 from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
 from lab.feeds.reading import PROBLEMS
@@ -77,15 +77,19 @@ def overlap(counts: Counts) -> Check:
     return verdict("overlap", counts.duplicates == 0, message, counts.duplicates, 0)
 
 
-def latest_day(context: Context, reading: Reading, contract: Contract) -> date | None:
-    """The latest day in the column that the calendar names."""
+def days_in(context: Context, reading: Reading, contract: Contract) -> list[date]:
+    """The distinct days in the column that the calendar names."""
     column = contract.calendar.effective if contract.calendar else None
     if column is None or column not in context.contract(reading.contract).columns:
-        return None
-    latest = columns_of(context, reading, [column])[column].max()
-    if isinstance(latest, datetime):
-        return latest.astimezone(ZoneInfo(contract.timezone)).date()
-    return latest if isinstance(latest, date) else None
+        return []
+    values = columns_of(context, reading, [column])[column].drop_nulls()
+    if values.dtype == pl.Datetime:
+        values = zones.to_local(values, contract.timezone).dt.date()
+    return values.unique().to_list() if values.dtype == pl.Date else []
+
+
+def latest_day(context: Context, reading: Reading, contract: Contract) -> date | None:
+    return max(days_in(context, reading, contract), default=None)
 
 
 def order(state: State, feed: Feed, admission: Admitted, contract: Contract) -> Iterator[Check]:

@@ -1,6 +1,8 @@
 """Receiving: a file is retained, and its batch is committed together with the intent to process it."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -10,8 +12,10 @@ from lab.errors import ContractError, LabError, Refused
 from lab.feeds.contract import Contract
 from lab.pipeline import attempts, telemetry, versions
 from lab.pipeline.context import Context
+from lab.pipeline.display import notices
 from lab.pipeline.identity import dated_apart
 from lab.store import entries as e
+from lab.store.files import Unfinished
 from lab.store.findings import Control
 from lab.store.state import Batch, State
 
@@ -20,6 +24,18 @@ class Delivery(NamedTuple):
     path: Path
     control: Control | None = None
     supersedes: str | None = None
+    in_folder: bool = False  # nobody named it, so it can be left for a later run
+
+
+@contextmanager
+def unless_unfinished(delivery: Delivery) -> Iterator[None]:
+    """A file in a folder that turns out to be still growing stops no other."""
+    try:
+        yield
+    except Unfinished as error:
+        if not delivery.in_folder:
+            raise
+        notices.warning("%s", error)
 
 
 def require_file(path: Path) -> Path:

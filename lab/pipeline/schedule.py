@@ -1,11 +1,11 @@
 """A supplier's calendar: the days for which it owes a delivery, and when each is due."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import UTC, date, datetime, timedelta
-from zoneinfo import ZoneInfo
 
 from lab.errors import ContractError
 from lab.feeds.terms import Calendar
+from lab.zones import zone
 
 DAY = timedelta(days=1)
 
@@ -18,7 +18,10 @@ def open_days(calendar: Calendar) -> Callable[[date], bool]:
 
     code, _, region = calendar.holidays.upper().partition("-")
     try:
-        closed = holidays.country_holidays(code, subdiv=region or None)  # which also knows the markets
+        closed = holidays.country_holidays(code)  # which also knows the markets
+        if region:
+            spelt = {name.upper(): name for name in (*closed.subdivisions, *closed.subdivisions_aliases)}
+            closed = holidays.country_holidays(code, subdiv=spelt.get(region, region))
     except (NotImplementedError, TypeError):
         raise ContractError(
             f"calendar.holidays is {calendar.holidays!r}, which the holidays library does not know. "
@@ -31,7 +34,7 @@ class Schedule:
     """An expected day is each open day, or the last open day of each week or month."""
 
     def __init__(self, calendar: Calendar, timezone: str) -> None:
-        self.calendar, self.zone, self._is_open = calendar, ZoneInfo(timezone), open_days(calendar)
+        self.calendar, self.zone, self._is_open = calendar, zone(timezone), open_days(calendar)
 
     def shifted(self, day: date, count: int) -> date:
         """So many open days later, or earlier."""
@@ -60,17 +63,34 @@ class Schedule:
         day = self.shifted(expected, self.calendar.lag)
         return datetime.combine(day, self.calendar.due, self.zone).astimezone(UTC)
 
-    def undated(self, received: date) -> date:
-        """The day that a delivery is taken to be for when nothing in it says."""
-        day = earlier = self.shifted(received, -self.calendar.lag)
+    def preceding(self, expected: date) -> date:
+        day = expected
+        while self.expected_for(day) >= expected:
+            day -= DAY
+        return self.expected_for(day)
+
+    def of_receipt(self, received_at: datetime) -> date:
+        """The day of a receipt, less the lag."""
+        day = self.shifted(received_at.astimezone(self.zone).date(), -self.calendar.lag)
         expected = self.expected_for(day)
-        if expected <= day:
-            return day
+        previous = self.preceding(expected)
         # A file that comes early in a week or month is more likely the last one's, late, than this one's.
-        while self.expected_for(earlier) == expected:
-            earlier -= DAY
-        previous = self.expected_for(earlier)
         return previous if day - previous < expected - day else day
+
+    def undated(self, received_at: datetime, delivered: Container[date], last_receipt: datetime | None) -> date:
+        """The day that a delivery is for when nothing in it says: that of its receipt, or the one before if it is owed.
+
+        `delivered` holds the expected days that earlier deliveries answered. The last of those came at `last_receipt`.
+        """
+        day = self.of_receipt(received_at)
+        expected = self.expected_for(day)
+        previous = self.preceding(expected)
+        if last_receipt is None or previous in delivered or received_at > self.due_at(expected):
+            return day
+        # After one day is skipped, punctual files must not each be taken for the day before, for ever.
+        nothing_came = self.expected_for(self.of_receipt(last_receipt)) < previous
+        nearer = received_at - self.due_at(previous) < self.due_at(expected) - received_at
+        return previous if nothing_came or nearer else day
 
     def last_due(self, now: datetime) -> date:
         """The latest expected day whose time has passed."""

@@ -14,6 +14,10 @@ from lab.store.disk import Blobs, put, removing, sync
 from lab.store.hashing import mark, sha256_of
 
 
+class Unfinished(LabError):
+    """A delivered file changed while it was being read."""
+
+
 class Files:
     def __init__(self, blobs: Blobs, condemned: Mapping[str, list[int]]) -> None:
         self.blobs = blobs
@@ -49,7 +53,7 @@ class Files:
                     sync(scratch)
                 sha256 = hashed.result()
             if mark(before) != mark(source.stat()):
-                raise LabError(f"{source.name} changed while it was being read. Deliver it again once it is complete.")
+                raise Unfinished(f"{source.name} changed while it was being read. Deliver it once it is complete.")
             yield scratch, sha256
 
     def keep(self, scratch: Path, sha256: str) -> None:

@@ -1,5 +1,6 @@
 """Each archive here was written by the release that introduced its format. Never write one again."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -27,6 +28,24 @@ def test_a_store_of_format_1_opens_whole_and_takes_more(tmp_path):
     rows = pl.DataFrame({"id": ["a", "g", "new"], "account": ["A"] * 3, "amount": ["2", "16", "1"]})
     again = store.ingest(store.contract("pay"), rows)
     assert (again.accepted, again.duplicates) == (1, 2)
+
+
+def test_check_points_out_what_counts_by_the_old_rules_and_its_advice_mends_it(tmp_path, caplog):
+    shutil.unpack_archive(HERE / "store-1-corrected.zip", tmp_path)
+    store = Store(tmp_path, create=False)
+
+    def totals():
+        return {feed: store.totals(feed)["total"].item() for feed in store.feeds()}
+
+    assert totals() == {"copies": 165, "conflicts": 1002, "rates": 2, "sound": 6}
+    assert store.check().is_empty()
+    copy, conflict, publication = (re.search(r"(?:withdraw|--supersedes) (\w+)", said)[1] for said in caplog.messages)
+    for batch in (copy, publication):
+        store.withdraw(batch, actor="reviewer", reason="a copy")
+    store.ingest(store.contract("conflicts"), pl.DataFrame({"id": ["1", "2"], "amount": [110, 1]}), supersedes=conflict)
+    caplog.clear()
+    assert totals() == {"copies": 15, "conflicts": 113, "rates": 1, "sound": 6}
+    assert store.check().is_empty() and caplog.messages == []
 
 
 def test_a_pack_of_format_1_verifies(tmp_path):

@@ -118,12 +118,70 @@ def test_each_expected_day_shows_what_came_for_it(desk, store, clock):
     desk.send("4,A,1.00")
     assert [(f"{day:%m-%d}", status) for day, status in store.arrivals().select("expected", "status").rows()] == [
         ("03-30", "on time"),
-        ("03-31", "missing"),
-        ("04-01", "held"),
+        ("03-31", "held"),
+        ("04-01", "missing"),
         ("04-02", "came late"),
         ("04-07", "not due"),
     ]
     assert store.due().select("status", "missed").row(0) == ("ok", 2)
+
+
+def days(store):
+    return {f"{day:%m-%d}": status for day, status in store.arrivals().select("expected", "status").rows()}
+
+
+def test_a_calendar_added_later_dates_old_batches_by_their_records(desk, store):
+    desk.send("1,A,1.00,2026-01-06", control=dated("03-30"))
+    assert standing(store, desk.declare(more=DAILY + 'effective = "day"')) == ("late", "01-07", "01-06")
+
+
+def test_days_are_missed_from_the_first_dated_file_on_unless_a_later_file_holds_them(desk, store, clock):
+    desk.declare(more='[calendar]\nevery = "day"\ndue = 09:00:00\neffective = "day"')
+    clock.set("03-31 12:00")
+    for day in (21, 22, 25, 26, 27):
+        desk.send(f"{day},A,1,2026-03-{day}")
+    assert [day[3:] for day, status in days(store).items() if status == "missing"] == [
+        "23",
+        "24",
+        "28",
+        "29",
+        "30",
+        "31",
+    ]
+    assert store.due()["missed"].item() == 6
+    desk.send(*(f"{day},A,1,2026-03-{day}" for day in (28, 30, 31)))
+    assert [day[3:] for day, status in days(store).items() if status == "missing"] == ["23", "24", "29"]
+
+
+def test_a_held_file_is_for_its_own_day_and_is_judged_by_its_receipt(desk, store, clock, who):
+    desk.declare(more=DAILY + 'effective = "day"')
+    clock.set("03-25 12:00")
+    punctual = desk.send("1,A,0,2026-03-25", "2,A,0,2026-03-25")
+    clock.set("03-27 12:00")
+    desk.send("3,A,0,2026-03-26", "4,A,0,2026-03-26")
+    store.release(punctual.batch, **who)
+    assert days(store) == {"03-25": "on time", "03-26": "held", "03-27": "not due"}
+
+
+@pytest.mark.parametrize("due", ["06:00:00", "16:00:00"])
+def test_an_undated_file_after_midnight_settles_the_day_that_is_owed(desk, store, clock, due):
+    desk.declare(more=f"[calendar]\ndue = {due}")
+    clock.set("03-30 05:00")
+    desk.send("1,A,1")
+    clock.set("04-01 00:10")
+    desk.send("2,A,1")
+    clock.set("04-01 17:00")
+    assert days(store) == {"03-30": "on time", "03-31": "came late", "04-01": "missing", "04-02": "not due"}
+    assert standing(store) == ("late", "04-01", "03-31")
+
+
+def test_one_skipped_day_does_not_make_every_later_undated_file_late(desk, store, clock):
+    desk.declare(more=DAILY)
+    for day in (23, 25, 26, 27):
+        clock.set(f"03-{day} 12:00")
+        desk.send(f"{day},A,1")
+    clock.set("03-27 17:00")
+    assert store.due().select("status", "missed").row(0) == ("ok", 1)
 
 
 def test_nothing_was_missed_before_a_feed_began(desk, store):
@@ -150,6 +208,7 @@ def test_latest_contract_gives_the_calendar(desk, store, clock):
         (Calendar(every="day", holidays="ECB"), "04-03", "04-02", "04-04"),
         (Calendar(), "01-03", "01-02", "01-05"),
         (Calendar(holidays="de-BY"), "01-05", "01-05", "01-07"),
+        (Calendar(holidays="DE-Augsburg"), "01-05", "01-05", "01-07"),
         (Calendar(holidays="SA"), "01-09", "01-08", "01-11"),
         (Calendar(every="week", holidays="ECB"), "03-30", "04-02", "04-10"),
         (Calendar(every="week", holidays="SA"), "01-06", "01-08", "01-15"),

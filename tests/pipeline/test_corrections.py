@@ -218,3 +218,91 @@ def test_a_held_correction_stays_one_when_its_file_comes_again(desk, who):
     desk.send("3,A,5")
     desk.store.release(held.batch, **who)
     assert desk.totals() == {"A": 5}
+
+
+def test_a_corrections_record_stands_against_a_conflict_and_a_repeat(desk):
+    desk.declare(policy="max_invalid = 1")
+    wrong = desk.send("1,A,100")
+    desk.send("1,A,999", "2,B,1")
+    desk.send("1,A,100", "3,B,1")
+    assert desk.send("1,A,110", supersedes=wrong.batch).accepted == 1
+    assert desk.totals() == {"A": 110, "B": 2}
+
+
+def test_a_held_correction_whose_message_comes_twice_is_still_one_when_retried(desk, store, who):
+    desk.declare(key=False)
+    wrong, path = desk.send("1,A,100"), desk.save("1,A,10")
+    job = store.submit(desk.contract, path, control=Control(records=2), supersedes=wrong.batch)
+    store.dispatch()
+    store.queue().send(job.work)
+    assert {outcome.status for outcome in store.work()} == {"held"}
+    assert store.retry(job.batch, **who).status == "held"
+    store.release(job.batch, **who)
+    assert desk.totals() == {"A": 10}
+
+
+@pytest.mark.parametrize("overlap", ["hold", "duplicate", "new"])
+@pytest.mark.parametrize("second", ["2,A,50", "2,A,5"])
+def test_with_no_key_a_reissued_file_is_held_and_its_advice_corrects_it(desk, store, overlap, second):
+    desk.declare(key=False, policy=f'overlap = "{overlap}"')
+    old = store.ingest(desk.contract, desk.save("1,A,100", "2,A,50", name="january.csv"))
+    path = desk.save("1,A,10", second, name="january.csv")
+    held = store.ingest(desk.contract, path)
+    assert held.status == "held" and f"--supersedes {old.batch}" in held.reasons[0]
+    store.ingest(desk.contract, path, supersedes=old.batch)
+    assert desk.totals() == {"A": 10 + int(second[4:])}
+
+
+def test_with_no_key_a_correction_is_held_while_another_batch_keeps_what_it_drops(desk, who):
+    desk.declare(key=False, policy='overlap = "duplicate"')
+    wrong, other = desk.send("1,A,100", "2,A,50"), desk.send("1,A,100", "3,B,7")
+    held = desk.send("1,A,10", "2,A,50", supersedes=wrong.batch)
+    assert held.status == "held" and other.batch in held.reasons[0]
+    desk.store.release(desk.send("3,B,7", supersedes=other.batch).batch, **who)
+    desk.store.retry(held.batch, **who)
+    assert desk.totals() == {"A": 60, "B": 7}
+
+
+def test_a_file_that_continues_a_cut_one_is_held(desk, store, tmp_path):
+    desk.declare(key=False, policy='overlap = "duplicate"')
+    whole = b"day,id,account,amount\n2026-01-15,1,A,5\n2026-01-15,2,A,98765\n"
+    (tmp_path / "cut.csv").write_bytes(whole[:-4])
+    (tmp_path / "whole.csv").write_bytes(whole)
+    cut, held = store.ingest_all(desk.contract, [tmp_path / "cut.csv", tmp_path / "whole.csv"])
+    assert held.status == "held" and f"--supersedes {cut.batch}" in held.reasons[0]
+    store.ingest(desk.contract, tmp_path / "whole.csv", supersedes=cut.batch)
+    assert desk.totals() == {"A": 98770}
+
+
+def test_superseding_a_rejected_file_closes_it_and_explanations_name_it(desk, store):
+    rejected = desk.send("1,A,oops")
+    desk.send("1,A,5", supersedes=rejected.batch)
+    answer = store.explain("pay", {"account": "A"})
+    assert store.batches("pay")["status"].to_list() == ["discarded", "applied"]
+    assert rejected.batch in answer.corrections[0] and answer.caveats == []
+
+
+def test_with_no_key_the_same_bytes_for_a_new_date_can_be_new_records(desk, store):
+    desk.declare(key=False, policy='overlap = "new"')
+    path = desk.save("1,A,5")
+    for day in (1, 2, 2):
+        store.ingest(desk.contract, path, control=Control(business_date=date(2026, 1, day)))
+    assert desk.totals() == {"A": 10}
+
+
+def test_a_held_file_can_be_compared_with_the_batch_that_it_would_supersede(desk, store):
+    desk.declare(key=False)
+    store.ingest(desk.contract, desk.save("1,A,100", "2,B,50", name="january.csv"))
+    held = store.ingest(desk.contract, desk.save("1,A,10", "2,B,50", name="january.csv"))
+    found = store.diff("pay", held.batch)
+    assert found.totals.select("account", "change").rows() == [("A", -90)]
+    assert found.records.select("side", "line").rows() == [("old", 2), ("new", 2)]
+
+
+def test_a_decision_that_someone_else_has_made_is_named_and_stands(desk, store, who):
+    held = desk.send("1,A,1", control=Control(records=2)).batch
+    store.discard(held, actor="treasury", reason="a test file")
+    for decide in (store.release, store.retry, store.discard):
+        with pytest.raises(Refused, match="already discarded by treasury: a test file"):
+            decide(held, **who)
+    assert store.decisions(held)["status"].to_list() == ["held", "discarded"]

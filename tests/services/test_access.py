@@ -1,6 +1,7 @@
 import os
 import re
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import parse_qs, quote
 
@@ -118,3 +119,15 @@ def test_a_serialization_failure_is_retried(services, corpus):
     """)
     assert store.ingest(corpus[0], corpus[1][0]).status == "applied"
     assert services.sql(f"SELECT last_value FROM {schema}.tries") == [(2 * store.commit,)]
+
+
+def test_two_stores_behind_one_pooled_session_stay_apart(services, corpus):
+    (contract, paths), port = corpus, services.server("pgbouncer").port
+    stores = [Store(services.location("s3", port=port)) for _ in range(2)]
+    for turn, path in enumerate(paths):
+        stores[turn % 2].ingest(contract, path)
+    for store, own in zip(stores, (paths[::2], paths[1::2]), strict=True):
+        assert store.sweep(older_than=timedelta(0)) == 0
+        direct = Store(store.location.replace(f":{port}/", f":{services.ports['postgres']}/"))
+        assert direct.batches("adjustments")["file"].to_list() == [path.name for path in own]
+        assert direct.check().is_empty()

@@ -26,7 +26,7 @@ UNSENT = ("held", "prepared", "discarded")
 
 
 def status_of(state: State, entry: Exported) -> str:
-    """`sending` means that a send began and was not seen to end. A resend does not undo an send."""
+    """`sending` means that a send began and was not seen to end. A resend does not undo an answer."""
     status = "held" if any(check.action == "hold" for check in entry.checks) else "prepared"
     for _, step in state.export_events.get(entry.id, ()):
         if step.event == "released":

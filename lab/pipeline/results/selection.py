@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from datetime import UTC, date, datetime
 from decimal import Context, Decimal
 from typing import TypeAlias
-from zoneinfo import ZoneInfo
 
 import polars as pl
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.lineage.versions import period_label
+from lab.zones import zone
 
 Where: TypeAlias = Mapping[str, object]
 
@@ -31,7 +31,7 @@ def typed(text: str, dtype: pl.DataType, timezone: str) -> object:
         return date.fromisoformat(text)
     if dtype == pl.Datetime:
         moment = datetime.fromisoformat(text)
-        return (moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(timezone))).astimezone(UTC)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=zone(timezone))).astimezone(UTC)
     return {"true": True, "false": False}[text.lower()] if dtype == pl.Boolean else text
 
 

@@ -35,8 +35,9 @@ FOREIGN = ("AWS_", "AZURE_", "AZURITE_", "PG", "RABBITMQ_", "ERL_", "MOTO_", "LA
 def programs() -> dict[str, str | None]:
     """Debian keeps the servers off PATH, where its `rabbitmq-server` is a wrapper for the system's own instance."""
     newest = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: float(path.parent.name), reverse=True)
-    places = [*newest, "/usr/lib/rabbitmq/bin", Path(sys.prefix, "azurite/node_modules/.bin"), os.environ["PATH"]]
-    names = ("initdb", "postgres", "rabbitmq-server", "epmd", "node", "azurite-blob")
+    azurite = Path(sys.prefix, "azurite/node_modules/.bin")
+    places = [*newest, "/usr/lib/rabbitmq/bin", azurite, os.environ["PATH"], "/usr/sbin"]
+    names = ("initdb", "postgres", "pgbouncer", "rabbitmq-server", "epmd", "node", "azurite-blob")
     return {name: shutil.which(name, path=os.pathsep.join(map(str, places))) for name in names}
 
 
@@ -47,6 +48,16 @@ def missing() -> list[str]:
 def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+def unprivileged(folder: Path) -> dict[str, Any]:
+    """Options that start a server as a user other than root, which PostgreSQL refuses. That user gets the folder."""
+    if os.getuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    for path in (folder, *folder.iterdir()):
+        os.chown(path, nobody.pw_uid, nobody.pw_gid)
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
 @dataclass
@@ -96,7 +107,7 @@ class Services:
         self._servers: dict[str, Server] = {}
         self._key = secrets.token_bytes(32)
         self._password = f"p{secrets.token_hex(12)}"
-        names = ("postgres", "s3", "az", "rabbitmq", "epmd", "erlang")
+        names = ("postgres", "pgbouncer", "s3", "az", "rabbitmq", "epmd", "erlang")
         self.ports = dict(zip(names, free_ports(len(names)), strict=True))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)}
         self._stack.enter_context(mock.patch.dict(os.environ, inherited | self._environment(), clear=True))
@@ -165,12 +176,7 @@ class Services:
 
     def _postgres(self, folder: Path) -> Server:
         (folder / "password").write_text(self._password)
-        user: dict[str, Any] = {}
-        if os.getuid() == 0:  # which PostgreSQL refuses
-            nobody = pwd.getpwnam("nobody")
-            user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            for path in (folder, folder / "password"):
-                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        user = unprivileged(folder)
         create = "-D data -U lab --pwfile password --auth scram-sha-256 --encoding UTF8 --locale C --no-sync"
         made = subprocess.run([str(self._programs["initdb"]), *create.split()], cwd=folder, capture_output=True, **user)
         if made.returncode:
@@ -179,6 +185,16 @@ class Services:
         command = [self._programs["postgres"], "-D", "data", "-h", HOST, "-p", port, "-k", "", "-N", 300]
         # SIGQUIT is its immediate shutdown: every process ends at once, and the next start replays the log.
         return Server(command, port, folder, user, lambda: self.sql("SELECT 1"), signal.SIGQUIT)
+
+    def _pgbouncer(self, folder: Path) -> Server:
+        """Transaction pooling over one session, which every client therefore shares."""
+        port = self.ports["pgbouncer"]
+        settings = {"listen_addr": HOST, "listen_port": port, "unix_socket_dir": "", "default_pool_size": 1}
+        settings |= {"pool_mode": "transaction", "auth_type": "scram-sha-256", "auth_file": "users"}
+        lines = ["[databases]", f"postgres = host={HOST} port={self.server('postgres').port}", "[pgbouncer]"]
+        (folder / "settings.ini").write_text("\n".join([*lines, *(f"{k} = {v}" for k, v in settings.items())]))
+        (folder / "users").write_text(f'"lab" "{self._password}"')
+        return Server([self._programs["pgbouncer"], "settings.ini"], port, folder, unprivileged(folder))
 
     def _s3(self, folder: Path) -> Server:
         command = [sys.executable, "-m", "moto.server", "--host", HOST, "--port", self.ports["s3"]]
