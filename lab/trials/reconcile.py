@@ -63,6 +63,7 @@ def reconcile(
     if listed is not None and events["expected"] != events["found"]:
         events["differences"] = _differences(expected.columns, listed, parts)
 
+    has_totals = totals is not None or bool(expected.totals)
     totals = pl.DataFrame() if totals is None else totals
     if totals.height:
         totals = totals.with_columns(_without_trailing_zeros(pl.col("total").cast(pl.String)))
@@ -77,7 +78,7 @@ def reconcile(
         if sums["expected"] != sums["found"]:
             sums["differences"] = _differences(columns, expected.total_lines, rows)
         sums["grand_total"] = {"expected": _shown(spell(expected.grand_total)), "found": _grand_total(totals)}
-    return Reconciliation({"events": events, "totals": sums})
+    return Reconciliation({"events": events, "totals": sums} if has_totals else {"events": events})
 
 
 def undecided(reason: object) -> Reconciliation:
@@ -89,18 +90,18 @@ def verdict(observation: Observation) -> tuple[Verdict, str]:
     """Derive the verdict, and its reason, from a saved observation."""
     if "undecided" in observation:
         return "unknown", observation["undecided"]
-    sides = {kind: (observation[kind]["expected"], observation[kind]["found"]) for kind in KINDS}
+    sides = {kind: (observation[kind]["expected"], observation[kind]["found"]) for kind in KINDS if kind in observation}
     faults = [
         f"the {kind} differ ({expected['rows']:,} expected, {found['rows']:,} found)"
         for kind, (expected, found) in sides.items()
         if expected != found
     ]
-    events, totals = (found["rows"] for _, found in sides.values())
     if faults:
         return "fail", " and ".join(faults)
-    if not events:
+    if not observation["events"]["found"]["rows"]:
         return "unknown", "neither side holds an event, so nothing was compared"
-    return "pass", f"{events:,} events and {totals:,} totals equal the oracle's"
+    compared = " and ".join(f"{found['rows']:,} {kind}" for kind, (_, found) in sides.items())
+    return "pass", f"{compared} equal the oracle's"
 
 
 def observations(results: Mapping[str, Reconciliation]) -> pl.DataFrame:
@@ -122,6 +123,7 @@ def reconciled(table: pl.DataFrame) -> tuple[Verdict, str]:
         observation: Observation = {
             kind: {side: {"rows": row[f"{kind}_{side}"], "digest": row[f"{kind}_{side}_digest"]} for side in SIDES}
             for kind in KINDS
+            if row[f"{kind}_found"] is not None
         }
         verdicts.append((row["name"], *verdict(row if row["undecided"] is not None else observation)))
     worst = min((found for _, found, _ in verdicts), key=("fail", "unknown", "pass").index)

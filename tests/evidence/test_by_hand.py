@@ -13,7 +13,7 @@ from jupyter_client.manager import start_new_kernel
 import lab
 from lab.evidence import catalogue, figures
 from lab.evidence.verify import verify
-from lab.trials.scenarios.overview import overview
+from lab.trials.scenarios.your_feed import overview
 
 CONTRACT = """
 name = "pay"
@@ -110,6 +110,32 @@ def test_a_pack_holds_its_own_run_alone(kernel):
     session.cells = defaults
     public = pack_of(session.run_all())
     assert files_holding(public, "Zebedee", "clients", "jan.csv", "ValueError") == []
+
+
+def test_files_with_no_contract_get_a_draft_and_no_totals_are_no_pass(kernel):
+    Path("mine").mkdir()
+    Path("mine/jan.csv").write_text("payee,town\nZebedee,Ely\nYolanda,Rye\n")
+    session = Session(kernel, "your-feed")
+    session.edit("files = []", 'files = "mine/jan.csv"')
+    shown = session.run_all()
+    assert "town" in shown and "European" not in shown and "0 totals" not in shown
+    assert "2 events equal the oracle's" in shown and "NOT RUN: Every total" in shown
+    assert files_holding(pack_of(shown), "mine/", "Zebedee") == []
+
+
+def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_gone(kernel):
+    Path("pay.toml").write_text(CONTRACT)
+    Path("jan.csv").write_text(ROWS)
+    Path("feb.csv").write_text("id,payee,paid,amount\n3,Zebedee,2026-02-05,lots\n")
+    session = Session(kernel, "your-feed")
+    session.edit('contract = ""', 'contract = "pay.toml"')
+    session.edit("files = []", 'files = ["jan.csv", "feb.csv"]')
+    shown = session.run_all()
+    assert "lots" in shown and "`lab " not in shown
+    pack = pack_of(shown)
+    assert "(1 of 2 files applied)" in (pack / "index.html").read_text()
+    assert pl.read_parquet(pack / "your-feed/observations/problems.parquet")["line"][0] == 2
+    assert files_holding(pack, "lots") == []
 
 
 def test_the_tour_survives_edits_and_repeats_and_its_pack_has_the_last_run_with_its_prose(kernel):

@@ -4,7 +4,7 @@ import lab
 from lab.evidence.figures import png
 from lab.pipeline.results.view import View
 from lab.trials.audit import audit
-from lab.trials.scenarios.overview import overview
+from lab.trials.scenarios.your_feed import overview
 
 COLUMNS = """
 name = "f"

@@ -1,18 +1,47 @@
-"""One figure for any feed, whatever its contract totals."""
+"""What the notebook `your-feed` shows of any feed: a drafted contract, its files' problems, and one figure."""
 
+from collections.abc import Sequence
 from datetime import date
+from pathlib import Path
 
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from lab.api import Store
 from lab.feeds.contract import Contract
+from lab.feeds.draft.drafting import draft
 from lab.feeds.terms import Totals
+from lab.pipeline import inbox
 
 STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
 PERIODS_A_YEAR = {"month": 12, "quarter": 4, "year": 1}
 LINES, BARS, LABEL_CHARACTERS = 4, 12, 40
+PROBLEMS_A_FILE = 10
+
+
+def drafted(files: str | Sequence[str], folder: Path) -> Path:
+    """The contract that `lab init` drafts for these files and folders, saved in `folder`."""
+    samples = []
+    for named in map(Path, [files] if isinstance(files, str) else files):
+        samples += [each.path for each in inbox.in_folder(named, needs_control=False)] if named.is_dir() else [named]
+    path = folder / "drafted.toml"
+    path.write_text(draft(*map(inbox.require_file, samples)), encoding="utf-8")
+    return path
+
+
+def refusals(store: Store, feed: str) -> pl.DataFrame:
+    """For each file that was refused, or had records set aside: the checks that refused it, and its first problems."""
+    has_problems = pl.col("status").is_in(["held", "rejected"]) | (pl.col("invalid") + pl.col("conflicts") > 0)
+    found = []
+    batches = store.batches(feed).filter(has_problems, ~pl.col("purged"))
+    for batch, artifact, file in batches["batch", "artifact", "file"].rows():
+        problems = store.problems(batch).head(PROBLEMS_A_FILE)["line", "column", "rule", "value", "message"]
+        checks = store.checks(batch).filter(pl.col("action").is_in(["hold", "reject"]))["rule", "message"]
+        both = pl.concat([problems, checks], how="diagonal")
+        found.append(both.select(pl.lit(artifact).alias("artifact"), pl.lit(file).alias("file"), pl.all()))
+    return pl.concat(found) if found else pl.DataFrame()
 
 
 def overview(batches: pl.DataFrame, totals: pl.DataFrame | None, contract: Contract) -> Figure:
