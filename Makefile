@@ -19,7 +19,7 @@ test: install
 # The pipeline's own tests again, and those of tests/services, on private PostgreSQL, S3, Azure, RabbitMQ and Dask.
 test-services: install .venv/with-cluster .venv/with-services
 	tests/services/install
-	LAB_SERVICES="s3 az" $(PYTEST) -m "not embedded" tests/services tests/pipeline
+	LAB_SERVICES="s3 az" $(PYTEST) -m "not embedded" tests/services tests/pipeline tests/evidence/test_console_in_a_browser.py
 
 # mypy reads the cluster libraries' own types.
 lint: install .venv/with-cluster

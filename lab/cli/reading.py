@@ -250,7 +250,7 @@ def review(store: str | None, port: int | None, no_browser: bool) -> None:
     from lab.evidence.console.server import serve
 
     def announce(url: str) -> None:
-        tell(f"Open this address, and choose Run > Run All Cells. Ctrl+C twice ends it.\n{url}", {"url": url})
+        tell(f"The console is at this address. Ctrl+C ends it.\n{url}", {"url": url})
 
     location = store or ("store" if Path("store").is_dir() else None)
     serve(location, port=port or 0, open_browser=not no_browser, announce=announce)

@@ -1,201 +1,255 @@
-import json
-import os
-import subprocess
-import sys
-from urllib.parse import urlsplit
+"""The console's screens, driven through their widgets. test_console_in_a_browser.py has what only a browser shows."""
+
+import html
+import re
+from datetime import UTC, datetime
 
 import ipywidgets as w
 import polars as pl
 import pytest
-from playwright.sync_api import expect
 
 import lab
 from lab import thresholds
 from lab.cli import main
-from lab.evidence.console import Console, demonstration, paging
+from lab.evidence.console import TABS, Console, demonstration, finding
 
-MARKUP = "<img src=x onerror=window.ran=1> $x^2$ \\(y\\)"
 PLAIN = """
 name = "plain"
 columns = { n = { type = "integer" }, who = { type = "text" } }
 totals = { sum = "n", by = ["who"] }
 """
+KEYED = 'name = "plain"\nkey = ["who"]\ncolumns = { n = { type = "integer" }, who = { type = "text" } }'
 
 
-def shown(widget):
-    return widget.value if isinstance(widget, w.HTML) else "".join(map(shown, getattr(widget, "children", ())))
+def within(widget):
+    return [widget, *(each for child in getattr(widget, "children", ()) for each in within(child))]
 
 
-def visit(console, panel):
-    console.tabs.selected_index = console.tabs.children.index(panel)
-    assert 'class="bad"' not in panel.notice.value + console.notice.value
-    return panel
+def words(widget):
+    pieces = [each.value for each in within(widget) if isinstance(each, w.HTML) and "<style>" not in each.value]
+    return html.unescape(re.sub(r"(<[^>]*>| )+", " ", " ".join(pieces))).strip()
 
 
-@pytest.fixture
-def store(tmp_path):
-    return lab.Store(tmp_path / "store")
+class Reader:
+    """Someone at a console. Each action returns what is then on the page, and fails on an error that is a bug."""
+
+    def __init__(self, store):
+        self.console = Console(store)
+
+    def widgets(self, kind):
+        return [each for each in within(self.console) if isinstance(each, kind)]
+
+    def sees(self):
+        page = words(self.console)
+        assert not re.search(r"\w+Error: ", page), page
+        return page
+
+    def rows(self):
+        return [row for row in self.widgets(w.HBox) if "pick" in row._dom_classes]
+
+    def button(self, label):
+        return next(button for button in self.widgets(w.Button) if button.description == label)
+
+    def clicks(self, label):
+        self.button(label).click()
+        return self.sees()
+
+    def opens(self, text):
+        next(row for row in self.rows() if text in words(row)).children[0].click()
+        return self.sees()
+
+    def types(self, **boxes):
+        for name, value in boxes.items():
+            next(box for box in self.widgets(w.Text) if box.placeholder.split()[0] == name).value = value
+        return self.sees()
+
+    def chooses(self, label):
+        menu, value = next((m, v) for m in self.widgets(w.Dropdown) for name, v in m.options if name.startswith(label))
+        menu.value = value
+        return self.sees()
 
 
 @pytest.fixture
 def deliver(store, tmp_path):
-    def deliver(name, *rows, contract=PLAIN):
+    def deliver(name, *rows, contract=PLAIN, into=store, **options):
         (tmp_path / name).write_text("\n".join(["n,who", *rows, ""]))
-        return store.ingest(lab.Contract.parse(contract), tmp_path / name).batch
+        return into.ingest(lab.Contract.parse(contract), tmp_path / name, **options).batch
 
     return deliver
 
 
-def test_pages_of_records_meet_exactly_across_batches_and_segments(store, deliver, monkeypatch):
-    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 64)
-    for start in (1, 41):
-        deliver(f"{start}.csv", *(f"{n},{'ab'[n % 3 > 0]}" for n in range(start, start + 40)))
-    view = store.view("plain")
-    assert len(list(view.outputs(view.parts[0]))) > 1
-    pages = [paging.records(view, {"who": "b"}, offset, 7)["n"].to_list() for offset in range(0, 63, 7)]
-    assert [n for page in pages for n in page] == [n for n in range(1, 81) if n % 3]
+@pytest.fixture
+def held(deliver):
+    deliver("a.csv", "1,a", "2,a")
+    return deliver("c.csv", "2,a", "3,a")
+
+
+def test_the_first_screen_has_what_waits_and_what_is_late_in_any_feed(store, deliver):
+    deliver("fine.csv", "1,a", contract=PLAIN.replace("plain", "calm"))
+    assert "Nothing waits" in Reader(store).sees()
+    deliver("bad.csv", "x,a", contract=PLAIN.replace("plain", "spoiled"))
+    past = lab.Store(store.location, clock=lambda: datetime(2020, 1, 1, 12, tzinfo=UTC))
+    daily = PLAIN.replace("plain", "tardy") + 'timezone = "Europe/Berlin"\ncalendar = { every = "day", due = 09:00:00 }'
+    deliver("old.csv", "1,a", contract=daily, into=past)
+    reader = Reader(store)
+    assert [words(row).split()[0] for row in reader.rows()] == ["spoiled", "tardy"]
+    assert re.search(r"tardy late \S+ \S+ 09:00:00 CES?T", reader.sees())
+    assert "bad.csv is rejected" in reader.opens("bad.csv")
+    reader.clicks("Back")
+    assert "Arrivals of tardy" in reader.opens("tardy")
+
+
+def test_a_decision_needs_an_actor_a_reason_and_any_choice_of_overlap(store, held):
+    reader = Reader(store)
+    reader.opens("c.csv")
+    assert "c.csv is held" in reader.clicks("Release") and store.decisions(held).height == 1
+    reader.types(actor="ops", reason="sent twice")
+    reader.chooses("duplicates")
+    assert "c.csv is now applied" in reader.clicks("Release")
+    assert store.totals("plain")["total"].to_list() == [6]
+    assert store.decisions(held).select("status", "actor", "reason").row(-1) == ("applied", "ops", "sent twice")
+    assert "Nothing waits" in reader.clicks("Back")
+
+
+@pytest.mark.parametrize(("action", "status"), [("Retry", "held"), ("Discard", "discarded")])
+def test_a_double_click_is_one_decision_with_one_message(store, held, action, status):
+    reader = Reader(store)
+    reader.opens("c.csv")
+    reader.types(actor="ops", reason="asked")
+    button = reader.button(action)
+    button.click(), button.click()
+    assert f"c.csv is now {status}" in reader.sees()
+    assert store.decisions(held)["reason"].to_list() == [None, "asked"]
+
+
+@pytest.mark.parametrize("action", ["Release", "Retry", "Discard"])
+def test_a_batch_that_someone_else_has_just_decided_is_refused_with_their_decision(store, held, action):
+    reader = Reader(store)
+    reader.opens("c.csv")
+    reader.types(actor="ops", reason="mine")
+    lab.Store(store.location).discard(held, actor="Ada", reason="a test file")
+    page = reader.clicks(action)
+    assert "already discarded by Ada: a test file" in page and "c.csv is discarded" in page
+    assert store.decisions(held)["reason"].to_list() == [None, "a test file"]
+
+
+def test_a_held_correction_is_shown_against_the_batch_that_it_would_supersede(store, deliver):
+    first = deliver("a.csv", "100,a", "7,b")
+    correction = deliver("b.csv", "110,a", contract=PLAIN + "policy = { records = [2, 9] }", supersedes=first)
+    reader = Reader(store)
+    page = reader.opens("b.csv")
+    assert "It would supersede a.csv" in page and "Totals that differ: 2" in page
+    assert "n=110" in reader.clicks("Show the records that differ")
+    assert "b.csv (batch" in reader.clicks("Totals") and "held and unresolved" in reader.opens("100")
+    store.release(correction, actor="ops", reason="checked")
+    reader.clicks("Batches")
+    assert "It is superseded by b.csv" in reader.opens("a.csv")
 
 
 def test_a_record_found_by_one_problem_is_shown_with_all_of_them(store, deliver):
     deliver("bad.csv", *["x,a"] * 11, "y,")
-    console = Console(store)
-    rejected = visit(console, console.rejected)
-    assert "1 to 10 of 12" in shown(rejected)
-    rejected.listing.on.click()
-    assert rejected.listing.page["record"].to_list() == [11, 12]
-    rejected.kind.index = 2
-    assert rejected.listing.page.select("record", "column").rows() == [(12, ["n", "who"])]
-    rejected.listing.buttons[0].click()
-    assert "<pre>y,</pre>" in shown(rejected)
-    rejected.source.follow.click()
-    assert console.trace.records.page["outcome"].to_list() == ["invalid"]
+    reader = Reader(store)
+    assert "1 to 10 of 12" in reader.clicks("Rejected")
+    assert "11 to 12 of 12" in reader.clicks("Next")
+    assert "Failed records: 1 " in reader.chooses("who")
+    page = reader.opens("12")
+    assert "Line 13 of bad.csv" in page and "n is not" in page and "who is" in page and "As supplied y," in page
+    assert re.search("What became of record 12 of bad.csv.* invalid", reader.clicks("Follow this record"))
 
 
-def test_a_decision_needs_an_actor_a_reason_and_any_choice_of_overlap(store, deliver):
-    deliver("a.csv", "1,a", "2,a")
-    rejected, held = deliver("b.csv", "x,a"), deliver("c.csv", "2,a", "3,a")
-    batches = Console(store).batches
-    batches.listing.buttons[0].click()
-    batches.release.click()
-    assert "needs both an actor and a reason" in shown(batches)
-    batches.actor.value, batches.reason.value, batches.overlap.value = "ops", "sent twice", "duplicate"
-    batches.release.click()
-    assert store.totals("plain")["total"].to_list() == [6]
-    assert store.decisions(held).select("status", "actor", "reason").row(-1) == ("applied", "ops", "sent twice")
-    assert batches.form.children == ()
-
-    batches.listing.buttons[1].click()
-    for decide in (batches.retry, batches.discard):
-        batches.reason.value = decide.description
-        decide.click()
-    assert store.decisions(rejected).select("status", "reason").rows()[1:] == [
-        ("rejected", "Retry"),
-        ("discarded", "Discard"),
-    ]
+def test_a_bad_cell_at_the_end_of_a_long_line_is_shown(store, deliver):
+    contract = 'name = "wide"\ncolumns = { n = { type = "text" }, who = { type = "integer" } }'
+    deliver("long.csv", "x" * 2500 + ",nobody", contract=contract)
+    reader = Reader(store)
+    reader.opens("long.csv")
+    assert "x" * 2500 + ",nobody" in reader.opens("nobody")
 
 
-def test_every_panel_opens_an_empty_unprocessed_or_purged_store(store, deliver):
-    console = Console(store)
-    assert "has had no delivery yet" in shown(console)
+@pytest.mark.parametrize("contract", [PLAIN, KEYED], ids=["totals", "records"])
+def test_an_exact_match_comes_first_and_then_those_that_contain_the_text(store, deliver, contract):
+    deliver("a.csv", *(f"1,{n}" for n in range(200, 0, -1)), contract=contract)
+    reader = Reader(store)
+    reader.clicks("Totals")
+    reader.types(who="7")
+    found = [re.search(r'"who">(\d+)', row.children[1].value)[1] for row in reader.rows()]
+    assert found[0] == "7" and len(set(found)) == 10 and all("7" in who for who in found)
+
+
+def test_a_name_with_unusual_spaces_is_shown_as_written_and_found_by_plain_ones(store, deliver):
+    deliver("a.csv", "1,山田\u3000太郎", "2,Ann\xa0Lee", "3,ab\u202ecd", contract=KEYED)
+    reader = Reader(store)
+    assert all(name in reader.clicks("Totals") for name in ("山田\u3000太郎", "Ann\xa0Lee", "ab\\u202ecd"))
+    reader.clicks("Trace")
+    assert "山田\u3000太郎" in reader.types(who="山田 太郎") and "Ann\xa0Lee" in reader.types(who="ann lee")
+    assert "What became of who=Ann\xa0Lee" in reader.types(who="Ann\xa0Lee")
+    assert "What became of line 2 of a.csv" in reader.types(who="", file="A.c", line="2")
+
+
+def test_pages_of_matching_records_meet_exactly_across_batches_and_segments(store, deliver, monkeypatch):
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 64)
+    for start in (1, 41):
+        deliver(f"{start}.csv", *(f"{n},{('a', 'b', 'bb')[n % 3]}" for n in range(start, start + 40)))
+    view = store.view("plain")
+    assert len(list(view.outputs(view.parts[0]))) > 1
+    pages = [finding.matching_records(view, {"who": "b"}, offset, 7)["n"] for offset in range(0, 63, 7)]
+    assert pl.concat(pages).to_list() == [*range(1, 81, 3), *range(2, 81, 3)]
+
+
+def test_refresh_and_other_tabs_keep_the_chosen_version(store, deliver):
+    deliver("a.csv", "1,a", "2,b")
+    store.replay(lab.Contract.parse(PLAIN.replace(', by = ["who"]', "")), "v2")
+    reader = Reader(store)
+    assert "Totals: 1 " in reader.clicks("Totals")
+    reader.chooses("v1")
+    assert "Totals: 2 " in reader.clicks("Refresh")
+    reader.clicks("Batches")
+    assert "Totals: 2 " in reader.clicks("Totals")
+
+
+def test_a_trace_lists_exports_and_calculations_before_their_many_rows(store, deliver):
+    deliver("a.csv", *(f"{n},EUR" for n in range(40)))
+    rates = deliver("rates.csv", "2,EUR", contract=KEYED.replace("plain", "rates"))
+    steps = 'def calculate(plain, rates):\n    return plain.join("priced", rates, "who")'
+    store.export(store.calculate("value", steps).id)
+    store.withdraw(rates, actor="ops", reason="wrong")
+    reader = Reader(store)
+    reader.clicks("Trace")
+    reader.chooses("rates")
+    assert "Rows and totals that it is in: 1 to 10 of 40" in reader.types(who="EUR")
+    assert [words(row).split()[:2] for row in reader.rows()] == [["export", "value.1"], ["calculation", "value@1"]]
+    assert re.search("Export value.1 is held.*rates.csv", reader.opens("value.1"))
+    reader.clicks("Back")
+    assert "withdrawn" in reader.opens("value@1")
+    reader.types(n="7")
+    assert "Records behind it: 2" in reader.opens("7")
+    assert "As supplied 7,EUR" in reader.opens("a.csv")
+
+
+def test_every_tab_opens_an_empty_unprocessed_or_purged_store(store, deliver):
+    reader = Reader(store)
+    assert "has had no delivery yet" in reader.sees()
 
     def tour():
-        console.refresh.click()
-        return "".join(shown(visit(console, panel)) for panel in console.tabs.children)
+        reader.clicks("Refresh")
+        return "".join(map(reader.clicks, TABS))
 
+    tour()
     store.submit(lab.Contract.parse(PLAIN), pl.DataFrame({"n": [5], "who": ["a"]}))
     assert "Nothing has been applied" in tour()
     store.purge("plain", batches=[deliver("a.csv", "1,a")], actor="ops", reason="asked")
     assert "1 records of plain were purged" in tour()
 
 
+def test_every_row_on_each_tab_of_the_demonstration_opens(tmp_path):
+    reader = Reader(demonstration.build(tmp_path))
+    for tab in TABS:
+        reader.clicks(tab)
+        for row in reader.rows():
+            row.children[0].click()
+            assert reader.sees() != reader.clicks("Back")
+
+
 def test_a_store_that_is_not_there_is_refused_and_not_made(tmp_path, capsys):
     assert main(["review", "--store", str(tmp_path / "typo")]) == 2
     assert "there is no store" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.fixture
-def served(tmp_path):
-    """`lab review` on the demonstration and a hostile file, under a Jupyter configuration that asks for no token."""
-    store = demonstration.build(tmp_path)
-    (tmp_path / "<b>$a$.csv").write_text(f"n,who\n1,{MARKUP}\n{MARKUP},b\n")
-    store.ingest(lab.Contract.parse(PLAIN + "policy = { max_invalid = 1 }"), tmp_path / "<b>$a$.csv")
-    (tmp_path / "jupyter_server_config.json").write_text('{"IdentityProvider": {"token": ""}}')
-    homes = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"), str(tmp_path))
-    command = [sys.executable, "-c", "import lab.cli; lab.cli.main()", "review", "--store", "store", "--no-browser"]
-    with subprocess.Popen([*command, "--json"], cwd=tmp_path, env=os.environ | homes, stdout=subprocess.PIPE) as server:
-        try:
-            yield store, json.loads(server.stdout.readline())["url"]
-        finally:
-            server.terminate()
-
-
-def test_the_console_works_in_jupyterlab(served, page, tmp_path):
-    store, url = served
-    address, elsewhere = urlsplit(url), []
-    origin = f"http://127.0.0.1:{address.port}"
-    page.route(
-        lambda asked: not asked.startswith(origin), lambda route: (elsewhere.append(route.request.url), route.abort())
-    )
-    page.set_viewport_size({"width": 1400, "height": 1500})
-    page.set_default_timeout(120_000)
-    page.goto(origin + address.path)
-    assert "/login" in page.url
-
-    page.goto(url)
-    page.get_by_text("| Idle").wait_for()
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_text("Run All Cells", exact=True).click()
-    console = page.locator(".lab-console")
-
-    def see(*texts, picture=None):
-        for text in texts:
-            expect(console).to_contain_text(text, use_inner_text=True, timeout=120_000)
-        if picture:
-            page.screenshot(path=tmp_path / f"{picture}.png")
-
-    def open_row(text):
-        console.locator(".pick:visible", has_text=text).first.get_by_role("button").click()
-
-    def go(tab, feed=None):
-        console.get_by_role("tab", name=tab).click()
-        if feed:
-            console.locator("select").first.select_option(feed)
-
-    open_row("held")
-    console.get_by_placeholder("actor").fill("ops")
-    console.get_by_placeholder("reason").fill(MARKUP)
-    see("is held", picture="batches")
-    console.get_by_role("button", name="Release").click()
-    see("is now applied: 4 records accepted", MARKUP)
-    assert store.decisions(store.batches("payments")["batch"][-1])["reason"][-1] == MARKUP
-
-    go("Arrivals")
-    see("came late", "missing", picture="arrivals")
-    go("Rejected")
-    open_row("n/a")
-    see("9002,,GBP,n/a,31/31/31,", picture="rejected")
-
-    go("Totals")
-    total = store.totals("payments").row(0, named=True)
-    open_row(str(total["total"]))
-    see(f"Records behind {total['total']}")
-    open_row("payments-")
-    see("as supplied", picture="totals")
-    console.get_by_role("button", name="Follow this record").click()
-    see("Reached", f"total={total['total']}")
-
-    go("Trace", "rates")
-    expect(console.get_by_placeholder("id", exact=True)).to_have_count(0, timeout=120_000)
-    console.get_by_placeholder("currency").last.fill("USD")
-    console.get_by_role("button", name="Trace", exact=True).click()
-    open_row("value.2")
-    see("value@1", "value@2", "value.1", "History", picture="trace")
-
-    go("Rejected", "plain")
-    open_row("onerror")
-    see(f"{MARKUP},b", "<b>$a$.csv", picture="markup")
-    go("Totals")
-    see(MARKUP)
-    assert console.locator("img[src=x], b, mjx-container").count() == 0
-    assert (page.evaluate("window.ran"), elsewhere) == (None, [])

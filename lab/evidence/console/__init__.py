@@ -1,5 +1,6 @@
 """The review console: a store's history in ipywidgets. It reads a page at a time, and changes only what is decided."""
 
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,11 +8,20 @@ from tempfile import TemporaryDirectory
 import ipywidgets as w
 
 from lab.api import Store
-from lab.evidence.console import demonstration
-from lab.evidence.console.batches import Arrivals, Batches, Rejected
-from lab.evidence.console.panel import Session
-from lab.evidence.console.parts import Notice, bar, button, note, offer
-from lab.evidence.console.results import Totals, Trace
+from lab.evidence.console import deliveries, demonstration, results
+from lab.evidence.console.parts import Notice, bar, note
+from lab.evidence.console.screen import Draw, Screen, Session, offer
+
+TABS: dict[str, Draw] = {
+    "Waiting": deliveries.waiting,
+    "Batches": deliveries.batches,
+    "Arrivals": deliveries.arrivals,
+    "Rejected": deliveries.rejected,
+    "Totals": results.totals,
+    "Calculations": results.calculations,
+    "Trace": results.trace,
+}
+ACROSS_FEEDS = ("Waiting", "Calculations")
 
 
 class Console(w.VBox):
@@ -19,38 +29,60 @@ class Console(w.VBox):
 
     def __init__(self, store: Store | str | Path | None = None) -> None:
         super().__init__()
-        self._place = "A demonstration with made-up data"
+        place = "A demonstration with made-up data"
         if store is None:
             self._folder = TemporaryDirectory(prefix="lab-review-")
             self.store = demonstration.build(Path(self._folder.name))
         else:
             self.store = store if isinstance(store, Store) else Store(store, create=False)
-            self._place = self.store.context.storage.location
-        session = Session(self.store, self._follow)
-        self.batches, self.arrivals, self.rejected = Batches(session), Arrivals(session), Rejected(session)
-        self.totals, self.trace = Totals(session), Trace(session)
-        panels = [self.batches, self.arrivals, self.rejected, self.totals, self.trace]
-        self.tabs = w.Tab(panels, titles=[type(panel).__name__ for panel in panels])
-        self.feed, self.about, self.notice = w.Dropdown(), w.HTML(), Notice()
-        self.feed.observe(self.notice.guard(self._visit), "value")
-        self.tabs.observe(self.notice.guard(self._visit), "selected_index")
-        self.refresh = button("Refresh", self.notice.guard(lambda: self._visit(afresh=True)))
+            place = self.store.location
+        self._notice, self._feed, self._body = Notice(), w.Dropdown(), w.VBox().add_class("body")
+        self._session = Session(self.store, self._notice, w.Text(placeholder="actor"), self._show)
+        self._tab = "Waiting"
+        self._first_screens: dict[tuple[str, str], Screen] = {}  # by tab and feed, with the choices made on each
+        self._opened: list[Screen] = []  # from the tab's first screen to the one that is shown
+
+        button = self._notice.button
+        self._tabs = [button(name, partial(self._visit, name)) for name in TABS]
+        self._back, refresh = button("Back", self._go_back), button("Refresh", self._refresh)
+        self._feed.observe(self._notice.guard(lambda: self._visit(self._tab)), "value")
         style = w.HTML(f"<style>{files(__name__).joinpath('style.css').read_text()}</style>")
-        self.children = (style, bar(self.feed, self.refresh, self.about, self.notice), self.tabs)
+        tools = bar(self._back, refresh, self._feed, w.HTML(note(place)).add_class("place"))
+        self.children = (style, bar(*self._tabs).add_class("tabs"), tools, self._notice.add_class("notice"), self._body)
         # Two dollar signs in a file are not mathematics.
         self.add_class("lab-console").add_class("tex2jax_ignore").add_class("mathjax_ignore")
-        self.refresh.click()
+        self._tabs[0].click()
 
     def __repr__(self) -> str:
         return f"Console(feeds={self.store.feeds()})"
 
-    def _visit(self, *, afresh: bool = False) -> None:
-        offer(self.feed, [(name, name) for name in self.store.feeds()])
-        self.about.value = note(self._place if self.feed.value else f"{self._place} has had no delivery yet")
-        self.tabs.layout.display = None if self.feed.value else "none"
-        if self.feed.value:
-            self.tabs.children[self.tabs.selected_index].visit(self.feed.value, afresh=afresh)
+    def _visit(self, tab: str) -> None:
+        self._tab, feed = tab, "" if tab in ACROSS_FEEDS else self._feed.value
+        if (tab, feed) not in self._first_screens:
+            self._first_screens[tab, feed] = Screen(self._session, TABS[tab], feed)
+        self._opened = []
+        self._show(self._first_screens[tab, feed])
 
-    def _follow(self, batch: str, record: int) -> None:
-        self.tabs.selected_index = self.tabs.children.index(self.trace)
-        self.trace.notice.guard(lambda: self.trace.show(batch, record=record))()
+    def _go_back(self) -> None:
+        self._opened.pop()
+        self._show(self._opened.pop())
+
+    def _refresh(self) -> None:
+        self._opened[-1].commit = None
+        self._show(self._opened.pop())
+
+    def _show(self, screen: Screen) -> None:
+        """A screen is drawn again only if the store has changed, and otherwise keeps the reader's place."""
+        self._opened.append(screen)
+        offer(self._feed, [(name, name) for name in self.store.feeds()])
+        self._feed.value = screen.feed or self._feed.value
+        self._feed.layout.display = "none" if self._tab in ACROSS_FEEDS else None
+        self._back.disabled = len(self._opened) == 1
+        for tab in self._tabs:
+            tab.disabled = not (self._feed.value or tab.description in ACROSS_FEEDS)
+            tab.button_style = "primary" if tab.description == self._tab else ""
+        try:
+            if screen.commit != self.store.commit:
+                screen.redraw()
+        finally:
+            self._body.children = (screen,)

@@ -1,6 +1,8 @@
-"""A small store of made-up payments and rates, with something to look at in every panel."""
+"""A small store of made-up payments and rates, with something to look at in every tab."""
 
+from contextlib import redirect_stderr
 from datetime import UTC, datetime, timedelta
+from io import StringIO
 from pathlib import Path
 
 from lab.api import Store
@@ -46,11 +48,12 @@ LATE, MISSING, SET_ASIDE, REJECTED, SHORT = 3, 5, 7, 9, 11
 SPOILED = {SET_ASIDE: ["1,A,USD,99.00,{day},"], REJECTED: ["9001,B,US$,12.345,{day},", "9002,,GBP,n/a,31/31/31,"]}
 
 
-def build(folder: Path) -> Store:
+def build(folder: Path, location: str | Path | None = None) -> Store:
     """The deliveries are dated over the last days, so that the calendar has a past to show."""
     today = datetime.now(UTC).replace(hour=8, minute=0, second=0, microsecond=0)
     now = today
-    store = Store(folder / "store", clock=lambda: now)
+    location = location or folder / "store"
+    store = Store(location, clock=lambda: now)
 
     def deliver(contract: str, name: str, *lines: str) -> None:
         (folder / name).write_text("\n".join([*lines, ""]))
@@ -68,5 +71,6 @@ def build(folder: Path) -> Store:
         deliver(PAYMENTS, f"payments-{day}.csv", "id,account,currency,amount,paid_on,note", *rows, *spoiled)
         if number in (SET_ASIDE, SHORT):
             deliver(RATES, f"rates-{day}.csv", "currency,rate", "GBP,0.85", "JPY,160", f"USD,1.{number:02}")
-            store.export(store.calculate("value", VALUE).id)
-    return Store(folder / "store")
+            with redirect_stderr(StringIO()):  # its caveats belong on the console's screens
+                store.export(store.calculate("value", VALUE).id)
+    return Store(location)

@@ -1,8 +1,9 @@
-"""What the panels share. Every value reaches the page through `text`, and so stays text."""
+"""What screens are made of. Every value reaches the page through `text`, and so stays text."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import date, datetime
+import json
+import unicodedata
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, tzinfo
 from decimal import Decimal
 from functools import partial
 from html import escape
@@ -17,8 +18,10 @@ Row: TypeAlias = dict[str, Any]
 Fetch: TypeAlias = Callable[[int, int], pl.DataFrame]  # offset and limit
 
 PAGE_ROWS = 10
-CELL_CHARACTERS = 2_000
+CELL_CHARACTERS = 600
+SOURCE_CHARACTERS = 1_000_000
 COLUMN_CHARACTERS = 80
+JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"  # part of the spelling of Persian, Hindi and emoji
 TONES = {
     **dict.fromkeys(("applied", "accepted", "on time", "ok", "pass", "current", "acknowledged"), "good"),
     **dict.fromkeys(("held", "hold", "came late", "withheld", "pending", "received", "withdrawn"), "wary"),
@@ -27,74 +30,70 @@ TONES = {
 TONED = ("status", "outcome", "action")
 
 
-def plain(value: object) -> str:
+def plain(value: object, zone: tzinfo | None = None) -> str:
+    """A value as it is shown. An instant is given in `zone`, and says so."""
     if isinstance(value, datetime):
-        return f"{value:%Y-%m-%d %H:%M:%S}"
+        return f"{value.astimezone(zone) if zone and value.tzinfo else value:%Y-%m-%d %H:%M:%S %Z}".rstrip()
     if isinstance(value, Decimal):
         return f"{value:f}"
     if isinstance(value, list):
-        return "\n".join(map(plain, value))
+        return "\n".join(plain(item, zone) for item in value)
     return value.isoformat() if isinstance(value, date) else "" if value is None else str(value)
 
 
-def text(value: object) -> str:
+def assignments(values: Row | str | None, zone: tzinfo | None = None) -> str:
+    """A row, or its JSON, as `column=value, …`."""
+    row = values if isinstance(values, dict) else json.loads(values or "{}", parse_float=str)
+    return ", ".join(f"{name}={'(missing)' if value is None else plain(value, zone)}" for name, value in row.items())
+
+
+def text(value: object, limit: int = SOURCE_CHARACTERS) -> str:
     """HTML for a value. Control and direction characters are spelled out, so that none can disguise its neighbours."""
+
+    def is_written(letter: str) -> bool:
+        return letter.isprintable() or letter in f"\n{JOINERS}" or unicodedata.category(letter) == "Zs"
+
     whole = plain(value)
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in whole[:CELL_CHARACTERS])
-    return escape(shown) + (f"… ({len(whole):,} characters)" if len(whole) > CELL_CHARACTERS else "")
+    shown = "".join(letter if is_written(letter) else ascii(letter)[1:-1] for letter in whole[:limit])
+    return escape(shown) + (f"… ({len(whole):,} characters)" if len(whole) > limit else "")
 
 
-def heading(title: object) -> str:
-    return f"<h4>{text(title)}</h4>"
+def title(words: object) -> str:
+    return f"<h3>{text(words)}</h3>"
+
+
+def heading(words: object) -> str:
+    return f"<h4>{text(words)}</h4>"
 
 
 def note(message: object, tone: str = "quiet") -> str:
-    return f'<p class="{tone}">{text(message)}</p>'
+    return f'<p class="{tone}">{text(message)}</p>' if message else ""
 
 
-def lines(frame: pl.DataFrame) -> list[str]:
+def verbatim(source: str) -> str:
+    return f"<pre>{text(source)}</pre>"
+
+
+def lines(frame: pl.DataFrame, zone: tzinfo) -> list[str]:
     """The header and each row, as grids with the same columns. A column with no values is left out."""
     columns = [column for column in frame if column.count()]
-    longest = (max(len(line) for v in (c.name, *c.to_list()) for line in plain(v).split("\n")) for c in columns)
-    tracks = " ".join(f"minmax({min(n, 16) + 2}ch,{min(n, COLUMN_CHARACTERS) + 2}ch)" for n in longest)
+    cells = [[column.name, *(plain(value, zone) for value in column.to_list())] for column in columns]
+    longest = (max(len(line) for cell in column for line in cell.split("\n")) for column in cells)
+    tracks = " ".join(f"minmax({min(n, 12) + 2}ch,{min(n, COLUMN_CHARACTERS) + 2}ch)" for n in longest)
 
-    def cell(column: pl.Series, value: object) -> str:
-        tone = TONES.get(str(value), "") if column.name in TONED else ""
-        return f'<span class="{"number" if column.dtype.is_numeric() else tone}">{text(value)}</span>'
+    def cell(column: pl.Series, value: str) -> str:
+        kind = "number" if column.dtype.is_numeric() else TONES.get(value, "") if column.name in TONED else ""
+        return f'<span class="{kind}" data-name="{text(column.name)}">{text(value, CELL_CHARACTERS)}</span>'
 
-    header = [column.name for column in columns]
     return [
         f'<div class="{"line" if number else "line head"}" style="grid-template-columns:{tracks}">'
         f"{''.join(map(cell, columns, values))}</div>"
-        for number, values in enumerate([header, *zip(*(column.to_list() for column in columns), strict=True)])
+        for number, values in enumerate(zip(*cells, strict=True))
     ]
 
 
-def table(title: str, frame: pl.DataFrame) -> str:
-    """A small table whole, under a title; nothing if it is empty."""
-    return heading(title) + "".join(lines(frame)) if frame.height else ""
-
-
-def button(label: str, action: Callable[[], object]) -> w.Button:
-    made = w.Button(description=label)
-    made.on_click(lambda _: action())
-    return made
-
-
-def field(placeholder: str) -> w.Text:
-    """The label is a placeholder, because a widget's description is typeset as mathematics."""
-    return w.Text(placeholder=placeholder, continuous_update=False)
-
-
 def bar(*widgets: w.Widget) -> w.HBox:
-    return w.HBox(widgets, layout={"flex_flow": "row wrap"})
-
-
-def offer(menu: w.Dropdown, options: Sequence[tuple[str, object]], default: object = None) -> None:
-    """Change a menu's options, keeping its choice if that is still among them."""
-    values, chosen = [value for _, value in options], menu.value
-    menu.options = options
-    menu.value = next((value for value in (chosen, default, *values) if value in values), None)
+    return w.HBox(widgets).add_class("bar")
 
 
 class Notice(w.HTML):
@@ -102,89 +101,70 @@ class Notice(w.HTML):
 
     def __init__(self) -> None:
         super().__init__()
-        self.busy = False
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        if self.busy:
-            yield
-            return
-        waiting = note("Working…")
-        self.busy, self.value = True, waiting
-        try:
-            yield
-        except Exception as error:
-            self.value = note(error if isinstance(error, LabError) else f"{type(error).__name__}: {error}", "bad")
-        finally:
-            self.busy, self.value = False, "" if self.value == waiting else self.value
+        self._busy = False
 
     def guard(self, action: Callable[[], object]) -> Callable[..., None]:
         """A callback for a person's action. Changes that another action makes to a widget do not set it off."""
 
         def callback(*_: object) -> None:
-            if not self.busy:
-                with self.working():
-                    action()
+            if self._busy:
+                return
+            waiting = note("Working…")
+            self._busy, self.value = True, waiting
+            try:
+                action()
+            except Exception as error:
+                self.value = note(error if isinstance(error, LabError) else f"{type(error).__name__}: {error}", "bad")
+            finally:
+                self._busy, self.value = False, "" if self.value == waiting else self.value
 
         return callback
 
+    def button(self, label: str, action: Callable[[], object]) -> w.Button:
+        """A click that was on its way when the button was disabled, as the second of a double click is, is dropped."""
+        made, guarded = w.Button(description=label), self.guard(action)
+        made.on_click(lambda _: None if made.disabled else guarded())
+        return made
+
 
 class Pages(w.VBox):
-    """A table that fetches one page at a time. With `pick`, each row has a button that hands it over."""
+    """A table that fetches one page at a time. With `pick`, each row has a button that hands it over, whole."""
 
-    def __init__(self, notice: Notice, pick: Callable[[Row], object] | None = None, verb: str = "Open") -> None:
-        self._pick, self._offset = pick, 0
-        self._fetch: Fetch = pl.DataFrame().slice
-        self._view: Callable[[pl.DataFrame], pl.DataFrame] = pl.DataFrame.clone
-        self._name = ""
-        self._count: int | None = None
-        self.page = pl.DataFrame()
-        self.buttons = [button(verb, notice.guard(partial(self._choose, n))) for n in range(PAGE_ROWS if pick else 0)]
-        self._cells = [w.HTML() for _ in self.buttons]
-        self._rows = [w.HBox(pair).add_class("pick") for pair in zip(self.buttons, self._cells, strict=True)]
-        self.title, self._head = w.HTML(), w.HTML().add_class("indented" if pick else "whole")
-        self.back = button("Previous", notice.guard(lambda: self._turn(self._offset - PAGE_ROWS)))
-        self.on = button("Next", notice.guard(lambda: self._turn(self._offset + PAGE_ROWS)))
-        self._turner = bar(self.back, self.on)
-        super().__init__()
-
-    def show(
+    def __init__(
         self,
+        notice: Notice,
+        zone: tzinfo,
         name: str,
         source: pl.DataFrame | Fetch,
+        pick: Callable[[Row], object] | None = None,
+        *,
         count: int | None = None,
-        view: Callable[[pl.DataFrame], pl.DataFrame] = pl.DataFrame.clone,
+        hidden: Sequence[str] = (),
     ) -> None:
-        """`view` makes what is shown of a page; `pick` gets the row as it was fetched."""
-        self._fetch, self._count = (
-            (source.slice, source.height) if isinstance(source, pl.DataFrame) else (source, count)
-        )
-        self._name, self._view = name, view
-        self.clear()
+        super().__init__()
+        self._notice, self._zone, self._name, self._pick, self._hidden = notice, zone, name, pick, hidden
+        self._fetch = source.slice if isinstance(source, pl.DataFrame) else source
+        self._count = source.height if isinstance(source, pl.DataFrame) else count
         self._turn(0)
 
-    def clear(self) -> None:
-        self.children, self.page = (), pl.DataFrame()
-
     def _turn(self, offset: int) -> None:
-        offset = max(0, offset)
         fetched = self._fetch(offset, PAGE_ROWS + 1)
-        self._offset, self.page = offset, fetched.head(PAGE_ROWS)
-        self.back.disabled, self.on.disabled = not offset, fetched.height <= PAGE_ROWS
-        whole = self.back.disabled and self.on.disabled
-        of = "" if self._count is None else f" of {self._count:,}"
-        extent = f"{self.page.height or 'none'}" if whole else f"{offset + 1:,} to {offset + self.page.height:,}{of}"
-        self.title.value = heading(f"{self._name}: {extent}")
-        head, *body = lines(self._view(self.page)) if self.page.height else [""]
-        self._head.value = head if self._pick else "".join([head, *body])
-        for row, cell, line in zip(self._rows, self._cells, body, strict=False):
-            cell.value = line
-            row.remove_class("picked")
-        self.children = (self.title, self._head, *self._rows[: len(body)], *([] if whole else [self._turner]))
-
-    def _choose(self, number: int) -> None:
-        for row in self._rows:
-            row.remove_class("picked")
-        self._rows[number].add_class("picked")
-        if self._pick:
-            self._pick(self.page.row(number, named=True))
+        page = fetched.head(PAGE_ROWS)
+        extent, turns = str(page.height or "none"), []
+        if offset or fetched.height > PAGE_ROWS:
+            of = "" if self._count is None else f" of {self._count:,}"
+            extent = f"{offset + 1:,} to {offset + page.height:,}{of}"
+            back = self._notice.button("Previous", partial(self._turn, offset - PAGE_ROWS))
+            on = self._notice.button("Next", partial(self._turn, offset + PAGE_ROWS))
+            back.disabled, on.disabled = not offset, fetched.height <= PAGE_ROWS
+            turns = [w.HBox([back, on])]
+        above = bar(w.HTML(heading(f"{self._name}: {extent}")), *turns)
+        head, *body = lines(page.drop(self._hidden), self._zone) or [""]
+        if self._pick is None:
+            self.children = (above, w.HTML("".join([head, *body])))
+            return
+        rows = [
+            w.HBox([self._notice.button("Open", partial(self._pick, row)), w.HTML(line)]).add_class("pick")
+            for row, line in zip(page.iter_rows(named=True), body, strict=True)
+        ]
+        self.children = (above, w.HTML(head).add_class("indented"), *rows)

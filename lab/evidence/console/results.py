@@ -1,163 +1,133 @@
-"""The panels about results: from a total down to a source line, and from a record on to what used it."""
+"""The screens from which results are looked up: totals, calculations and exports, and the trace of a record."""
 
-import json
+from collections.abc import Callable, Mapping
 from functools import partial
 
-import ipywidgets as w
 import polars as pl
 
-from lab.errors import LabError
-from lab.evidence.console import paging
-from lab.evidence.console.panel import Panel, Session, Source
-from lab.evidence.console.parts import Pages, Row, bar, button, field, heading, note, offer, plain, table, text
+from lab.errors import LabError, NotFound, StoreError
+from lab.evidence.console import finding, trail
+from lab.evidence.console.parts import Pages, Row, assignments, note, plain, title
+from lab.evidence.console.screen import Parts, Screen
 from lab.pipeline import versions
-from lab.pipeline.results.selection import Where
+from lab.pipeline.results.view import ORIGIN, View
 
-UNTOTALLED_FILTERS = 4
-
-
-def given(fields: w.HBox) -> dict[str, str]:
-    return {box.placeholder: box.value.strip() for box in fields.children if box.value.strip()}
+UNTOTALLED_BOXES = 4
+PLACE = ("file or batch", "line")
 
 
-def ask_for(fields: w.HBox, names: list[str]) -> list[w.Text]:
-    """Give a bar a box for each name, and return the boxes if they are new."""
-    if [box.placeholder for box in fields.children] == names:
-        return []
-    fields.children = [field(name) for name in names]
-    return list(fields.children)
+def totals(screen: Screen) -> Parts:
+    feed = screen.store.context.ledger.refresh().feed(screen.feed)
+    yield title(f"Totals of {feed.name}")
+    if feed.current is None:
+        yield note(f"Nothing has been applied to {feed.name}.")
+        return
+    names = [(name + " (current)" * (name == feed.current), name) for name in feed.versions]
+    numbers = [(f"publication {a.publication}", a.publication) for a in reversed(feed.admissions) if a.publication]
+    version = screen.menu("version", names, feed.current)
+    publication = screen.menu("publication", [("latest publication", 0), *numbers])
+    yield screen.controls(version, *([publication] if numbers else []))
+
+    view = screen.store.view(feed.name, version=version.value, publication=publication.value or None)
+    groups = versions.groups(view.contract) if view.contract.totals else searched_by(view)
+    yield screen.controls(*map(screen.box, groups))
+    yield note(view.caveats + view.purge_notice(), "wary")
+    if view.contract.totals:
+        rows = finding.matches(view.totals(), screen.typed(groups), view.contract.timezone)
+        yield screen.pages("Totals", rows, lambda row: screen.go_to(total, view, row))
+    else:
+        yield records(screen, "Records", view, partial(finding.matching_records, view, screen.typed(groups)))
 
 
-def beside_origin(rows: pl.DataFrame) -> pl.DataFrame:
-    origin = rows.select(file="_file", record="_record", line="_line")
-    values = rows.drop("_file", "_record", "_line", "_batch", "_reading")
-    return origin.hstack(values.rename(lambda name: f"{name} " if name in origin.columns else name))
+def searched_by(view: View) -> list[str]:
+    columns = view.no_rows().drop(ORIGIN).columns
+    return [name for name in view.contract.key if name in columns] or columns[:UNTOTALLED_BOXES]
 
 
-class Totals(Panel):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self.version, self.publication, self.filters = w.Dropdown(), w.Dropdown(), bar()
-        for menu in (self.version, self.publication):
-            menu.observe(self.notice.guard(self._open), "value")
-        self.choices, self.caveats, self.source = bar(), w.HTML(), Source(self)
-        self.totals = Pages(self.notice, self._drill)
-        self.records = Pages(self.notice, lambda row: self.source.show(row["_reading"], row["_record"], row["_line"]))
-        self.children = (self.choices, self.caveats, self.notice, self.totals, self.records, self.source)
-
-    def load(self) -> None:
-        self._reset()
-        feed = self.store.context.state.feed(self.feed)
-        if feed.current is None:
-            self.choices.children, self.caveats.value = (), note(f"Nothing has been applied to {self.feed}.")
-            return
-        self.version.options = self.publication.options = ()
-        offer(
-            self.version, [(name + " (current)" * (name == feed.current), name) for name in feed.versions], feed.current
-        )
-        numbers = [a.publication for a in reversed(feed.admissions) if a.publication]
-        offer(self.publication, [("latest publication", 0), *((f"publication {n}", n) for n in numbers)])
-        self.choices.children = (self.version, *([self.publication] if numbers else []), self.filters)
-        self._open()
-
-    def _reset(self) -> None:
-        for part in (self.totals, self.records, self.source):
-            part.clear()
-
-    def _open(self) -> None:
-        self._reset()
-        view = self._view = self.store.view(
-            self.feed, version=self.version.value, publication=self.publication.value or None
-        )
-        self.caveats.value = "".join(note(caveat, "wary") for caveat in view.caveats + view.purge_notice())
-        self._totals = view.totals() if view.contract.totals else None
-        names = versions.groups(view.contract)
-        if self._totals is None:
-            columns = view.shape().drop("_record", "_line").columns
-            names = [name for name in view.contract.key if name in columns] or columns[:UNTOTALLED_FILTERS]
-        for box in ask_for(self.filters, names):
-            box.observe(self.notice.guard(self._list), "value")
-        self._list()
-
-    def _list(self) -> None:
-        self._reset()
-        if self._totals is None:
-            self._behind("Records", given(self.filters), None)
-            return
-        tests = (
-            pl.col(name).cast(pl.String).str.to_lowercase().str.contains(part.lower(), literal=True)
-            for name, part in given(self.filters).items()
-        )
-        self.totals.show("Totals", self._totals.filter(True, *tests))
-
-    def _drill(self, total: Row) -> None:
-        where = {name: total[name] for name in versions.groups(self._view.contract)}
-        self.source.clear()
-        count = None if self._view.purged else total["records"]
-        self._behind(f"Records behind {plain(total['total']) or 'this missing total'}", where, count)
-
-    def _behind(self, title: str, where: Where, count: int | None) -> None:
-        self.records.show(title, partial(paging.records, self._view, where), count, beside_origin)
+def total(screen: Screen, view: View, row: Row) -> Parts:
+    where = {name: row[name] for name in versions.groups(view.contract)}
+    yield title(f"{plain(row['total']) or 'No total'} for {assignments(where, screen.zone) or 'all records'}")
+    about = f"{view.feed} {view.version.name}, as of commit {view.commit}"
+    yield note(about) + note(view.caveats + view.left_out(where), "wary")
+    count = None if view.purged else row["records"]
+    yield records(screen, "Records behind it", view, partial(view.page, where), count)
 
 
-def readable(results: pl.DataFrame) -> pl.DataFrame:
-    rows = (json.loads(values or "{}") for values in results["values"])
-    values = [", ".join(f"{k}={'(missing)' if v is None else v}" for k, v in row.items()) or None for row in rows]
-    return results.with_columns(values=pl.Series(values, dtype=pl.String)).rename({"output_version": "version"})
+def records(
+    screen: Screen, name: str, view: View, fetch: Callable[[int, int], pl.DataFrame], count: int | None = None
+) -> Pages:
+    """Rows of a view, each beside its place in its file, and opening on its supplied bytes."""
+    batches = view.context.state.batches
+    readings = {part.batch: part.reading for part in view.parts}
+
+    def beside_origin(offset: int, limit: int) -> pl.DataFrame:
+        rows = fetch(offset, limit)
+        files = pl.Series([batches[id].received.file for id in rows["_batch"]], dtype=pl.String)
+        origin = rows.select(file=files, record="_record", line="_line")
+        return origin.hstack(rows.rename(lambda column: f"{column} " if column in origin.columns else column))
+
+    def pick(row: Row) -> None:
+        screen.go_to(trail.source, row["_batch"], readings[row["_batch"]], row["_record"], row["_line"])
+
+    return screen.pages(name, beside_origin, pick, count=count, hidden=ORIGIN)
 
 
-class Trace(Panel):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self.key, self.file, self.line = bar(), field("file or batch"), field("line")
-        self.go = button("Trace", self.notice.guard(self._ask))
-        self.hint, self.caveats, self.detail = w.HTML(), w.HTML(), w.HTML()
-        self.records, self.results = Pages(self.notice), Pages(self.notice, self._pick)
-        asking = bar(self.key, self.file, self.line, self.go)
-        self.children = (self.hint, asking, self.notice, self.caveats, self.records, self.results, self.detail)
+def calculations(screen: Screen) -> Parts:
+    yield title("Calculations and exports")
+    yield screen.controls(screen.box("name"))
+    typed = screen.typed(["name"])
+    made = screen.store.calculations().reverse().select("stored_at", "inputs", "caveats", name="calculation")
+    made = finding.matches(made.select("name", pl.exclude("name")), typed)
+    yield screen.pages("Calculations", made, lambda row: screen.go_to(trail.calculation, row["name"]))
+    sent = screen.store.exports().reverse().rename({"export": "name"})
+    sent = finding.matches(sent.select("name", "status", "source", "records", "total", "caveats"), typed)
+    yield screen.pages("Exports", sent, lambda row: screen.go_to(trail.export, row["name"]))
 
-    def load(self) -> None:
-        self._reset()
-        state = self.store.context.state
-        key = self.store.contract(self.feed).key if state.feed(self.feed).current else []
-        ask_for(self.key, key)
-        for box in (*self.key.children, self.file, self.line):
-            box.value, box.continuous_update = "", True
-        self.hint.value = note(f"Give {'a whole key, or ' if key else ''}a file and the line on which a record starts.")
 
-    def _reset(self) -> None:
-        self.caveats.value = self.detail.value = ""
-        self.records.clear()
-        self.results.clear()
+def trace(screen: Screen) -> Parts:
+    store, feed = screen.store, screen.feed
+    view = store.view(feed) if store.context.ledger.refresh().feed(feed).current else None
+    key = list(view.contract.key) if view else []
+    file, line = (screen.box(f"{name} " if name in key else name) for name in PLACE)
+    yield title(f"Trace a record of {feed}")
+    yield note(f"Give {'its key, or ' if key else ''}its file and the line on which it starts, and press Enter.")
+    yield screen.controls(*map(screen.box, key), file, line)
+    subject = batch_named(screen, file.value.strip()) if file.value.strip() else feed
+    if view and (typed := screen.typed(key)):
+        yield from by_key(screen, view, subject, typed)
+    elif subject != feed and (number := line.value.strip()):
+        if not number.isdecimal():
+            raise LabError(f"A line is a number, and {number} is not one.")
+        label = store.context.state.batches[subject].label
+        yield from trail.reach(screen, f"line {number} of {label}", store.trace(subject, line=int(number)))
 
-    def _ask(self) -> None:
-        self._reset()
-        where, file, line = given(self.key), self.file.value.strip(), self.line.value.strip()
-        if where and len(where) == len(self.key.children):
-            self.show(file or self.feed, where)
-        elif file and line.isdecimal():
-            self.show(file, line=int(line))
-        else:
-            raise LabError("Fill in every part of the key, or a file and a line number. `lab trace` takes whole files.")
 
-    def show(self, subject: str, where: Where | None = None, **place: int) -> None:
-        self._reset()
-        found = self.store.trace(subject, where, record=place.get("record"), line=place.get("line"))
-        assert found.records is not None
-        self.caveats.value = "".join(note(caveat, "wary") for caveat in found.caveats)
-        self.records.show("Outcomes", found.records.drop("original_batch", "original_record"))
-        self.results.show("Reached", found.results, view=readable)
+def batch_named(screen: Screen, words: str) -> str:
+    """The one batch whose id or file's name matches best."""
+    rows = screen.store.batches(screen.feed).select("batch", "file")
+    tests = [finding.ranks(rows.schema, {column: words}, "UTC") for column in rows.columns]
+    for rank in zip(*tests, strict=True):
+        if (found := rows.filter(pl.any_horizontal(rank))).height == 1:
+            return str(found["batch"].item())
+        if found.height:
+            names = "; ".join(f"{file} ({id})" for id, file in found.tail(3).rows())
+            raise LabError(f"{found.height:,} batches match {words}. Give the id of one, such as: {names}")
+    raise NotFound(f"No file or batch of {screen.feed} matches {words}.")
 
-    def _pick(self, result: Row) -> None:
-        if result["kind"] == "export":
-            export = self.store.exported(result["name"])
-            self.detail.value = heading(export.id) + note(export) + table("History", export.history().drop("evidence"))
-        elif result["kind"] == "calculation":
-            made = self.store.calculation(result["name"].partition(" ")[0])
-            inputs = self.store.calculations().filter(calculation=made.id)["inputs"].item()
-            self.detail.value = heading(made.id) + note([f"As of commit {made.pinned}: {inputs}", *made.caveats])
-            self.detail.value += f"<pre>{text(made.source)}</pre>"
-        else:
-            about = self.store.versions(result["name"]).filter(output_version=result["output_version"])
-            self.detail.value = table("Output version", about.drop("source"))
-            self.detail.value += f"<pre>{text(about['source'].item() or 'The records are their own output.')}</pre>"
+
+def by_key(screen: Screen, view: View, subject: str, typed: Mapping[str, str]) -> Parts:
+    """The trace of the very key, or failing that the accepted records whose keys contain what was typed."""
+    found = None
+    if len(typed) == len(view.contract.key):
+        try:
+            found = screen.store.trace(subject, typed)
+        except StoreError:
+            raise
+        except LabError:  # no record has that key, or it is no value of the key's type
+            found = None
+    if found:
+        yield from trail.reach(screen, assignments(dict(typed)), found)
+    else:
+        view = view if subject == screen.feed else view.only([subject])
+        name = f"Accepted records that match {assignments(dict(typed))}"
+        yield records(screen, name, view, partial(finding.matching_records, view, typed))

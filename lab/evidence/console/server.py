@@ -1,6 +1,5 @@
-"""The web server behind `lab review`."""
+"""The web server behind `lab review`: Voilà, which shows a notebook's widgets as a page with no cells."""
 
-import json
 import os
 import secrets
 import sys
@@ -8,10 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from jupyterlab.labapp import LabApp
+import nbformat
+from jupyter_server.serverapp import ServerApp
+from nbformat import v4
+from traitlets.config import Config
 
 from lab.api import Store
-from lab.evidence import catalogue
+
+CELL = "import os\nfrom lab.evidence.console import Console\nConsole(os.environ['LAB_STORE'] or None)"
+PAGE = "/voila/render/review.ipynb"
+# Voilà's page asks a public server for icons, which the console does not use.
+OWN_CONTENT_ONLY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 
 
 def serve(location: str | None, *, port: int, open_browser: bool, announce: Callable[[str], None]) -> None:
@@ -22,7 +28,10 @@ def serve(location: str | None, *, port: int, open_browser: bool, announce: Call
     os.environ["LAB_STORE"] = str(Path(location).absolute()) if location and Path(location).is_dir() else location or ""
 
     with TemporaryDirectory(prefix="lab-review-") as folder:
-        page = f"/doc/tree/{fresh_copy(Path(folder)).name}"
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        notebook = v4.new_notebook(cells=[v4.new_code_cell(CELL)], metadata={"kernelspec": kernel})
+        nbformat.write(notebook, Path(folder, "review.ipynb"))
+        server = ServerApp.instance(config=Config({"ServerApp": {"jpserver_extensions": {"voila": True}}}))
         # Given as options, which outrank whatever the user's own Jupyter configuration says.
         options = {
             "ServerApp.ip": "127.0.0.1",
@@ -30,47 +39,19 @@ def serve(location: str | None, *, port: int, open_browser: bool, announce: Call
             "ServerApp.port_retries": 0,
             "ServerApp.root_dir": folder,
             "ServerApp.base_url": "/",
+            "ServerApp.default_url": PAGE,
             "ServerApp.allow_root": True,
             "ServerApp.allow_remote_access": False,
-            "ServerApp.terminals_enabled": False,
+            "ServerApp.answer_yes": True,
             "ServerApp.open_browser": open_browser,
             "ServerApp.log_level": "ERROR",
+            "ServerApp.tornado_settings": {"headers": {"Content-Security-Policy": OWN_CONTENT_ONLY}},
             "KernelManager.transport": "ipc",  # any local user could listen to a kernel's output over TCP
             "KernelManager.ip": Path(folder, ".kernel"),
             "IdentityProvider.token": secrets.token_hex(24),
-            "LabApp.default_url": page,
-            "LabApp.log_level": "ERROR",
-            "LabApp.news_url": None,
-            "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
-            "LabApp.extension_manager": "readonly",
-            "LabApp.workspaces_dir": Path(folder, ".workspaces"),
-            "LabApp.user_settings_dir": quiet_settings(Path(folder, ".settings")),
         }
-        server = LabApp.initialize_server([f"--{name}={value}" for name, value in options.items()])
-        url = f"http://127.0.0.1:{server.port}{page}?token={server.identity_provider.token}"
-        announce(url)
+        server.initialize([f"--{name}={value}" for name, value in options.items()], find_extensions=False)
+        server.kernel_spec_manager.kernel_dirs = []  # this very interpreter, whatever kernels the user has registered
+        announce(f"http://127.0.0.1:{server.port}{PAGE}?token={server.identity_provider.token}")
         sys.stdout.flush()
         server.start()
-
-
-def fresh_copy(folder: Path) -> Path:
-    """The installed notebook stays as it is, and no output of a review outlives the command."""
-    notebook = json.loads(catalogue.installed()["review"].read_text(encoding="utf-8"))
-    for cell in notebook["cells"]:
-        if cell["cell_type"] == "code":
-            cell.update(outputs=[], execution_count=None)
-    (folder / "review.ipynb").write_text(json.dumps(notebook), encoding="utf-8")
-    return folder / "review.ipynb"
-
-
-def quiet_settings(folder: Path) -> Path:
-    """Settings under which JupyterLab neither calls out nor asks whether it may."""
-    plugins = {
-        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-        "extensionmanager-extension/plugin": {"enabled": False},
-    }
-    for plugin, settings in plugins.items():
-        path = folder / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
-        path.parent.mkdir(parents=True)
-        path.write_text(json.dumps(settings))
-    return folder

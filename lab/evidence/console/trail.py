@@ -1,0 +1,121 @@
+"""The screens that lead to one another: a record's bytes, what it reached, and calculations and exports."""
+
+from collections.abc import Sequence
+from datetime import tzinfo
+from functools import partial
+
+import polars as pl
+
+from lab.evidence.console import finding
+from lab.evidence.console.parts import Row, assignments, bar, heading, note, plain, title, verbatim
+from lab.evidence.console.screen import Parts, Screen
+from lab.pipeline.results.explain import with_raw
+from lab.pipeline.results.trace import Trace
+
+RESULT_BOXES = 4
+READ_FROM = ("batch", "output_version", "publication")
+FIRST = {"export": 0, "calculation": 1}  # what has left the feed comes before the feed's own results
+
+
+def readable(rows: pl.DataFrame, zone: tzinfo) -> pl.DataFrame:
+    values = [assignments(each, zone) or None for each in rows["values"].to_list()]
+    return rows.with_columns(values=pl.Series(values, dtype=pl.String))
+
+
+def source(
+    screen: Screen, batch: str, reading: str | None, record: int | None, line: int | None, problems: Sequence[Row] = ()
+) -> Parts:
+    context = screen.store.context
+    received = context.state.batches[batch].received
+    yield title(f"Line {line:,} of {received.file}" if line else received.file)
+    for problem in problems:
+        yield note(problem["message"], "bad") + (verbatim(problem["value"]) if problem["value"] else "")
+    if not (reading and record and line):
+        return  # a problem of the file as a whole
+    raw = with_raw(context, pl.DataFrame({"line": [line]}), reading)["raw"].item()
+    encoding = context.contract(context.state.readings[reading].contract).file.encoding
+    yield bar(screen.notice.button("Follow this record", partial(screen.go_to, followed, batch, record)))
+    yield heading("As supplied") + verbatim(raw.decode(encoding, "backslashreplace"))
+    yield note(f"Record {record:,} of batch {batch}. The file still has SHA-256 {received.artifact}.")
+
+
+def followed(screen: Screen, batch: str, record: int) -> Parts:
+    label = screen.store.context.state.batches[batch].label
+    yield from reach(screen, f"record {record:,} of {label}", screen.store.trace(batch, record=record))
+
+
+def reach(screen: Screen, subject: str, found: Trace) -> Parts:
+    """Each export, calculation and output version once, and beneath them the rows, of which there may be many."""
+    assert found.records is not None
+    results = found.results.rename({"output_version": "version"})
+    is_row = pl.col("values").is_not_null()
+    wholes = results.filter(pl.col("kind") != "total").group_by(
+        "kind", "name", "version", "publication", "status", maintain_order=True
+    )
+    reached = wholes.agg(rows=is_row.sum().replace(0, None))
+    reached = reached.sort(pl.col("kind").replace_strict(FIRST, default=len(FIRST)), maintain_order=True)
+
+    def pick(row: Row) -> None:
+        if row["kind"] == "export":
+            screen.go_to(export, row["name"])
+        elif row["kind"] == "calculation":
+            screen.go_to(calculation, *row["name"].split(" ", 1))
+        else:
+            screen.go_to(version, row["version"], feed=row["name"])
+
+    yield title(f"What became of {subject}") + note(found.caveats, "wary")
+    yield screen.pages("Reached", reached, pick)
+    yield screen.pages("Outcomes", found.records.drop("original_batch", "original_record"))
+    yield screen.pages("Rows and totals that it is in", readable(results.filter(is_row), screen.zone))
+
+
+def version(screen: Screen, name: str) -> Parts:
+    about = screen.store.versions(screen.feed).filter(output_version=name)
+    yield title(f"Output version {name} of {screen.feed}") + screen.table("As it stands", about.drop("source"))
+    yield verbatim(about["source"].item() or "The records are their own output.")
+
+
+def calculation(screen: Screen, id: str, output: str | None = None) -> Parts:
+    made = screen.store.calculation(id)
+    inputs = screen.store.calculations().filter(calculation=made.id)["inputs"].item()
+    yield title(f"Calculation {made.id}") + note(f"As of commit {made.pinned}: {inputs}")
+    yield note(made.caveats + made.purged, "wary")
+    if not made.purged:
+        outputs = made.outputs
+        chosen = screen.menu("output", [(name, name) for name in outputs], output or "result")
+        rows = outputs[chosen.value]
+        names = [name for name, dtype in rows.schema.items() if not dtype.is_nested()][:RESULT_BOXES]
+        yield screen.controls(*([chosen] if len(outputs) > 1 else []), *map(screen.box, names))
+        rows = finding.matches(rows, screen.typed(names), str(screen.zone))
+        yield screen.pages("Rows", rows, lambda row: screen.go_to(calculated_row, id, chosen.value, row))
+    yield heading("How it is calculated") + verbatim(made.source) + note(assignments(made.parameters))
+
+
+def calculated_row(screen: Screen, id: str, output: str, row: Row) -> Parts:
+    where = {name: value for name, value in row.items() if not isinstance(value, list | dict)}
+    why = screen.store.calculation(id).explain(where, output=output)
+    yield title(f"{assignments(row, screen.zone)} in {id}") + note(why.caveats + why.purged, "wary")
+    if why.records is None:
+        return
+
+    rows = why.records.select("feed", "file", "record", "line", "values", *READ_FROM)
+
+    def fetch(offset: int, limit: int) -> pl.DataFrame:
+        return readable(rows.slice(offset, limit), screen.zone)
+
+    def pick(record: Row) -> None:
+        feed, batch = record["feed"], record["batch"]
+        read = {"version": record["output_version"], "publication": record["publication"], "as_of": why.commit}
+        reading = next(part.reading for part in screen.store.view(feed, **read).parts if part.batch == batch)
+        screen.go_to(source, batch, reading, record["record"], record["line"], feed=feed)
+
+    yield screen.pages("Records behind it", fetch, pick, count=rows.height, hidden=READ_FROM)
+
+
+def export(screen: Screen, id: str) -> Parts:
+    sent = screen.store.exported(id)
+    total = f", total {plain(sent.control.total)}" if sent.control.total is not None else ""
+    about = f"{sent.control.file}, from {sent.source} as of commit {sent.pinned}"
+    yield title(f"Export {sent.id} is {sent.status}") + note(f"{about}: {sent.control.records:,} records{total}")
+    yield note(list(dict.fromkeys(sent.reasons + sent.caveats)), "wary")
+    yield screen.table("History", sent.history().drop("evidence"))
