@@ -3,7 +3,7 @@ PROFILE ?= standard
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: evidence install test test-services lint lab lock
+.PHONY: evidence install test test-services test-lowest lint lab lock
 
 evidence: install
 	$(BIN)/lab run --profile $(PROFILE)
@@ -20,6 +20,15 @@ test: install
 test-services: install .venv/with-cluster .venv/with-services
 	tests/services/install
 	LAB_SERVICES="s3 az" $(PYTEST) -m "not embedded" tests/services tests/pipeline tests/evidence/test_console_in_a_browser.py
+
+# The tests again, in an environment of its own with the lowest version that pyproject.toml allows of each dependency.
+test-lowest: install
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --resolution lowest-direct --extra peers --extra telemetry \
+		--extra cluster --output-file .venv/lowest.txt
+	$(BIN)/uv venv --quiet --clear .venv/lowest
+	$(BIN)/uv pip install --quiet --python .venv/lowest --requirement .venv/lowest.txt --editable ".[dev,services]"
+	.venv/lowest/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile tests
 
 # mypy reads the cluster libraries' own types.
 lint: install .venv/with-cluster
