@@ -126,16 +126,16 @@ def test_files_with_no_contract_get_a_draft_and_no_totals_are_no_pass(kernel):
 def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_gone(kernel):
     Path("pay.toml").write_text(CONTRACT)
     Path("jan.csv").write_text(ROWS)
-    Path("feb.csv").write_text("id,payee,paid,amount\n3,Zebedee,2026-02-05,lots\n")
+    Path("feb.csv").write_text("id,payee,paid,amount\n3,Zebedee,2026-02-05,umpteen\n")
     session = Session(kernel, "your-feed")
     session.edit('contract = ""', 'contract = "pay.toml"')
     session.edit("files = []", 'files = ["jan.csv", "feb.csv"]')
     shown = session.run_all()
-    assert "lots" in shown and "`lab " not in shown
+    assert "umpteen" in shown and "`lab " not in shown
     pack = pack_of(shown)
     assert "(1 of 2 files applied)" in (pack / "index.html").read_text()
     assert pl.read_parquet(pack / "your-feed/observations/problems.parquet")["line"][0] == 2
-    assert files_holding(pack, "lots") == []
+    assert files_holding(pack, "umpteen") == []
 
 
 def test_the_tour_survives_edits_and_repeats_and_its_pack_has_the_last_run_with_its_prose(kernel):

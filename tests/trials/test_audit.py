@@ -51,7 +51,7 @@ def test_an_audit_of_a_replacement_feed_reads_the_latest_publication(store, toml
     toml.write_text('mode = "replace"\nkey = ["day", "amount"]' + COLUMNS)
     deliver("a,2026-01-01,1")
     deliver("c,2026-01-01,1", "b,2026-01-01,2")
-    assert repr(audit(store, toml)) == "pass: 2 events and 0 totals equal the oracle's"
+    assert repr(audit(store, toml)) == "pass: 2 events equal the oracle's"
 
 
 def test_an_audit_fails_a_store_that_loses_a_record_and_does_not_quote_it(store, toml, deliver, monkeypatch):

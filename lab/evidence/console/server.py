@@ -51,6 +51,7 @@ def serve(location: str | None, *, port: int, open_browser: bool, announce: Call
             "IdentityProvider.token": secrets.token_hex(24),
         }
         server.initialize([f"--{name}={value}" for name, value in options.items()], find_extensions=False)
+        assert server.kernel_spec_manager
         server.kernel_spec_manager.kernel_dirs = []  # this very interpreter, whatever kernels the user has registered
         announce(f"http://127.0.0.1:{server.port}{PAGE}?token={server.identity_provider.token}")
         sys.stdout.flush()

@@ -14,6 +14,7 @@ from lab.feeds.contract import Contract
 from lab.feeds.draft.drafting import draft
 from lab.feeds.terms import Totals
 from lab.pipeline import inbox
+from lab.pipeline.receive import require_file
 
 STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
 PERIODS_A_YEAR = {"month": 12, "quarter": 4, "year": 1}
@@ -27,7 +28,7 @@ def drafted(files: str | Sequence[str], folder: Path) -> Path:
     for named in map(Path, [files] if isinstance(files, str) else files):
         samples += [each.path for each in inbox.in_folder(named, needs_control=False)] if named.is_dir() else [named]
     path = folder / "drafted.toml"
-    path.write_text(draft(*map(inbox.require_file, samples)), encoding="utf-8")
+    path.write_text(draft(*map(require_file, samples)), encoding="utf-8")
     return path
 
 
