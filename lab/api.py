@@ -14,15 +14,17 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import polars as pl
+from msgspec import structs
 
 from lab.cluster.locations import needing_cluster, open_storage
 from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
+from lab.feeds.terms import EDITION
 from lab.pipeline import inbox, ingest, integrity, jobs, replay, retention, telemetry, withdraw
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, require_file
+from lab.pipeline.receive import Delivery, as_one, require_file
 from lab.pipeline.results import explain, outcome, tables
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
@@ -52,7 +54,8 @@ ControlLike: TypeAlias = Control | str | Path | None
 
 
 def as_contract(contract: ContractLike) -> Contract:
-    return contract if isinstance(contract, Contract) else Contract.load(Path(contract))
+    """One that came from a store reads new files by today's rules."""
+    return structs.replace(contract, edition=EDITION) if isinstance(contract, Contract) else Contract.load(contract)
 
 
 def as_control(control: ControlLike) -> Control | None:
@@ -97,9 +100,10 @@ class Store:
         version: str | None = None,
     ) -> Outcome:
         """Apply all of a file or none of it. Whatever happens, calling again is safe."""
+        contract = as_contract(contract)
         with as_file(source) as path:
-            delivery = Delivery(path, as_control(control), supersedes)
-            return ingest.ingest(self.context, as_contract(contract), delivery, version)
+            delivery = as_one(Delivery(path, as_control(control), supersedes), contract)
+            return ingest.ingest(self.context, contract, delivery, version)
 
     def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[Delivery]:
         """The named files, and the complete deliveries in the named folders."""
@@ -422,8 +426,10 @@ class Store:
         supersedes: str | None = None,
     ) -> jobs.Submission:
         """Retain a file and record the job of ingesting it into the current version, for a worker to do."""
+        contract = as_contract(contract)
         with as_file(source) as path:
-            return jobs.submit(self.context, as_contract(contract), Delivery(path, as_control(control), supersedes))
+            delivery = as_one(Delivery(path, as_control(control), supersedes), contract)
+            return jobs.submit(self.context, contract, delivery)
 
     def dispatch(self, queue: Queue | None = None) -> list[str]:
         """Send the notifications that are owed. After a crash one may be sent twice."""

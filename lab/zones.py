@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from datetime import UTC, datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
@@ -25,6 +25,15 @@ def zone(name: str) -> ZoneInfo:
         raise KeyError(name)
     with (files(tzdata) / "zoneinfo" / name).open("rb") as file:
         return ZoneInfo.from_file(file, name)
+
+
+def local(instants: "pl.Expr", name: str) -> "pl.Expr":
+    """`to_local`, as an expression."""
+    import polars as pl
+
+    if name == "UTC":
+        return instants.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    return instants.map_batches(partial(to_local, name=name), pl.Datetime("us"), is_elementwise=True)
 
 
 def to_local(instants: "pl.Series", name: str) -> "pl.Series":

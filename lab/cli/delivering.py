@@ -52,6 +52,8 @@ def deliveries(
         raise LabError("--control and --supersedes each go with exactly one file")
     store = open_store(create=True)
     found = store.deliveries(contract, files)
+    if (control or supersedes) and len(found) > 1:
+        raise LabError("--control and --supersedes each go with one sheet; name it with `sheet` under [file]")
     return (
         store,
         contract,

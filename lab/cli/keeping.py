@@ -43,7 +43,11 @@ def submit(contract_file: Path, files: Sequence[Path], control: Path | None, sup
     """Retain files and record a job for each, for `lab worker` to do."""
     store, contract, found = deliveries(contract_file, files, control, supersedes)
     for delivery in found:
-        report(store.submit(contract, delivery.path, control=delivery.control, supersedes=supersedes))
+        report(
+            store.submit(
+                contract.for_sheet(delivery.sheet), delivery.path, control=delivery.control, supersedes=supersedes
+            )
+        )
 
 
 @section.command()

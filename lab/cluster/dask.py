@@ -27,7 +27,7 @@ from lab.pipeline import attempts, ingest, replay, skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.decide import Case
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, file_name, receive
+from lab.pipeline.receive import Delivery, receive
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settle import Settler
 from lab.pipeline.validate import validate
@@ -188,7 +188,7 @@ def ingest_all(
                 outcome = judge(context, contract, turn, follows_current=version is None)
             except (Overtaken, Damaged):  # perhaps by a sweep or a new version; if not, this will say so again
                 outcome = ingest.ingest(context, contract, delivery, version)
-            outcome.file = file_name(delivery.path)
+            outcome.file = delivery.name
             yield outcome
 
 

@@ -70,6 +70,10 @@ class Contract(Terms, frozen=True):
             raise ContractError("a stored contract was written by a later release of lab; upgrade to read it")
         return contract if "edition" in msgspec.json.decode(data) else replace(contract, edition=1)
 
+    def for_sheet(self, sheet: str | None) -> "Contract":
+        """The contract of a batch that is one sheet of a workbook."""
+        return self if sheet is None else replace(self, file=replace(self.file, sheet=sheet))
+
 
 def _build(document: dict[str, Any], folder: Path) -> Contract:
     _check_keys(document, inspect.type_info(Contract), "")
@@ -312,6 +316,7 @@ def _check_policy(contract: Contract) -> None:
     _require(policy.on_failure == "reject" or contract.mode == "replace", 'policy.on_failure needs mode = "replace"')
     _require(policy.on_failure != "keep" or contract.key, 'policy.on_failure = "keep" needs a key')
     _check_names(contract, "policy.required_keys", policy.required_keys, NOT_FLOAT)
+    _check_names(contract, "policy.may_lack", policy.may_lack)
     _check_names(contract, "policy.not_all_null", policy.not_all_null)
 
 

@@ -134,6 +134,7 @@ class Policy(Section, frozen=True):
     required_keys: dict[str, list[Any]] = {}
     not_all_null: list[str] = []
     control: bool = False
+    may_lack: list[str] = []
 
 
 class Calendar(Section, frozen=True):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from lab import thresholds
+from lab import thresholds, zones
 from lab.errors import ContractError
 from lab.expressions import scale_of
 from lab.lineage.combining import Aggregate
@@ -77,9 +77,13 @@ def _by_period(frame: pl.DataFrame, column: str, every: str, timezone: str) -> d
     return {}  # the periods are too short to be worth a query each
 
 
-def period_label(column: str, dtype: pl.DataType, every: str, timezone: str) -> pl.Expr:
-    """Each row's period as `total` labels it."""
-    return _label(_period_number(_local_day(column, dtype, timezone), every), every).alias("period")
+def period_label(column: str, dtype: pl.DataType, every: str, timezone: str, *, by_polars: bool = False) -> pl.Expr:
+    """Each row's period as `total` labels it, or as it did while it went `by_polars`' own rules for a zone."""
+    if by_polars and isinstance(dtype, pl.Datetime):
+        day = pl.col(column).dt.convert_time_zone(timezone).dt.date()
+    else:
+        day = _local_day(column, dtype, timezone)
+    return _label(_period_number(day, every), every).alias("period")
 
 
 def _local_day(column: str, dtype: pl.DataType, timezone: str) -> pl.Expr:
@@ -87,7 +91,7 @@ def _local_day(column: str, dtype: pl.DataType, timezone: str) -> pl.Expr:
         return pl.col(column)
     if not isinstance(dtype, pl.Datetime):
         raise ContractError(f"periods follow {column}, which is {dtype} and not a date or timestamp")
-    return pl.col(column).dt.convert_time_zone(timezone).dt.date()
+    return zones.local(pl.col(column), timezone).dt.date()
 
 
 def _period_number(day: pl.Expr, every: str) -> pl.Expr:

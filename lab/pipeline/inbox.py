@@ -8,7 +8,7 @@ from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, batch_for, file_name, require_file
+from lab.pipeline.receive import Delivery, batch_for, by_sheet, require_file
 from lab.store.entries import APPLIED
 from lab.store.findings import Control
 from lab.store.hashing import mark, sha256_of
@@ -86,12 +86,12 @@ def in_folder(folder: Path, *, needs_control: bool) -> list[Delivery]:
 
 def left_behind(state: State, feed: Feed, delivery: Delivery) -> bool:
     """Whether a file is only still there: it came under this name before, and its batch was closed or replaced."""
-    came = feed.came_as.get(file_name(delivery.path), [])
+    came = feed.came_as.get(delivery.name, [])
     over = {batch.id for batch in came if batch.status in ("withdrawn", "discarded") or batch.purged}
     # A replaced publication that returns after other bytes had its name is a delivery, and is held.
     over |= {batch.id for batch in came[-1:] if batch.status in APPLIED}
     over -= {batch.id for batch in came if batch.stands}
-    return bool(over) and batch_for(state, feed.name, sha256_of(delivery.path), delivery.control) in over
+    return bool(over) and batch_for(state, feed.name, sha256_of(delivery.path), delivery) in over
 
 
 def deliveries(state: State, contract: Contract, paths: Iterable[str | Path]) -> list[Delivery]:
@@ -101,8 +101,9 @@ def deliveries(state: State, contract: Contract, paths: Iterable[str | Path]) ->
     needs_control = contract.policy.control or bool(feed and feed.batches[-1].received.control)
     for path in map(Path, paths):
         if path.is_dir():
-            complete = in_folder(path, needs_control=needs_control)
+            whole = in_folder(path, needs_control=needs_control)
+            complete = [sheet for delivery in whole for sheet in by_sheet(delivery, contract)]
             found += [delivery for delivery in complete if not (feed and left_behind(state, feed, delivery))]
         else:
-            found.append(Delivery(require_file(path)))
+            found += by_sheet(Delivery(require_file(path)), contract)
     return found

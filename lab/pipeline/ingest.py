@@ -7,7 +7,7 @@ from lab.feeds.contract import Contract
 from lab.pipeline import attempts, retention, telemetry, versions
 from lab.pipeline.context import Context
 from lab.pipeline.decide import Case
-from lab.pipeline.receive import Delivery, file_name, receive, unless_unfinished
+from lab.pipeline.receive import Delivery, receive, unless_unfinished
 from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.validate import validate
@@ -25,7 +25,7 @@ def ingest(context: Context, contract: Contract, delivery: Delivery, version: st
 
     with telemetry.stage("ingest", feed=contract.name):
         result = context.storage.persist(run)
-    result.file = file_name(delivery.path)
+    result.file = delivery.name
     return result
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lab.errors import ContractError, LabError, Refused
 from lab.feeds.contract import Contract
+from lab.feeds.formats.opening import sheets_of
 from lab.pipeline import attempts, telemetry, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
@@ -25,6 +26,28 @@ class Delivery(NamedTuple):
     control: Control | None = None
     supersedes: str | None = None
     in_folder: bool = False  # nobody named it, so it can be left for a later run
+    sheet: str | None = None
+
+    @property
+    def name(self) -> str:
+        name = self.path.name.encode(errors="replace").decode()
+        return name if self.sheet is None else f"{name}#{self.sheet}"
+
+
+def by_sheet(delivery: Delivery, contract: Contract) -> list[Delivery]:
+    """Each sheet of a workbook that the contract asks for is a delivery of its own."""
+    if contract.file.sheet is None or delivery.sheet is not None:
+        return [delivery]
+    return [delivery._replace(sheet=sheet) for sheet in sheets_of(delivery.path, contract)]
+
+
+def as_one(delivery: Delivery, contract: Contract) -> Delivery:
+    if len(each := by_sheet(delivery, contract)) > 1:
+        raise LabError(
+            f"{delivery.name} has {len(each)} sheets to read, and each is a batch. Nothing was changed. "
+            "Use ingest_all, or name one with `sheet` under [file]."
+        )
+    return each[0]
 
 
 @contextmanager
@@ -44,26 +67,30 @@ def require_file(path: Path) -> Path:
     return path
 
 
-def file_name(path: Path) -> str:
-    return path.name.encode(errors="replace").decode()
+def batch_for(state: State, feed: str, artifact: str, delivery: Delivery) -> str:
+    """The same bytes and sheet are the same batch, unless a control file gives them a new date or sequence."""
+    control = delivery.control or Control()
+    same = [batch for batch in state.deliveries.get((feed, artifact), ()) if not dated_apart(control, batch.control)]
+    own = [batch for batch in same if batch.received.sheet == delivery.sheet]
+    # A workbook that was rejected for want of a sheet becomes the batch of the first that is named.
+    if found := own or [batch for batch in same if lacks_sheet(batch)]:
+        return found[-1].id
+    parts = [feed, artifact, control.business_date, control.sequence, *filter(None, [delivery.sheet])]
+    return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
-def batch_for(state: State, feed: str, artifact: str, control: Control | None) -> str:
-    """The same bytes are the same batch, unless a control file gives them a new date or sequence."""
-    control = control or Control()
-    for batch in reversed(state.deliveries.get((feed, artifact), ())):
-        if not dated_apart(control, batch.control):
-            return batch.id
-    return hashlib.sha256(f"{feed}\n{artifact}\n{control.business_date}\n{control.sequence}".encode()).hexdigest()[:16]
+def lacks_sheet(batch: Batch) -> bool:
+    was_read = any(reading.segments for reading in batch.readings)
+    return batch.received.sheet is None and batch.status == "rejected" and not was_read
 
 
-def identify(state: State, contract: Contract, artifact: str, control: Control | None) -> str:
+def identify(state: State, contract: Contract, artifact: str, delivery: Delivery) -> str:
     for other in state.feeds:
         if other != contract.name and other.lower() == contract.name.lower():  # SQL could not tell them apart
             raise ContractError(
                 f"the store has a feed {other}, and {contract.name} differs only in case. Nothing was changed."
             )
-    batch = batch_for(state, contract.name, artifact, control)
+    batch = batch_for(state, contract.name, artifact, delivery)
     earlier = state.deliveries.get((contract.name, artifact), ())
     may_recur = contract.mode == "events" and not contract.key and contract.policy.overlap == "new"
     if batch not in state.batches and earlier and all(each.purged for each in earlier) and not may_recur:
@@ -96,13 +123,15 @@ def to_supersede(state: State, feed: str, batch: str, name: str | None) -> str |
 def news_of(known: Batch, delivery: Delivery) -> list[e.AnyEntry]:
     """What a known batch's new delivery adds: another file name, or a control file that mends the last one."""
     entries: list[e.AnyEntry] = []
-    name, control = file_name(delivery.path), delivery.control
+    name, control, received = delivery.name, delivery.control, known.received
     if known.feed.came_as.get(name, [None])[-1] is not known:
         entries.append(e.Redelivered(batch=known.id, file=name))
     if control and control != known.received.control and not (known.purged or known.admission):
         mended = replace(control, business_date=known.control.business_date, sequence=known.control.sequence)
-        entries.append(replace(known.received, control=mended))
-    return entries
+        received = replace(received, control=mended)
+    if delivery.sheet and lacks_sheet(known):
+        received = replace(received, sheet=delivery.sheet, file=name)
+    return entries if received == known.received else [*entries, received]
 
 
 def job(batch: str, version: str, contract: str) -> e.Queued:
@@ -118,22 +147,21 @@ def receive(
     version = versions.target(context, context.state.feeds.get(feed), contract, version)
     with context.files.staged(delivery.path) as (scratch, artifact):
         size_bytes = scratch.stat().st_size
-        batch = identify(context.state, contract, artifact, delivery.control)
+        batch = identify(context.state, contract, artifact, delivery)
         to_supersede(context.state, feed, batch, delivery.supersedes)  # refused before anything is kept
         if batch not in context.state.purged:
             context.files.keep(scratch, artifact)
     retained = context.retain(contract)
 
     def decide(state: State) -> list[e.AnyEntry]:
-        batch = identify(state, contract, artifact, delivery.control)
+        batch = identify(state, contract, artifact, delivery)
         started = attempts.following(state, batch, version, "ingest", retained)
         intent = started if then == "start" else job(batch, version, retained)
         intent = replace(intent, supersedes=to_supersede(state, feed, batch, delivery.supersedes))
         if known := state.batches.get(batch):
             return [*news_of(known, delivery), intent]
-        file, control = file_name(delivery.path), delivery.control
-        new = e.Received(batch=batch, feed=feed, artifact=artifact, size_bytes=size_bytes, file=file, control=control)
-        return [new, intent]
+        new = e.Received(batch=batch, feed=feed, artifact=artifact, size_bytes=size_bytes, file=delivery.name)
+        return [replace(new, control=delivery.control, sheet=delivery.sheet), intent]
 
     commit = context.ledger.commit(decide)
     if artifact in context.state.condemned:

@@ -17,7 +17,8 @@ from lab.feeds.contract import Contract
 from lab.feeds.terms import Group
 from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.identity import Holding, columns_of, dated_apart, known, resaves
+from lab.pipeline.identity import Holding, columns_of, dated_apart
+from lab.pipeline.respelling import known, resaves
 from lab.pipeline.validate import validate
 from lab.store import segments
 from lab.store.entries import Admitted, Counts, Filled, Part, Reading
@@ -84,6 +85,7 @@ class Settler:
         if batch.purged or (versions.shape(settings) == versions.shape(self.contract) and not reread):
             return judged
         contract = self.contract if reread else versions.with_settings(self.contract, settings)
+        contract = contract.for_sheet(batch.received.sheet)
         earlier = [reading for reading in batch.readings if self.context.contract(reading.contract) == contract]
         return earlier[-1] if earlier and not afresh else validate(self.context, batch, contract)
 

@@ -83,7 +83,7 @@ def write_segment(context: Context, contract: Contract, chunk: Chunk) -> Segment
 @telemetry.stage("validate")
 def validate(context: Context, batch: Batch, contract: Contract, listen: Listener | None = None) -> Reading:
     """Read a batch's artifact and commit what was found, whatever is decided about the batch afterwards."""
-    files = context.files
+    files, contract = context.files, contract.for_sheet(batch.received.sheet)
     stored: list[Segment] = []
     problems, invalid = [], []
     followed = Keys(context, contract)

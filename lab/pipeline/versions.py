@@ -8,8 +8,10 @@ import msgspec
 import polars as pl
 from msgspec.structs import replace
 
+from lab import zones
 from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
+from lab.feeds.terms import NUMERIC, TEMPORAL, Column
 from lab.feeds.values import schema
 from lab.lineage.versions import load_transform, total
 from lab.pipeline import skips
@@ -88,13 +90,20 @@ def with_settings(contract: Contract, judged: Contract) -> Contract:
     for name in columns.keys() & judged.columns.keys():
         new, old = columns[name], judged.columns[name]
         same_type = new.type == old.type and new.scale == old.scale
-        columns[name] = (
-            old if same_type and name not in contract.key else replace(new, header=old.header, null=old.null)
-        )
+        columns[name] = old if same_type and name not in contract.key else _written_as(new, old)
     file = judged.file
     if not judged.columns.keys() <= columns.keys():
         file = replace(file, trailer=contract.file.trailer, unpivot=contract.file.unpivot)
-    return replace(contract, file=file, columns=columns)
+    return replace(contract, file=file, columns=columns, edition=max(contract.edition, judged.edition))
+
+
+def _written_as(new: Column, old: Column) -> Column:
+    """A column of a new type, which is found in a file and spelt there as the old one was."""
+    if new.type in NUMERIC and old.type in NUMERIC:
+        new = replace(new, minus=old.minus, plus=old.plus, sign=old.sign)
+    if new.type in TEMPORAL and old.type in TEMPORAL:
+        new = replace(new, format=old.format)
+    return replace(new, header=old.header, null=old.null)
 
 
 def totals_carry_over(old: Contract, new: Contract) -> bool:
@@ -192,4 +201,5 @@ class Interpreter:
             ends=tuple(filter(None, ends)),
             totals=None if totals is None else segments.write(files, totals),
             periods=(str(labels.min()), str(labels.max())) if labels.count() else None,
+            zone_rules=None if self.contract.timezone == "UTC" else zones.VERSION,
         )

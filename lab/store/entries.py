@@ -95,6 +95,7 @@ class Part(Value, frozen=True, kw_only=True):
     totals: str | None = None
     periods: tuple[str, str] | None = None
     problems: str | None = None  # why valid records were set aside
+    zone_rules: str | None = None  # tzdata's version, in a zone other than UTC; the first release went by polars' rules
 
 
 class Entry(Value, tag=True, frozen=True, kw_only=True):
@@ -103,7 +104,7 @@ class Entry(Value, tag=True, frozen=True, kw_only=True):
 
 
 class Received(Entry, frozen=True, kw_only=True):
-    """A delivery is retained. Said again when a refused batch comes with another control file."""
+    """A delivery is retained. Said again when a refused batch comes with another control file, or a sheet."""
 
     batch: str
     feed: str
@@ -111,6 +112,7 @@ class Received(Entry, frozen=True, kw_only=True):
     size_bytes: int
     file: str
     control: Control | None = None
+    sheet: str | None = None  # of a workbook, if the contract names one or asks for each
 
     def claims(self) -> Claims:
         yield self.batch, self.artifact

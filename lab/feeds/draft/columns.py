@@ -79,9 +79,8 @@ def _candidates(words: str, distinct: pl.Series, digits: bool) -> Iterator[Colum
             yield Column("timestamp", format="%Y%m%d%H%M%S")
     if not (most(r"\A[0-9]+\z") and distinct.str.contains(r"\A0[0-9]+\z").any()) or AMOUNT.search(words):
         # Otherwise these are identifiers, of which 007 and 7 are two.
-        yield Column(
-            "float" if most(r"[0-9.][eE][+-]?[0-9]") or distinct.str.contains("[0-9][eE]-").any() else "decimal"
-        )
+        has_exponents = most(r"[0-9.][eE][+-]?[0-9]") or distinct.str.contains("[0-9][eE]-").any()
+        yield Column("float" if has_exponents and not AMOUNT.search(words) else "decimal")
         marks = distinct.str.extract(r"\A\p{L}+|\p{L}+\.?\z", 0).str.strip_suffix(".")
         if most("[0-9]") and (sign := sign_of(marks, distinct.str.contains("[-(]"))):
             yield Column("decimal", sign=sign)

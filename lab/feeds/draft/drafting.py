@@ -370,7 +370,9 @@ class Draft:
             unpivot = {"names": "name", "values": "value"}
             file_lines.append(text.setting("unpivot", unpivot, "if the headers are data themselves", active=False))
         lines += ["", "[file]", *file_lines] if file_lines else []
-        return "\n".join([*lines, "", "[columns]", *self._column_lines(), *self._totals_lines(), ""])
+        return "\n".join(
+            [*lines, "", "[columns]", *self._column_lines(), *self._totals_lines(), *self._policy_lines(), ""]
+        )
 
     def _key_line(self) -> str:
         keys = [
@@ -401,11 +403,18 @@ class Draft:
             column = replace(guess.column, header=None if fold(str(field.header)) == self._name(name) else field.header)
             if len(field.places) > 1:
                 doubts.append("these headers were taken for one column")
+            if self.amount and name == self.amount.name and (blanks := self._without_amount()):
+                doubts.append(f"{blanks:,} record(s) have none, and add nothing; if they are notes, use skip_rows")
             if len(field.positions) < len(self.samples):
                 column = replace(column, required=False)
             if name in self.left_out:
                 doubts = [f"left out, so that overlapping files are still recognised: {self.left_out[name]}"]
             yield text.setting(self._name(name), column, *doubts, active=name not in self.left_out)
+
+    def _without_amount(self) -> int:
+        assert self.amount
+        sides = [self.amount.name, *([self.amount.other] if self.amount.other and self.amount.how else [])]
+        return self.rows.filter(~pl.any_horizontal(pl.col(sides).str.contains("[0-9]").fill_null(False))).height
 
     def _totals_lines(self) -> Iterator[str]:
         amounts = sorted(self._of(*EXACT), key=lambda name: not says.AMOUNT.search(self.words[name]))
@@ -426,6 +435,12 @@ class Draft:
             yield text.setting("by", by, active=active)
         for name in self._dates()[:1]:
             yield text.setting("period", {"column": name, "every": "month"}, active=active)
+
+    def _policy_lines(self) -> Iterator[str]:
+        declared = [self.fields[name] for name in self.guesses if name not in self.left_out]
+        named = [field for field in declared if not isinstance(field.header, int)]
+        if gone := [field.name for field in named if len(field.positions) < len(self.samples) - min(field.positions)]:
+            yield from ("", "[policy]", text.setting("may_lack", list(map(self._name, gone)), "these come and go"))
 
 
 def _shape_lines(shape: Shape, file: File) -> Iterator[str]:

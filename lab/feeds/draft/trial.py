@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 import polars as pl
-from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
 from lab.feeds.draft.samples import Sample
@@ -17,7 +16,7 @@ _SHOWN_PASSED = 10
 class Trial:
     def __init__(self, sample: Sample, contract: Contract) -> None:
         self.sample = sample
-        self.reader = Reader(sample.path, replace(contract, file=replace(contract.file, sheet=sample.file.sheet)))
+        self.reader = Reader(sample.path, contract.for_sheet(sample.file.sheet))
         examples = pl.col("record").is_not_null() & (pl.int_range(pl.len()).over("column", "rule") < 100)
         problems = [PROBLEMS.to_frame()]
         self._records: list[tuple[object, ...]] = []

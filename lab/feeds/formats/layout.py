@@ -144,6 +144,11 @@ class HeaderSearch:
         header += [""] * (max(positions.values()) + 1 - len(header))
         return Layout(header, positions, self._contract.file.min_fields or extent(header))
 
+    @property
+    def came_close(self) -> bool:
+        """Whether some row had most of the columns."""
+        return self._nearest is not None and 2 * self._nearest[0][0] > len(self._named)
+
     def failure(self) -> Unreadable:
         if self._nearest is None:
             columns = self._spell(self._missing({}) or self._sources)

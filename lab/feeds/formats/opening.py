@@ -10,7 +10,7 @@ from lab.feeds.formats.blocks import Table
 from lab.feeds.formats.delimited import open_delimited
 from lab.feeds.formats.layout import Unreadable
 from lab.feeds.formats.streams import container, open_lines, unread_format
-from lab.feeds.terms import EVERY_SHEET, Terms
+from lab.feeds.terms import Terms
 
 _OTHER_TEXTS = {
     rb"OFXHEADER|<\?xml[^>]*>\s*<\?OFX|<OFX>": "an OFX statement",
@@ -64,9 +64,7 @@ def sheets_of(path: Path, contract: Terms) -> list[str | None]:
     """The sheet of each batch that a file makes. None is for a file with no sheets, or no need to name one."""
     with suppress(Unreadable):  # Reading the file will say what is wrong with it.
         if contract.file.sheet is not None and container(path) == "xlsx":
-            from lab.feeds.formats.workbook import sheets_with_header
+            from lab.feeds.formats.workbook import wanted_sheets
 
-            if contract.file.sheet != EVERY_SHEET:
-                return [contract.file.sheet]
-            return [*sheets_with_header(path, contract)] or [None]
+            return [*wanted_sheets(path, contract)] or [None]
     return [None]

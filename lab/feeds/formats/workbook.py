@@ -44,10 +44,13 @@ def _layouts(book: Workbook, contract: Terms, sheets: list[Sheet], search: Heade
     return {sheet: layout for sheet, layout in found.items() if layout}
 
 
-def sheets_with_header(path: Path, contract: Terms) -> list[str]:
+def wanted_sheets(path: Path, contract: Terms) -> list[str]:
+    """The sheet that a contract names, or each visible one with its header. One that nearly has it is to be refused."""
     with opened(path) as book:
-        visible = [sheet for sheet in book.sheets if not sheet.hidden]
-        return [sheet.name for sheet in _layouts(book, contract, visible, HeaderSearch(contract))]
+        if contract.file.sheet != EVERY_SHEET:
+            return [sheet.name for sheet in book.sheets if sheet.name == contract.file.sheet]
+        searches = {sheet: HeaderSearch(contract) for sheet in book.sheets if not sheet.hidden}
+        return [s.name for s, search in searches.items() if _layouts(book, contract, [s], search) or search.came_close]
 
 
 def _chosen(book: Workbook, contract: Terms) -> tuple[Sheet, Layout]:
@@ -131,6 +134,10 @@ def open_workbook(path: Path, contract: Terms) -> Iterator[Table]:
     with opened(path) as book:
         sheet, layout = _chosen(book, contract)
         body = _Body(book, sheet, layout, contract)
+        others = sum(not each.hidden for each in book.sheets) - 1
+        if others and contract.file.sheet is None:
+            message = f"{others} other sheet(s) lack the header, and are left in the artifact"
+            body.notes.append(Check("other_sheets", "note", message, str(others)))
         yield Table(layout, row_blocks(body.rows(), layout, contract), body.notes, respelled=True)
 
 

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import polars as pl
 
+from lab import zones
 from lab.errors import Damaged, NotFound, Refused
 from lab.feeds.raw import raw_records
 from lab.feeds.reading import Reader
@@ -94,9 +95,10 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
         if answer.purged:
             raise Refused(f"this value cannot be recomputed: {'; '.join(answer.purged)}")
         if (again := recomputed(view, found, where)) != (total, count):
-            raise Damaged(
-                f"the stored value is {total} of {count} records, and its records give {again[0]} of {again[1]}"
-            )
+            message = f"the stored value is {total} of {count} records, and its records give {again[0]} of {again[1]}"
+            if older := {part.zone_rules for part, _ in found if part.zone_rules} - {zones.VERSION}:
+                message += f"; it went by the zone rules of tzdata {min(older)}, and {zones.VERSION} is installed"
+            raise Damaged(message)
         answer.proved = True
     return answer
 
@@ -113,6 +115,8 @@ def listed(view: View, retained: list[tuple[Part, pl.DataFrame]], *, raw: bool) 
 
 def recomputed(view: View, retained: list[tuple[Part, pl.DataFrame]], where: Where) -> tuple[Decimal | None, int]:
     """The value from nothing but the named records' bytes and the version's retained rules."""
-    interpreter, wanted = versions.Interpreter(view.contract), matching(where, view.shape().schema, view.contract)
-    records = (reread(view.context, part.reading, rows["_record"]) for part, rows in retained)
-    return summed([view.tally(interpreter.run(frame)[0].filter(wanted)) for frame in records])
+    interpreter, shares = versions.Interpreter(view.contract), []
+    for part, rows in retained:
+        outputs = interpreter.run(reread(view.context, part.reading, rows["_record"]))[0]
+        shares.append(view.tally(outputs.filter(matching(where, view.shape().schema, view.contract, part))))
+    return summed(shares)

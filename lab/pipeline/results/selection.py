@@ -11,6 +11,7 @@ import polars as pl
 from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.lineage.versions import period_label
+from lab.store.entries import Part
 from lab.zones import zone
 
 Where: TypeAlias = Mapping[str, object]
@@ -78,12 +79,13 @@ def in_period(label: pl.Expr, where: Where, contract: Contract) -> pl.Expr:
     return label.is_between(pl.lit(span[0]), pl.lit(span[1])) if span else label.is_null()
 
 
-def matching(where: Where, schema: pl.Schema, contract: Contract) -> pl.Expr:
-    """Like `equal`, for a version's outputs, where `period` stands for the period of its totals."""
+def matching(where: Where, schema: pl.Schema, contract: Contract, part: Part | None = None) -> pl.Expr:
+    """Like `equal`, for a version's outputs, where `period` stands for the period that a part totalled them in."""
     period = contract.totals.period if contract.totals else None
     if period is None or "period" not in where:
         return equal(where, schema, contract.timezone)
-    label = period_label(period.column, schema[period.column], period.every, contract.timezone)
+    by_polars = part is not None and part.zone_rules is None
+    label = period_label(period.column, schema[period.column], period.every, contract.timezone, by_polars=by_polars)
     return _with_period(label, where, schema, contract)
 
 

@@ -207,7 +207,7 @@ class View:
     def scan(self, part: e.Part, where: Where, records: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
         """A part's output rows that match, a file at a time, with their `ORIGIN`. Every reader of rows comes here."""
         shape = self.shape()
-        wanted = matching(where, shape.schema, self.contract) & among(records)
+        wanted = matching(where, shape.schema, self.contract, part) & among(records)
         origin = {"_batch": pl.lit(part.batch), "_attempt": pl.lit(part.attempt)}
         for frame in self.outputs(part, records):
             yield frame.filter(wanted).select(*shape.columns, **origin)

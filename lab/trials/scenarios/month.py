@@ -8,7 +8,6 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
 ACCOUNTS = ("A", "B", "C", "D", "E")
 HEADER = "id,account,amount,booked,payer"
@@ -46,7 +45,7 @@ class Clock:
     """A clock that stands where it was last set, to pass to a store."""
 
     def __init__(self, zone: str) -> None:
-        self._zone, self._now = ZoneInfo(zone), datetime.min.replace(tzinfo=UTC)
+        self._zone, self._now = zones.zone(zone), datetime.min.replace(tzinfo=UTC)
 
     def set(self, day: date, at: str) -> None:
         self._now = datetime.combine(day, time.fromisoformat(at), self._zone).astimezone(UTC)
