@@ -9,6 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
+from lab import zones
+
 ACCOUNTS = ("A", "B", "C", "D", "E")
 HEADER = "id,account,amount,booked,payer"
 EASTER = (date(2026, 4, 3), date(2026, 4, 6))
