@@ -131,7 +131,7 @@ def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_go
     session.edit('contract = ""', 'contract = "pay.toml"')
     session.edit("files = []", 'files = ["jan.csv", "feb.csv"]')
     shown = session.run_all()
-    assert "umpteen" in shown and "`lab " not in shown
+    assert "umpteen" in shown and "`lab " not in shown and "PASS" in shown
     pack = pack_of(shown)
     assert "(1 of 2 files applied)" in (pack / "index.html").read_text()
     assert pl.read_parquet(pack / "your-feed/observations/problems.parquet")["line"][0] == 2
