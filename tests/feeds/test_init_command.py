@@ -21,6 +21,7 @@ FILES = {
     "one column": ("name\nAda\nAlan\n", "text"),
     "awkward headers": ('_x,"a ""b""\nc",金額,x,*\n1,b,c,d,e\n', "integer text text text text"),
     "json lines": ('{"n": 1.25, "big": 1e-30}\n{"n": 2, "note": "x"}\n', "decimal float text"),
+    "codes": ("a,b\nC1,R20\nD2,R31\n", "text text"),
     "two orders": ("a,b\n13/01/2026,01/13/2026\n", "date text"),
     "two currencies": ("a,b\nx,£1\ny,$1\n", "text text"),
 }

@@ -77,8 +77,9 @@ def _candidates(words: str, distinct: pl.Series, digits: bool) -> Iterator[Colum
             yield Column("date", format="{order}")
         if most(r"\A(?:19|20)[0-9]{12}\z"):
             yield Column("timestamp", format="%Y%m%d%H%M%S")
-    if not (most(r"\A[0-9]+\z") and distinct.str.contains(r"\A0[0-9]+\z").any()) or AMOUNT.search(words):
-        # Otherwise these are identifiers, of which 007 and 7 are two.
+    # 007 is not 7, and C1 is no credit.
+    are_codes = most(r"\A[A-Z]+[0-9]+\z") or (most(r"\A[0-9]+\z") and distinct.str.contains(r"\A0[0-9]+\z").any())
+    if not are_codes or AMOUNT.search(words):
         has_exponents = most(r"[0-9.][eE][+-]?[0-9]") or distinct.str.contains("[0-9][eE]-").any()
         yield Column("float" if has_exponents and not AMOUNT.search(words) else "decimal")
         marks = distinct.str.extract(r"\A\p{L}+|\p{L}+\.?\z", 0).str.strip_suffix(".")
