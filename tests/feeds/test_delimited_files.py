@@ -145,6 +145,13 @@ def test_clean_and_plainly_quoted_blocks_never_reach_python(read, monkeypatch):
         assert read(content).records.height == 2
 
 
+def test_a_file_as_banks_export_it_stays_on_the_fast_path(read, monkeypatch):
+    monkeypatch.setattr(delimited._Splitter, "_split_quoted", None)
+    monkeypatch.setattr("lab.feeds.parsing.Parser._careful", None)
+    found = read('"id","account","amount","at"\r\n"1","a, ""b""","3,146.01","31/01/2026"\r\n')
+    assert [found.texts(name) for name in ("account", "amount", "at")] == [['a, "b"'], ["3146.01"], ["2026-01-31"]]
+
+
 def test_a_block_of_short_lines_is_divided(read, monkeypatch):
     monkeypatch.setattr(thresholds, "BLOCK_CELLS", 100)
     found = read("a,b\n" + "1,2\n" * 401, TEXTS)

@@ -47,7 +47,8 @@ def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separato
     cell = st.sampled_from(
         ["", "x", " é ", '""', '"q"', f'"{separator}"', '"a\r\nb"', '"""', '5"', ' "s" ', '"q"x', "\0"]
     )
-    row = st.one_of(st.lists(cell, min_size=3, max_size=3), st.lists(cell, max_size=5)).map(separator.join)
+    quoted = st.lists(cell.filter(lambda text: text[:1] == text[-1:] == '"'), min_size=2, max_size=4)
+    row = st.one_of(st.lists(cell, min_size=3, max_size=3), st.lists(cell, max_size=5), quoted).map(separator.join)
     lines = data.draw(st.lists(st.tuples(row, st.sampled_from(["\n", "\n", "\r\n", "\r", ""])), max_size=8))
     body = "".join(text + end for text, end in lines).removeprefix("\n")
     no_footers = patch.object(Passing, "_lone_texts", return_value=0)
@@ -88,6 +89,9 @@ MOMENTS = ["2026-03-29T01:30:00Z", "2026-10-25T01:30:00", "2026-10-25 00:30:59",
 PLAIN = [
     (Column("integer"), ".", ["-12", "9223372036854775807"]),
     (Column("decimal", scale=2), ".", ["-12.50", "9" * 26 + ".1"]),
+    (Column("decimal", scale=2), ".", ["3,146.01", "-12,000", "999" + ",999" * 7]),
+    (Column("decimal", scale=2), ",", ["3.146,01", "-12.000"]),
+    (Column("date"), "dmy", ["31/01/2026"]),
     (Column("decimal", scale=3), ",", ["1,234", "-0,5"]),
     (Column("float"), ",", ["1,5e3", "-12,25"]),
     (Column("date"), "dmy", ["2024-02-29"]),

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from io import BytesIO
 from itertools import islice
 
 import numpy as np
@@ -29,7 +30,6 @@ from lab.feeds.formats.quoting import SEPARATORS, Misquoted, Unclosed, rows_insi
 from lab.feeds.formats.streams import Lines
 from lab.feeds.terms import Terms
 
-_LONE_CR = re.compile(rb"\r(?!\n)")
 _JOINED = re.compile(rb"\xef\xbb\xbf(?<=[\r\n]...)")  # a byte order mark at the start of a line
 _HEADER_LINES = 200
 _WINDOW_BYTES = 1 << 20  # stays in the processor's cache from one count to the next
@@ -96,7 +96,7 @@ def _blocks(text: Lines, table: Table, contract: Terms) -> Iterator[Block]:
         simple = bare or _has_one_spelling(data)
         if not simple and contract.edition > 1 and _JOINED.search(data):
             data, plain, table.respelled = _JOINED.sub(b"", data), _JOINED.sub(b"", plain), True
-        block, used = splitter.split(data, plain, line, bare=bare)
+        block, used = splitter.split(data, plain, line, count, bare=bare)
         block = replace(
             block,
             plain=simple,
@@ -127,9 +127,18 @@ def _has_one_spelling(data: bytes) -> bool:
 
 
 def _with_line_feeds(data: bytes) -> bytes:
-    if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if _LONE_CR.search(data) else data.replace(b"\r", b"")
+    """Every line ends in LF. CRLF is left among quotes, where no count of bytes depends on it."""
+    if b"\r" in data and _has_lone_cr(data):
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    elif b"\r" in data and b'"' not in data:
+        data = data.replace(b"\r", b"")
     return data if data.endswith(b"\n") else data + b"\n"
+
+
+def _has_lone_cr(data: bytes) -> bool:
+    codes = np.frombuffer(data, np.uint8)
+    windows = (codes[start : start + _WINDOW_BYTES + 1] for start in range(0, len(codes), _WINDOW_BYTES))
+    return data.endswith(b"\r") or any(((each[:-1] == ord("\r")) & (each[1:] != ord("\n"))).any() for each in windows)
 
 
 class _Splitter:
@@ -137,6 +146,7 @@ class _Splitter:
         self.layout, self.separator = layout, layout.separator or ","
         self.schema = blocks.cell_schema(layout.width)
         self.names = f"{self.separator.join(self.schema)}\n".encode()
+        self._may_quote_all = True
 
     def survey(self, plain: bytes) -> tuple[int, bool]:
         """The number of lines below the names, and whether they are bare: ASCII, with no quote and nothing to trim."""
@@ -149,9 +159,11 @@ class _Splitter:
                 suspects -= int(np.count_nonzero(window == ord("\t")))
         return lines - 1, suspects == lines
 
-    def split(self, data: bytes, plain: bytes, line: int, *, bare: bool) -> tuple[Block, int]:
+    def split(self, data: bytes, plain: bytes, line: int, count: int, *, bare: bool) -> tuple[Block, int]:
         """The block's rows, and how many lines they take: all, unless the last row goes on in the next block."""
         if not bare and b'"' in data:
+            if (rows := self._all_quoted(plain, line, count)) is not None:
+                return blocks.finished(blocks.trimmed(rows), []), count
             return self._split_quoted(data, plain, line)
         rows, faults = self._read(plain, line, quoted=False), []
         # Padding shows as a null in the last column. With none, a row cut to width shows as bytes unaccounted for.
@@ -163,6 +175,24 @@ class _Splitter:
                     faults.append(fault)
         short = bool((sizes <= MAX_FIELD_BYTES).all())
         return blocks.finished(rows if bare else blocks.trimmed(rows), faults, short=short), rows.height
+
+    def _all_quoted(self, plain: bytes, line: int, count: int) -> pl.DataFrame | None:
+        """The rows, if each is one line with every cell in quotes. Writing them out again is the quickest proof."""
+        if self._may_quote_all and plain.startswith(self.names + b'"'):
+            with suppress(pl.exceptions.PolarsError):
+                rows, again = self._read(plain, line, quoted=True), BytesIO()
+                again.write(self.names)
+                rows.drop("_line").write_csv(
+                    again,
+                    include_header=False,
+                    separator=self.separator,
+                    line_terminator="\r\n" if plain.endswith(b"\r\n") else "\n",
+                    quote_style="always",
+                )
+                if rows.height == count and again.getvalue() == plain:
+                    return rows
+        self._may_quote_all = False
+        return None
 
     def _split_quoted(self, data: bytes, plain: bytes, line: int) -> tuple[Block, int]:
         lines = self.lines(plain, line)

@@ -57,22 +57,26 @@ class ValueReader:
         if self.column.type in NUMERIC:
             if self.reading is None and self.column.type != "integer":
                 self._vote(cells.head(100))
-            return numerals.quick(cell, self.column, self.reading)
+            gap = numerals.GAPS.get(self.reading or "")
+            grouped = bool(gap and cells.head(1000).str.contains(gap, literal=True).any())
+            return numerals.quick(cell, self.column, self.reading, grouped=grouped)
+        if self.column.type == "date" and (self.column.format or not times.starts_iso(cells)):
+            distinct = cells.drop_nulls().unique()  # Dates repeat, so each spelling is read once.
+            values = self.careful(distinct)["value"]
+            return cell.replace_strict(distinct, values, default=None, return_dtype=pl.Date)
         if self.column.format and self.column.type == "timestamp":
             iso = self._as_iso(cells)
             return pl.lit(
                 iso.to_frame().with_columns(times.quick(iso, "timestamp", self._zone).alias(iso.name))[iso.name]
             )
         if self.column.type in TEMPORAL:
-            return pl.lit(None, pl.Date) if self.column.format else times.quick(cells, self.column.type, self._zone)
+            return times.quick(cells, self.column.type, self._zone)
         if self.column.type == "boolean":
             return cell.str.to_lowercase().replace_strict(BOOLEANS, default=None, return_dtype=pl.Boolean)
         return cell
 
     def careful(self, cells: pl.Series) -> pl.DataFrame:
         """For cells that are not missing: the `value` of each, or else the `rule` that it breaks and a `message`."""
-        if self.column.type == "date" and len(distinct := cells.unique()) < len(cells):  # Dates repeat.
-            return self.careful(distinct)[cells.replace_strict(distinct, pl.int_range(len(distinct), eager=True))]
         if self.column.type == "boolean":
             values = cells.to_frame().select(value=self.quick(cells))
             return _blame(values.with_columns(rule=None, message=None), True, "type", "is not true or false")

@@ -8,6 +8,7 @@ import polars as pl
 from lab.feeds.terms import DIGITS, EDITION, Column
 
 MARKS = (".", ",")
+GAPS = {".": ",", ",": "."}  # what groups thousands under each decimal mark
 MAYBE_GROUPED = r"\A[^0-9.]*[1-9][0-9]{0,2}(?:\.[0-9]{3})+[^0-9.]*\z"  # 1.250, which may be a thousand and more
 _SYMBOL = r"(?:[A-Z]{1,3}\$|[\p{Sc}--¢])"
 _WORD = r"\p{L}+\$?\.?"
@@ -45,8 +46,7 @@ def plain_digits(cells: pl.Expr) -> pl.Expr:
 
 
 def _grammar(mark: str) -> str:
-    other = "," if mark == "." else "."
-    grouped = "|".join(rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+" for group in (other, " ", "'"))
+    grouped = "|".join(rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+" for group in (GAPS[mark], " ", "'"))
     if mark == ".":
         grouped += r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # lakh and crore
     number = rf"(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
@@ -90,8 +90,11 @@ def canonical(cells: pl.Series, mark: str, edition: int = EDITION) -> pl.Series:
     return cells.to_frame("cell").select(plain_digits(cell)).select(fitting).to_series()
 
 
-def quick(cells: pl.Expr, column: Column, mark: str | None) -> pl.Expr:
-    """The numbers that are written plainly, and null for the rest. With no mark yet, only whole ones are plain."""
+def quick(cells: pl.Expr, column: Column, mark: str | None, *, grouped: bool = False) -> pl.Expr:
+    """The numbers that are written plainly, and null for the rest. With no mark yet, only whole ones are plain.
+
+    With `grouped`, a decimal such as 3,146.01 is plain too.
+    """
     if column.type == "integer":
         return cells.cast(pl.Int64, strict=False)
     pointed = cells.str.replace(",", ".", literal=True) if mark == "," else cells
@@ -101,7 +104,12 @@ def quick(cells: pl.Expr, column: Column, mark: str | None) -> pl.Expr:
         return pl.when(plain).then(pointed.cast(pl.Float64, strict=False))
     scale = column.scale or 0
     fraction = rf"(?:[{mark}][0-9]{{1,{scale}}}0{{0,8}})?" if mark and scale else ""
-    plain = cells.str.contains(rf"\A-?[0-9]{{1,{DIGITS - scale}}}{fraction}\z")
+    whole = rf"[0-9]{{1,{DIGITS - scale}}}"
+    if grouped and mark:
+        whole += rf"|[1-9][0-9]{{0,2}}(?:[{GAPS[mark]}][0-9]{{3}}){{1,{(DIGITS - scale) // 3 - 1}}}"
+        pointed = cells.str.replace_all(GAPS[mark], "", literal=True)
+        pointed = pointed.str.replace(",", ".", literal=True) if mark == "," else pointed
+    plain = cells.str.contains(rf"\A-?(?:{whole}){fraction}\z")
     return pl.when(plain).then(pointed.cast(pl.Decimal(38, scale), strict=False))
 
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, date, datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import polars as pl
@@ -38,6 +38,7 @@ _CLOCK = (
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(\.\d{1,6})?(Z|[+-]\d\d:\d\d)?)?", re.ASCII)
 
 
+@lru_cache(20_000)
 def _day(text: str, order: str) -> date | None:
     text = " ".join(text.lower().split())
     word, _, rest = text.partition(" ")
@@ -101,6 +102,10 @@ def _all_iso(cells: pl.Series, *, zoned: bool) -> pl.Series | None:
         return None
     years = pl.concat([moments.to_frame().min(), moments.to_frame().max()]).to_series().dt.year()
     return moments if years.is_between(1000, 9998).all() else None
+
+
+def starts_iso(column: pl.Series) -> bool:
+    return all(map(_ISO.fullmatch, column.drop_nulls().head(1)))
 
 
 def quick(column: pl.Series, kind: str, timezone: Zone) -> pl.Expr:
