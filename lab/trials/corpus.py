@@ -9,21 +9,23 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import date, timedelta
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lab.errors import LabError
 
-Ids = Literal["integer", "random", "uuid"]
+Ids = Literal["integer", "random", "uuid", "none"]
 Numbers = NDArray[Any]  # uint64, which numpy's annotations lose track of in arithmetic
 Text = NDArray[np.bytes_]
 
 SCHEMA_VERSION = 1
 HEADER = b"event_id,account,amount,unit,effective_at\n"
+EXPORTED_HEADER = b'"event_id","account","amount","unit","effective_at"\r\n'
 CHUNK_RECORDS = 16_384
 FIRST_DAY = date(2026, 1, 1)
 YEAR_SECONDS = 365 * 86_400
@@ -33,6 +35,8 @@ CLEAN, DUPLICATE, CONFLICT, INVALID = range(4)
 
 def contract(ids: Ids = "integer", *, name: str = "adjustments", max_invalid: int | str = 0) -> str:
     """The TOML of the contract that a corpus with such ids meets."""
+    if ids == "none":
+        return _exported_contract(name, max_invalid)
     return f"""\
 name = {json.dumps(name)}
 key = ["event_id"]
@@ -43,6 +47,30 @@ account = {{ type = "text" }}
 amount = {{ type = "integer" }}
 unit = {{ type = "text", one_of = ["cent"] }}
 effective_at = {{ type = "timestamp" }}
+
+[totals]
+by = ["account"]
+period = {{ column = "effective_at", every = "month" }}
+sum = "amount"
+
+[policy]
+max_invalid = {json.dumps(max_invalid)}
+"""
+
+
+def _exported_contract(name: str, max_invalid: int | str) -> str:
+    return f"""\
+name = {json.dumps(name)}
+
+[file]
+date_order = "dmy"
+
+[columns]
+event_id = {{ type = "text" }}
+account = {{ type = "text" }}
+amount = {{ type = "decimal", scale = 2 }}
+unit = {{ type = "text" }}
+effective_at = {{ type = "date" }}
 
 [totals]
 by = ["account"]
@@ -87,7 +115,8 @@ class Manifest:
 class Corpus:
     """`records` rows, cut evenly into `files`, about the events numbered from `first_id`.
 
-    ids: the event's number itself, a scattered 62-bit integer, or a UUID.
+    ids: the event's number itself, a scattered 62-bit integer, or a UUID. With "none" the feed has no key, and its
+    files are as an accounts program exports them: every cell quoted, CRLF, 31/01/2026, 3,146.01, and names with commas.
     order: by number, which is also by time, or shuffled across all the files.
     skew: 0 uses the accounts evenly; with k, the first share x of accounts gets the share x ** (1 / (k + 1)) of events.
     per_year: events in 365 days; by default the last one falls at the end of 2026.
@@ -114,12 +143,14 @@ class Corpus:
         for name, (low, high) in limits.items():
             if not isinstance(value := getattr(self, name), int) or not low <= value <= high:
                 raise LabError(f"{name.lstrip('_')} must be a whole number from {low:,} to {high:,}, not {value!r}.")
-        for name, known in {"ids": ("integer", "random", "uuid"), "order": ("rising", "shuffled")}.items():
+        for name, known in {"ids": get_args(Ids), "order": ("rising", "shuffled")}.items():
             if getattr(self, name) not in known:
                 raise LabError(f"{name} must be one of {', '.join(known)}, not {getattr(self, name)!r}.")
         rates = (self.duplicates, self.conflicts, self.invalid)
         if not (min(rates) >= 0 and sum(rates) <= 0.9):
             raise LabError("duplicates, conflicts and invalid are shares of the rows, and may add up to 0.9 at most.")
+        if self.ids == "none" and any(rates):
+            raise LabError('With ids "none" there is no key, so no duplicates, conflicts or invalid rows are planted.')
         if self.first_id + self.records > 7_000 * self._per_year:
             raise LabError("These events would span more than 7,000 years. Raise per_year.")
 
@@ -146,9 +177,10 @@ class Corpus:
     def _write_file(self, folder: Path, index: int) -> CorpusFile:
         start, stop = (self.records * edge // self.files for edge in (index, index + 1))
         path = folder / f"adjustments-{index + 1:05}.csv"
-        digest, planted = hashlib.sha256(HEADER), np.zeros(4, np.int64)
+        header = EXPORTED_HEADER if self.ids == "none" else HEADER
+        digest, planted = hashlib.sha256(header), np.zeros(4, np.int64)
         with path.open("wb") as out:
-            out.write(HEADER)
+            out.write(header)
             for text, kinds in self._chunks(start, stop):
                 out.write(text)
                 digest.update(text)
@@ -222,23 +254,30 @@ class Corpus:
         share = fraction = self._draw("account", events) >> 32
         for _ in range(self.skew):
             share = share * fraction >> 32
-        account = _accounts(self.accounts)[_index(share * np.uint64(self.accounts) >> 32)]
+        accounts = _index(share * np.uint64(self.accounts) >> 32)
         change = (kinds == CONFLICT) * (1 + _index(rows % 999))
-        amount = _table("amount")[(_index(self._draw("amount", events) >> 32) + change) % len(AMOUNTS)]
-        unit = np.full(len(rows), b"cent,")
+        amounts = (_index(self._draw("amount", events) >> 32) + change) % len(AMOUNTS)
         days, seconds = np.divmod(_index((events - 1) * np.uint64(YEAR_SECONDS) // np.uint64(self._per_year)), 86_400)
-        first_day = int(days.min())
-        day = _days(first_day, int(days.max()))[days - first_day]
+        first_day, last_day = int(days.min()), int(days.max())
+        if self.ids == "none":
+            reference = [np.full(len(rows), b'"INV'), *self._id_text(events)]
+            dates = _days(first_day, last_day, '"GBP","%d/%m/%Y"\r\n')[days - first_day]
+            return _joined([*reference, _suppliers(self.accounts)[accounts], _table("pounds")[amounts], dates])
 
+        account, amount = _accounts(self.accounts)[accounts], _table("amount")[amounts]
+        unit, day = np.full(len(rows), b"cent,"), _days(first_day, last_day, "%Y-%m-%d")[days - first_day]
         broken = np.flatnonzero(kinds == INVALID)
         defects = [(account, b",,"), (amount, b"n/a,"), (amount, b"12.5,"), (unit, b"yen,"), (day, b"2026-02-30")]
         chosen = self._draw("defect", rows[broken]) % len(defects)
         for number, (column, text) in enumerate(defects):
             column[broken[chosen == number]] = text
 
-        # Each piece is padded with zero bytes to a fixed width; dropping them all at once leaves the CSV.
-        pieces = [*self._id_text(events), account, amount, unit, day, _table("time")[seconds]]
-        return np.rec.fromarrays(pieces).tobytes().translate(None, b"\0")
+        return _joined([*self._id_text(events), account, amount, unit, day, _table("time")[seconds]])
+
+
+def _joined(pieces: list[Text]) -> bytes:
+    """Each piece is padded with zero bytes to a fixed width; dropping them all at once leaves the CSV."""
+    return np.rec.fromarrays(pieces).tobytes().translate(None, b"\0")
 
 
 def _index(numbers: Numbers) -> NDArray[np.int64]:
@@ -252,6 +291,7 @@ def _table(name: str) -> Text:
         "hex": (f"{n:04x}" for n in range(2**16)),
         "-hex": (f"-{n:04x}" for n in range(2**16)),
         "amount": (f"{n}," for n in AMOUNTS),
+        "pounds": (f'"{Decimal(17 * n).scaleb(-2):,}",' for n in AMOUNTS),
         "time": (f"T{n // 3600:02}:{n // 60 % 60:02}:{n % 60:02}Z\n" for n in range(86_400)),
     }
     return np.array(list(spellings[name]), np.bytes_)
@@ -263,5 +303,11 @@ def _accounts(count: int) -> Text:
 
 
 @cache
-def _days(first: int, last: int) -> Text:
-    return np.array([(FIRST_DAY + timedelta(days)).isoformat() for days in range(first, last + 1)], np.bytes_)
+def _suppliers(count: int) -> Text:
+    names = (f"Supplier {n} Trading Ltd" if n % 20 else f'Mill, Dale & ""Sons {n}""' for n in range(1, count + 1))
+    return np.array([f'","{name}",' for name in names], np.bytes_)
+
+
+@cache
+def _days(first: int, last: int, form: str) -> Text:
+    return np.array([(FIRST_DAY + timedelta(days)).strftime(form) for days in range(first, last + 1)], np.bytes_)

@@ -68,8 +68,12 @@ def _tally_share(work: tuple[str | Path, Path, int, int]) -> Tally:
     contract, path, share, shares = work
     feed = Feed(contract)
     names, timed = list(feed.columns), feed.totals.get("period", {})
+    if feed.file and set(feed.file) <= {"date_order", "decimal"} and not (feed.replaces or feed.transforms):
+        return _tally_slowly(feed, path, share, shares)
     if feed.file or feed.replaces or feed.transforms or feed.zone.key != "UTC":
-        raise Unreadable("The streaming oracle reads only event feeds in UTC, with no file settings or transformation.")
+        raise Unreadable(
+            "The streaming oracle reads only event feeds in UTC, with a plain layout and no transformation."
+        )
     if timed.get("every") not in PERIOD_WIDTHS or feed.columns[feed.totals["sum"]]["type"] != "integer":
         raise Unreadable("The streaming oracle needs a total of integers by day, month or year.")
     spelt_lines = re.compile(f"(?:{','.join(map(_pattern, feed.columns.values()))}\n)*+".encode())
@@ -85,10 +89,8 @@ def _tally_share(work: tuple[str | Path, Path, int, int]) -> Tally:
         for block in _blocks(file, share, shares):
             spelt, others = _separate(block, spelt_lines)
             if others:
-                rest = Tally.of(feed, [row.record for row in feed.read(header + others) if row.record is not None])
+                rest = _tally_lines(feed, header + others, totals)
                 events, hashed = events + rest.events, hashed + rest.digest
-                for group, (count, total) in rest.totals.items():
-                    add(totals, group, count, total)
             lines = spelt.replace(b",", SEPARATOR.encode()).splitlines()
             events, hashed = events + len(lines), hashed + digest(lines)
             cells = spelt.replace(b"\n", b",").split(b",")[:-1]
@@ -101,6 +103,26 @@ def _tally_share(work: tuple[str | Path, Path, int, int]) -> Tally:
     for parts, (count, total) in sums.items():
         add(totals, tuple(map(bytes.decode, parts)), count, total)
     return replace(Tally.of(feed, []), events=events, digest=hashed, totals=totals, lines=None)
+
+
+def _tally_slowly(feed: Feed, path: Path, share: int, shares: int) -> Tally:
+    """For a file with other spellings, and a line for each record."""
+    events = hashed = 0
+    totals: Groups = {}
+    with path.open("rb") as file:
+        header = file.readline()
+        for block in _blocks(file, share, shares):
+            some = _tally_lines(feed, header + block, totals)
+            events, hashed = events + some.events, hashed + some.digest
+    return replace(Tally.of(feed, []), events=events, digest=hashed, totals=totals, lines=None)
+
+
+def _tally_lines(feed: Feed, data: bytes, totals: Groups) -> Tally:
+    """Goes through the ordinary reader, and also adds to `totals`."""
+    tally = Tally.of(feed, [row.record for row in feed.read(data) if row.record is not None])
+    for group, (count, total) in tally.totals.items():
+        add(totals, group, count, total)
+    return tally
 
 
 def _separate(block: bytes, spelt_lines: re.Pattern[bytes]) -> tuple[bytes, bytes]:

@@ -100,7 +100,8 @@ def run_once(bench: Bench, name: str, subject: str, work: Workload) -> list[floa
         return timed([HASH, work.paths[0]])
     place = bench.place()
     if subject in PEERS:
-        measured = timed([LOAD, PEERS[subject], place, work.paths[0], work.corpus.ids])
+        module = "lab.trials.subjects.duckdb_export" if (subject, work.corpus.ids) == ("duckdb", "none") else None
+        measured = timed([LOAD, module or PEERS[subject], place, work.paths[0], work.corpus.ids])
         reconcile_peer(bench, name, subject, place, work)
     else:
         measured = timed([INGEST, "ingest", work.contract_file, *work.paths, "--store", place])
