@@ -42,8 +42,10 @@ if TYPE_CHECKING:
     from lab.cluster.copy import Copied
     from lab.cluster.dask import Scheduler
     from lab.lineage import Options
-    from lab.pipeline.derived.calculation import Calculation, Inputs, Steps
+    from lab.pipeline.derived.calculation import Calculation, Steps
+    from lab.pipeline.derived.changes import Changes
     from lab.pipeline.derived.export import Export
+    from lab.pipeline.derived.picks import Inputs
     from lab.pipeline.derived.send import Format
     from lab.pipeline.results.diff import Difference
     from lab.pipeline.results.trace import Trace
@@ -263,28 +265,55 @@ class Store:
     def calculate(
         self,
         name: str,
-        steps: Steps,
+        steps: Steps | None = None,
         *,
+        sql: str | None = None,
+        python: str | None = None,
         inputs: Inputs | None = None,
         parameters: Mapping[str, str | int | bool] | None = None,
         as_of: int | datetime | None = None,
         options: Options | None = None,
     ) -> Calculation:
-        """Run steps over whole feeds as of one commit, and store the result with their source and complete lineage.
+        """Run a query or steps over whole feeds as of one commit, and store the result with its source and inputs.
 
-        `steps` is a self-contained function, or a file or text that defines `calculate`. Each of its arguments gets a
-        Stream: of the feed with that name, or the one that `inputs` picks. Nothing is stored if a step fails.
+        `steps` is a self-contained function, a `.sql` file, or a Python file that defines `calculate`; `sql` and
+        `python` take such a file's text. Each table of the query, or argument of the function, is the feed with that
+        name, or the one that `inputs` picks. Nothing is stored if it fails.
         """
         from lab.pipeline.derived import calculation
 
+        source, state = calculation.Source.of(steps, sql, python), self.context.ledger.as_of(as_of)
+        return calculation.calculate(self.context, name, source, inputs or {}, dict(parameters or {}), state, options)
+
+    def query(
+        self,
+        sql: str,
+        *,
+        inputs: Inputs | None = None,
+        parameters: Mapping[str, str | int | bool] | None = None,
+        feed: str | None = None,
+        version: str | None = None,
+        as_of: int | datetime | None = None,
+    ) -> Calculation:
+        """Run a query as `calculate` would, and store nothing. Its result can be explained all the same."""
+        from lab.pipeline.derived import calculation
+
         state = self.context.ledger.as_of(as_of)
-        return calculation.calculate(self.context, name, steps, inputs or {}, parameters or {}, state, options)
+        return calculation.unstored(self.context, state, sql, inputs or {}, dict(parameters or {}), feed, version)
 
     def calculation(self, name: str, *, as_of: int | datetime | None = None) -> Calculation:
         """The latest run under a name, or one run by its id, such as `value@2`."""
         from lab.pipeline.derived import calculation
 
         return calculation.find(self.context, self.context.ledger.as_of(as_of), name)
+
+    def diff_runs(
+        self, old: str, new: str, where: Where | None = None, *, output: str | None = None, summary: bool = False
+    ) -> Changes:
+        """The rows that differ between two runs, such as `value@1` and `value@2`, and the records responsible."""
+        from lab.pipeline.derived.changes import changes
+
+        return changes(self.calculation(old), self.calculation(new), where or {}, output, summary=summary)
 
     def calculations(self) -> pl.DataFrame:
         from lab.pipeline.derived import calculation
@@ -357,6 +386,13 @@ class Store:
     def versions(self, feed: str) -> pl.DataFrame:
         return tables.versions(self.context, self.context.ledger.refresh(), feed)
 
+    def artifact(self, batch: str) -> Path:
+        """Where a batch's bytes are, as they were supplied. They have just been checked. Copy them; never edit them."""
+        found = self.context.ledger.refresh().batch(batch)
+        if found.purged:
+            raise NotFound(f"{found.label} was purged by {found.purged.actor}: {found.purged.reason}")
+        return self.context.files.path(found.received.artifact)
+
     def checks(self, batch: str) -> pl.DataFrame:
         return tables.checks(self.context.ledger.refresh(), batch)
 
@@ -375,12 +411,15 @@ class Store:
         self, feed: str | None = None, *, version: str | None = None, as_of: int | datetime | None = None
     ) -> duckdb.DuckDBPyConnection:
         """A DuckDB connection with views of one snapshot. It holds no lock on the store."""
+        from lab.lineage.sql import engine
         from lab.pipeline.results import sql
 
-        with self.context.files.holding() as paths:
-            connection = sql.connect(self.context, self.context.ledger.as_of(as_of), feed, version)
-        weakref.finalize(connection, paths.clear)  # copies of remote files last as long as the connection
-        return connection
+        catalogue = sql.Catalogue(self.context, self.context.ledger.as_of(as_of), feed, version)
+        catalogue.add_all()
+        engine.define_quotient(catalogue.connection)
+        # Copies of remote files last as long as the connection.
+        weakref.finalize(catalogue.connection, catalogue.scanner.paths.clear)
+        return catalogue.connection
 
     def sql(
         self,
@@ -391,11 +430,12 @@ class Store:
         version: str | None = None,
         as_of: int | datetime | None = None,
     ) -> pl.DataFrame:
-        """Query `records`, `receipts`, `lineage`, `batches`, `attempts` and `totals`; each feed is a schema."""
+        """Each feed and calculation is a table. A feed is also a schema of views, such as `totals` and `lineage`."""
         from lab.pipeline.results import sql
 
-        with self.connect(feed, version=version, as_of=as_of) as connection:
-            return sql.query(connection, query, parameters)
+        catalogue = sql.Catalogue(self.context, self.context.ledger.as_of(as_of), feed, version)
+        with catalogue.connection:
+            return catalogue.run(query, parameters)
 
     def check(self) -> pl.DataFrame:
         """What is damaged; no rows if nothing is."""

@@ -16,6 +16,7 @@ MANY_ROWS = 50_000  # from here on, totals label each period once, not each row
 SMALL_INDEX_HASHES = 50_000  # indexes up to this size are pooled in memory
 POOLED_HASHES = 4_000_000  # the most that the pool holds
 MERGED_HASHES = 1_000_000  # two indexes this long are merged, not searched
+SQL_MEMORY = "600MiB"  # past this, DuckDB spills a stored query's work to disk
 
 TINY = {
     "BLOCK_BYTES": 256,

@@ -28,8 +28,8 @@ from lab.cli.printing import say, show, tell
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
-    from lab.pipeline.derived.calculation import Pick
     from lab.pipeline.derived.export import Export
+    from lab.pipeline.derived.picks import Pick
 
 section = Section("Calculations, exports and arrivals")
 
@@ -57,9 +57,10 @@ def calculate(
     ages: dict[str, str],
     **options: Any,
 ) -> None:
-    """Run steps over whole feeds as of one commit, and store the result with its lineage.
+    """Run a query or steps over whole feeds as of one commit, and store the result with its lineage.
 
-    FILE is Python that defines calculate(FEED, ...).
+    FILE is a .sql file with one DuckDB query, or Python that defines calculate(FEED, ...). An ARGUMENT is one of the
+    function's, or a table or $parameter of the query.
     """
     inputs: dict[str, Pick] = {key: {"feed": feeds.get(key, key)} for key in feeds | versions | publications | ages}
     for key, version in versions.items():

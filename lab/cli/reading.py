@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
+import shutil
+import sys
 from collections.abc import Sequence
 from datetime import date, datetime
 from pathlib import Path
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
     import polars as pl
 
     from lab.api import Store
+    from lab.pipeline.derived.calculation import Calculation
+    from lab.pipeline.derived.changes import Changes
     from lab.pipeline.results.view import Choice
 
 ROWS_SHOWN = 40
@@ -44,6 +49,11 @@ choice_options = together(
     click.option("--received-by", metavar="TIME", type=datetime.fromisoformat, help="The last publication in by then."),
 )
 summary_option = click.option("--summary", is_flag=True, help="Leave out the records.")
+explain_options = together(
+    summary_option,
+    click.option("--raw", is_flag=True, help="Add each record's supplied bytes."),
+    click.option("--prove", is_flag=True, help="Recompute the value from those bytes."),
+)
 
 
 @section.command()
@@ -68,16 +78,18 @@ def records(feed: str, where: dict[str, str], **choice: Any) -> int:
 @section.command()
 @click.argument("name", metavar="FEED|CALCULATION")
 @where_argument
-@summary_option
-@click.option("--raw", is_flag=True, help="Add each record's supplied bytes.")
-@click.option("--prove", is_flag=True, help="Recompute the value from those bytes.")
+@explain_options
 @output_option
 @choice_options
 def explain(name: str, where: dict[str, str], output: str | None, **options: Any) -> int:
     """Name the records, bytes, rules and attempts behind a value. COLUMN= selects a missing value."""
     store = open_store()
-    if name not in store.feeds() and name.partition("@")[0] in store.calculations()["name"]:
-        return explain_calculation(store, name, where, output, **options)
+    if is_calculation(store, name):
+        asked = {option: options.pop(option) for option in ("summary", "raw", "prove")}
+        made = store.calculation(name, as_of=options.pop("as_of"))
+        if any(chosen is not None for chosen in options.values()):
+            raise LabError("a calculation's inputs are pinned; name an earlier run as NAME@N, or use --as-of")
+        return explain_calculation(made, where, output=output, **asked)
     if output:
         raise LabError(f"--output chooses among a calculation's results, and {name} is no calculation")
     answer = store.explain(name, where, **options)
@@ -92,26 +104,14 @@ def explain(name: str, where: dict[str, str], output: str | None, **options: Any
     return 0
 
 
-def explain_calculation(
-    store: Store,
-    name: str,
-    where: dict[str, str],
-    output: str | None,
-    *,
-    as_of: int | datetime | None,
-    summary: bool,
-    raw: bool,
-    prove: bool,
-    **feed_choice: object,
-) -> int:
-    if any(chosen is not None for chosen in feed_choice.values()):
-        raise LabError("a calculation's inputs are pinned; name an earlier run as NAME@N, or use --as-of")
-    answer = store.calculation(name, as_of=as_of).explain(where, output=output, summary=summary, raw=raw, prove=prove)
+def is_calculation(store: Store, name: str) -> bool:
+    return name not in store.feeds() and name.partition("@")[0] in store.calculations()["name"]
+
+
+def explain_calculation(made: Calculation, where: dict[str, str], **options: Any) -> int:
+    answer = made.explain(where, **options)
     if wants_json():
-        facts = explained(answer)
-        for record in facts.get("records", []):
-            record["values"] = json.loads(record["values"])
-        print_json(facts)
+        print_json(with_values(explained(answer)))
     else:
         rows, sources, answer.rows, answer.records = answer.rows, answer.records, None, None
         say(answer)
@@ -126,13 +126,35 @@ def explain_calculation(
 
 # A query may open with a comment, which looks like an option.
 @section.command(context_settings={"ignore_unknown_options": True})
-@click.argument("query")
+@click.argument("query", metavar="QUERY|FILE.sql")
+@where_argument
+@click.option("--explain", is_flag=True, help="Name the records behind the rows that COLUMN=VALUE picks, or all rows.")
+@explain_options
 @click.option("--feed", metavar="FEED", help="Needed only to leave out the feed's name before each view.")
 @version_option
 @as_of_option
-def sql(query: str, **options: Any) -> None:
-    """Run a DuckDB query over records, receipts, lineage, batches, attempts and totals."""
-    show(open_store().sql(query, **options))
+def sql(
+    query: str,
+    where: dict[str, str],
+    explain: bool,
+    feed: str | None,
+    version: str | None,
+    as_of: int | datetime | None,
+    **asked: Any,
+) -> int:
+    """Run a DuckDB query over feeds and calculations, or a feed's receipts, lineage, batches, attempts and totals."""
+    if query.lower().endswith(".sql") and (len(query.split()) == 1 or os.path.isfile(query)):  # noqa: PTH113
+        try:
+            query = Path(query).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise LabError(f"{query} is not UTF-8 text") from None
+    store = open_store()
+    if explain:
+        return explain_calculation(store.query(query, feed=feed, version=version, as_of=as_of), where, **asked)
+    if where or any(asked.values()):
+        raise LabError("COLUMN=VALUE and the options of `lab explain` go with --explain")
+    show(store.sql(query, feed=feed, version=version, as_of=as_of))
+    return 0
 
 
 @section.command()
@@ -167,18 +189,31 @@ def trace(subject: str, where: dict[str, str], record: Sequence[int], **options:
 @click.option("--publications", metavar="OLD NEW", nargs=2, type=int, help="Compare two publications.")
 @click.option("--commits", metavar="OLD NEW", nargs=2, type=moment, help="Compare two commits or times.")
 @summary_option
+@output_option
 def diff(
     feed: str,
     words: Sequence[str],
     publications: Sequence[int] | None,
     commits: Sequence[int | datetime] | None,
     summary: bool,
+    output: str | None,
 ) -> None:
     """List what differs between two versions, batches, publications or commits, and the records responsible.
 
-    One held batch by itself is compared with the batch that it would supersede.
+    One held batch by itself is compared with the batch that it would supersede. For two runs of a calculation, give
+    NAME@N NAME@M in place of the feed.
     """
-    names = [word for word in words if "=" not in word]
+    store, names = open_store(), [word for word in words if "=" not in word]
+    where = pairs(word for word in words if "=" in word)
+    if is_calculation(store, feed):
+        if len(names) != 1 or publications or commits:
+            raise LabError(
+                f"name two runs to compare, as in `lab diff {feed.partition('@')[0]}@1 {feed.partition('@')[0]}@2`"
+            )
+        show_changes(store.diff_runs(feed, names[0], where, output=output, summary=summary))
+        return
+    if output:
+        raise LabError(f"--output chooses among a calculation's results, and {feed} is no calculation")
     if len(names) > 2 or not (names or publications or commits):
         raise LabError("name two output versions or batches, or give --publications OLD NEW or --commits OLD NEW")
 
@@ -191,9 +226,8 @@ def diff(
             "as_of": commits[place] if commits else None,
         }
 
-    where = pairs(word for word in words if "=" in word)
     new = side(-1) if len(names) == 2 or publications or commits else None
-    answer = open_store().diff(feed, side(0), new, where, summary=summary)
+    answer = store.diff(feed, side(0), new, where, summary=summary)
     if wants_json():
         print_json(as_facts(answer))
         return
@@ -207,6 +241,29 @@ def diff(
         show_first("Calculations and exports affected", answer.affected)
     for caveat in answer.caveats:
         say(caveat)
+
+
+def show_changes(answer: Changes) -> None:
+    if wants_json():
+        print_json(with_values(as_facts(answer)))
+        return
+    say(f"old: {answer.old}\nnew: {answer.new}\n")
+    show_first("Rows that differ", beside_values(answer.rows.select("side"), answer.rows["values"]))
+    if answer.records is not None:
+        show_first("Records responsible", answer.records.select("side", "input", "file", "record", "line", "values"))
+    for caveat in answer.caveats:
+        say(caveat)
+
+
+@section.command()
+@click.argument("batch")
+def artifact(batch: str) -> None:
+    """Write a batch's bytes, exactly as they were supplied, to standard output."""
+    if wants_json():
+        raise LabError("this writes a file's own bytes, so it cannot go with --json")
+    path = open_store().artifact(batch)
+    with path.open("rb") as file:
+        shutil.copyfileobj(file, sys.stdout.buffer)
 
 
 def listing(name: str, subject: str, summary: str, brief: str = "") -> None:
@@ -266,6 +323,13 @@ def as_facts(answer: object) -> dict[str, Any]:
 def explained(answer: object) -> dict[str, Any]:
     """The same for an explanation, in which --summary leaves out the field `records` itself."""
     return {name: value for name, value in as_facts(answer).items() if name != "records" or value is not None}
+
+
+def with_values(facts: dict[str, Any]) -> dict[str, Any]:
+    """A calculation's records come from several feeds, so a frame holds their `values` as JSON text."""
+    for record in facts.get("records") or []:
+        record["values"] = json.loads(record["values"])
+    return facts
 
 
 def beside_values(origin: pl.DataFrame, values: pl.Series) -> pl.DataFrame:

@@ -22,7 +22,6 @@ class Files:
     def __init__(self, blobs: Blobs, condemned: Mapping[str, list[int]]) -> None:
         self.blobs = blobs
         self._condemned = condemned
-        self._held: list[Path] | None = None
 
     def name(self, sha256: str) -> str:
         """A condemned name is never used again, so even a sweep that wakes up late cannot delete a live file."""
@@ -68,19 +67,7 @@ class Files:
     def path(self, sha256: str) -> Path:
         """A local path whose bytes have just been checked. A copy of a remote file lasts as long as this object."""
         with self._present(sha256):
-            path = self._checked(sha256, self.blobs.fetch(self.name(sha256)))
-        if self._held is not None:
-            self._held.append(path)
-        return path
-
-    @contextmanager
-    def holding(self) -> Iterator[list[Path]]:
-        """Collect the paths that are handed out, for a reader that keeps only their text."""
-        self._held = []
-        try:
-            yield self._held
-        finally:
-            self._held = None
+            return self._checked(sha256, self.blobs.fetch(self.name(sha256)))
 
     @contextmanager
     def checking(self, sha256: str) -> Iterator[Path]:

@@ -22,8 +22,13 @@ def with_offsets(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def write(files: Files, frame: pl.DataFrame) -> str:
+    return write_as_is(files, with_offsets(frame))
+
+
+def write_as_is(files: Files, frame: pl.DataFrame) -> str:
+    """For a query's result, in which `_record` and `_line` may hold anything."""
     buffer = BytesIO()
-    with_offsets(frame).write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
+    frame.write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
     return files.put(buffer.getbuffer())
 
 

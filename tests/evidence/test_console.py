@@ -210,7 +210,7 @@ def test_a_trace_lists_exports_and_calculations_before_their_many_rows(store, de
     deliver("a.csv", *(f"{n},EUR" for n in range(40)))
     rates = deliver("rates.csv", "2,EUR", contract=KEYED.replace("plain", "rates"))
     steps = 'def calculate(plain, rates):\n    return plain.join("priced", rates, "who")'
-    store.export(store.calculate("value", steps).id)
+    store.export(store.calculate("value", python=steps).id)
     store.withdraw(rates, actor="ops", reason="wrong")
     reader = Reader(store)
     reader.clicks("Trace")

@@ -64,10 +64,10 @@ def batches(deliver):
 
 
 def test_a_value_is_explained_down_to_bytes_after_its_inputs_have_moved_on(store, deliver, batches):
-    store.calculate("value", VALUE)
+    store.calculate("value", python=VALUE)
     deliver(RATES, "tuesday.csv", "currency,rate\nGBP,0.8\nUSD,2\nJPY,100\n")
     store.withdraw(batches[0], actor="ops", reason="wrong file")
-    assert store.calculate("value", VALUE).id == "value@2"
+    assert store.calculate("value", python=VALUE).id == "value@2"
 
     first = lab.Store(store.location).calculation("value@1")
     assert first.result.rows() == [("ada", Decimal("10.00")), ("bob", None)]
@@ -85,12 +85,12 @@ def test_a_value_is_explained_down_to_bytes_after_its_inputs_have_moved_on(store
 
 
 def test_an_earlier_publication_or_commit_can_be_pinned(store, deliver, batches):
-    before, first = store.commit, store.calculate("value", VALUE)
+    before, first = store.commit, store.calculate("value", python=VALUE)
     deliver(RATES, "tuesday.csv", "currency,rate\nGBP,0.8\nUSD,2\nJPY,100\n")
-    by_number = store.calculate("old", VALUE, inputs={"rates": {"feed": "rates", "publication": 1}})
+    by_number = store.calculate("old", python=VALUE, inputs={"rates": {"feed": "rates", "publication": 1}})
     assert by_number.inputs["rates"].batches == (batches[2],)
     assert by_number.result.equals(first.result)
-    assert store.calculate("then", VALUE, as_of=before).result.equals(first.result)
+    assert store.calculate("then", python=VALUE, as_of=before).result.equals(first.result)
 
 
 def test_a_delivery_during_a_calculation_does_not_enter_it(store, batches, tmp_path):
@@ -99,20 +99,20 @@ def test_a_delivery_during_a_calculation_does_not_enter_it(store, batches, tmp_p
         f"import lab\nlab.Store({str(store.location)!r}).ingest(lab.Contract.parse({RATES!r}), "
         f"{str(tmp_path / 'late.csv')!r})\n"
     )
-    made = store.calculate("value", during + VALUE)
+    made = store.calculate("value", python=during + VALUE)
     assert store.view("rates").publication == 2
     assert (made.inputs["rates"].publication, made.result["value"][0]) == (1, Decimal("10.00"))
 
 
 def test_calculating_again_with_nothing_changed_stores_nothing(store, batches):
-    first, commit = store.calculate("value", VALUE), store.commit
-    assert (store.calculate("value", VALUE).id, store.commit) == (first.id, commit)
+    first, commit = store.calculate("value", python=VALUE), store.commit
+    assert (store.calculate("value", python=VALUE).id, store.commit) == (first.id, commit)
 
 
 def test_a_stale_input_can_be_refused(store, batches, tmp_path):
     later = lab.Store(store.location, clock=lambda: datetime.now(UTC) + timedelta(days=3))
     with pytest.raises(lab.Refused, match="rates is stale"):
-        later.calculate("value", VALUE, inputs={"rates": {"feed": "rates", "max_age": timedelta(days=2)}})
+        later.calculate("value", python=VALUE, inputs={"rates": {"feed": "rates", "max_age": timedelta(days=2)}})
     assert store.calculations().is_empty()
     (tmp_path / "value.py").write_text(VALUE)
     words = ["calculate", "value", str(tmp_path / "value.py"), "--store", str(store.location), "--max-age"]
@@ -120,7 +120,7 @@ def test_a_stale_input_can_be_refused(store, batches, tmp_path):
 
 
 def test_sampling_never_thins_a_stored_lineage(store, batches):
-    made = store.calculate("value", VALUE, options=FAST)
+    made = store.calculate("value", python=VALUE, options=FAST)
     assert made.outcomes().select("input", "record", "outcome").rows() == [
         ("holdings", 1, "aggregated"),
         ("holdings", 2, "aggregated"),
@@ -134,7 +134,7 @@ def test_sampling_never_thins_a_stored_lineage(store, batches):
 
 
 def test_a_record_is_traced_to_the_rows_it_reached_or_to_where_it_stopped(store, batches):
-    store.calculate("value", VALUE)
+    store.calculate("value", python=VALUE)
     ada, bob = '{"owner":"ada","value":"10.00"}', '{"owner":"bob","value":null}'
     assert reached(store.context, "rates", batches[2]).select("record", "outcome", "step", "values").rows() == [
         (1, "consumed_without_emission", "rate", None),
@@ -169,7 +169,7 @@ def test_a_value_that_its_records_do_not_give_again_fails_its_proof(store, batch
 
         return holdings.map("stamp", at=time.time_ns())
 
-    with pytest.raises(lab.Damaged, match="do not give these rows"):
+    with pytest.raises(lab.Damaged, match="does not give these rows"):
         store.calculate("unsteady", unsteady).explain({"id": 1}, prove=True)
 
 
@@ -210,12 +210,12 @@ def test_lost_rows_are_a_caveat_and_dead_letters_are_kept(store, batches):
 def test_a_wrong_calculation_stores_nothing(store, batches, name, steps, settings, cause):
     commit = store.commit
     with pytest.raises(lab.LabError, match=cause):
-        store.calculate(name, steps, **settings)
+        store.calculate(name, **{"steps" if steps == "absent.py" else "python": steps}, **settings)
     assert store.commit == commit
 
 
 def test_a_purge_takes_the_calculation_and_explain_says_so(store, batches):
-    made = store.calculate("value", VALUE)
+    made = store.calculate("value", python=VALUE)
     store.purge("holdings", batches=[batches[0]], actor="privacy", reason="request 7")
     answer = made.explain({"owner": "ada"})
     assert answer.rows is None
@@ -225,7 +225,7 @@ def test_a_purge_takes_the_calculation_and_explain_says_so(store, batches):
     for refused in (lambda: made.result, lambda: made.explain({}, prove=True)):
         with pytest.raises(lab.Refused, match="purged"):
             refused()
-    again = store.calculate("value", VALUE)
+    again = store.calculate("value", python=VALUE)
     assert any(f"purged, from a.csv (batch {batches[0]})" in caveat for caveat in again.caveats)
 
 

@@ -255,9 +255,9 @@ def test_calculation_refuses_stale_input_and_stores_nothing(desk, store, clock):
     steps, inputs = "def calculate(pay):\n    return pay.select('ids', 'id')", {"pay": {"max_age": "calendar"}}
     clock.set("03-31 17:00")
     with pytest.raises(Refused, match="pay is stale"):
-        store.calculate("ids", steps, inputs=inputs)
+        store.calculate("ids", python=steps, inputs=inputs)
     desk.send("2,A,1.00")
-    assert store.calculate("ids", steps, inputs=inputs).id == "ids@1"
+    assert store.calculate("ids", python=steps, inputs=inputs).id == "ids@1"
 
 
 def test_due_time_is_local_across_a_clock_change():

@@ -11,7 +11,7 @@ SUM = "def calculate(pay):\n    return pay.aggregate('sum', total=pl.col('amount
 def test_an_export_of_a_calculation_is_held_while_its_withdrawn_input_is_back_and_held(desk, store, who):
     first = desk.send("1,A,100")
     desk.send("2,A,5")
-    store.calculate("sum", SUM)
+    store.calculate("sum", python=SUM)
     store.withdraw(first.batch, **who)
     assert desk.send("1,A,100").status == "held"
     export = store.export("sum")
@@ -20,7 +20,7 @@ def test_an_export_of_a_calculation_is_held_while_its_withdrawn_input_is_back_an
 
 def test_a_correction_marks_earlier_results_and_sending_needs_a_release(desk, store, who, tmp_path):
     wrong = desk.send("1,A,100")
-    made, export = store.calculate("sum", SUM), store.export("pay", totals=True)
+    made, export = store.calculate("sum", python=SUM), store.export("pay", totals=True)
     before, right = store.commit, desk.send("1,A,10", supersedes=wrong.batch)
     shown = (made.caveats, made.explain({}).caveats, export.caveats, store.exports()["caveats"])
     assert all(f"superseded by file-2.csv (batch {right.batch})" in caveats[0] for caveats in shown)

@@ -126,9 +126,9 @@ def test_empty_and_all_zero_exports_are_held(desk, store, first):
 
 
 def test_result_with_a_missing_value_or_a_withdrawn_input_is_held(store, first, who):
-    store.calculate("gaps", SUMS.replace('"amount").sum()', '"amount").filter(pl.col("amount") > 99).max()'))
+    store.calculate("gaps", python=SUMS.replace('"amount").sum()', '"amount").filter(pl.col("amount") > 99).max()'))
     assert "missing in 1 of 1 rows" in store.export("gaps", total="value").reasons[0]
-    store.calculate("sums", SUMS)
+    store.calculate("sums", python=SUMS)
     assert store.export("sums", total="value").status == "prepared"
     store.withdraw(first, **who)
     assert "has since been withdrawn" in store.export("sums").reasons[0]
@@ -228,7 +228,7 @@ def test_formulas_stay_text_and_negative_numbers_stay_numbers():
 
 def test_records_are_traced_into_exports_directly_and_through_totals_and_results(desk, store, first):
     other = desk.send("4,B,7.00").batch
-    store.calculate("sums", SUMS)
+    store.calculate("sums", python=SUMS)
     store.export("pay", {"account": "B"})
     store.export("pay", totals=True)
     store.export("sums", {"account": "B"})

@@ -3,7 +3,6 @@ from collections import Counter
 import polars as pl
 import pytest
 
-from lab.errors import NotFound
 from lab.lineage.sql import engine
 from lab.lineage.sql.nodes import TOKEN, Table
 from lab.lineage.sql.query import Query
@@ -14,7 +13,8 @@ class Tables:
     """Frames as a query's inputs. A row's token is its number, from 1."""
 
     def __init__(self):
-        self.connection = engine.connect(threads="1")
+        self.connection = engine.connect()
+        self.connection.execute("SET threads = 1")
 
     def load(self, **frames):
         self.frames = {
@@ -26,13 +26,9 @@ class Tables:
             self.connection.execute(f"CREATE OR REPLACE VIEW {name} AS SELECT * EXCLUDE ({TOKEN}) FROM all_{name}")
         return self
 
-    def table(self, name):
-        if (name := name.lower()) not in self.frames:
-            raise NotFound(f"no table {name}")
-        return Table(name, f"all_{name}", self.frames[name].columns[:-1])
-
     def query(self, text, **parameters):
-        return Query(self.connection, text, self.table, parameters)
+        tables = {name: Table(name, f"all_{name}", frame.columns[:-1]) for name, frame in self.frames.items()}
+        return Query(self.connection, text, tables, parameters)
 
     def given(self, behind):
         return {

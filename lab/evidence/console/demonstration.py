@@ -72,5 +72,5 @@ def build(folder: Path, location: str | Path | None = None) -> Store:
         if number in (SET_ASIDE, SHORT):
             deliver(RATES, f"rates-{day}.csv", "currency,rate", "GBP,0.85", "JPY,160", f"USD,1.{number:02}")
             with redirect_stderr(StringIO()):  # its caveats belong on the console's screens
-                store.export(store.calculate("value", VALUE).id)
+                store.export(store.calculate("value", python=VALUE).id)
     return Store(location)

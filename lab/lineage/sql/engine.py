@@ -1,15 +1,17 @@
 """DuckDB as this package runs it: shut off from files and the network, with exact division, giving polars frames."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import duckdb
 import polars as pl
 from duckdb.sqltypes import DuckDBPyType
 
+from lab import thresholds
 from lab.errors import LabError
-from lab.lineage.sql.syntax import RESERVED, name
+from lab.lineage.sql.syntax import RESERVED, literal, name
 
 # Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
 AS_TEXT = {"interval", "uhugeint", "bignum", "bit", "time with time zone", "union", "variant", "enum", "geometry"}
@@ -48,21 +50,33 @@ CREATE MACRO quotient(amount, divisor, scale, rounding) AS
 """
 
 
-def connect(**settings: str) -> duckdb.DuckDBPyConnection:
-    config = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
-    connection = duckdb.connect(config={**config, **settings})
+def connect() -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "python_enable_replacements": False})
     connection.execute("SET TimeZone = 'UTC'")
     return connection
 
 
-def define_quotient(connection: duckdb.DuckDBPyConnection) -> None:
-    connection.execute(MACROS.replace("CREATE MACRO", "CREATE OR REPLACE TEMP MACRO"))
+def confine(connection: duckdb.DuckDBPyConnection, paths: Sequence[str], spill: str) -> None:
+    """From now on the connection reads these files only, and what outgrows its memory goes to the folder `spill`."""
+    connection.execute(f"SET memory_limit = {literal(os.environ.get('LAB_SQL_MEMORY', thresholds.SQL_MEMORY))}")
+    connection.execute(f"SET temp_directory = {literal(spill)}")
+    connection.execute(f"SET allowed_paths = [{', '.join(map(literal, dict.fromkeys(paths)))}]")
+    connection.execute("SET enable_external_access = false")
+
+
+def define_quotient(connection: duckdb.DuckDBPyConnection, query: str = "quotient") -> None:
+    """Unless the query has no use for it."""
+    if "quotient" in query.lower():
+        connection.execute(MACROS.replace("CREATE MACRO", "CREATE OR REPLACE MACRO"))
 
 
 @contextmanager
 def failing_clearly() -> Iterator[None]:
     try:
         yield
+    except duckdb.OutOfMemoryException as error:
+        cause = str(error).partition("\n")[0]
+        raise LabError(f"the query failed: {cause} Allow it more, as in LAB_SQL_MEMORY=8GB.") from error
     except duckdb.Error as error:
         message = str(error)
         if RESERVED in message:  # the line that DuckDB quotes is not the user's

@@ -148,7 +148,7 @@ class Graph:
     """The nodes of one query, and the inputs that they may read."""
 
     connection: duckdb.DuckDBPyConnection
-    table: Callable[[str], "Table"]
+    tables: Mapping[str, "Table"]
     origin_named: bool
     nodes: list[Node] = field(default_factory=list)
     breaks_ties: bool = False  # whether some stage's answer depends on the order of equal rows

@@ -1,6 +1,6 @@
 """One query over some tables: its nodes, its result, and what can be said of it without running it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -52,24 +52,34 @@ def read(text: str, parameters: Parameters) -> Tree:
     return with_values
 
 
+def names_origin(query: Tree) -> bool:
+    references = (part["column_names"][-1] for part in everything(query) if part.get("class") == "COLUMN_REF")
+    return any(each.lower() in ORIGIN for each in references)
+
+
+def runs_as_written(query: Tree) -> bool:
+    """DuckDB has no columns that `*` leaves out, and does not yet take QUALIFY beside GROUP BY ALL. The stages do."""
+    by_all = (part for part in everything(query) if part.get("aggregate_handling") == "FORCE_AGGREGATES")
+    return not names_origin(query) and not any(select["qualify"] for select in by_all)
+
+
 class Query:
-    """`table` gives each input by the name that the query has for it, and must put a view of that name in reach."""
+    """`tables` has each input by its name in lower case. The connection must have a view of that name too."""
 
     def __init__(
         self,
         connection: duckdb.DuckDBPyConnection,
         text: str,
-        table: Callable[[str], Table],
+        tables: Mapping[str, Table],
         parameters: Parameters | None = None,
     ) -> None:
         self.connection, self.text, self.parameters = connection, text, dict(parameters or {})
         tree = read(text, self.parameters)
         # In DuckDB 2.0.1 this optimiser fails on an aggregate of a correlated aggregate.
         connection.execute("SET disabled_optimizers = 'join_elimination'")
-        if "quotient" in text.lower():
-            define_quotient(connection)
-        references = (part["column_names"][-1] for part in everything(tree) if part.get("class") == "COLUMN_REF")
-        self.graph = Graph(connection, table, origin_named=any(each.lower() in ORIGIN for each in references))
+        define_quotient(connection, text)
+        self.graph = Graph(connection, tables, origin_named=names_origin(tree))
+        self._can_run_text = runs_as_written(tree)
         self.root, self.sorting = self._plan(tree)
         self.names = self.graph.describe(f"FROM ({self._named(f'FROM {self.root.rows}')})").columns
         if refusal := next((node.refusal for node in self.root.below() if node.refusal), None):
@@ -80,11 +90,11 @@ class Query:
         try:
             root, sorting = planner.plan_unsorted(tree, scope)
         except duckdb.Error as error:
-            if self.graph.origin_named:
+            if not self._can_run_text:
                 raise
             self._as_written()  # so that a mistake is reported in the user's own words
             raise Unsupported(f"a form that could not be taken apart ({str(error).splitlines()[0]})") from error
-        if not self.graph.origin_named:
+        if self._can_run_text:
             written = self._as_written()
             if written.types != root.types[: len(root.names)]:
                 raise Unsupported("a form whose columns could not be followed")
@@ -102,7 +112,7 @@ class Query:
 
     def result(self) -> pl.DataFrame:
         """The query runs as written, unless its answer depends on ties. Those then fall in the records' order."""
-        if self.graph.breaks_ties or self.graph.origin_named:
+        if self.graph.breaks_ties or not self._can_run_text:
             rows = f"FROM {self.root.rows}" if self.sorting == Sorting() else self.sorting.of(self.root)
             frame = frame_of(self.graph.describe(self._named(rows)))
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from lab.errors import ContractError
 from lab.lineage.sql import pivots
 from lab.lineage.sql.nodes import TOKEN, Node, Scope, select_list, slots
 from lab.lineage.sql.stages import with_subqueries
@@ -108,7 +109,8 @@ def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> Sou
     if len(path) == 1 and path[0].lower() in scope.ctes:
         node = scope.ctes[path[0].lower()]()
         return Source(node, alias, distinct_names(node.names, renamed, scope))
-    found = scope.graph.table(".".join(path))
+    if (found := scope.graph.tables.get(".".join(path).lower())) is None:
+        raise ContractError(f"the query reads {'.'.join(path)}, which is no feed or calculation")
     hidden = found.origin if scope.graph.origin_named else ()
     values = [name(each) for each in (*found.columns, *hidden)]
     node = scope.add(found.columns, f"SELECT {select_list(values, TOKEN)} FROM {found.relation}")

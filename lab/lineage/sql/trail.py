@@ -83,7 +83,7 @@ class Trail:
             query = proof_of(node)
             if node.table:
                 self.query.connection.register(f"{RESERVED}_given", given[node.table])
-                table = self.graph.table(node.table)
+                table = self.graph.tables[node.table]
                 columns = zip((*table.columns, *table.origin), node.types, strict=False)
                 values = [f"CAST({name(each)} AS {dtype})" for each, dtype in columns]
                 query = among(f"(SELECT {select_list(values, TOKEN)} FROM {RESERVED}_given)", node.wanted)

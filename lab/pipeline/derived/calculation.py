@@ -1,64 +1,43 @@
-"""Calculations: steps over whole feeds as of one commit, stored with their source, inputs and lineage."""
+"""Calculations: a query or steps over whole feeds as of one commit, stored with their source and inputs."""
 
-import inspect
+import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import date, datetime
-from functools import cached_property, partial
+from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import Required, TypeAlias, TypedDict
+from typing import TypeAlias
 
 import msgspec
 import polars as pl
 
-from lab.errors import ContractError, Damaged, LabError, NotFound, Refused
-from lab.lineage import Lineage, Options, Run
-from lab.lineage.authored import build, load_function, source_of
-from lab.lineage.engine import execute, holds
-from lab.lineage.graph import StepInfo
-from lab.lineage.links import OUTCOMES, packed, unpacked
-from lab.lineage.steps import Step
-from lab.pipeline.calendar import MaxAge, require_fresh_view
+from lab.errors import ContractError, Damaged, LabError, NotFound
+from lab.lineage import Lineage, Options
+from lab.lineage.authored import source_of
 from lab.pipeline.context import Context
-from lab.pipeline.derived.inputs import described, outdated
+from lab.pipeline.derived import contributors, in_sql, in_steps
+from lab.pipeline.derived.inputs import described
+from lab.pipeline.derived.picks import Inputs
+from lab.pipeline.derived.stored import Draft, Method, Parameter, Stored, caveats_of, runs
 from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, as_json, notices, table
-from lab.pipeline.results.explain import reread, with_raw
 from lab.pipeline.results.selection import Where, equal
-from lab.pipeline.results.view import ORIGIN, View
-from lab.pipeline.versions import Interpreter
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated
 from lab.store.state import State
 
-Parameter: TypeAlias = str | int | bool
-
-# A transformation may make several rows of one record; `_nth` tells them apart.
-IDENTITY = ("_batch", "_record", "_nth")
-NTH = pl.int_range(pl.len()).over("_batch", "_record").alias("_nth")
-
-
-class Definition(msgspec.Struct, frozen=True):
-    """How the retained source was called, and the steps that it then ran."""
-
-    function: str
-    parameters: dict[str, Parameter]
-    inputs: list[str]
-    steps: list[StepInfo] = []
-
-    def build(self, source: str) -> list[Step]:
-        return build(partial(load_function(source, self.function), **self.parameters), self.function, self.inputs)
+Steps: TypeAlias = Callable[..., object] | str | Path
 
 
 @dataclass(repr=False)
 class CalculationExplanation(Shown):
     calculation: str
-    source: str  # SHA-256 of the steps' source; `Calculation.source` has the text
+    source: str  # SHA-256 of the query or the steps; `Calculation.source` has the text
     commit: int
     inputs: list[str]
     caveats: list[str]
     purged: list[str]
+    notes: list[str] = field(default_factory=list)  # floats, missing values, and what conditions read
     count: int | None = None
     artifacts: list[str] = field(default_factory=list)
     corrections: list[str] = field(default_factory=list)  # the files that these artifacts were sent to mend
@@ -67,45 +46,35 @@ class CalculationExplanation(Shown):
     records: pl.DataFrame | None = None
 
 
-def caveats_of(state: State, entry: Calculated) -> list[str]:
-    return [*entry.caveats, *outdated(state, entry), *entry.notes]
-
-
 class Calculation:
     """One stored run. Nothing that the store takes in later changes it; only a purge of its records removes it."""
 
-    def __init__(self, context: Context, entry: Calculated) -> None:
-        self._context, self._entry = context, entry
+    def __init__(self, context: Context, entry: Calculated, draft: Draft | None = None) -> None:
+        self.stored = Stored(context, entry, draft)
         self.id, self.name, self.pinned = entry.id, entry.name, entry.pinned
         self.inputs = entry.inputs
 
     @property
     def caveats(self) -> list[str]:
         """What the result lacked when it was made, and what has been corrected since."""
-        return caveats_of(self._context.ledger.refresh(), self._entry)
+        return self.stored.caveats
 
     @property
     def source(self) -> str:
-        return self._context.files.read(self._entry.retained["source"]).decode()
+        return self.stored.source
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return self._definition.parameters
+        return self.stored.definition.parameters
 
     @property
     def purged(self) -> list[str]:
         """The purges that took this result with them."""
-        state = self._context.ledger.refresh()
-        return [
-            f"{batch.received.file} (batch {batch.id} of {batch.feed.name}) was purged by {batch.purged.actor}: "
-            f"{batch.purged.reason}"
-            for batch in (state.batches[name] for name in self._entry.batches)
-            if batch.purged
-        ]
+        return self.stored.purged
 
     @property
     def outputs(self) -> dict[str, pl.DataFrame]:
-        return {name: self._read(f"output/{name}") for name in self._names("output")}
+        return {name: self.output(name) for name in self.stored.names("output")}
 
     @property
     def result(self) -> pl.DataFrame:
@@ -113,41 +82,30 @@ class Calculation:
         return self.output()
 
     def output(self, name: str | None = None) -> pl.DataFrame:
-        return self._read(f"output/{self._output(name)}")
+        return self.stored.read(f"output/{self.stored.output_name(name)}")
 
     @property
     def dead_letters(self) -> dict[str, pl.DataFrame]:
-        return {name: self._read(f"dead/{name}") for name in self._names("dead")}
+        return {name: self.stored.read(f"dead/{name}") for name in self.stored.names("dead")}
 
     @property
     def lineage(self) -> Lineage:
         """Health, drawing and the rest, with each input's rows as items."""
-        tables = {step: partial(self._links, step) for step in self._names("links")}
-        return Lineage(self._definition.steps, tables)
+        return self._steps.lineage
 
     def outcomes(self) -> pl.DataFrame:
         """The one outcome of each row of each input, with the record that it came from."""
-        found, lineage = [], self.lineage
-        for source in self.inputs:
-            origin = self._read(f"origin/{source}").select(batch="_batch", record="_record", line="_line")
-            ends = lineage.outcomes(source).drop("source", "item")
-            found.append(origin.select(pl.lit(source).alias("input"), pl.all()).hstack(ends))
-        return pl.concat(found)
+        return self._steps.outcomes()
 
     def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
         """The result rows that records of one input's batch reached; for one that reached none, where it stopped."""
-        origin = self._read(f"origin/{source}").with_row_index("item").filter(_batch=batch)
-        if records is not None:
-            origin = origin.filter(pl.col("_record").is_in(pl.Series(records, dtype=pl.Int64).implode()))
-        ends = self.lineage.reached(source, origin["item"]).join(origin, on="item")
-        ends = ends.select(pl.col("outcome", "step", "detail").cast(pl.String), record="_record", row="row").unique()
+        ends = self._method.reached(source, batch, records).unique()
         ends = ends.filter((pl.col("outcome") == "emitted") == (pl.col("outcome") == "emitted").any().over("record"))
         rows = [
-            frame.select(step=pl.lit(name), row=pl.row_index(), values=as_json(frame.columns))
+            frame.select(step=pl.lit(name), row=pl.int_range(pl.len()), values=as_json(frame.columns))
             for name, frame in self.outputs.items()
         ]
-        ends = ends.join(pl.concat(rows), on=["step", "row"], how="left").with_columns(pl.col("row").cast(pl.Int64))
-        return ends.select("record", "outcome", "step", "detail", "row", "values").sort(pl.all())
+        return ends.join(pl.concat(rows), on=["step", "row"], how="left").sort(pl.all())
 
     def explain(
         self,
@@ -159,37 +117,40 @@ class Calculation:
         prove: bool = False,
     ) -> CalculationExplanation:
         """The records behind the result rows that match; with `prove`, those rows recomputed from their bytes alone."""
-        entry = self._entry
-        answer = CalculationExplanation(
-            self.id, entry.retained["source"], self.pinned, described(entry), self.caveats, self.purged
-        )
-        if answer.purged and not prove:
-            return answer
-        output = self._output(output)
-        result = self._read(f"output/{output}")
-        chosen = result.with_columns(equal(where, result.schema).alias("_chosen"))["_chosen"].arg_true()
+        if self.purged and not prove:
+            return self._nothing_explained()
+        result = self.output(output)
+        chosen = matching_rows(result, where)
         if chosen.is_empty():
-            raise NotFound(f"no row of {self.id} matches {' '.join(f'{k}={v}' for k, v in where.items())}")
-        behind = self.lineage.contributors(output, chosen)
-        state = self._context.ledger.as_of(self.pinned)
-        views, origins = {}, {}
-        for source, used in self.inputs.items():
-            origins[source] = self._read(f"origin/{source}").with_columns(NTH)[behind.filter(source=source)["item"]]
-            view = View.of(self._context, state, used.feed, used.version, used.publication)
-            views[source] = view.only(set(origins[source]["_batch"].unique()))
-        answer.rows, answer.count = result[chosen], behind.height
-        batches_used = (state.batches[part.batch] for view in views.values() for part in view.parts)
-        answer.artifacts = list(dict.fromkeys(batch.received.artifact for batch in batches_used))
-        answer.corrections = [said for view in views.values() for said in view.corrections()]
+            asked = " ".join(f"{column}={value}" for column, value in where.items())
+            raise NotFound(f"no row of {self.id} matches {asked}" if where else f"{self.id} has no rows")
+        return self.explain_rows(chosen, output=output, summary=summary, raw=raw, prove=prove)
+
+    def explain_rows(
+        self,
+        rows: pl.Series,
+        *,
+        output: str | None = None,
+        summary: bool = False,
+        raw: bool = False,
+        prove: bool = False,
+    ) -> CalculationExplanation:
+        """The same for rows by their numbers, from 0."""
+        answer, batches = self._nothing_explained(), self.stored.context.state.batches
+        behind = self._method.behind(self.stored.output_name(output), rows)
+        views = [contributors.holding(view, origin) for view, origin in behind.origins.values()]
+        answer.rows, answer.notes = self.output(output)[rows], behind.notes
+        answer.count = sum(origin.height for _, origin in behind.origins.values())
+        answer.artifacts = list(dict.fromkeys(batches[p.batch].received.artifact for view in views for p in view.parts))
+        answer.corrections = list(dict.fromkeys(said for view in views for said in view.corrections()))
         if not summary:
-            listed = [frame for name, view in views.items() for frame in _listed(name, view, origins[name], raw=raw)]
-            answer.records = pl.concat(listed)
+            none = contributors.LISTED.to_frame().with_columns(**({"raw": pl.lit(None, pl.Binary)} if raw else {}))
+            listed = (contributors.listed(source, *origin, raw=raw) for source, origin in behind.origins.items())
+            answer.records = pl.concat([none, *(frame for frames in listed for frame in frames)])
         if prove:
-            given = {source: _from_bytes(view, origins[source]) for source, view in views.items()}
-            end = next(end for end in self._definition.build(self.source) if end.name == output)
-            if not holds(execute([end], Options(), given).result, answer.rows):
+            if not behind.proves():
                 raise Damaged(
-                    f"the retained steps, given only the {answer.count:,} records named, do not give these rows of "
+                    f"the retained source, given only the {answer.count:,} records named, does not give these rows of "
                     f"{self.id} again. A step that reads a clock, a file or other state cannot be recomputed."
                 )
             answer.proved = True
@@ -203,128 +164,88 @@ class Calculation:
         return f"<pre>{escape(chr(10).join(self._heading()))}</pre>{''.join(frames)}"
 
     def _heading(self) -> list[str]:
-        return [f"{self.id}, as of commit {self.pinned}", *described(self._entry), *self.caveats, *self.purged]
+        return [f"{self.id}, as of commit {self.pinned}", *described(self.stored.entry), *self.caveats, *self.purged]
+
+    def _nothing_explained(self) -> CalculationExplanation:
+        source, inputs = hashlib.sha256(self.source.encode()).hexdigest(), described(self.stored.entry)
+        return CalculationExplanation(self.id, source, self.pinned, inputs, self.caveats, self.purged)
 
     @cached_property
-    def _definition(self) -> Definition:
-        return msgspec.json.decode(self._context.files.read(self._file("definition")), type=Definition)
+    def _method(self) -> Method:
+        return in_sql.method_of(self.stored)
 
-    def _names(self, kind: str) -> list[str]:
-        return [key.partition("/")[2] for key in self._entry.payloads if key.startswith(f"{kind}/")]
-
-    def _output(self, name: str | None) -> str:
-        names = self._names("output")
-        name = name or (names[0] if len(names) == 1 else "result")
-        if name not in names:
-            raise LabError(f"{self.id} has no output {name}; choose one of {', '.join(names)}")
-        return name
-
-    def _file(self, key: str) -> str:
-        if purged := self.purged:
-            raise Refused(f"{self.id} was removed with its records: {'; '.join(purged)}")
-        return self._entry.payloads[key]
-
-    def _read(self, key: str) -> pl.DataFrame:
-        return segments.read(self._context.files, self._file(key))
-
-    def _links(self, step: str) -> pl.LazyFrame:
-        return unpacked(segments.scan(self._context.files, self._file(f"links/{step}")))
+    @property
+    def _steps(self) -> in_steps.InSteps:
+        if not isinstance(self._method, in_steps.InSteps):
+            raise LabError(f"{self.id} is written in SQL, and has no steps; `explain` and `trace` give its lineage")
+        return self._method
 
 
-def _listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[pl.DataFrame]:
-    rows = view.traced().with_columns(NTH).join(origin, on=IDENTITY, how="semi", maintain_order="left")
-    if rows.height != origin.height:
-        raise Damaged(f"the lineage names {origin.height:,} rows of {view.feed}, and only {rows.height:,} are there")
-    named = {
-        "input": pl.lit(source),
-        "feed": pl.lit(view.feed),
-        "output_version": pl.lit(view.version.name),
-        "publication": pl.lit(view.publication, pl.Int64),
-    }
-    values = as_json([name for name in rows.columns if name not in (*ORIGIN, *IDENTITY)])
-    frames = []
-    for part in view.parts:
-        frame = rows.filter(_batch=part.batch).select(**named, **view.lineage(part), values=values)
-        frames.append(with_raw(view.context, frame, part.reading) if raw else frame)
-    return frames
+def matching_rows(result: pl.DataFrame, where: Where) -> pl.Series:
+    return result.with_columns(equal(where, result.schema).alias("_chosen"))["_chosen"].arg_true()
 
 
-def _from_bytes(view: View, origin: pl.DataFrame) -> pl.DataFrame:
-    """The input rows that `origin` names, parsed and transformed again from the artifacts."""
-    interpreter, shape = Interpreter(view.contract), view.shape()
-    frames = [shape]
-    for part in view.parts:
-        records = reread(view.context, part.reading, origin.filter(_batch=part.batch)["_record"])
-        rows = interpreter.run(records)[0].with_columns(_batch=pl.lit(part.batch)).with_columns(NTH)
-        frames.append(rows.join(origin, on=IDENTITY, how="semi", maintain_order="left").select(shape.columns))
-    return pl.concat(frames).drop("_record", "_line")
+@dataclass(frozen=True)
+class Source:
+    """The text to retain. `function` names what to call in Python source; SQL has none."""
 
+    text: str
+    function: str | None = None
 
-class Pick(TypedDict, total=False):
-    """One input. By default, the feed's current version and latest publication at the pinned commit."""
-
-    feed: Required[str]
-    version: str
-    publication: int
-    effective_on: date
-    received_by: datetime
-    max_age: MaxAge  # refuse if the data is older now, or with "calendar" if a later delivery is overdue
-
-
-Steps: TypeAlias = Callable[..., object] | str | Path
-Inputs: TypeAlias = Mapping[str, str | Pick]
+    @classmethod
+    def of(cls, steps: Steps | None, sql: str | None, python: str | None) -> "Source":
+        if [steps, sql, python].count(None) != 2:
+            raise LabError("give one of a function or file, sql=TEXT and python=TEXT")
+        if steps is None:
+            return cls(sql) if sql is not None else cls(str(python), "calculate")
+        if not isinstance(steps, str | Path):
+            return cls(source_of(steps), steps.__name__)
+        try:
+            text = Path(steps).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            reason, first = getattr(error, "strerror", error), str(steps).strip().partition("\n")[0]
+            advice = "" if isinstance(steps, Path) else " Source text is given as sql= or python=."
+            raise ContractError(f"the file {first} cannot be read: {reason}.{advice}") from None
+        return cls(text, None if Path(steps).suffix.lower() == ".sql" else "calculate")
 
 
 def calculate(
     context: Context,
     name: str,
-    steps: Steps,
+    source: Source,
     inputs: Inputs,
-    parameters: Mapping[str, Parameter],
+    parameters: dict[str, Parameter],
     state: State,
     options: Options | None,
 ) -> Calculation:
-    """Run the steps over `state`. If nothing differs from the latest run under this name, that run is returned."""
+    """Run the source over `state`. If nothing differs from the latest run under this name, that run is returned."""
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise LabError(f"{name!r} cannot name a calculation: use up to 64 letters, digits, dots, - and _")
-    if name in context.state.feeds:
+    if name.lower() in map(str.lower, context.state.feeds):
         raise LabError(f"{name} is a feed; give the calculation another name")
     if odd := [key for key, value in parameters.items() if not isinstance(value, Parameter)]:
         raise LabError(f"parameter {odd[0]} must be text, an integer or a boolean, so that it is retained exactly")
-    text, function = read_steps(steps)
-    picks = input_picks(text, function, inputs, parameters)
-    pinned, views = state.head, {source: view_of(context, state, pick) for source, pick in picks.items()}
-    definition = Definition(function, dict(parameters), list(views))
-    ends = definition.build(text)
+    if options and source.function is None:
+        raise LabError("options govern the records that steps keep, and a query keeps none")
+    pinned = state.head
 
     def store() -> Calculated:
-        traced = {source: view.traced() for source, view in views.items()}
-        run = execute(ends, options or Options(), {source: frame.drop(ORIGIN) for source, frame in traced.items()})
-        if unused := [source for source in views if source not in run.sources]:
-            raise ContractError(f"{function} takes {unused[0]} and no result depends on it; leave it out")
-        tables = {f"origin/{source}": frame.select(ORIGIN) for source, frame in traced.items()}
-        tables |= {f"output/{output}": frame for output, frame in run.outputs.items()}
-        tables |= {f"dead/{step}": frame for step, frame in run.dead_letters.items()}
-        tables |= {f"links/{step}": packed(links()).collect() for step, links in run.tables.items()}
-        ran = msgspec.structs.replace(definition, steps=list(run.steps.values()))
-        payloads = {key: segments.write(context.files, frame.rechunk()) for key, frame in tables.items()}
-        entry = Calculated(
-            id="",
-            name=name,
-            pinned=pinned,
-            inputs={source: view.as_input() for source, view in views.items()},
-            batches=tuple(dict.fromkeys(part.batch for view in views.values() for part in view.retained)),
-            caveats=(*(caveat for view in views.values() for caveat in view.gaps), *losses(run)),
-            notes=tuple(note for view in views.values() for note in (*view.waiting, *view.left_out())),
-            payloads=payloads | {"definition": context.files.put(msgspec.json.encode(ran))},
-            retained={"source": context.files.put(text.encode())},
-        )
+        then = context.ledger.as_of(pinned)
+        if source.function is None:
+            draft = in_sql.run(context, then, source.text, inputs, parameters)
+        else:
+            draft = in_steps.run(context, then, source.text, source.function, inputs, parameters, options)
+        write = segments.write if source.function else segments.write_as_is
+        payloads = {key: write(context.files, frame.rechunk()) for key, frame in draft.tables.items()}
+        payloads["definition"] = context.files.put(msgspec.json.encode(draft.definition))
+        retained = {"source": context.files.put(source.text.encode())}
+        entry = msgspec.structs.replace(draft.entry(name, pinned), payloads=payloads, retained=retained)
 
         def decide(latest: State) -> list[AnyEntry]:
             nonlocal entry
             earlier = runs(latest, name)
             last = earlier[-1] if earlier and earlier[-1].id not in latest.purged else None
-            if last and last == msgspec.structs.replace(entry, id=last.id, pinned=last.pinned):
+            if last and repeats(entry, last, is_sql=source.function is None):
                 entry = last
                 return []
             entry = msgspec.structs.replace(entry, id=f"{name}@{len(earlier) + 1}")
@@ -339,62 +260,24 @@ def calculate(
     return made
 
 
-def read_steps(steps: Steps) -> tuple[str, str]:
-    """The source to retain, and the name of the function in it."""
-    if not isinstance(steps, str | Path):
-        return source_of(steps), steps.__name__
-    if isinstance(steps, str) and "def calculate" in steps:
-        return steps, "calculate"
-    if "\n" in str(steps):
-        raise ContractError("the source must define a function called calculate")
-    try:
-        return Path(steps).read_text(encoding="utf-8-sig"), "calculate"
-    except (OSError, UnicodeDecodeError) as error:
-        raise ContractError(f"the steps in {steps} cannot be read: {error}") from None
+def repeats(entry: Calculated, last: Calculated, *, is_sql: bool) -> bool:
+    """A query's answer follows from its inputs, though its rows may come in another order."""
+    payloads = last.payloads | {"definition": entry.payloads["definition"]} if is_sql else entry.payloads
+    return last == msgspec.structs.replace(entry, id=last.id, pinned=last.pinned, payloads=payloads)
 
 
-def input_picks(text: str, function: str, inputs: Inputs, parameters: Mapping[str, Parameter]) -> dict[str, Pick]:
-    """Each argument of the function that is no parameter is an input: by default, the feed of that name."""
-    arguments = inspect.signature(load_function(text, function)).parameters
-    if unknown := [name for name in (*inputs, *parameters) if name not in arguments]:
-        raise ContractError(f"{function} has no argument {unknown[0]}; it has {', '.join(arguments)}")
-    if both := inputs.keys() & parameters.keys():
-        raise LabError(f"{min(both)} is given both as an input and as a parameter")
-    picks: dict[str, Pick] = {}
-    for name, argument in arguments.items():
-        if name in inputs or (name not in parameters and argument.default is argument.empty):
-            given = inputs.get(name, name)
-            picks[name] = {"feed": given} if isinstance(given, str) else {"feed": name} | given
-            if odd := picks[name].keys() - Pick.__annotations__.keys():
-                raise LabError(f"input {name} has no setting {min(odd)}; it has {', '.join(Pick.__annotations__)}")
-    return picks
-
-
-def view_of(context: Context, state: State, pick: Pick) -> View:
-    chosen = (pick.get("version"), pick.get("publication"), pick.get("effective_on"), pick.get("received_by"))
-    view = View.of(context, state, pick["feed"], *chosen)
-    view.require_publication()
-    if "max_age" in pick:
-        require_fresh_view(view, state, pick["max_age"])
-    return view
-
-
-def losses(run: Run) -> list[str]:
-    """Rows that a step lost, as opposed to those it was meant to leave out."""
-    if not any(step.kind in ("apply", "queue") for step in run.steps.values()):
-        return []
-    return [
-        f"{step[outcome]:,} rows ended as {outcome} at step {step['step']}, and are not in the result."
-        for step in run.health().iter_rows(named=True)
-        for outcome in OUTCOMES[1:4]
-        if step[outcome]
-    ]
-
-
-def runs(state: State, name: str | None = None) -> list[Calculated]:
-    """Stored calculations, oldest first: all, those with a name, or the one with an id such as `value@2`."""
-    stored = (entry for entry in state.derived.values() if isinstance(entry, Calculated))
-    return [entry for entry in stored if name in (None, entry.name, entry.id)]
+def unstored(
+    context: Context,
+    state: State,
+    query: str,
+    inputs: Inputs,
+    parameters: dict[str, Parameter],
+    feed: str | None,
+    version: str | None,
+) -> Calculation:
+    """A query's result that can be explained like a stored one, and leaves nothing in the store."""
+    draft = in_sql.run(context, state, query, inputs, parameters, feed, version)
+    return Calculation(context, draft.entry("the query", state.head), draft)
 
 
 def find(context: Context, state: State, name: str) -> Calculation:

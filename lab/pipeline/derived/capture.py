@@ -14,7 +14,8 @@ from lab.feeds.checks import Tally
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, send
 from lab.pipeline.derived.export import Export, status_of, stored
-from lab.pipeline.results.selection import Where, equal, in_totals
+from lab.pipeline.derived.stored import runs
+from lab.pipeline.results.selection import Where, in_totals
 from lab.pipeline.results.view import ORIGIN, Choice, View, unresolved
 from lab.store import segments
 from lab.store.entries import AnyEntry, Exported, Input
@@ -39,12 +40,12 @@ class Capture:
 
 def capture(context: Context, source: str, where: Where, totals: bool, output: str | None, choice: Choice) -> Capture:
     state = context.ledger.as_of(choice.get("as_of"))
-    if source not in state.feeds and calculation.runs(state, source):
+    if source not in state.feeds and runs(state, source):
         if totals or any(value is not None for setting, value in choice.items() if setting != "as_of"):
             raise LabError(f"{source} is a calculation: its inputs are pinned, and it has a result in place of totals")
         return of_calculation(context, state, source, where, output)
     if source not in state.feeds:
-        known = ", ".join([*state.feeds, *(entry.id for entry in calculation.runs(state))]) or "none"
+        known = ", ".join([*state.feeds, *(entry.id for entry in runs(state))]) or "none"
         raise NotFound(f"no feed or calculation is called {source}; this store has {known}")
     if output:
         raise LabError(f"{source} is a feed, and only a calculation has outputs to choose from")
@@ -71,8 +72,8 @@ def of_calculation(context: Context, state: State, name: str, where: Where, outp
     rows = made.output(output)
     names = list(made.outputs)
     output = output or (names[0] if len(names) == 1 else "result")
-    chosen = rows.with_columns(equal(where, rows.schema).alias("_chosen"))["_chosen"].arg_true()
-    origin, entry = pl.DataFrame({"row": chosen.cast(pl.Int64)}), calculation.runs(state, name)[-1]
+    chosen = calculation.matching_rows(rows, where)
+    origin, entry = pl.DataFrame({"row": chosen.cast(pl.Int64)}), runs(state, name)[-1]
     waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
     gaps, notes = list(entry.caveats), list(dict.fromkeys([*entry.notes, *waiting]))
     return Capture("result", made.id, state.head, made.inputs, rows[chosen], origin, gaps, notes, output=output)

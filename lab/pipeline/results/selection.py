@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Context, Decimal
 from typing import TypeAlias
 
@@ -30,8 +30,14 @@ def typed(text: str, dtype: pl.DataType, timezone: str) -> object:
         return scaled if scaled == Decimal(text) else None
     if dtype == pl.Date:
         return date.fromisoformat(text)
-    if dtype == pl.Datetime:
+    if dtype == pl.Time:
+        return time.fromisoformat(text)
+    if dtype.is_nested():
+        raise ValueError(text)
+    if isinstance(dtype, pl.Datetime):
         moment = datetime.fromisoformat(text)
+        if dtype.time_zone is None and moment.tzinfo is None:
+            return moment
         return (moment if moment.tzinfo else moment.replace(tzinfo=zone(timezone))).astimezone(UTC)
     return {"true": True, "false": False}[text.lower()] if dtype == pl.Boolean else text
 
@@ -40,11 +46,12 @@ def equal(where: Where, schema: Mapping[str, pl.DataType], timezone: str = "UTC"
     """An empty value, or None, selects the rows in which the column is missing."""
     tests = [pl.lit(True)]
     for name, value in where.items():
-        if name not in schema or name.startswith("_"):
+        if name not in schema:
             known = ", ".join(column for column in schema if not column.startswith("_"))
             raise LabError(f"there is no column {name}; there are {known}", column=name)
         if value is None or value == "":
-            tests.append(pl.col(name).is_null())
+            is_empty = pl.col(name) == "" if schema[name] == pl.String and value == "" else pl.lit(False)
+            tests.append(pl.col(name).is_null() | is_empty)
             continue
         try:
             sought = typed(str(value), schema[name], timezone)

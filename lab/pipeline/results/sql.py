@@ -1,140 +1,197 @@
-"""DuckDB views over the files that one snapshot of the ledger names."""
+"""The tables that SQL can name in one snapshot of the ledger. Only those that a query names are built."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import TypeAlias
 
-import duckdb
 import polars as pl
 
-from lab.errors import LabError
+from lab.errors import ContractError, LabError, Refused
+from lab.lineage.sql import engine
+from lab.lineage.sql.functions import GENERATORS
+from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written
+from lab.lineage.sql.syntax import Tree, everything, function_name, name, parse, query_text
 from lab.pipeline.context import Context
+from lab.pipeline.derived.stored import Stored, runs
 from lab.pipeline.display import notices
-from lab.pipeline.results import tables
-from lab.pipeline.results.view import LINEAGE, View
-from lab.store.entries import Part
+from lab.pipeline.results import pruning, tables
+from lab.pipeline.results.relations import FeedRows, Scanner
+from lab.pipeline.results.view import View
 from lab.store.state import Feed, State
 
-RECORD = "(_record_offset + _row)"
+Path: TypeAlias = tuple[str, ...]  # a table's name with its schema, if it has one, in lower case
+
+VIEWS = ("records", "totals", "receipts", "lineage", "batches", "attempts")
+DATABASES = ("memory", "system", "temp")  # DuckDB would take a schema of such a name for its own database
 
 
-def name(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"'
+def mentions(query: Tree) -> dict[Path, list[Tree]]:
+    """Each name in a FROM clause, a CTE's too, with the places where it stands."""
+    found = defaultdict(list)
+    for part in everything(query):
+        if part.get("type") == "BASE_TABLE":
+            found[tuple(each.lower() for each in part["qualified_name"]["path"])].append(part)
+    return found
 
 
-def literal(text: object) -> str:
-    return "'" + str(text).replace("'", "''") + "'"
+def cte_names(query: Tree) -> set[str]:
+    """A CTE may have the name of one of the store's tables, and only binding the query tells which is meant."""
+    return {cte["key"].lower() for part in everything(query) for cte in part.get("cte_map", {"map": []})["map"]}
 
 
-class Views:
-    """Each feed is a schema. `records` and `totals` show one version; `receipts` and `lineage` show them all."""
+def feed_named(state: State, lowered: str) -> Feed | None:
+    return next((feed for feed in state.feeds.values() if feed.name.lower() == lowered), None)
 
-    def __init__(self, context: Context, state: State) -> None:
-        self.context, self.state = context, state
-        self.connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-        self.connection.execute("SET TimeZone = 'UTC'")
-        self._paths: dict[str, str] = {}
-        self._tables = 0
 
-    def path(self, file: str) -> str:
-        if file not in self._paths:
-            # DuckDB reads a path as a pattern.
-            self._paths[file] = "".join(f"[{c}]" if c in "*?[" else c for c in str(self.context.files.path(file)))
-        return self._paths[file]
+def output_named(context: Context, state: State, path: Path) -> tuple[Stored, str] | None:
+    """`value`, `"value@2"`, or `value.output`."""
+    found = [entry for entry in runs(state) if path[0] in (entry.name.lower(), entry.id.lower())]
+    if not found or len(path) > 2:
+        return None
+    if len(spellings := {entry.name for entry in found}) > 1:
+        raise Refused(f"SQL cannot tell the calculations {' and '.join(sorted(spellings))} apart")
+    stored = Stored(context, found[-1])
+    asked = next((each for each in stored.names("output") if (each.lower(),) == path[1:]), ".".join(path[1:]))
+    return stored, stored.output_name(asked or None)
 
-    def table(self, frame: pl.DataFrame) -> str:
-        self._tables += 1
-        self.connection.register("frame", frame)
-        self.connection.execute(f"CREATE TABLE memory.internal.t{self._tables} AS FROM frame")
-        self.connection.unregister("frame")
-        return f"memory.internal.t{self._tables}"
 
-    def scan(self, files: Iterable[str]) -> str:
-        """Rows of stored files, with `_file` the place of each in the list."""
-        paths = ", ".join(literal(self.path(file)) for file in files)
-        source = f"read_parquet([{paths}], hive_partitioning = false, union_by_name = true)"
-        # Read under other names, since a feed's own file_index or file_row_number would hide the reader's.
-        columns = {f"_c{n}": name(column) for n, column in enumerate(self.connection.sql(f"FROM {source}").columns)}
-        own = ", ".join(f"{alias} AS {column}" for alias, column in columns.items())
-        return f"(SELECT {own}, file_index AS _file, file_row_number AS _row FROM {source} t({', '.join(columns)}))"
+def view_named(state: State, path: Path, default: Feed | None) -> tuple[Feed, str] | None:
+    """`payments.totals`, or `totals` of the default feed. The view "" is the table that has the feed's own name."""
+    feed = feed_named(state, path[-2] if len(path) > 1 else path[0])
+    if len(path) == 1 and feed:
+        return feed, ""
+    feed = feed if len(path) > 1 else default
+    return (feed, path[-1]) if feed and path[-1] in VIEWS and path[:-2] in ((), ("memory",)) else None
 
-    def rows(self, view: View, pieces: list[tuple[Part, str]], *, skip: bool) -> str:
-        """The files' rows with `_record`, `_line` and their part's origin, less the skipped ones if asked."""
-        batches = self.state.batches
-        origins = [
-            (n, part.batch, part.attempt, batches[part.batch].received.artifact, batches[part.batch].received.file)
-            for n, (part, _) in enumerate(pieces)
-        ]
-        columns = {"_file": pl.Int64, **dict.fromkeys(("_batch", "_attempt", "_artifact", "_name"), pl.String)}
-        origin = self.table(pl.DataFrame(origins, schema=columns, orient="row"))
-        rows = self.scan([file for _, file in pieces] or [view.version.declared.shape])
-        query = (
-            f"SELECT *, {RECORD} AS _record, {RECORD} + _line_offset AS _line FROM {rows} JOIN {origin} USING (_file)"
-        )
-        skipped = {part.batch: part.skipped for part, _ in pieces if skip and part.skipped}
-        if not skipped:
-            return f"({query})"
-        owners = self.table(pl.DataFrame({"_batch": list(skipped)}).with_row_index("_file"))
-        omitted = f"SELECT _batch, {RECORD} AS _record FROM {self.scan(skipped.values())} JOIN {owners} USING (_file)"
-        return f"(FROM ({query}) ANTI JOIN ({omitted}) USING (_batch, _record))"
 
-    def sources(self, view: View) -> str:
-        pieces = [(p, segment.file) for p in view.retained for segment in self.state.readings[p.reading].segments]
-        return self.rows(view, pieces, skip=True)
+def default_feed(state: State, feed: str | None, version: str | None) -> Feed | None:
+    """The feed whose views need no prefix: the one that is named, or the only one."""
+    if feed:
+        return state.feed(feed)
+    if version and len(state.feeds) != 1:
+        raise LabError("name the feed whose output version you mean")
+    return next(iter(state.feeds.values())) if len(state.feeds) == 1 else None
 
-    def outputs(self, view: View) -> str:
-        if view.contract.transform is None:
-            return self.sources(view)
-        return self.rows(view, [(p, file) for p in view.retained for file in p.outputs or ()], skip=False)
 
-    def add(self, feed: Feed, version: str | None) -> None:
-        schema = f"memory.{name(feed.name)}"
-        self.connection.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
-        queries = {"batches": f"FROM {self.table(tables.batches(self.state, feed.name))}"}
-        queries["attempts"] = f"FROM {self.table(tables.attempts(self.state, feed.name))}"
-        if feed.current:
-            view = View.of(self.context, self.state, feed.name, version)
+def define(scanner: Scanner, path: Path, query: str) -> None:
+    """A name without a schema is a temporary view, which no feed's schema can collide with."""
+    if len(path) == 1:
+        scanner.connection.execute(f"CREATE OR REPLACE TEMP VIEW {name(path[0])} AS {query}")
+        return
+    scanner.connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory.{name(path[-2])}")
+    scanner.connection.execute(f"CREATE OR REPLACE VIEW memory.{name(path[-2])}.{name(path[-1])} AS {query}")
+
+
+class Catalogue:
+    """Views for queries that are not stored."""
+
+    def __init__(self, context: Context, state: State, feed: str | None, version: str | None) -> None:
+        self.context, self.state, self.version = context, state, version
+        self.default = default_feed(state, feed, version)
+        self.connection = engine.connect()
+        self.scanner = Scanner(context.files, self.connection)
+        self.traceable: dict[str, Table] = {}
+        self._views: dict[str, View] = {}
+
+    def add_all(self) -> None:
+        feeds = list(self.state.feeds.values())
+        paths: list[Path] = [(feed.name.lower(), view) for feed in feeds for view in VIEWS]
+        paths += [(view,) for view in VIEWS if self.default] + [(feed.name.lower(),) for feed in feeds]
+        latest = {entry.name.lower(): entry for entry in runs(self.state)}
+        for entry in runs(self.state):
+            outputs = Stored(self.context, entry).names("output")
+            for title in [entry.id, *([entry.name] if entry is latest[entry.name.lower()] else [])]:
+                paths += [(title.lower(), output.lower()) for output in outputs if len(outputs) > 1]
+                paths += [(title.lower(),)] if len(outputs) == 1 or "result" in outputs else []
+        for path in dict.fromkeys(paths):
+            with suppress(Refused, NoSuchView):  # a purged result, or a view that a feed lacks
+                self.add(path)
+
+    def add(self, path: Path, query: Tree | None = None, places: Iterable[Tree] = ()) -> bool:
+        """Define a name, if it is one of the store's. `places` are where `query` has it."""
+        if named := view_named(self.state, path, self.default):
+            define(self.scanner, path, self._of_feed(*named, ".".join(path), query, list(places)))
+        elif output := output_named(self.context, self.state, path):
+            stored, title = output
+            table = self.scanner.result(".".join(path), stored.file(f"output/{title}"), ())
+            self.traceable[table.name] = table
+            define(self.scanner, path, f"SELECT * EXCLUDE ({TOKEN}) FROM {table.relation}")
+            for caveat in stored.caveats if query else ():
+                notices.warning(caveat)
+        return bool(named or output)
+
+    def _view(self, feed: Feed) -> View:
+        if feed.name not in self._views:
+            view = View.of(self.context, self.state, feed.name, self.version if feed is self.default else None)
             for caveat in (*view.caveats, *view.purge_notice()):
                 notices.warning(caveat)
-            columns = ", ".join(map(name, view.shape().drop("_record", "_line").columns))
-            queries["records"] = f"SELECT {columns}, _batch, _record, _line FROM {self.outputs(view)}"
-            if view.contract.totals:
-                queries["totals"] = f"FROM {self.table(view.totals())}"
-            every = [View.of(self.context, self.state, feed.name, each) for each in feed.versions]
-            queries["lineage"] = " UNION ALL BY NAME ".join(map(self.lineage, every))
-            queries["receipts"] = f"SELECT * EXCLUDE (transformation, artifact, file, line) FROM ({queries['lineage']})"
-        for view_name, query in queries.items():
-            self.connection.execute(f"CREATE VIEW {schema}.{view_name} AS {query}")
+            self._views[feed.name] = view
+        return self._views[feed.name]
 
-    def lineage(self, view: View) -> str:
-        taken = {*LINEAGE, "output_version", "transformation"}
-        key = view.contract.key if view.retained else []
-        columns = [
-            *(f"{name(column)} AS {name(f'key_{column}' if column.lower() in taken else column)}" for column in key),
-            f"{literal(view.version.name)} AS output_version",
-            f"{literal(view.version.declared.fingerprint)} AS transformation",
-            "_artifact AS artifact, _name AS file, _record AS record, _line AS line",
-            "_batch AS batch, _attempt AS attempt",
-        ]
-        return f"SELECT {', '.join(columns)} FROM {self.sources(view)}"
+    def _of_feed(self, feed: Feed, kind: str, title: str, query: Tree | None, places: list[Tree]) -> str:
+        if kind in ("batches", "attempts"):
+            return f"FROM {self.scanner.frame(getattr(tables, kind)(self.state, feed.name))}"
+        if feed.current is None:
+            raise NoSuchView(f"nothing has been applied to {feed.name} yet, so it has only batches and attempts")
+        view = self._view(feed)
+        if kind == "totals":
+            if view.contract.totals is None:
+                raise NoSuchView(f"output version {view.version.name} of {feed.name} declares no [totals]")
+            return f"FROM {self.scanner.frame(view.totals())}"
+        if kind in ("lineage", "receipts"):
+            every = (View.of(self.context, self.state, feed.name, each) for each in feed.versions)
+            lineage = " UNION ALL BY NAME ".join(FeedRows(self.scanner, each).lineage() for each in every)
+            left_out = "EXCLUDE (transformation, artifact, file, line)" if kind == "receipts" else ""
+            return f"SELECT * {left_out} FROM ({lineage})"
+        rows = FeedRows(self.scanner, view, pruning.needed(view, query, places) if query else None)
+        if kind == "records":
+            return rows.select(*ORIGIN)
+        self.traceable[title] = rows.table(title)
+        return rows.select(*(ORIGIN if query and names_origin(query) else ()))
+
+    def run(self, text: str, parameters: Iterable[object]) -> pl.DataFrame:
+        given = list(parameters)
+        with engine.failing_clearly():
+            engine.define_quotient(self.connection, text)
+            try:
+                query = parse(text)
+            except ContractError:  # it is no single SELECT, so what it names is not known
+                self.add_all()
+                return self._frame(text, given)
+            named, ctes, found = mentions(query), cte_names(query), []
+            for path, places in named.items():
+                with suppress(*([Refused, NoSuchView] if ".".join(path) in ctes else [])):
+                    found += [path] if self.add(path, query, places) else []
+            if _looks_around(query):
+                self.add_all()
+            if not runs_as_written(query) and found and len(self.traceable) == len(found) and not given:
+                with suppress(ContractError):
+                    return Query(self.connection, text, self.traceable).result()
+            if clashing := [
+                place for path in found if path[0] in DATABASES and len(path) == 2 for place in named[path]
+            ]:
+                for place in clashing:
+                    place["qualified_name"]["path"].insert(0, "memory")
+                    place["catalog_name"] = "memory"
+                text = query_text(query)
+            return self._frame(text, given)
+
+    def _frame(self, text: str, parameters: list[object]) -> pl.DataFrame:
+        relation = self.connection.sql(text, params=parameters)
+        return pl.DataFrame() if relation is None else engine.frame_of(relation)
 
 
-def connect(context: Context, state: State, feed: str | None, version: str | None) -> duckdb.DuckDBPyConnection:
-    """With one feed, or one named, its views need no schema prefix."""
-    feeds = [state.feed(feed)] if feed else list(state.feeds.values())
-    if version and len(feeds) != 1:
-        raise LabError("name the feed whose output version you mean")
-    views = Views(context, state)
-    views.connection.execute("CREATE SCHEMA internal")
-    for each in feeds:
-        views.add(each, version)
-    if len(feeds) == 1:
-        views.connection.execute(f"USE memory.{name(feeds[0].name)}")
-    return views.connection
+class NoSuchView(LabError):
+    """A feed does not have this view yet."""
 
 
-def query(connection: duckdb.DuckDBPyConnection, text: str, parameters: Iterable[object]) -> pl.DataFrame:
-    try:
-        relation = connection.sql(text, params=list(parameters))
-        frame: pl.DataFrame = pl.DataFrame() if relation is None else relation.pl()
-        return frame
-    except duckdb.Error as error:
-        raise LabError(f"the query failed: {error}") from error
+def _looks_around(query: Tree) -> bool:
+    """Whether a query may ask which tables there are, or name one in a string."""
+    for part in everything(query):
+        if part.get("type") == "SHOW_REF" and not part.get("query"):
+            return True
+        if part.get("type") == "TABLE_FUNCTION" and function_name(part["function"]) not in GENERATORS:
+            return True
+    return any(path[0].startswith(("information_schema", "pg_", "duckdb_", "sqlite_")) for path in mentions(query))

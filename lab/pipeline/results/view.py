@@ -199,6 +199,12 @@ class View:
                 records = skips.without(segments.scan(files, segment.file), omitted)
                 yield records.select("_record", "_line", *self.contract.columns)
 
+    def files(self, part: e.Part, *, transformed: bool) -> list[str]:
+        """For SQL: the files of a part's outputs, or of its typed records with the skipped ones still among them."""
+        if transformed:
+            return list(part.outputs or ())
+        return [segment.file for segment in self.context.state.readings[part.reading].segments]
+
     def outputs(self, part: e.Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
         if part.outputs is None:
             return self.sources(part, near)

@@ -1,0 +1,54 @@
+"""The input rows that a calculation's lineage names: as they are stored, and parsed again from their bytes."""
+
+import polars as pl
+
+from lab.errors import Damaged
+from lab.pipeline.display import as_json
+from lab.pipeline.results.explain import reread, with_raw
+from lab.pipeline.results.view import LINEAGE, ORIGIN, View
+from lab.pipeline.versions import Interpreter
+
+# A transformation may make several rows of one record; `_nth` tells them apart.
+IDENTITY = ("_batch", "_record", "_nth")
+NTH = pl.int_range(pl.len()).over("_batch", "_record").alias("_nth")
+LISTED = pl.Schema(
+    {"input": pl.String, "feed": pl.String, "output_version": pl.String, "publication": pl.Int64}
+    | LINEAGE
+    | {"values": pl.String}
+)
+
+
+def holding(view: View, origin: pl.DataFrame) -> View:
+    """The parts that have some of these rows."""
+    return view.only(set(origin["_batch"].unique()))
+
+
+def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[pl.DataFrame]:
+    named = {
+        "input": pl.lit(source),
+        "feed": pl.lit(view.feed),
+        "output_version": pl.lit(view.version.name),
+        "publication": pl.lit(view.publication, pl.Int64),
+    }
+    values = as_json([name for name in view.shape().columns if name not in ORIGIN])
+    frames, by_batch = [], origin.partition_by("_batch", as_dict=True)
+    for part in holding(view, origin).parts:
+        wanted = by_batch[part.batch,]
+        rows = view.rows(part, {}, wanted["_record"]).with_columns(NTH)
+        rows = rows.join(wanted, on=IDENTITY, how="semi", maintain_order="left")
+        frame = rows.select(**named, **view.lineage(part), values=values)
+        frames.append(with_raw(view.context, frame, part.reading) if raw else frame)
+    if (found := sum(frame.height for frame in frames)) != origin.height:
+        raise Damaged(f"the lineage names {origin.height:,} rows of {view.feed}, and only {found:,} are there")
+    return frames
+
+
+def from_bytes(view: View, origin: pl.DataFrame) -> pl.DataFrame:
+    """The rows that `origin` names, with their IDENTITY and `_line`, parsed and transformed from the artifacts."""
+    interpreter = Interpreter(view.contract)
+    frames = [view.shape().with_columns(_batch=pl.lit("")).with_columns(NTH)]
+    for part in holding(view, origin).parts:
+        records = reread(view.context, part.reading, origin.filter(_batch=part.batch)["_record"])
+        rows = interpreter.run(records)[0].with_columns(_batch=pl.lit(part.batch)).with_columns(NTH)
+        frames.append(rows.join(origin, on=IDENTITY, how="semi", maintain_order="left").select(frames[0].columns))
+    return pl.concat(frames)

@@ -1,0 +1,204 @@
+"""Calculations that are written in SQL. Only the result is stored; lineage is worked out from the pinned inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+from lab.errors import ContractError, NotFound
+from lab.lineage.sql import engine
+from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.query import ORIGIN, Query, read
+from lab.lineage.sql.syntax import name
+from lab.lineage.sql.trail import Trail
+from lab.pipeline.context import Context
+from lab.pipeline.derived.contributors import NTH, from_bytes
+from lab.pipeline.derived.in_steps import InSteps
+from lab.pipeline.derived.picks import Inputs, pick_of, view_of
+from lab.pipeline.derived.stored import Behind, Definition, Draft, Method, Parameter, Stored, runs
+from lab.pipeline.results import pruning, sql
+from lab.pipeline.results.relations import FeedRows, Scanner
+from lab.pipeline.results.view import View
+from lab.store.state import State
+
+OUTPUT = "result"
+
+
+def method_of(stored: Stored) -> Method:
+    return InSql(stored) if stored.definition.language == "sql" else InSteps(stored)
+
+
+def run(
+    context: Context,
+    state: State,
+    text: str,
+    inputs: Inputs,
+    parameters: dict[str, Parameter],
+    feed: str | None = None,
+    version: str | None = None,
+) -> Draft:
+    """As in `lab sql`, `feed` is the one that `records` means, and `version` is an output version of that feed."""
+    tree, default = read(text, parameters), sql.default_feed(state, feed, version)
+    named = sql.mentions(tree)
+    given = {source.lower(): pick_of(source, pick) for source, pick in inputs.items()}
+    if unknown := given.keys() - {".".join(path) for path in named}:
+        raise ContractError(f"the query reads no table {min(unknown)}")
+    ctes = sql.cte_names(tree)
+    views, results = {}, {}
+    for path in named:
+        source, of_feed = ".".join(path), sql.view_named(state, path, default)
+        pick = given.get(source)
+        if of_feed and of_feed[1] in ("", "records") and (pick is None or pick["feed"].lower() == source):
+            chosen = pick or pick_of(source, source)
+            chosen["feed"] = of_feed[0].name
+            if version and of_feed[0] is default:
+                chosen.setdefault("version", version)
+            views[source] = view_of(context, state, chosen)
+        elif pick and not runs(state, pick["feed"]):
+            views[source] = view_of(context, state, pick)
+        elif output := sql.output_named(context, state, (pick["feed"].lower(),) if pick else path):
+            if not (source in ctes and output[0].purged):
+                results[source] = output
+        elif of_feed and source not in ctes:
+            raise ContractError(f"{source} is a view with no lineage of its own; query the table {of_feed[0].name}")
+        elif source not in ctes:
+            known = ", ".join([*state.feeds, *dict.fromkeys(entry.name for entry in runs(state))]) or "none"
+            raise NotFound(f"the query reads {source}, which is no feed or calculation; this store has {known}")
+    with engine.failing_clearly():
+        box = Sandbox(context, text, parameters, views, results)
+        result = box.query.result()
+    views = {source: view for source, view in views.items() if source in box.query.tables}
+    results = {source: output for source, output in results.items() if source in box.query.tables}
+    ids = {source: (stored.entry.id, output) for source, (stored, output) in results.items()}
+    definition = Definition("", parameters, list(views), language="sql", results=ids)
+    read_runs = {source: stored for source, (stored, _) in results.items()}
+    return Draft(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
+
+
+class Sandbox:
+    """A query on a connection that can read its inputs' files and nothing else. Those last as long as this does."""
+
+    def __init__(
+        self,
+        context: Context,
+        text: str,
+        parameters: Mapping[str, Parameter],
+        views: Mapping[str, View],
+        results: Mapping[str, tuple[Stored, str]],
+    ) -> None:
+        scanner, tree = Scanner(context.files, engine.connect()), read(text, parameters)
+        places = {".".join(path): (path, found) for path, found in sql.mentions(tree).items()}
+        self.feeds = {
+            source: FeedRows(scanner, view, pruning.needed(view, tree, places[source][1]))
+            for source, view in views.items()
+        }
+        tables: dict[str, Table] = {}
+        for source, rows in self.feeds.items():
+            table, path = rows.table(source), places[source][0]
+            is_records = path[-1] == "records" and source != rows.view.feed.lower()
+            tables[source] = replace(table, columns=[*table.columns, *ORIGIN], origin=()) if is_records else table
+            sql.define(scanner, path, rows.select(*(ORIGIN if is_records else ())))
+        for source, (stored, output) in results.items():
+            table = scanner.result(source, stored.file(f"output/{output}"), method_of(stored).approximate(output))
+            tables[source] = table
+            sql.define(
+                scanner, places[source][0], f"SELECT {', '.join(map(name, table.columns))} FROM {table.relation}"
+            )
+        self._scanner, self._spill = scanner, TemporaryDirectory(prefix="lab-")
+        paths = [*map(str, scanner.paths.values()), *scanner.patterns(scanner.paths)]
+        engine.confine(scanner.connection, paths, self._spill.name)
+        self.query = Query(scanner.connection, text, tables, parameters)
+
+
+class InSql:
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+
+    @cached_property
+    def _inner(self) -> dict[str, tuple[Method, str]]:
+        runs_read = {source: self.stored.inner(source) for source in self.stored.definition.results}
+        return {source: (method_of(stored), output) for source, (stored, output) in runs_read.items()}
+
+    def _sandbox(self) -> Sandbox:
+        stored, definition = self.stored, self.stored.definition
+        views = {source: stored.view(source) for source in definition.inputs}
+        results = {source: stored.inner(source) for source in definition.results}
+        return Sandbox(stored.context, stored.source, definition.parameters, views, results)
+
+    def approximate(self, output: str) -> list[str]:
+        with engine.failing_clearly():
+            return self._sandbox().query.approximate
+
+    def behind(self, output: str, rows: pl.Series) -> Behind:
+        with engine.failing_clearly():
+            box = self._sandbox()
+            trail = Trail(box.query, self.stored.read(f"output/{output}"), rows)
+            tokens, notes = trail.contributors(), self._notes(box.query, trail)
+        own = {
+            source: (feed.view, feed.identities(tokens[source]))
+            for source, feed in box.feeds.items()
+            if source in tokens
+        }
+        inner = {
+            source: method.behind(of, tokens[source])
+            for source, (method, of) in self._inner.items()
+            if source in tokens and tokens[source].len()
+        }
+
+        def proves() -> bool:
+            given = {source: from_bytes(*own[source]).with_columns(box.feeds[source].token()) for source in own}
+            for source in self._inner.keys() & tokens.keys():
+                stored, of = self.stored.inner(source)
+                given[source] = stored.read(f"output/{of}")[tokens[source]].with_columns(tokens[source].alias(TOKEN))
+            with engine.failing_clearly():
+                return all(behind.proves() for behind in inner.values()) and trail.proves(given)
+
+        through = {f"{source}/{each}": origin for source in inner for each, origin in inner[source].origins.items()}
+        notes += [f"In {source}: {note}" for source, behind in inner.items() for note in behind.notes]
+        return Behind(own | through, proves, notes)
+
+    def _notes(self, query: Query, trail: Trail) -> list[str]:
+        notes = [f"{column} went through a float, so it is approximate." for column in query.approximate]
+        for total, count in trail.missing().items():
+            notes.append(f"{total} left out {count:,} missing value{'' if count == 1 else 's'}.")
+        if query.judging:
+            notes.append(f"Conditions read {', '.join(query.judging)}. Records that only chose rows are not listed.")
+        return notes
+
+    def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
+        with engine.failing_clearly():
+            box, result = self._sandbox(), self.stored.read(f"output/{OUTPUT}")
+            if source in self.stored.definition.inputs:
+                table, stopped, items = source, [], self._tokens(box.feeds[source], batch, records)
+            else:
+                table = next(each for each in self._inner if source.startswith(f"{each}/"))
+                method, output = self._inner[table]
+                ends = method.reached(source.removeprefix(f"{table}/"), batch, records)
+                stopped = [
+                    ends.filter(pl.col("outcome") != "emitted").with_columns(step=pl.lit(f"{table}/") + pl.col("step"))
+                ]
+                items = ends.filter(outcome="emitted", step=output).select("record", item="row")
+            trail = Trail(box.query, result, pl.int_range(result.height, eager=True))
+            rows = items.join(trail.reached(table, items["item"].drop_nulls().unique()), on="item", how="left")
+        arrived = pl.col("row").is_not_null()
+        detail = "in no row of the result" + (
+            ", though a condition may have read it" if table in box.query.judging else ""
+        )
+        ends = rows.select(
+            "record",
+            outcome=pl.when(arrived).then(pl.lit("emitted")).otherwise(pl.lit("filtered_out")),
+            step=pl.when(arrived).then(pl.lit(OUTPUT)).otherwise(pl.lit("query")),
+            detail=pl.when(~arrived).then(pl.lit(detail)),
+            row="row",
+        )
+        return pl.concat([ends, *stopped])
+
+    def _tokens(self, feed: FeedRows, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
+        """Each row of these records, as its `record` and its `item`. One in a part that was not read has no item."""
+        view, numbers = feed.view, None if records is None else pl.Series(records, dtype=pl.Int64)
+        scans = (scan for part in view.only({batch}).retained for scan in view.scan(part, {}, numbers))
+        rows = pl.concat(scan.select("_batch", "_record").collect() for scan in (view.no_rows().lazy(), *scans))
+        item = feed.token() if batch in feed.before else pl.lit(None, pl.Int64)
+        return rows.with_columns(NTH).select(record="_record", item=item)

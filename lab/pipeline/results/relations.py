@@ -1,0 +1,166 @@
+"""Stored rows as SQL for DuckDB. Each file is checked against its hash when it is first named, and no sooner."""
+
+import json
+import os
+from collections.abc import Container, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+import duckdb
+import polars as pl
+
+from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.query import ORIGIN
+from lab.lineage.sql.syntax import RESERVED, literal, name
+from lab.pipeline.results.view import LINEAGE, View
+from lab.store.entries import Part
+from lab.store.files import Files
+
+RECORD = "(_record_offset + _row)"
+NTH_BITS = 20  # a transformation may make about a million rows of one record
+
+
+class Scanner:
+    """Reads stored files through one connection."""
+
+    def __init__(self, files: Files, connection: duckdb.DuckDBPyConnection) -> None:
+        self.files, self.connection = files, connection
+        self.paths: dict[str, Path] = {}  # a copy of a remote file lasts as long as its path
+        self._views = 0
+
+    def patterns(self, files: Iterable[str]) -> list[str]:
+        """DuckDB reads a path as a pattern."""
+        files = list(files)
+        unchecked = [file for file in dict.fromkeys(files) if file not in self.paths]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self.paths.update(zip(unchecked, pool.map(self.files.path, unchecked), strict=True))
+        return ["".join(f"[{c}]" if c in "*?[" else c for c in str(self.paths[file])) for file in files]
+
+    def scan(self, files: Iterable[str]) -> str:
+        """The files' rows, with `_file` the place of each file in the list, and `_row` that of each row in its file."""
+        source = f"read_parquet([{', '.join(map(literal, self.patterns(files)))}], hive_partitioning = false)"
+        # Read under other names, since a feed's own file_index or file_row_number would hide the reader's.
+        columns = {f"_c{n}": name(column) for n, column in enumerate(self.connection.sql(f"FROM {source}").columns)}
+        own = ", ".join(f"{alias} AS {column}" for alias, column in columns.items())
+        place = "CAST(file_index AS BIGINT) AS _file, file_row_number AS _row"
+        return f"(SELECT {own}, {place} FROM {source} t({', '.join(columns)}))"
+
+    def result(self, title: str, file: str, approximate: Sequence[str]) -> Table:
+        """A calculation's output. A row's token is its number."""
+        source = f"read_parquet({literal(self.patterns([file])[0])}, hive_partitioning = false)"
+        columns = self.connection.sql(f"FROM {source}").columns
+        aliases = [f"_c{n}" for n in range(len(columns))]
+        own = ", ".join(f"{alias} AS {name(column)}" for alias, column in zip(aliases, columns, strict=True))
+        rows = self.view(f"SELECT {own}, file_row_number AS {TOKEN} FROM {source} t({', '.join(aliases)})")
+        return Table(title, rows, columns, approximate=approximate)
+
+    def view(self, query: str) -> str:
+        self._views += 1
+        self.connection.execute(f"CREATE VIEW memory.main.{RESERVED}_input{self._views} AS {query}")
+        return f"memory.main.{RESERVED}_input{self._views}"
+
+    def frame(self, frame: pl.DataFrame) -> str:
+        self._views += 1
+        self.connection.register(f"{RESERVED}_frame", frame)
+        self.connection.execute(f"CREATE TABLE memory.main.{RESERVED}_input{self._views} AS FROM {RESERVED}_frame")
+        self.connection.unregister(f"{RESERVED}_frame")
+        return f"memory.main.{RESERVED}_input{self._views}"
+
+
+def by_file(values: Sequence[str] | Sequence[int], dtype: str) -> str:
+    """The value for each row's file. Unlike a join, this costs nothing in a query that does not use it."""
+    return f"CAST(CAST({literal(json.dumps(values))} AS JSON) AS {dtype}[])[_file + 1]"
+
+
+class FeedRows:
+    """One view of a feed. Records are numbered on through its parts, and a row's token is that number.
+
+    Under a transformation the token's last bits say which of the record's rows it is.
+    """
+
+    def __init__(self, scanner: Scanner, view: View, only: Container[Part] | None = None) -> None:
+        self.scanner, self.view = scanner, view
+        self.parts = [part for part in view.retained if only is None or part in only]
+        self.columns = view.shape().drop("_record", "_line").columns
+        self.shift = 0 if view.contract.transform is None else NTH_BITS
+        readings = (view.context.state.readings[part.reading] for part in self.parts)
+        lasts = (max((segment.last for segment in reading.segments), default=0) for reading in readings)
+        self.before = dict(zip((part.batch for part in self.parts), accumulate(lasts, initial=0), strict=False))
+
+    def _rows(self, *, transformed: bool) -> str:
+        """The stored columns, and `_number`, `_record`, `_line` and the part's origin."""
+        pieces = [(part, file) for part in self.parts for file in self.view.files(part, transformed=transformed)]
+        parts = [part for part, _ in pieces]
+        received = [self.view.context.state.batches[part.batch].received for part in parts]
+        origin = {
+            "_number": f"{RECORD} + {by_file([self.before[part.batch] for part in parts], 'BIGINT')}",
+            "_record": RECORD,
+            "_line": f"{RECORD} + _line_offset",
+            "_batch": by_file([part.batch for part in parts], "VARCHAR"),
+            "_attempt": by_file([part.attempt for part in parts], "VARCHAR"),
+            "_artifact": by_file([each.artifact for each in received], "VARCHAR"),
+            "_name": by_file([each.file for each in received], "VARCHAR"),
+        }
+        files = [file for _, file in pieces] or [self.view.version.declared.shape]
+        rows = f"(SELECT *, {', '.join(f'{v} AS {k}' for k, v in origin.items())} FROM {self.scanner.scan(files)})"
+        skipping = [] if transformed else [part for part in self.parts if part.skipped]
+        if not skipping:
+            return rows
+        number = f"{RECORD} + {by_file([self.before[part.batch] for part in skipping], 'BIGINT')}"
+        skipped = self.scanner.scan(str(part.skipped) for part in skipping)
+        return f"(FROM {rows} ANTI JOIN (SELECT {number} AS _number FROM {skipped}) USING (_number))"
+
+    @cached_property
+    def outputs(self) -> str:
+        """A view of the output rows, with their ORIGIN and what their token is made of."""
+        columns = ", ".join([*map(name, self.columns), *ORIGIN, "_number", "_row"])
+        return self.scanner.view(f"SELECT {columns} FROM {self._rows(transformed=bool(self.shift))}")
+
+    def select(self, *origin: str) -> str:
+        return f"SELECT {', '.join([*map(name, self.columns), *origin])} FROM {self.outputs}"
+
+    def table(self, title: str) -> Table:
+        token = "_number"
+        if self.shift:
+            nth = "row_number() OVER (PARTITION BY _number ORDER BY _row) - 1"
+            too_many = f"error('a record of {self.view.feed} has too many rows to trace')"
+            token = f"(_number << {self.shift}) + CASE WHEN {nth} < {1 << self.shift} THEN {nth} ELSE {too_many} END"
+        floats = [column for column, dtype in self.view.shape().schema.items() if dtype.is_float()]
+        return Table(title, f"({self.select(*ORIGIN, f'{token} AS {TOKEN}')})", self.columns, ORIGIN, floats)
+
+    def identities(self, tokens: pl.Series) -> pl.DataFrame:
+        """The batch, record and nth row that each token names."""
+        numbers, before = tokens // (1 << self.shift), pl.Series(list(self.before.values()), dtype=pl.Int64)
+        parts = before.search_sorted(numbers, side="left") - 1
+        batches = pl.Series(list(self.before), dtype=pl.String)
+        return pl.DataFrame(
+            {"_batch": batches[parts], "_record": numbers - before[parts], "_nth": tokens % (1 << self.shift)}
+        )
+
+    def token(self) -> pl.Expr:
+        """The reverse."""
+        number = pl.col("_batch").replace_strict(self.before, return_dtype=pl.Int64) + pl.col("_record")
+        return (number * (1 << self.shift) + pl.col("_nth")).alias(TOKEN)
+
+    def lineage(self) -> str:
+        """A row for each receipt: its key, and where it came from."""
+        view, taken = self.view, {*LINEAGE, "output_version", "transformation"}
+        key = {column: name(f"key_{column}" if column.lower() in taken else column) for column in view.contract.key}
+        origin = [
+            f"{literal(view.version.name)} AS output_version",
+            f"{literal(view.version.declared.fingerprint)} AS transformation",
+        ]
+        if not self.parts:  # so there is no file to take the columns from
+            none = view.receipts()
+            none.columns = [*map(str, range(len(key))), *LINEAGE]
+            columns = [*(f'"{n}" AS {alias}' for n, alias in enumerate(key.values())), *origin, *LINEAGE]
+            return f"SELECT {', '.join(columns)} FROM {self.scanner.frame(none)}"
+        columns = [
+            *(f"{name(column)} AS {alias}" for column, alias in key.items()),
+            *origin,
+            "_artifact AS artifact, _name AS file, _record AS record, _line AS line",
+            "_batch AS batch, _attempt AS attempt",
+        ]
+        return f"SELECT {', '.join(columns)} FROM {self._rows(transformed=False)}"
