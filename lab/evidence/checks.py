@@ -43,7 +43,9 @@ def judge(claim: Claim, tables: Sequence[pl.DataFrame]) -> tuple[Verdict, str, p
     """The verdict, figure and offending rows that these tables give the claim."""
     if claim.check not in CHECKS:
         raise LabError(f"no check is named {claim.check!r}; there are {', '.join(sorted(CHECKS))}")
-    tables = [narrowed(table, claim.where) for table in tables]
+    # A later table that lacks the columns is one that the first refers to, and is kept whole.
+    applies = [not place or claim.where.keys() <= {*table.columns} for place, table in enumerate(tables)]
+    tables = [narrowed(table, claim.where) if narrow else table for table, narrow in zip(tables, applies, strict=True)]
     if all(table.is_empty() for table in tables):
         return "unknown", "nothing was observed", None
     held, figure, *offending = resolve_name(CHECKS[claim.check])(*tables, **claim.settings)

@@ -1,5 +1,7 @@
 """The real pipeline with one safeguard removed, which exists only in a trial's child."""
 
+import sqlalchemy as sa
+
 from lab.store import disk, files, ledger
 from lab.trials.subjects.ours import Ours
 
@@ -8,6 +10,12 @@ class NoFolderSync(Ours):
     def __init__(self, place):
         super().__init__(place)
         disk.publish = lambda scratch, target: (disk.sync(scratch), scratch.replace(target))
+
+
+class NoLedgerSync(Ours):
+    def __init__(self, place):
+        super().__init__(place)
+        sa.event.listen(sa.pool.Pool, "checkout", lambda connection, *_: connection.execute("PRAGMA synchronous = OFF"))
 
 
 class NoHashCheck(Ours):

@@ -2,29 +2,60 @@
 
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 from lab.cli import main
-from lab.trials.faults import campaign, plans, timeline, trial, verdict
+from lab.trials.faults import adapter, campaign, plans, runner, verdict
 from lab.trials.faults.checks import judge
-from lab.trials.faults.schedule import parse
-from lab.trials.subjects import protocol
+from lab.trials.faults.schedule import Supply, parse
 from lab.trials.subjects.broken import BROKEN
 
+pytestmark = pytest.mark.usefixtures("watching")
+
 SABOTAGED = Path(__file__).with_name("sabotaged.py")
+APPENDS = ["sh", "-c", 'tail -n +2 "$1" >> "$0"/all']
+# For each mistake, the family that it is to be filed under, and how long a delivery must be to show it.
+MISTAKES = {
+    "acknowledge-first": ("kill", 3),
+    "separate-transactions": ("kill", 3),
+    "unversioned-receipt": (None, 3),
+    "look-up-then-insert": ("pause", 3),
+    "largest-id": ("order", 3),
+    "no-receipts": ("repeat", 3),
+    "commit-each-record": ("invalid", 3),
+    "commit-in-chunks": ("invalid", 300),
+    "same-payload": (None, 3),
+    "look-back": (None, 30),
+    "ignored-payload": ("conflict", 3),
+    "latest-lineage": ("order", 3),
+    "replay-in-place": (None, 3),
+    "swallowed-error": ("disk", 3),
+    "attempt-last": ("disk", 3),
+    "synchronous-off": ("power", 3),
+    "no-fsync": ("power", 3),
+    "no-folder-fsync": ("power", 3),
+    "write-in-place": ("kill", 3),
+    "no-checksum": ("flip", 30),
+}
 
 
 def run(subject, *texts):
     return list(campaign.run(subject, map(parse, texts), map=map))
 
 
-def test_our_pipeline_withstands_a_seeded_slice():
-    plan = plans.Plan("lab")
+@pytest.mark.parametrize(("subject", "first"), [("lab", 0), ("lab-tiny", 1)])
+def test_our_pipeline_withstands_a_seeded_slice(subject, first):
+    plan = plans.Plan(subject, supply=Supply(size=6))
     assert list(plan.scenes) == list(plans.SCENES)
-    schedules = [*list(plan.enumerated())[::150], *(plan.drawn(0, number) for number in range(10))]
-    held, figure, broken = verdict.withstood(verdict.raw([*plan.surveys, *campaign.run("lab", schedules)]), at_least=30)
+    schedules = [*list(plan.enumerated())[first * 200 :: 400], *(plan.drawn(first, number) for number in range(6))]
+    held, figure, broken = verdict.withstood(
+        *verdict.raw([*plan.surveys, *campaign.run(subject, schedules)]), at_least=30
+    )
     assert held, (figure, broken.rows())
 
 
@@ -32,6 +63,7 @@ def test_our_pipeline_withstands_a_seeded_slice():
     ("sabotage", "schedule"),
     [
         ("NoFolderSync", "deliver a power@ack"),
+        ("NoLedgerSync", "deliver a; deliver c power@0"),
         ("NoHashCheck", "deliver c; submit a; damage a tamper; recover"),
         ("NoSweepGuard", "deliver a; submit b pause@rename; sweep; wake; audit"),
     ],
@@ -43,35 +75,51 @@ def test_our_pipeline_is_convicted_once_a_safeguard_is_removed(sabotage, schedul
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_each_broken_pipeline_is_convicted_and_its_command_replays_that(name, capsys):
-    _, history = campaign.hunt(name, drawn=0)
+    family, size = MISTAKES[name.removeprefix("broken/")]
+    plan = plans.Plan(name, supply=Supply(size), families=[family or "repeat"])
+    _, history = campaign.hunt(plan, drawn=0, timed=0)
+    assert judge(history).families == [family] * bool(family)
     assert main(shlex.split(history.command)[1:]) == 1
     assert "fail, broke a promise" in capsys.readouterr().out
 
 
+def test_a_class_is_convicted_as_a_command_too():
+    histories = [
+        run(f"command/broken/{name}", "deliver a; deliver c power@0") for name in ("control-snapshot", "no-fsync")
+    ]
+    assert [judge(history).verdict for (history,) in histories] == ["pass", "fail"]
+
+
 def test_the_pipeline_that_most_were_made_from_is_acquitted():
-    trials, history = campaign.hunt("sqlite", drawn=20)
+    trials, history = campaign.hunt(plans.Plan("sqlite", supply=Supply(size=6)), every=10, drawn=10)
     assert (trials > 60, history) == (True, None)
 
 
-def test_steps_are_found_by_running_and_a_kill_is_a_real_signal():
-    plan = plans.Plan("broken/control-snapshot")
-    steps = [trial.label(point) for point in plan.scenes["delivery"].points if point.when == "after"]
-    assert steps == [
-        "after create events.new",
-        "after fsync events.new",
-        "after rename events.json",
-        "after fsync place",
+def test_points_are_found_by_running_and_a_kill_is_a_real_signal():
+    plan = plans.Plan("broken/control-snapshot", supply=Supply(size=3))
+    assert list(map(str, plan.scenes["delivery"].points[1:])) == [
+        "before create events.new",
+        "before write events.new",
+        "before fsync events.new",
+        "before rename events.json",
+        "before fsync place",
+        "before acknowledgement",
     ]
-    kills = [s for s in plan.enumerated() if s.origin.endswith(": delivery") and "kill" in str(s)]
+    kills = [s for s in plan.enumerated() if s.origin.endswith(": delivery") and "kill" in str(s) and "read" in str(s)]
     histories = list(campaign.run("broken/control-snapshot", kills))
-    assert [e.text for h in histories for e in h.entries if e.kind == "death"] == ["SIGKILL"] * 10
+    assert [e.text for h in histories for e in h.entries if e.kind == "death"] == ["SIGKILL"] * 6
     seen = [len(next(e.reading for e in h.entries if e.reading).versions["v1"].events) for h in histories]
-    assert seen == [3] * 6 + [5] * 4
+    assert seen == [3] * 4 + [5] * 2
+
+
+def test_a_failure_is_filed_under_what_it_needs_and_not_under_a_kill_beside_it():
+    (history,) = run("broken/ignored-payload", "deliver a kill@ack; deliver a; deliver conflict")
+    assert judge(history).families == ["conflict"]
 
 
 def test_shrinking_leaves_only_what_the_failure_needs():
     (history,) = run("broken/largest-id", "deliver c kill@ack; deliver invalid; deliver a watch@1; read; deliver b")
-    assert campaign.shrink(history).schedule == "deliver c; deliver a"
+    assert campaign.shrink(history).command == "lab trial broken/largest-id 'deliver c; deliver a' --seed 0 --size 3"
 
 
 def test_an_interrupted_campaign_runs_only_what_is_missing(tmp_path):
@@ -100,55 +148,83 @@ def test_the_store_can_be_put_elsewhere_and_the_history_does_not_say_where(tmp_p
 @pytest.mark.parametrize(
     ("subject", "answers"),
     [
-        ("duckdb", ["partly: rows and file", "no", "no", "no", "no"]),
-        ("sqlite", ["pass: rows, file and record", "pass", "no", "no", "pass"]),
-        ("delta", ["partly: rows, not their source", "pass", "partly: not every repeat", "no", "pass"]),
-        ("dlt", ["partly: rows, not their source", "no", "no", "no", "no"]),
+        ("duckdb", ["partly: rows and file", "no", "no", "no"]),
+        ("sqlite", ["pass: rows, file and record", "no", "no", "pass"]),
+        ("delta", ["partly: rows, not their source", "partly: not every repeat", "no", "pass"]),
+        ("dlt", ["partly: rows, not their source", "no", "no", "no"]),
+        ("iceberg", ["partly: rows, not their source", "no", "no", "no"]),
+        ("sqlite-utils", ["partly: rows, not their source", "no", "no", "no"]),
     ],
 )
 def test_peers_answer_what_they_can(subject, answers):
-    if reason := protocol.missing(subject):
+    if reason := adapter.missing(subject):
         pytest.skip(reason)
-    table = verdict.raw(campaign.run(subject, [verdict.interview(trial.describe(subject))], map=map))
-    assert verdict.by_question(table, [subject])[subject].to_list() == answers
+    tables = verdict.raw(campaign.run(subject, [verdict.interview(runner.describe(subject))], map=map))
+    assert verdict.by_question(verdict.judged(*tables), [subject])[subject].to_list() == answers
 
 
-def test_a_command_that_appends_is_convicted_of_counting_twice(tmp_path, capsys):
-    (tmp_path / "show.awk").write_text(
-        r"""BEGIN { printf "{\"versions\": {\"v1\": {\"events\": [" }
-            { printf "%s[%s, \"%s\", %s]", (NR > 1 ? "," : ""), $1, $2, $3 } END { print "]}}}" }"""
-    )
-    (subject := tmp_path / "it's mine.toml").write_text(
-        """promises = ["repeat"]
-        deliver = ["sh", "-c", 'tail -n +2 "$0" >> "$1"/all', "{file}", "{place}"]
-        read = ["awk", "-F,", "-f", "show.awk", "{place}/all"]"""
-    )
-    assert main(["trial", str(subject), "deliver a"]) == 0
+def test_a_command_that_appends_is_convicted_of_counting_twice(command, capsys):
+    subject = command(APPENDS, ["repeat"])
+    assert main(["trial", subject, "deliver a"]) == 0
     capsys.readouterr()
-    assert main(["trial", str(subject), "deliver a; read; deliver a", "--json", "--shrink"]) == 1
+    assert main(["trial", subject, "deliver a; read; deliver a", "--json", "--shrink"]) == 1
     found = json.loads(capsys.readouterr().out)
-    assert shlex.split(found["replay"])[2:4] == [str(subject), "deliver a; deliver a"]
-    assert found["why"] == "events: v1 holds events 5, 6, 7 more than once"
+    assert shlex.split(found["replay"])[2:4] == [subject, "deliver a; deliver a"]
+    assert found["why"] == "events: v1 holds events 4, 5, 6 more than once"
 
 
-def test_a_kill_takes_the_command_with_it(tmp_path):
-    (subject := tmp_path / "slow.toml").write_text(
-        """promises = []
-        deliver = ["sh", "-c", "sleep 600; echo late"]
-        read = ["echo", '{"versions": {}}']"""
-    )
-    (history,) = run(str(subject), "deliver a kill@200ms")
-    assert list(timeline.lines(history))[:2] == [
-        f"{'deliver a':<20} KILL after 200 ms",
-        f"{'deliver a':<20} dies of SIGKILL",
-    ]
-
-
-def test_the_campaign_command_fails_only_on_a_broken_promise(capsys):
-    assert main(["campaign", "sqlite", "--random", "2", "--every", "20"]) == 0
+def test_a_failure_that_was_never_promised_does_not_fail_a_campaign(capsys):
+    assert main(["campaign", "broken/control-snapshot", "--random", "2", "--every", "10", "--size", "3"]) == 0
     assert "fail, never promised (truncated delivery)" in capsys.readouterr().out
-    assert main(["campaign", "broken/ignored-payload", "--random", "0", "--every", "100"]) == 1
-    assert "replay: lab trial broken/ignored-payload 'deliver a; deliver conflict'" in capsys.readouterr().out
+
+
+def test_a_promise_that_was_never_tested_fails_a_campaign(command, capsys):
+    assert main(["campaign", command(APPENDS, ["notification"]), "--every", "100", "--size", "3"]) == 1
+    out = capsys.readouterr().out
+    assert " 0 broke a promise" in out
+    assert "Promised, and never put to the test: notification." in out
+
+
+def test_a_conviction_makes_a_complete_pack_that_holds_the_subjects_code(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("LAB_EVIDENCE", str(tmp_path))
+    assert main(["campaign", "broken/ignored-payload", "--family", "conflict", "--size", "3", "--pack", "--json"]) == 1
+    pack = Path(json.loads(capsys.readouterr().out.splitlines()[-1])["pack"])
+    assert main(["verify", str(pack)]) == 0
+    assert "1 of 1 convicted" in capsys.readouterr().out
+    recorded = pl.read_parquet(pack / "campaign/histories/subjects.parquet")
+    assert "class IgnoredPayload" in recorded.filter(name="broken.py")["code"].item()
+    assert {"python", "sqlite"} <= {*recorded.filter(kind="package")["name"]}
+
+
+def test_a_class_may_live_in_an_environment_that_lacks_lab(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "theirs"], check=True)
+    (tmp_path / "mine.py").write_text(
+        "import importlib.util, sys\n"
+        "class Mine:\n"
+        "    promises = ()\n"
+        "    def __init__(self, place): pass\n"
+        "    def read(self): return {'versions': {}}\n"
+        "    def deliver(self, file): raise OSError(sys.prefix[-6:], importlib.util.find_spec('polars'))\n"
+    )
+    (tmp_path / "mine.toml").write_text('class = "mine.py:Mine"\npython = "theirs/bin/python"')
+    assert judge(*run(str(tmp_path / "mine.toml"), "deliver a")).why.endswith("[Errno theirs] None")
+
+
+def test_the_users_own_contract_and_files_are_delivered(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("feed.toml").write_text(
+        """name = "fees"
+        key = ["ref"]
+        columns = { ref = { type = "text" }, payer = { type = "text" }, fee = { type = "decimal", scale = 2 } }
+        totals = { by = ["payer"], sum = "fee" }"""
+    )
+    Path("may.csv").write_text('ref,payer,fee\n007,"Ng, A",1.50\nx,Bo,2.25\n')
+    Path("june.csv").write_text("ref,payer,fee\nx,Bo,2.25\n7,Bo,-0.05\n")
+    own = ["--contract", "feed.toml", "--file", "may.csv", "--file", "june.csv"]
+    assert main(["trial", "lab", "deliver a; deliver b kill@commit; deliver b; export; calculate; replay", *own]) == 0
+    assert "v1: events 7 007 x, which sum to 3.70" in capsys.readouterr().out
+    assert main(["trial", "lab", "deliver c", *own]) == 2
+    assert "none of your files can be `c`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -158,7 +234,7 @@ def test_the_campaign_command_fails_only_on_a_broken_promise(capsys):
         ("absent.toml", "deliver a", "No such file"),
         ("json:JSONDecoder", "deliver a", "it has no promises"),
         ("sqlite", "withdraw a", "it has no withdraw"),
-        ("duckdb", "deliver a power@1", "not `stepped`"),
+        ("absent.py:Mine", "deliver a", "No such file"),
     ],
 )
 def test_an_unusable_subject_is_refused_with_the_cause(subject, schedule, cause, capsys):

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from lab.trials.faults.power import Disk
+from lab.trials.faults.power import SECTOR_BYTES, Disk
 
 
 @pytest.fixture
@@ -57,3 +57,13 @@ def test_tearing_keeps_synced_bytes_and_may_cut_or_zero_the_rest(disk):
         disk.outage(Random(seed))
         seen.add(contents(disk.root)["log"])
     assert seen == {"safe", "safe1", "safe12", "safe\0\0", "safe1\0"}
+
+
+def test_tearing_may_keep_a_later_sector_of_an_overwrite_and_lose_an_earlier_one(disk):
+    seen = set()
+    for seed in range(60):
+        write(disk, "pages", "o" * 2 * SECTOR_BYTES, "pages", ".")
+        write(disk, "pages", "n" * 2 * SECTOR_BYTES)
+        disk.outage(Random(seed))
+        seen.add(contents(disk.root)["pages"][::SECTOR_BYTES])
+    assert seen == {"oo", "no", "on", "nn"}

@@ -8,7 +8,7 @@ from lab.trials.cluster.services import Kind, Services
 from lab.trials.faults import campaign as campaigns
 from lab.trials.faults.history import History
 from lab.trials.faults.plans import SCENES, WRITTEN
-from lab.trials.faults.schedule import FAULTS, Schedule, parse
+from lab.trials.faults.schedule import FAULTS, Schedule, Supply, parse
 
 SUBJECT = "lab.trials.cluster.subject:OnServices"
 # The others act on a local disk, or have nothing to do with where the store is.
@@ -17,7 +17,7 @@ POINTS = 14  # an operation that has fewer is killed at its last
 
 
 def remote(texts: Iterable[str]) -> list[Schedule]:
-    parsed = (parse(text, origin="services") for text in texts if "@rename" not in text)
+    parsed = (parse(text, origin="services", supply=Supply(size=30)) for text in texts if "@rename" not in text)
     return [s for s in parsed if all(FAULTS[action.fault] in FAMILIES for action in s.actions if action.fault)]
 
 

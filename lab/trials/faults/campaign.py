@@ -1,25 +1,136 @@
-"""Many trials: in parallel, resumable, and with each failure shrunk to a schedule from which nothing can be dropped."""
+"""Many trials: in parallel, resumable, and with each failure put down to the faults that it cannot do without."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from lab.trials.faults import nursery, trial
-from lab.trials.faults.checks import judge
-from lab.trials.faults.history import History
+from lab.trials.faults import runner
+from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
+from lab.trials.faults.history import Archive, History
 from lab.trials.faults.plans import Plan
-from lab.trials.faults.schedule import Schedule
+from lab.trials.faults.runner import Options
+from lab.trials.faults.schedule import Action, Schedule
+from lab.trials.faults.supervisor import NO_ANSWER
+from lab.trials.faults.trial import ERRORS, Course
+from lab.trials.faults.workload import SIZES
 
 Map = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
-Options = Mapping[str, str] | None
+REDRAWS = 3
+SMALL_SIZES = (SIZES[0], 30)
+
+
+class Attempter:
+    """Runs a subject's schedules. Failures shrink through the same few smaller ones, so those are run only once."""
+
+    def __init__(self, subject: str, options: Options) -> None:
+        self.subject, self.options = subject, options
+        self.smaller: dict[Schedule, History] = {}
+
+    def __call__(self, schedule: Schedule) -> History:
+        history, proceedings = runner.perform(self.subject, schedule, self.options)
+        for _ in range(REDRAWS if schedule.origin != "written" else 0):
+            if (aimed := _aimed(history, proceedings.courses)) == history.planned:
+                break
+            history, proceedings = runner.perform(self.subject, aimed, self.options)
+        if judge(history).verdict != "fail":
+            return history
+        cause = self.shrink(history, _fewer_families)
+        return history if cause is history else msgspec.structs.replace(history, shrunk=cause)
+
+    def shrink(self, history: History, candidates: Callable[[History], Iterator[Schedule]]) -> History:
+        """Take smaller schedules for as long as one fails in the same way."""
+        while smaller := next(filter(partial(_fails_alike, judge(history)), map(self._run, candidates(history))), None):
+            history = smaller
+        return history
+
+    def _run(self, schedule: Schedule) -> History:
+        schedule = schedule._replace(origin="shrunk")
+        if schedule not in self.smaller:
+            self.smaller[schedule] = runner.perform(self.subject, schedule, self.options)[0]
+        return self.smaller[schedule]
+
+
+def _aimed(history: History, courses: dict[int, Course]) -> Schedule:
+    """The schedule, with each fault that lay beyond its operation moved to a point that the operation did have."""
+    fired = {entry.action for entry in history.entries if entry.kind == "fault"}
+
+    def aim(number: int, action: Action) -> Action:
+        if number not in courses or action.fault == "quota":
+            return action
+        points, seconds = courses[number]
+        if action.at.endswith("ms"):
+            return action if number in fired else action._replace(at=f"{int(seconds * 500)}ms")
+        if action.fault in ERRORS and number not in fired:
+            targets = [at for at, point in enumerate(points) if point.can_fail(ERRORS[action.fault])]
+            return action._replace(at=str(targets[int(action.at) % len(targets)])) if targets else action.plain
+        if (
+            history.origin == "drawn"
+            and action.at.isdigit()
+            and int(action.at) >= len(points)
+            and action.fault != "watch"
+        ):
+            return action._replace(at=str(int(action.at) % len(points)))
+        return action
+
+    planned = history.planned
+    return planned._replace(actions=tuple(aim(*pair) for pair in enumerate(planned.actions)))
+
+
+def _fails_alike(was: Judgement, history: History) -> bool:
+    """A broken promise must stay one. Without its kill, a retry is a repeat, which may be unpromised."""
+    now = judge(history)
+    return now.verdict == "fail" and now.symptom == was.symptom and now.promised >= was.promised
+
+
+def _less(schedule: Schedule, index: int, *replacement: Action) -> Schedule:
+    return schedule._replace(actions=(*schedule.actions[:index], *replacement, *schedule.actions[index + 1 :]))
+
+
+def _fewer_families(history: History) -> Iterator[Schedule]:
+    """Just enough shrinking to tell what is to blame: without each fault, and without what was never promised."""
+    schedule, judgement = history.planned, judge(history)
+    if any(entry.text.startswith(NO_ANSWER) for entry in history.entries):  # each further trial would hang as well
+        return
+    calm = tuple(action.plain for action in schedule.actions if action.operation not in ("wake", "damage", "flush"))
+    faults = [index for index, action in enumerate(schedule.actions) if action.fault]
+    if faults and calm:
+        yield schedule._replace(actions=calm)
+    for index in faults if len(faults) > 1 else ():
+        action = schedule.actions[index]
+        if action.fault != "pause" or "race" not in judgement.involved:
+            yield _less(schedule, index, *[action.plain] * (action.operation != "damage"))
+    for index, action in reversed(list(enumerate(schedule.actions))):
+        brings_a_family = action.file in FILE_FAMILIES or (action.file and not (judgement.promised and faults))
+        if brings_a_family and not action.fault and len(schedule.actions) > 1:
+            yield _less(schedule, index)
+
+
+def _anything_smaller(history: History) -> Iterator[Schedule]:
+    schedule = history.planned
+    for index, action in reversed(list(enumerate(schedule.actions))):
+        if len(schedule.actions) > 1:
+            yield _less(schedule, index)
+        if action.fault and action.operation != "damage":
+            yield _less(schedule, index, action.plain)
+    for size in SMALL_SIZES:
+        if size < schedule.supply.size and not schedule.supply.contract:
+            yield schedule._replace(supply=schedule.supply._replace(size=size))
+
+
+def shrink(history: History, options: Options = None) -> History:
+    """Drop actions and faults one at a time, then records, for as long as the same check still fails."""
+    try:
+        return Attempter(history.subject, options).shrink(history.shrunk or history, _anything_smaller)
+    finally:
+        runner.dismiss(history.subject)
 
 
 def run(
@@ -29,30 +140,67 @@ def run(
     options: Options = None,
     map: Map | None = None,
     journal: Path | None = None,
-) -> Iterator[History]:
+) -> Generator[History, None, None]:
     """Yield a history for each schedule, in order.
 
     `map` is anything like the built-in one, such as an executor's; by default there is a thread for each core, as the
     work is done in child processes. Each history is appended to `journal`, and one found there is not run again.
     """
     schedules = list(schedules)
-    done = _recover(journal, subject) if journal else {}
-    known = [done[key].pop() if done.get(key := (str(s), s.seed, s.origin)) else None for s in schedules]
     with ExitStack() as stack:
-        stack.callback(nursery.dismiss, subject)
-        if map is None:
-            pool = ThreadPoolExecutor(os.cpu_count())
-            stack.callback(pool.shutdown, cancel_futures=True)
-            map = pool.map
-        log = stack.enter_context(journal.open("ab", buffering=0)) if journal else None
+        stack.callback(runner.dismiss, subject)
+        log = stack.enter_context(closing(TrialLog(journal, subject))) if journal else None
+        known = [log.take(schedule) if log else None for schedule in schedules]
         missing = [schedule for schedule, history in zip(schedules, known, strict=True) if not history]
-        fresh = iter(map(partial(trial.run, subject, options=options), missing))
-        for history in known:
+        spread = map or partial(_ahead, stack.enter_context(ThreadPoolExecutor(_cores())))
+        fresh = iter(spread(Attempter(subject, options), missing))
+        for schedule, history in zip(schedules, known, strict=True):
             if not history:
                 history = next(fresh)
                 if log:
-                    log.write(b"\n" + msgspec.json.encode(history))
+                    log.add(schedule, history)
             yield history
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _ahead(pool: ThreadPoolExecutor, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
+    """A `map` that keeps only a little ahead of its reader, who may stop early."""
+    pending: deque[Future[Any]] = deque()
+    for item in items:
+        pending.append(pool.submit(function, item))
+        if len(pending) > 2 * _cores():
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
+class TrialLog:
+    """A file with a line for each finished trial: what was planned, its history, and the contents new with it."""
+
+    def __init__(self, path: Path, subject: str) -> None:
+        self.archive = Archive()
+        self.done: dict[str, list[History]] = {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError, KeyError):  # a line cut short by the interruption is run again
+                planned, saved, contents = msgspec.json.decode(line)
+                self.archive.contents |= contents
+                if saved["subject"] == subject:
+                    self.done.setdefault(planned, []).append(self.archive.load(saved))
+        self.file = path.open("ab", buffering=0)
+
+    def take(self, schedule: Schedule) -> History | None:
+        return found.pop() if (found := self.done.get(repr(schedule))) else None
+
+    def add(self, schedule: Schedule, history: History) -> None:
+        before = len(self.archive.contents)
+        saved = self.archive.save(history)
+        contents = dict(list(self.archive.contents.items())[before:])
+        self.file.write(b"\n" + msgspec.json.encode([repr(schedule), saved, contents]))
+
+    def close(self) -> None:
+        self.file.close()
 
 
 def journal_for(name: str) -> Path:
@@ -64,49 +212,11 @@ def journal_for(name: str) -> Path:
     return folder / f"{name}-{digest[:16]}.jsonl"
 
 
-def _recover(journal: Path, subject: str) -> dict[tuple[str, int, str], list[History]]:
-    done: dict[tuple[str, int, str], list[History]] = {}
-    for line in journal.read_bytes().splitlines() if journal.exists() else ():
-        with suppress(msgspec.DecodeError):  # a line cut short by the interruption is run again
-            history = msgspec.json.decode(line, type=History)
-            if history.subject == subject:
-                done.setdefault((history.schedule, history.seed, history.origin), []).append(history)
-    return done
-
-
-def shrink(history: History, options: Options = None) -> History:
-    """Drop actions and faults one at a time, for as long as the same check still fails."""
-    check = judge(history).problems[0].check
-    while True:
-        tried = (trial.run(history.subject, schedule, options) for schedule in _smaller(history.planned))
-        smaller = next((h for h in tried if any(problem.check == check for problem in judge(h).problems[:1])), None)
-        if not smaller:
-            nursery.dismiss(history.subject)
-            return history
-        history = smaller
-
-
-def _smaller(schedule: Schedule) -> Iterator[Schedule]:
-    actions = schedule.actions
-    for index, action in reversed(list(enumerate(actions))):
-        plain = action.fault and action.operation != "damage"
-        for replacement in [()] * (len(actions) > 1) + [(action.plain,)] * bool(plain):
-            yield Schedule((*actions[:index], *replacement, *actions[index + 1 :]), schedule.seed, "shrunk")
-
-
-def hunt(subject: str, *, drawn: int = 100, seed: int = 0) -> tuple[int, History | None]:
-    """Search for a broken promise, knowing nothing of the subject. Returns the trials used, and the shrunk failure."""
-    try:
-        plan = Plan(subject)
-        calm = [s for s in plan.written() if not any(action.fault for action in s.actions)]
-        rough = [s for s in plan.written() if s not in calm]
-        flips = plan.flips(40) if "flip" in plan.description.promises else ()
-        schedules = chain(calm, plan.enumerated(), rough, flips, (plan.drawn(seed, n) for n in range(drawn)))
-        count = 0
-        for count, schedule in enumerate(schedules, 1):
-            judgement = judge(history := trial.run(subject, schedule))
-            if judgement.verdict == "fail" and judgement.promised:
-                return count, shrink(history)
-        return count, None
-    finally:
-        nursery.dismiss(subject)
+def hunt(plan: Plan, *, map: Map | None = None, **sizes: int) -> tuple[int, History | None]:
+    """Run a plan's campaign until a promise is broken. Returns the trials used, and the shrunk failure."""
+    schedules = plan.campaign(**sizes)
+    with closing(run(plan.subject, schedules, options=plan.options, map=map)) as histories:
+        for count, history in enumerate(histories, 1):
+            if judge(history).breaks_promise:
+                return count, shrink(history, plan.options)
+    return len(schedules), None

@@ -1,14 +1,16 @@
 """Checks: pure functions from a saved history to a verdict. A fault that did not fire proves nothing: unknown."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
 
 from lab.trials.faults.damage import SLACK
-from lab.trials.faults.history import Entry, History, Reading, View
-from lab.trials.faults.model import Events, Model, State
-from lab.trials.faults.schedule import FAULTS
-from lab.trials.faults.workload import Row
+from lab.trials.faults.history import Happening, History, Id, Output, Readout, Workload
+from lab.trials.faults.model import Expected, Model, World
+from lab.trials.faults.schedule import FAULTS, Action
 
 CHECKS = {
     "events": "each version holds exactly the events it should, once each",
@@ -23,76 +25,181 @@ CHECKS = {
     "purged": "once a purge is acknowledged, the file's bytes are gone for good",
     "damage": "an audit reports damage when there is some, and only then",
 }
-_FILE_FAMILIES = {"conflict": "conflict", "invalid": "invalid", "truncated": "truncation", "miscounted": "truncation"}
+FILE_FAMILIES = {
+    **dict.fromkeys(("conflict", "contested"), "conflict"),
+    **dict.fromkeys(("truncated", "miscounted"), "truncation"),
+    "invalid": "invalid",
+}
+ENDS = ("reply", "error", "death")
+NAMED_EVENTS = 3
+SYMPTOM_LETTERS = 100
+
+Finding = tuple[str, str]  # a check, and what is wrong
+NOTHING = Expected({}, {}, {})
 
 
-class Problem(NamedTuple):
+class Violation(NamedTuple):
     check: str
     action: int
     message: str
+    entry: int  # how far into the history it showed
 
 
 class Judgement(NamedTuple):
-    verdict: Literal["pass", "fail", "unknown"]
-    problems: list[Problem]
-    families: list[str]  # what the trial put to the test
+    """`detected`: stored bytes were damaged, and the subject refused to give a result and not a wrong one."""
+
+    verdict: Literal["pass", "fail", "detected", "unknown"]
+    problems: list[Violation]
+    families: list[str]  # what the trial is filed under
     promised: bool  # whether the subject claims to withstand all that happened to it
     why: str = ""
+    involved: frozenset[str] = frozenset()  # every family that played a part
+
+    @property
+    def breaks_promise(self) -> bool:
+        return self.verdict == "fail" and self.promised
+
+    @property
+    def symptom(self) -> tuple[str, str]:
+        """Of a failure: its check, and the words of the subject's own error, if that is what it failed on."""
+        check, _, message, _ = self.problems[0]
+        return check, re.sub(r"\S*[\d/]\S*", "", message.partition(" failed: ")[2])[:SYMPTOM_LETTERS]
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for failures that are likely to have one cause."""
+        return self.promised, *self.families, self.symptom
 
 
 def judge(history: History) -> Judgement:
+    """A failure is put down to what had happened by the time that it showed, and is still there after shrinking."""
+    if history.shrunk:
+        return judge(history.shrunk)
     actions, entries = history.planned.actions, history.entries
-    problems = sorted(
-        [*_states(history), *_availability(history), *_attempts(history), *_purges(history)], key=lambda p: p.action
-    )
-    injected, implied = _families(history)
-    rest = injected or implied[:1], {*injected, *implied} <= {*history.promises}
-    if problems:
-        return Judgement("fail", problems, *rest, f"{problems[0].check}: {problems[0].message}")
-    fired = {entry.action for entry in entries if entry.kind == "fault"}
-    seen = {entry.action for entry in entries if entry.kind == "reading"}
-    for number, action in enumerate(actions):
-        if action.fault and number not in (fired & seen if action.fault == "watch" else fired):
-            return Judgement("unknown", [], *rest, f"the fault in `{action}` did not fire")
-    ran = any(entry.kind == "start" for entry in entries)
-    if not ran or not any(entry.action == len(actions) for entry in entries):
-        return Judgement("unknown", [], *rest, "nothing was observed")
-    return Judgement("pass", [], *rest)
+    found = [*_worlds(history), *_availability(history), *_attempts(history), *_purges(history)]
+    problems = sorted(found, key=lambda problem: problem.entry)
+    blind = next((entry.text for entry in entries if entry.kind == "blind"), None)
+    injected, implied = _families(history, entries[: problems[0].entry + 1] if problems else entries)
+    involved = frozenset({*injected, *implied})
+    passed = Judgement("pass", [], injected or implied[:1], involved <= {*history.promises}, "", involved)
+    if problems and not blind:
+        return passed._replace(verdict="fail", problems=problems, why=f"{problems[0].check}: {problems[0].message}")
+    if doubt := blind or _doubt(actions, entries):
+        meant = planned_families(actions) or passed.families
+        return passed._replace(verdict="unknown", families=sorted(meant), why=doubt)
+    unreadable = [entry for entry in entries if entry.kind == "unreadable"]
+    if unreadable and involved & {"flip", "artifact"}:
+        return passed._replace(verdict="detected", why=f"detected, and unreadable: {unreadable[-1].text}")
+    return passed
 
 
-def summary(history: History) -> dict[str, object]:
-    verdict, _, families, promised, why = judge(history)
-    about = {"subject": history.subject, "origin": history.origin, "schedule": history.schedule}
-    return about | {
-        "families": families,
-        "verdict": verdict,
-        "promised": promised,
-        "why": why,
-        "replay": history.command,
+def summary(history: History) -> dict[str, Any]:
+    judgement = judge(history)
+    return {
+        "subject": history.subject,
+        "origin": history.origin,
+        "schedule": history.schedule,
+        "seed": history.seed,
+        "families": judgement.families,
+        "verdict": judgement.verdict,
+        "promised": judgement.promised,
+        "why": judgement.why,
+        "replay": (history.shrunk or history).command,
     }
 
 
-def _families(history: History) -> tuple[list[str], list[str]]:
+def tally(judgements: Iterable[Judgement]) -> Counter[str]:
+    """By verdict, with the failures that broke no promise apart."""
+    return Counter("unpromised" if j.verdict == "fail" and not j.promised else j.verdict for j in judgements)
+
+
+def in_words(counts: Counter[str]) -> str:
+    others = {
+        "detected": "detected damage and were unreadable",
+        "unpromised": "failed where nothing was promised",
+        "unknown": "undecided",
+    }
+    parts = [f"{counts['pass']:,} of {counts.total():,} schedules passed", f"{counts['fail']:,} broke a promise"]
+    return ", ".join([*parts, *(f"{counts[kind]:,} {words}" for kind, words in others.items() if counts[kind])])
+
+
+def untested(promises: Iterable[str], judgements: Iterable[Judgement]) -> list[str]:
+    """The promises that played no part in any trial which could have broken them."""
+    decided = (j for j in judgements if j.verdict in ("pass", "detected") or j.breaks_promise)
+    tested = {family for judgement in decided for family in judgement.involved}
+    return [promise for promise in promises if promise not in tested]
+
+
+def _doubt(actions: Sequence[Action], entries: list[Happening]) -> str | None:
+    fired = {entry.action for entry in entries if entry.kind == "fault"}
+    for number, action in enumerate(actions):
+        if action.fault and number not in fired:
+            return f"the fault in `{action}` did not fire"
+    ran = any(entry.kind == "start" for entry in entries)
+    return None if ran and any(entry.action == len(actions) for entry in entries) else "nothing was observed"
+
+
+def planned_families(actions: Sequence[Action]) -> set[str]:
+    """The families of a schedule's faults, should they fire as written."""
+    families, unsettled = set(), False
+    for action in actions:
+        family = "acknowledgement" if (action.fault, action.at) == ("kill", "ack") else FAULTS.get(action.fault, "")
+        families |= {family, "aftermath" * (family == "power" and unsettled)}
+        settles = family == "power" or action.operation == "flush"
+        unsettled = (unsettled and not settles) or family in ("kill", "acknowledgement")
+    return families - {"", "pause" * ("race" in families)}
+
+
+def _families(history: History, entries: list[Happening]) -> tuple[list[str], list[str]]:
     """The faults that fired, and those that lie in the deliveries themselves, most telling first."""
     actions = history.planned.actions
-    injected = {
-        "acknowledgement" if lost and actions[entry.action].fault == "kill" else FAULTS[actions[entry.action].fault]
-        for entry in history.entries
-        if entry.kind == "fault"
-        for lost in [entry.text == "before acknowledgement"]
+    injected: set[str] = set()
+    sent: list[str] = []
+    unanswered: set[str] = set()  # sending one of these again is the retry that its fault calls for, and no repeat
+    repeated, cut_off, outage = False, -1, -1
+    never_began = {entry.action for entry in entries if entry.kind == "fault" and entry.point == 0} - {
+        entry.action for entry in entries if entry.kind in ("reply", "error")
     }
-    sent = [action.target for action in actions if action.operation in ("deliver", "submit")]
-    implied = [_FILE_FAMILIES[file] for file in sent if file in _FILE_FAMILIES]
-    implied += ["repeat"] * (len(set(sent)) < len(sent)) + ["order"] * (len(set(sent)) > 1)
+    for entry in entries:
+        action = actions[entry.action] if entry.action < len(actions) else Action("read")
+        family = FAULTS.get(action.fault, "")
+        if entry.kind == "fault":
+            injected.add("acknowledgement" if (family, entry.text) == ("kill", "before acknowledgement") else family)
+            if family == "power":
+                flushed = any(between.operation == "flush" for between in actions[cut_off : entry.action])
+                injected |= {"aftermath"} if cut_off > outage and not flushed else set()
+                outage = entry.action
+        elif entry.kind == "start" and action.operation in ("deliver", "submit") and entry.action not in never_began:
+            repeated |= action.file in sent and action.file not in unanswered
+            unanswered.discard(action.file)
+            sent.append(action.file)
+        elif entry.kind in ("error", "death") and entry.action not in never_began:
+            unanswered.add(action.file)
+            cut_off = max(cut_off, entry.action)
+    implied = [FILE_FAMILIES[file] for file in sent if file in FILE_FAMILIES]
+    implied += ["repeat"] * (repeated or "twice" in sent or {"a", "copy"} <= {*sent})
+    implied += ["order"] * _out_of_order(history.workload, sent)
     return sorted(injected - {"pause"} if "race" in injected else injected), implied
 
 
-def _states(history: History) -> Iterator[Problem]:
+def _out_of_order(workload: Workload, sent: list[str]) -> bool:
+    """Whether good files overlap, or come in another order than that of their ids and times."""
+    good = ["a" if file == "copy" else file for file in sent if file not in (*FILE_FAMILIES, "twice")]
+    turns = [file for file, _ in groupby(good)]
+    if turns == ["a", "c"]:
+        return not {event[0] for event in workload.events["a"] or ()}.isdisjoint(
+            e[0] for e in workload.events["c"] or ()
+        )
+    return len(turns) > 1
+
+
+def _worlds(history: History) -> Iterator[Violation]:
     """Replies and readings against the model. It stops at the first that no correct pipeline could have given."""
-    model, actions = Model(history.files), history.planned.actions
-    marked: dict[int | None, Reading] = {}
-    for entry in history.entries:
-        found: list[tuple[str, str]] = []
+    model, actions = Model(history.workload), history.planned.actions
+    marked: dict[int | None, Readout] = {}
+    outages = [number for number, action in enumerate(actions) if FAULTS.get(action.fault) == "power"]
+    for index, entry in enumerate(history.entries):
+        found: list[Finding] = []
         if entry.kind == "start":
             model.start(entry.action, actions[entry.action])
         elif entry.kind in ("error", "death"):
@@ -102,105 +209,115 @@ def _states(history: History) -> Iterator[Problem]:
         elif entry.kind == "reply" and not model.reply(entry.action, entry.text):
             found = [("replies", f"`{actions[entry.action].plain}` must not have been answered with {entry.text!r}")]
         elif entry.kind == "reading" and entry.reading:
-            marked.setdefault(entry.reading.mark, entry.reading)
-            found = _reading(model, entry.reading)
+            marked[entry.reading.mark] = entry.reading
+            # A reader may see work that is not yet synced. If that was never acknowledged, an outage may undo it.
+            may_be_undone = (model.open or model.abandoned) and any(outage > entry.action for outage in outages)
+            found = _reading(model, entry.reading, binding=not may_be_undone)
         elif entry.kind == "recalled" and entry.reading:
-            then, now = marked.get(entry.reading.mark, Reading({})).versions, entry.reading.versions
+            then, now = marked.get(entry.reading.mark, Readout({})).versions, entry.reading.versions
             changed = [
                 n for n in sorted({*then, *now}) if n not in then or n not in now or then[n].totals != now[n].totals
             ]
             found = [("versions", f"the totals of {name} at an earlier moment have changed") for name in changed]
         if found:
-            yield from (Problem(check, entry.action, message) for check, message in found)
+            yield from (Violation(check, entry.action, message, index) for check, message in found)
             return
 
 
-def _reading(model: Model, reading: Reading) -> list[tuple[str, str]]:
-    states = sorted({possibility.state for possibility in model.possible}, key=_order)
-    differences = {state: list(_differences(model, state, reading)) for state in states}
-    if fitting := {state for state in states if not differences[state]}:
-        model.narrow(fitting)
+def _reading(model: Model, reading: Readout, *, binding: bool) -> list[Finding]:
+    worlds = {possibility.world for possibility in model.possible}
+    differences = {world: list(_differences(model, world, reading)) for world in worlds}
+    if fitting := {world for world in worlds if not differences[world]}:
+        model.narrow(fitting if binding else worlds)
         return []
-    # Say what is wrong in terms of everything that was possible, where that is clearer than the nearest state.
+    # Say what is wrong in terms of everything that was possible, where that is clearer than the nearest world.
     for name in ("v1", "v2"):
-        allowed = [set(_shown(model.versions(state).get(name, {}), state)) for state in states]
+        allowed = [set(each.shown) for each in {model.versions(world).get(name, NOTHING) for world in worlds}]
         seen = reading.versions[name].events if name in reading.versions else []
         if set(seen) in allowed or len(set(seen)) < len(seen) or not set(seen) <= set().union(*allowed):
             continue
         if lost := set.intersection(*allowed) - set(seen):
-            check = "versions" if any(state.before_replay is not None for state in states) else "kept"
+            check = "versions" if any(world.before_replay is not None for world in worlds) else "kept"
             return [(check, f"{name} lacks acknowledged {_named(lost)}")]
         return [("whole", f"{name} shows {_named(set(seen) - set.intersection(*allowed))} without the rest of a batch")]
-    return min(
-        differences.values(), key=lambda found: (any(c not in ("totals", "lineage") for c, _ in found), len(found))
-    )
+
+    def distance(found: list[Finding]) -> tuple[bool, int, list[Finding]]:
+        return any(check not in ("totals", "lineage") for check, _ in found), len(found), found
+
+    return min(differences.values(), key=distance)
 
 
-def _order(state: State) -> str:
-    """Sets have no stable order, and the same history must give the same message."""
-    return str([sorted(part) if isinstance(part, frozenset) else part for part in state])
-
-
-def _differences(model: Model, state: State, reading: Reading) -> Iterator[tuple[str, str]]:
-    expected = model.versions(state)
+def _differences(model: Model, world: World, reading: Readout) -> Iterator[Finding]:
+    expected = model.versions(world)
     for name in sorted({*expected, *reading.versions}):
         check = "versions" if name == "v1" and "v2" in expected else "events"
-        yield from _view(name, reading.versions.get(name, View([])), expected.get(name, {}), check, state)
-    if len(reading.publications) != len(state.published):
-        yield "kept", f"there are {len(reading.publications)} publications, not {len(state.published)}"
-    for number, (view, file) in enumerate(zip(reading.publications, state.published, strict=False), 1):
-        yield from _view(f"publication {number}", view, model.events((file,)), "versions", state)
-    exports = {tuple(sorted(view.events)) for view in reading.exports}
-    if exports - state.exported:
-        yield "whole", "an export matches no state that was exported"
-    if len(reading.exports) < model.sent:
+        yield from _output(name, reading.versions.get(name), expected.get(name, NOTHING), check)
+    if len(reading.publications) != len(world.published):
+        yield "kept", f"there are {len(reading.publications)} publications, not {len(world.published)}"
+    for number, (output, file) in enumerate(zip(reading.publications, world.published, strict=False), 1):
+        yield from _output(f"publication {number}", output, model.output(world, (file,)), "versions")
+    for operation, outputs in {"export": reading.exports, "calculate": reading.calculations}.items():
+        captured = [state for by, state in world.captured if by == operation]
+        if not all(any(_is_capture(output, state) for state in captured) for output in outputs):
+            yield "whole", f"the result of `{operation}` matches no state that it could have read"
+    if len(reading.exports) < model.acknowledged["export"]:
         yield "kept", "an acknowledged export is missing"
+    if model.acknowledged["calculate"] and not reading.calculations and not world.purged:
+        yield "kept", "an acknowledged calculation is missing"
 
 
-def _shown(events: Events, state: State) -> Events:
-    """Purged events count in totals, and can no longer be listed."""
-    return {row: origin for row, origin in events.items() if origin[0].removesuffix(".csv") not in state.purged}
+@lru_cache(4096)
+def _is_capture(output: Output, state: Expected) -> bool:
+    """An export lists the events that can be shown. A calculation gives only their totals."""
+    if output.events or output.totals is None:
+        return Counter(output.events) == Counter(state.shown.keys())
+    totals = dict.fromkeys((account for _, account, _ in state.shown), 0)
+    return output.totals == {by: sum(amount for _, account, amount in state.shown if account == by) for by in totals}
 
 
-def _view(name: str, view: View, counted: Events, check: str, state: State) -> Iterator[tuple[str, str]]:
-    expected = _shown(counted, state)
-    if extra := Counter(view.events) - Counter(expected.keys()):
-        known = extra.keys() <= expected.keys()
-        changed = {row.event_id for row in extra} <= {row.event_id for row in expected}
-        how = "more than once" if known else "with other values" if changed else "from no accepted file"
-        yield check, f"{name} holds {_named(extra)} {how}"
-    elif lacking := expected.keys() - view.events:
-        yield check, f"{name} lacks {_named(lacking)}"
-    totals: Counter[str] = Counter()
-    for row in counted:
-        totals[row.account] += row.amount
-    for account in sorted({*totals, *view.totals}) if view.totals is not None else ():
-        if (found := (view.totals or {}).get(account)) != totals.get(account):
-            yield "totals", f"{name} totals {found} for account {account}, not {totals.get(account)}"
-    if view.receipts is not None:
+@lru_cache(16384)
+def _output(name: str, output: Output | None, expected: Expected, check: str) -> tuple[Finding, ...]:
+    output, shown, found = output or Output([]), expected.shown, []
+    if extra := Counter(output.events) - Counter(shown.keys()):
+        changed = {id for id, *_ in extra} <= {id for id, *_ in shown}
+        how = "more than once" if extra.keys() <= shown.keys() else "with other values" if changed else ""
+        found.append((check, f"{name} holds {_named(extra)} {how or 'from no accepted file'}"))
+    elif lacking := shown.keys() - output.events:
+        found.append((check, f"{name} lacks {_named(lacking)}"))
+    if output.totals is not None:
+        for account in sorted({*expected.totals, *output.totals}):
+            if (total := output.totals.get(account)) != expected.totals.get(account):
+                found.append(
+                    ("totals", f"{name} totals {total} for account {account}, not {expected.totals.get(account)}")
+                )
+                break
+    if output.receipts is not None:
         # A subject that keeps no positions is held only to the file.
-        positions = any(record is not None for *_, record in view.receipts)
-        due: Counter[tuple[int, str | None, int | None]] = Counter(
-            (row.event_id, file, record if positions else None) for row, (file, record) in expected.items()
+        positions = any(record is not None for *_, record in output.receipts)
+        due: Counter[tuple[Id, str | None, int | None]] = Counter(
+            (event[0], file, record if positions else None) for event, (file, record) in shown.items()
         )
-        given = Counter(view.receipts)
+        given = Counter(output.receipts)
         if wrong := (given - due) + (due - given):
-            yield "lineage", f"in {name}, receipts and records disagree on {_named(wrong)}"
+            found.append(("lineage", f"in {name}, receipts and records disagree on {_named(wrong)}"))
+    return tuple(found)
 
 
-def _named(items: Iterable[Row | tuple[int, str | None, int | None]]) -> str:
-    ids = sorted({item[0] for item in items})
-    return f"event{'s' * (len(ids) != 1)} {', '.join(map(str, ids))}"
+def _named(items: Iterable[tuple[Id, object, object]]) -> str:
+    ids = sorted({item[0] for item in items}, key=lambda id: (isinstance(id, str), id))
+    more = f" and {len(ids) - NAMED_EVENTS:,} others" * (len(ids) > NAMED_EVENTS)
+    return f"event{'s' * (len(ids) != 1)} {', '.join(map(str, ids[:NAMED_EVENTS]))}{more}"
 
 
-def _availability(history: History) -> Iterator[Problem]:
+def _availability(history: History) -> Iterator[Violation]:
     """Errors need a cause: a failing disk, damage, or another writer where the subject admits only one at a time."""
     actions, exclusive = history.planned.actions, "pause" not in history.promises
     running: set[int] = set()
     excused: set[int] = set()
-    harm: Entry | None = None
+    harm: Happening | None = None
     audit = ""
-    for entry in history.entries:
+    for index, entry in enumerate(history.entries):
+        found: Finding | None = None
         if entry.kind == "start":
             running.add(entry.action)
             excused |= running if exclusive and len(running) > 1 else set()
@@ -210,56 +327,66 @@ def _availability(history: History) -> Iterator[Problem]:
             harm = entry if family in ("flip", "artifact") else harm
             excused |= {entry.action} if family == "disk" or (family == "reader" and exclusive) else set()
         elif entry.kind == "unreadable" and harm and audit == "sound":
-            yield Problem("damage", entry.action, f"the audit passed a store that cannot be read: {entry.text}")
-        elif entry.kind == "unreadable" and not harm and not (running and exclusive):
-            yield Problem("recovers", entry.action, f"reading failed: {entry.text}")
+            found = "damage", f"the audit passed a store that cannot be read: {entry.text}"
+        elif entry.kind == "unreadable" and not harm and not (running and exclusive and not entry.unguarded):
+            found = "whole" if running else "recovers", f"reading failed: {entry.text}"
         elif entry.kind == "error" and not harm and entry.action not in excused:
-            yield Problem("recovers", entry.action, f"`{actions[entry.action].plain}` failed: {entry.text}")
+            found = "recovers", f"`{actions[entry.action].plain}` failed: {entry.text}"
         elif entry.kind == "reply" and actions[entry.action].operation == "audit":
             audit = entry.text
             if audit != "sound" and not harm:
-                yield Problem("damage", entry.action, f"the audit found {audit}")
+                found = "damage", f"the audit found {audit}"
             elif audit == "sound" and harm and harm.action == entry.action - 1 and SLACK not in harm.text:
-                yield Problem("damage", entry.action, f"the audit missed `{actions[harm.action]}`")
-        if entry.kind in ("reply", "error", "death"):
+                found = "damage", f"the audit missed `{actions[harm.action]}`"
+        if found:
+            yield Violation(found[0], entry.action, found[1], index)
+        if entry.kind in ENDS:
             running.discard(entry.action)
 
 
-def _attempts(history: History) -> Iterator[Problem]:
-    """Each answered delivery is an attempt, and so is each execution that had begun to interpret a file."""
+def _attempts(history: History) -> Iterator[Violation]:
+    """An attempt is due for each answered delivery, each start on a file's records, and each file that has receipts."""
     actions = history.planned.actions
     due: Counter[str] = Counter()
-    for entry in history.entries:
-        if entry.kind in ("reply", "error", "death"):
+    for index, entry in enumerate(history.entries):
+        if entry.kind in ENDS:
             action = actions[entry.action]
             if action.operation in ("deliver", "publish"):
-                due[f"{action.target}.csv"] += entry.kind == "reply" or entry.worked > 0
+                due[action.file + history.workload.suffix] += entry.kind == "reply" or entry.worked > 0
             elif action.operation in ("work", "recover"):
                 due["queued files"] += entry.worked > 0
         elif entry.kind == "reading" and entry.reading and (recorded := entry.reading.attempts) is not None:
             counts = Counter(recorded)
             counts["queued files"] = (counts - due).total()
-            for file in due - counts:
-                yield Problem(
-                    "attempts", entry.action, f"{counts[file]} of {due[file]} attempts on {file} are recorded"
-                )
+            least = due | Counter({file: 1 for output in entry.reading.versions.values() for file in _credited(output)})
+            for file in sorted(least - counts):
+                message = f"{counts[file]} of {least[file]} attempts on {file} are recorded"
+                yield Violation("attempts", entry.action, message, index)
                 return
 
 
-def _purges(history: History) -> Iterator[Problem]:
+@lru_cache(4096)
+def _credited(output: Output) -> frozenset[str]:
+    return frozenset(file for _, file, _ in output.receipts or () if file)
+
+
+def _purges(history: History) -> Iterator[Violation]:
     """A delivery that overlaps a purge may put the bytes back for a moment, and they stay if it is killed then."""
     actions = history.planned.actions
     running: set[int] = set()
+    applied: list[str] = []
     purged: set[str] = set()
-    for entry in history.entries:
+    for index, entry in enumerate(history.entries):
         if entry.kind == "start":
             running.add(entry.action)
-        elif entry.kind in ("reply", "error", "death"):
+        elif entry.kind in ENDS:
             running.discard(entry.action)
             action = actions[entry.action]
             overlapped = any(actions[number].target == action.target for number in running)
+            applied += [action.file] * (entry.text == "applied")
             if action.operation == "purge" and entry.text == "done" and not overlapped:
-                purged.add(f"{action.target}.csv")
+                has_copy = action.target == "a" and applied[:2] == ["a", "copy"]
+                purged |= {file + history.workload.suffix for file in [action.target, *["copy"] * has_copy]}
         elif entry.reading and (left := purged.intersection(entry.reading.retained or ())):
-            yield Problem("purged", entry.action, f"the bytes of {min(left)} are still stored")
+            yield Violation("purged", entry.action, f"the bytes of {min(left)} are still stored", index)
             return

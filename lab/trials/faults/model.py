@@ -4,90 +4,144 @@ An operation takes effect at one instant between its start and its end, as in a 
 failed may or may not have done so, and a delivery left like that may be finished at any later time.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+from lab.trials.faults.history import Amount, Event, Id, Workload
 from lab.trials.faults.schedule import PUBLICATIONS, Action
-from lab.trials.faults.workload import Row, rows
 
-FACTORS = {"v1": 1, "v2": 2}
-Events = dict[Row, tuple[str, int]]
-"""Each event, with the file and record that first delivered it."""
+Files = frozenset[str]
+Aside = frozenset[tuple[str, Id]]  # records that were set aside as conflicts, by file and id. They never count.
 
 
-class State(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """One output. Purged events are `counted` in its totals, and can no longer be `shown`."""
+
+    counted: dict[Id, Event]
+    shown: dict[Event, tuple[str, int]]  # each with the file and record that first delivered it
+    totals: dict[str, Amount]
+
+
+class World(NamedTuple):
+    """One state that a correct pipeline could be in. Deliveries go by their names in a schedule."""
+
     admitted: tuple[str, ...] = ()
+    copies: frozenset[tuple[str, str]] = frozenset()  # each with its original, whose fate it shares
+    aside: Aside = frozenset()
     before_replay: tuple[str, ...] | None = None  # what v1 holds, once v2 has taken over
     published: tuple[str, ...] = ()
-    exported: frozenset[tuple[Row, ...]] = frozenset()  # captured, and so free to reach the recipient
-    held: frozenset[str] = frozenset()
-    withdrawn: frozenset[str] = frozenset()
-    purged: frozenset[str] = frozenset()
-    floating: frozenset[str] = frozenset()  # may yet be delivered
-    owed: frozenset[str] = frozenset()  # acknowledged by `submit`, so must be
+    captured: frozenset[tuple[str, Expected]] = frozenset()  # by an export or a calculation, and so free to appear
+    held: Files = frozenset()
+    rejected: Files = frozenset()
+    withdrawn: Files = frozenset()  # or superseded
+    closed: Files = frozenset()  # never applied: discarded, or superseded
+    purged: Files = frozenset()
+    floating: frozenset[Action] = frozenset()  # deliveries that may yet be finished
+    owed: Files = frozenset()  # acknowledged by `submit`, so must be
+
+    def with_copies(self, file: str) -> Files:
+        return frozenset({file, *(copy for copy, original in self.copies if original == file)})
+
+    def is_applied(self, file: str) -> bool:
+        return file in self.admitted or file in dict(self.copies)
 
 
 class Possibility(NamedTuple):
-    state: State = State()
+    world: World = World()
     answered: frozenset[tuple[int, str]] = frozenset()  # open operations that have taken effect, and their replies
 
 
+Outcomes = Iterator[tuple[World, str]]
+"""The worlds that an operation may lead to, each with its reply; an empty reply stands for any."""
+
+
+@lru_cache(4096)
+def expected(workload: Workload, batches: tuple[str, ...], factor: int, aside: Aside, purged: Files) -> Expected:
+    counted: dict[Id, Event] = {}
+    shown = {}
+    totals: dict[str, Amount] = {}
+    for batch in batches:
+        for record, (id, account, amount) in enumerate(workload.events[batch] or (), 1):
+            if id not in counted and (batch, id) not in aside:
+                counted[id] = id, account, amount * factor
+                totals[account] = totals.get(account, 0) + amount * factor
+                if batch not in purged:
+                    shown[counted[id]] = batch + workload.suffix, record
+    return Expected(counted, shown, totals)
+
+
+@lru_cache(4096)
+def _conflicts(workload: Workload, file: str, known: Expected) -> frozenset[Id]:
+    return frozenset(event[0] for event in workload.events[file] or () if known.counted.get(event[0], event) != event)
+
+
+@lru_cache(256)
+def _twins(workload: Workload, file: str) -> Files:
+    """The other deliveries that hold the same records, in whatever order."""
+    records = Counter(workload.events[file] or ())
+    return frozenset(name for name, events in workload.events.items() if Counter(events or ()) == records) - {file}
+
+
+def answer_to_query(amounts: list[Amount]) -> str:
+    return f"{len(amounts)} events that sum to {sum(amounts):.2f}"
+
+
 class Model:
-    def __init__(self, files: Mapping[str, str]) -> None:
-        self.rows = {name.removesuffix(".csv"): rows(text) for name, text in files.items() if name.endswith(".csv")}
-        self.doubted = {name.removesuffix(".json") for name in files if name.endswith(".json")}
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
         self.open: dict[int, Action] = {}
         self.possible = {Possibility()}
-        self.sent = 0  # acknowledged exports
+        self.acknowledged: Counter[str] = Counter()  # operations that were answered "done"
+        self.abandoned = False
 
-    def events(self, batches: tuple[str, ...], factor: int = 1) -> Events:
-        found: Events = {}
-        for batch in batches:
-            for record, row in enumerate(self.rows[batch] or (), 1):
-                found.setdefault(row._replace(amount=row.amount * factor), (f"{batch}.csv", record))
-        return found
+    def output(self, world: World, batches: tuple[str, ...], factor: int = 1) -> Expected:
+        return expected(self.workload, batches, factor, world.aside, world.purged)
 
-    def versions(self, state: State) -> dict[str, Events]:
-        if state.before_replay is None:
-            return {"v1": self.events(state.admitted)}
-        return {"v1": self.events(state.before_replay), "v2": self.events(state.admitted, FACTORS["v2"])}
+    def versions(self, world: World) -> dict[str, Expected]:
+        if world.before_replay is None:
+            return {"v1": self.output(world, world.admitted)}
+        return {"v1": self.output(world, world.before_replay), "v2": self.output(world, world.admitted, 2)}
 
     def start(self, number: int, action: Action) -> None:
-        self.open[number] = action
+        self.open[number] = action.plain
         self._spread()
 
     def reply(self, number: int, reply: str) -> bool:
         """Whether a correct pipeline could have said this. If not, the model is left as it was."""
         fitting = {
-            Possibility(state, answered - {answer})
-            for state, answered in self.possible
+            Possibility(world, answered - {answer})
+            for world, answered in self.possible
             for answer in answered & {(number, reply), (number, "")}
         }
         if fitting:
-            self.sent += (self.open.pop(number).operation, reply) == ("export", "done")
+            self.acknowledged[self.open.pop(number).operation] += reply == "done"
             self.possible = fitting
             self._spread()
         return bool(fitting)
 
     def abandon(self, number: int) -> None:
-        action = self.open.pop(number)
-        left = {action.target} if action.operation in ("deliver", "submit", "publish") else set()
+        action, self.abandoned = self.open.pop(number), True
+        left = {action if action.operation == "supersede" else Action("deliver", action.file)} if action.file else set()
         self.possible = {
             Possibility(
-                state._replace(floating=state.floating | left), frozenset(a for a in answered if a[0] != number)
+                world._replace(floating=world.floating | left), frozenset(a for a in answered if a[0] != number)
             )
-            for state, answered in self.possible
+            for world, answered in self.possible
         }
         self._spread()
 
-    def narrow(self, states: set[State]) -> None:
+    def narrow(self, worlds: set[World]) -> None:
         """What a reader has seen cannot be taken back."""
-        self.possible = {possibility for possibility in self.possible if possibility.state in states}
+        self.possible = {possibility for possibility in self.possible if possibility.world in worlds}
         self._spread()
 
     def excuse(self) -> None:
         """Damage may make submitted work impossible."""
-        self.possible = {p._replace(state=p.state._replace(owed=frozenset())) for p in self.possible}
+        self.possible = {p._replace(world=p.world._replace(owed=frozenset())) for p in self.possible}
 
     def _spread(self) -> None:
         pending = list(self.possible)
@@ -97,78 +151,129 @@ class Model:
             pending += fresh
 
     def _successors(self, possibility: Possibility) -> Iterator[Possibility]:
-        state, answered = possibility
-        for file in state.floating:
-            after, reply = self._deliver(state, file)
-            floating = state.floating - {file} if reply == "applied" else state.floating  # a repeat is judged afresh
-            yield Possibility(after._replace(floating=floating, owed=state.owed - {file}), answered)
+        world, answered = possibility
+        for action in world.floating:
+            for after, reply in self._step(world, action):
+                floating = world.floating - {action} if reply == "applied" else world.floating  # else judged afresh
+                yield Possibility(after._replace(floating=floating, owed=world.owed - {action.file}), answered)
         for number in self.open.keys() - dict(answered).keys():
-            for after, reply in self._step(state, self.open[number]):
+            for after, reply in self._step(world, self.open[number]):
                 yield Possibility(after, answered | {(number, reply)})
 
-    def _step(self, state: State, action: Action) -> Iterator[tuple[State, str]]:
-        """The states that an operation may lead to, each with its reply; an empty reply stands for any."""
+    def _step(self, world: World, action: Action) -> Outcomes:
         file = action.target
+        *_, current = self.versions(world).values()
         match action.operation:
             case "deliver" | "publish":
-                yield self._deliver(state, file)
+                yield from self._publish(world, file) if file in PUBLICATIONS else self._deliver(world, file)
+            case "supersede":
+                yield from self._supersede(world, dict(world.copies).get(file, file), action.file)
             case "submit":
-                yield state._replace(floating=state.floating | {file}, owed=state.owed | {file}), ""
+                yield world._replace(floating=world.floating | {Action("deliver", file)}, owed=world.owed | {file}), ""
             case "recover":
-                if not state.owed:
-                    yield state, ""
-            case "release" if file in state.held:
-                yield state._replace(admitted=(*state.admitted, file), held=state.held - {file}), "applied"
+                if not world.owed:
+                    yield world, ""
+            case "release" if file in world.held:
+                yield from self._admit(world._replace(held=world.held - {file}), file)
             case "release":
-                yield state, "applied" if file in state.admitted else "refused"
-            case "withdraw" if file in state.admitted:
-                yield self._withdraw(state, file), "done"
-                if state.purged:  # the other batches may need records that are gone
-                    yield state, "refused"
+                yield world, "applied" if world.is_applied(file) else "refused"
+            case "discard":
+                yield from self._discard(world, file)
+            case "withdraw" if world.is_applied(file):
+                yield self._withdraw(world, file), "done"
+                if world.purged:  # the other batches may need records that are gone
+                    yield world, "refused"
             case "withdraw":
-                yield state, "done" if file in state.withdrawn else "refused"
+                yield world, "done" if file in world.withdrawn else "refused"
             case "purge":
-                yield state._replace(purged=state.purged | {file}, held=state.held - {file}), "done"
-                if file not in state.admitted:  # it may never have been received
-                    yield state, "refused"
-            case "replay" if state.before_replay is None:
-                yield state._replace(before_replay=state.admitted), "done"
-                if state.purged or not state.admitted:
-                    yield state, "refused"
-            case "export":
-                *_, current = self.versions(state).values()
-                yield state._replace(exported=state.exported | {tuple(sorted(current))}), "done"
-                if state.purged or not current:
-                    yield state, "refused"
+                yield world._replace(purged=world.purged | world.with_copies(file), held=world.held - {file}), "done"
+                if not world.is_applied(file):  # it may never have been received
+                    yield world, "refused"
+            case "replay" if world.before_replay is None:
+                yield world._replace(before_replay=world.admitted), "done"
+                if world.purged or not world.admitted:
+                    yield world, "refused"
+            case "export" | "calculate":
+                yield world._replace(captured=world.captured | {(action.operation, current)}), "done"
+                if world.purged or not current.counted:
+                    yield world, "refused"
+            case "query":
+                yield world, answer_to_query([amount for *_, amount in current.shown])
             case _:
-                yield state, ""
+                yield world, ""
 
-    def _deliver(self, state: State, file: str) -> tuple[State, str]:
-        if file in PUBLICATIONS:
-            return self._publish(state, file)
-        known = {row.event_id: row for row in self.events(state.admitted)}
-        records = self.rows[file]
-        if file in state.admitted:
-            return state, "applied"
-        if records is None or file in state.purged or any(known.get(row.event_id, row) != row for row in records):
-            return state, "refused"
-        if file in self.doubted or file in state.withdrawn:
-            return state._replace(held=state.held | {file}), "refused"
-        return state._replace(admitted=(*state.admitted, file)), "applied"
+    def _deliver(self, world: World, file: str) -> Outcomes:
+        twins = _twins(self.workload, file)
+        was_taken_back = file in world.withdrawn | world.closed or (
+            twins & world.withdrawn and not twins & {*world.admitted}
+        )
+        if world.is_applied(file):
+            yield world, "applied"
+        elif file in world.purged:
+            yield world, "refused"
+        elif file in self.workload.doubted or was_taken_back:
+            yield from self._admit(world, file, hold=True)
+        else:
+            yield from self._admit(world, file)
 
-    def _publish(self, state: State, file: str) -> tuple[State, str]:
+    def _admit(self, world: World, file: str, *, hold: bool = False) -> Outcomes:
+        """Judge a file's records. Only `contested` may be applied in part, without its conflict."""
+        conflicts = _conflicts(self.workload, file, self.output(world, world.admitted))
+        if conflicts or self.workload.events[file] is None:
+            yield world._replace(rejected=world.rejected | {file}), "refused"
+            if file != "contested":
+                return
+        if hold:
+            yield world._replace(held=world.held | {file}), "refused"
+        elif originals := _twins(self.workload, file).intersection(world.admitted):
+            yield world._replace(copies=world.copies | {(file, min(originals))}), "applied"
+        else:
+            aside = frozenset(pair for pair in world.aside if pair[0] != file) | {(file, id) for id in conflicts}
+            yield world._replace(admitted=(*world.admitted, file), aside=aside), "applied"
+
+    def _supersede(self, world: World, old: str, file: str) -> Outcomes:
+        """The correction's record stands, also where another batch repeated the one that it corrects."""
+        if world.is_applied(file):
+            yield world, "applied"
+        elif old in world.admitted:
+            after, correction = self._withdraw(world, old), self.output(world, (file,))
+            overruled = {(batch, id) for batch in after.admitted for id in _conflicts(self.workload, batch, correction)}
+            yield from self._admit(after._replace(aside=after.aside | overruled), file)
+        elif old in world.held | world.rejected:
+            yield from self._admit(world._replace(closed=world.closed | {old}, held=world.held - {old}), file)
+        else:
+            yield world, "refused"
+
+    def _discard(self, world: World, file: str) -> Outcomes:
+        """A delivery that was cut off may have been received, or not."""
+        pending = Action("deliver", file)
+        if not world.is_applied(file) and (
+            file in world.held | world.rejected | world.closed or pending in world.floating
+        ):
+            less = {"held": world.held - {file}, "floating": world.floating - {pending}, "owed": world.owed - {file}}
+            yield world._replace(closed=world.closed | {file}, **less), "done"  # type: ignore[arg-type]
+        if world.is_applied(file) or file not in world.held | world.rejected:
+            yield world, "refused"
+
+    def _publish(self, world: World, file: str) -> Outcomes:
         """A snapshot is refused if it was published before the latest, or drops some of the latest's keys."""
-        if file in state.published:
-            return state, "applied" if file == state.published[-1] else "refused"
-        if {row.event_id for row in self.events(state.published[-1:])} - {row.event_id for row in self.events((file,))}:
-            return state, "refused"
-        return state._replace(published=(*state.published, file)), "applied"
+        if file in world.published:
+            yield world, "applied" if file == world.published[-1] else "refused"
+        elif self.output(world, world.published[-1:]).counted.keys() - self.output(world, (file,)).counted.keys():
+            yield world, "refused"
+        else:
+            yield world._replace(published=(*world.published, file)), "applied"
 
-    def _withdraw(self, state: State, file: str) -> State:
+    def _withdraw(self, world: World, file: str) -> World:
+        """A later batch that repeated some of its records takes them over."""
+        gone = world.with_copies(file)
+
         def without(batches: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(batch for batch in batches if batch != file)
+            return tuple(batch for batch in batches if batch not in gone)
 
-        earlier = state.before_replay and without(state.before_replay)
-        return state._replace(
-            admitted=without(state.admitted), before_replay=earlier, withdrawn=state.withdrawn | {file}
+        return world._replace(
+            admitted=without(world.admitted),
+            copies=frozenset(pair for pair in world.copies if pair[0] not in gone),
+            before_replay=world.before_replay and without(world.before_replay),
+            withdrawn=world.withdrawn | gone,
         )

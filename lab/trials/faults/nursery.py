@@ -1,127 +1,135 @@
-"""The bench's end of a fork server: children that can be told to act, and killed."""
+"""The bench's end of a host: workers that can be asked to act, watched, and killed with all that they started."""
 
+import ctypes
 import os
+import platform
+import select
 import signal
 import socket
 import subprocess
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
 
 from lab.errors import LabError
-from lab.trials.faults.child import Call, Done
+from lab.trials.faults import host, syscalls
+from lab.trials.faults.adapter import Adapter
 
-PATIENCE_S = 60
 SINGLE_THREADED = {
     **dict.fromkeys(("POLARS_MAX_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1"),
     **dict.fromkeys(("_RJEM_MALLOC_CONF", "JE_ARROW_MALLOC_CONF"), "background_thread:false"),
 }
 
 
-class Child:
-    def __init__(self, pid: int, line: Connection) -> None:
-        self.pid = pid
-        self.line = line
+class Worker:
+    """A process that runs one operation at a time. It has no listener where system calls cannot be watched."""
+
+    def __init__(self, pid: int, line: socket.socket, listener: syscalls.Listener | None) -> None:
+        self.pid, self.line, self.listener = pid, line, listener
+        self.answers = line.makefile("rb")
+
+    def asleep(self) -> bool:
+        """Whether no thread of it, or of its children, wants a processor. One that is only starved is awake."""
+        try:
+            family = [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
+            threads = (thread for pid in family for thread in Path(f"/proc/{pid}/task").iterdir())
+            return not any((thread / "stat").read_bytes().rpartition(b") ")[2][:1] in b"RD" for thread in threads)
+        except (OSError, psutil.Error):  # one of them has just ended
+            return False
 
 
 class Nursery:
-    """Children are reused until a fault takes them, because a fresh one costs more than a whole operation."""
+    """Workers are reused until a fault takes them, because a fresh one costs more than a whole operation.
 
-    def __init__(self, subject: str) -> None:
-        self.socket, theirs = socket.socketpair()
+    A process has at most one nursery and no other children, since it adopts and kills whatever a worker leaves.
+    """
+
+    def __init__(self, adapter: Adapter, temporary: Path) -> None:
+        self.blind = syscalls.unavailable()  # why system calls cannot be watched, if they cannot
+        settings = msgspec.structs.asdict(adapter) | {"filter": "", "work_descriptor": syscalls.WORK_DESCRIPTOR}
+        if not self.blind:
+            machine = platform.machine()
+            settings |= {"filter": syscalls.program(machine).hex(), "seccomp": syscalls.numbers(machine)["seccomp"]}
+            ctypes.CDLL(None).prctl(host.PR_SET_CHILD_SUBREAPER, ctypes.c_long(1))
         # A trial must not report to the collectors that the user has set up for real work.
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "OPENLINEAGE_"))
         }
+        self.socket, theirs = socket.socketpair()
         with theirs:
-            start = "from lab.trials.faults.child import main; main()"
             self.server = subprocess.Popen(
-                [sys.executable, "-c", start, str(theirs.fileno()), subject],
+                adapter.hosting("serve", msgspec.json.encode(settings).decode(), str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
-                env=inherited | SINGLE_THREADED,
+                cwd=adapter.folder,
+                env=inherited | SINGLE_THREADED | {"TMPDIR": str(temporary)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("LAB_DEBUG") else subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self.line = Connection(os.dup(self.socket.fileno()))
-        self.living: list[Child] = []
-        self.idle: list[Child] = []
+        self.living: list[Worker] = []
+        self.idle: list[Worker] = []
 
-    def fork(self) -> Child:
+    def fork(self) -> Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                self.line.send(0)
-                socket.send_fds(self.socket, [b"."], [theirs.fileno()])
-                child = Child(self.line.recv(), Connection(ours.detach()))
-            except (EOFError, OSError):
+                socket.send_fds(self.socket, [b"fork"], [theirs.fileno()])
+                pid = int(self.socket.recv(32))
+            except (OSError, ValueError):
                 raise LabError("the subject's process ended as it was imported; LAB_DEBUG=1 shows its output") from None
-        self.living.append(child)
-        return child
+        greeting, listeners, *_ = socket.recv_fds(ours, 1024, 1)
+        if not listeners:
+            self.blind = self.blind or greeting.decode()
+        self.living.append(Worker(pid, ours, syscalls.Listener(listeners[0]) if listeners else None))
+        return self.living[-1]
 
-    def take(self) -> Child:
+    def take(self) -> Worker:
         return self.idle.pop() if self.idle else self.fork()
 
-    def kill(self, child: Child) -> str:
-        """SIGKILL a child with all that it started, and say what the kernel gave as the cause of its end."""
-        self.living.remove(child)
-        for send in (os.kill, os.killpg):
-            with suppress(ProcessLookupError):
-                send(child.pid, signal.SIGKILL)
-        # Commands inherit the line, so its end shows that they are gone too, and their locks with them.
-        with child.line, suppress(EOFError, OSError):
-            while child.line.poll(PATIENCE_S):
-                child.line.recv_bytes()
-        self.line.send(child.pid)
-        status = self.line.recv()
+    def kill(self, worker: Worker) -> str:
+        """SIGKILL a worker with all that it started, and say what the kernel gave as the cause of its end."""
+        self.living.remove(worker)
+        if worker in self.idle:
+            self.idle.remove(worker)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        self.socket.sendall(b"%d" % worker.pid)
+        status = int(self.socket.recv(32))
+        # Its children are now ours. Only once they are reaped are their locks sure to be gone.
+        with suppress(ChildProcessError):
+            while True:
+                os.waitpid(-worker.pid, 0)
+        if worker.listener:
+            while _in_use(worker.listener) and self._kill_strays():
+                pass
+            os.close(worker.listener.descriptor)
+        worker.answers.close()
+        worker.line.close()
         return signal.Signals(-status).name if status < 0 else f"exit status {status}"
 
-    def ask(self, call: Call) -> Done:
-        """Run a call that passes no points."""
-        child = self.take()
-        child.line.send(call)
-        try:
-            if not child.line.poll(PATIENCE_S):
-                self.kill(child)
-                return Done(error=f"no answer in {PATIENCE_S} s")
-            done: Done = child.line.recv()
-        except (EOFError, OSError):
-            return Done(error=f"ended by {self.kill(child)}")
-        self.idle.append(child)
-        return done
+    def _kill_strays(self) -> bool:
+        """Processes that had left their worker's group. Returns whether there were any."""
+        strays = [child.pid for child in psutil.Process().children() if child.pid != self.server.pid]
+        for pid in strays:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        return bool(strays)
 
     def close(self) -> None:
-        for child in list(self.living):
-            self.kill(child)
-        self.line.close()
+        for worker in self.living:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
         self.socket.close()
         self.server.kill()
         self.server.wait()
+        while not self.blind and self._kill_strays():
+            pass
 
 
-_resting: dict[str, list[Nursery]] = {}
-
-
-@contextmanager
-def borrowed(subject: str) -> Iterator[Nursery]:
-    """A fork server for one thread's use. It is kept for the next trial, and ends with this process at the latest."""
-    shelf = _resting.setdefault(subject, [])
-    try:
-        nursery = shelf.pop()
-    except IndexError:
-        nursery = Nursery(subject)
-    try:
-        yield nursery
-    except BaseException:
-        with suppress(EOFError, OSError):
-            nursery.close()
-        raise
-    shelf.append(nursery)
-
-
-def dismiss(subject: str) -> None:
-    """End a subject's resting fork servers. The next trial then imports its code afresh."""
-    for nursery in _resting.pop(subject, []):
-        nursery.close()
+def _in_use(listener: syscalls.Listener) -> bool:
+    poll = select.poll()
+    poll.register(listener.descriptor, select.POLLHUP)
+    return not poll.poll(0)

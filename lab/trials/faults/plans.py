@@ -1,27 +1,42 @@
-"""Where schedules come from: a few written by hand, an enumeration of every durable step, and draws from a seed."""
+"""Where schedules come from: a few written out, an enumeration of every point, and draws from a seed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import errno
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from random import Random
 from typing import NamedTuple
 
-from lab.trials.faults import trial
+from lab.errors import LabError
+from lab.trials.faults import runner, workload
+from lab.trials.faults.checks import FILE_FAMILIES, planned_families
 from lab.trials.faults.history import History
-from lab.trials.faults.schedule import FAULTS, Action, Schedule, parse
-from lab.trials.faults.steps import Point
-from lab.trials.subjects.protocol import Description
+from lab.trials.faults.schedule import CORPUS, FAMILIES, FAULTS, OWN_PARTS, Action, Schedule, Supply, parse
+from lab.trials.faults.supervisor import Point
+from lab.trials.faults.trial import ERRORS
 
-WORKLOADS = 16  # few, so that the deliveries in thousands of saved histories compress to almost nothing
+SEEDS = 4  # few, so that thousands of saved histories share their deliveries and outputs
+MOST_POINTS = 100  # of an operation with more, only one in each run of like points is tried
+LARGER = 10  # how many times as long the large deliveries are, up to MOST_RECORDS
+MOST_RECORDS = 20_000
+UNPROMISED = 4  # schedules of each kind that a subject does not claim to withstand
+READ, WAKE, FLUSH = Action("read"), Action("wake"), Action("flush")
+OUTAGE = Action("deliver", "a", "power", "0")  # the power fails before this delivery begins
 
-# What sets the stage, the operation under test, and what follows the fault. The steps within are never listed.
+# What sets the stage, the operation under test, and what follows the fault. The points within are never listed.
 SCENES = {
     "first delivery": ("", "deliver a", "deliver a"),
     "delivery": ("deliver a", "deliver b", "deliver b"),
     "refusal": ("deliver a", "deliver conflict", "deliver conflict"),
     "release": ("deliver miscounted", "release miscounted", "release miscounted"),
+    "discard": ("deliver miscounted", "discard miscounted", "discard miscounted; release miscounted"),
     "withdrawal": ("deliver a; deliver b", "withdraw a", "withdraw a"),
+    "correction": ("deliver a; deliver copy; deliver b", "supersede a", "supersede a; deliver copy"),
+    "mending": ("deliver invalid", "supersede invalid", "supersede invalid"),
     "publication": ("publish p", "publish q", "publish q"),
     "replay": ("deliver a; deliver b", "replay", "replay"),
     "export": ("deliver a", "export", "export"),
+    "calculation": ("deliver a", "calculate", "calculate; query"),
     "purge": ("deliver a; export", "purge a", "purge a; deliver b"),
     "sweep": ("deliver a; deliver b kill@rename", "sweep", "deliver b; sweep"),
     "submission": ("deliver a", "submit b", "submit b; recover"),
@@ -32,26 +47,44 @@ SCENES = {
 }
 
 WRITTEN = (
+    "deliver a; deliver c",
     "deliver a; deliver a",
     "deliver a; deliver b",
     "deliver b; deliver a",
+    "deliver c; deliver a",
+    "deliver c; deliver late",
+    "deliver a; deliver copy",
+    "deliver twice",
+    "deliver a; deliver twice",
+    "deliver a; deliver c; deliver b",
+    "deliver b; deliver a; deliver c; deliver twice; deliver b",
+    "deliver a; deliver c; deliver copy",
     "deliver a; deliver invalid",
+    "deliver invalid; deliver a",
     "deliver a; deliver conflict",
+    "deliver a; deliver c; deliver conflict",
     "deliver a; deliver truncated",
     "deliver a; deliver b; read; replay",
+    "deliver a; replay; deliver c",
     "deliver a; deliver b; read; withdraw a; deliver a",
     "deliver a; replay; deliver conflict",
+    "deliver a; deliver copy; read; withdraw a; deliver copy",
+    "deliver a; deliver copy; withdraw copy",
+    "deliver a; withdraw a; deliver copy",
+    "deliver a; deliver copy; purge a",
+    "deliver a; deliver copy; read; supersede copy",
+    "deliver a; deliver contested; read; supersede a",
+    "deliver a; deliver contested; withdraw a",
+    "deliver a; supersede a; deliver copy; query",
+    "deliver a; calculate; supersede a; calculate",
+    "deliver a kill@ack; read; deliver a",
     "deliver a; deliver b kill@ack; read; deliver b",
     "deliver a; deliver b power@ack; read; deliver b; deliver c power@0",
     "deliver a; deliver b; purge a; deliver a; deliver c power@0",
-    "deliver a; deliver b watch@all",
     "deliver a; deliver b quota@64; read; deliver b",
     "deliver a; deliver b quota@1500; read; deliver b",
-    *(f"deliver c; deliver a pause@0; deliver b pause@0; wake race@{turns}; read; deliver b" for turns in range(2)),
-    "deliver c; deliver a pause@0; deliver b pause@0; wake rush; read; deliver a; deliver b",
-    "deliver c; deliver a pause@0; deliver a pause@0; wake rush; read; deliver a",
-    "deliver a pause@0; deliver conflict pause@0; wake race@0",
     "deliver a; deliver b pause@ack; deliver b; wake",
+    "deliver a pause@0; deliver conflict pause@0; wake race@0",
     "submit a; dispatch; work pause@work; work; read; wake",
     "submit a; dispatch; work pause@work; recover; withdraw a; wake",
     "submit a; submit b; dispatch duplicate; work; recover",
@@ -59,24 +92,23 @@ WRITTEN = (
     "submit a; submit b; dispatch drop; work; read; recover",
     "deliver c; submit a; damage a tamper; dispatch; work; read; recover",
     "deliver a; damage a tamper; audit; replay",
+    "deliver a; damage a tamper; deliver a",
     "deliver a; deliver b kill@rename; deliver b pause@rename; sweep; wake",
     "deliver a; deliver b kill@rename; sweep pause@commit; deliver b; wake",
     "deliver a cut-telemetry; read; deliver a",
     "deliver a stall-telemetry; read; deliver a",
 )
-STOCK = "deliver a; deliver b; deliver invalid; replay; export"  # leaves every kind of stored file
+STOCK = "deliver a; deliver c; deliver invalid; replay; export; calculate"  # leaves every kind of stored file
 
-# What a drawn story is made of.
+# What drawn stories are made of. In one kind of story results are replayed and purged; in the other, corrected.
 TURNS = (
     *["deliver {file}"] * 4,
-    *("withdraw {first}", "replay", "export", "purge {first}", "sweep", "publish p; publish q"),
-    *("submit {file}; dispatch; work", "submit {file}; recover", "deliver miscounted; release miscounted"),
+    *("withdraw {first}", "export", "calculate", "query", "sweep", "publish p; publish q"),
+    *("submit {file}; dispatch; work", "submit {file}; recover"),
+    *("deliver miscounted; release miscounted", "deliver miscounted; discard miscounted"),
 )
-
-
-def written(description: Description) -> list[Schedule]:
-    audit = "; audit" * ("audit" in description.operations)
-    return [schedule for text in WRITTEN if not description.lacks(schedule := parse(text + audit))]
+KEEPING = ("replay", "purge {first}")
+CORRECTING = ("deliver copy", "deliver contested", "supersede a", "supersede a", "deliver invalid; supersede invalid")
 
 
 class Scene(NamedTuple):
@@ -85,133 +117,268 @@ class Scene(NamedTuple):
     after: tuple[Action, ...]
     points: list[Point]
     seconds: float
+    supply: Supply
+
+
+def telling(points: Sequence[Point], most: int) -> list[int]:
+    """The numbers of the points after the start. If they are too many: the first, middle and last of each kind."""
+    kinds: defaultdict[tuple[Point, Point], list[int]] = defaultdict(list)
+    for number, pair in enumerate(pairwise(points), 1):
+        kinds[pair].append(number)
+    if len(points) <= most:
+        return list(range(1, len(points)))
+    return sorted({number for like in kinds.values() for number in (like[0], like[len(like) // 2], like[-1])})
 
 
 class Plan:
-    """The schedules that one subject can run. Making a plan runs each scene once, unharmed, to find its points."""
+    """The schedules that one subject can run. Making a plan runs each scene once, unharmed, to find its points.
 
-    def __init__(self, subject: str, options: Mapping[str, str] | None = None) -> None:
-        self.description = description = trial.describe(subject)
-        self.audit = (Action("audit"),) * ("audit" in description.operations)
-        self.scenes: dict[str, Scene] = {}
+    `families` narrows it to those faults. By default it has all that the subject promises, and a few of the rest.
+    """
+
+    def __init__(
+        self,
+        subject: str,
+        options: runner.Options = None,
+        *,
+        supply: Supply = CORPUS,
+        families: Iterable[str] = (),
+        scenes: Iterable[str] = SCENES,
+    ) -> None:
+        self.subject, self.options, self.supply, self.families = subject, options, supply, set(families)
+        if unknown := sorted(self.families - FAMILIES.keys()):
+            raise LabError(f"there is no family {unknown[0]!r}; there are {', '.join(FAMILIES)}")
+        self.files = workload.deliveries(0, supply).workload.events.keys()
+        self.description = runner.describe(subject)
+        self.promises = set(self.description.promises)
+        self.lacking = OWN_PARTS - self.promises
+        self.wanted = (self.families or self.promises) - self.lacking
+        self.audit = (Action("audit"),) * ("audit" in self.description.operations)
+        # A subject that promises nothing about order gets the file that follows `a`, and not one that overlaps it.
+        self.second = "b" if "order" in self.promises or "c" not in self.files else "c"
         self.surveys: list[History] = []
-        for name, (before, action, after) in SCENES.items():
-            stage = [a for a in before.split("; ") if a != "export" or "export" in description.operations]
-            schedule = parse("; ".join([*stage, action, after]), origin="survey")
-            if not description.lacks(schedule):
-                clean = trial.perform(subject, schedule, options)
-                self.surveys.append(clean.history)
-                n = len(schedule.actions) - len(parse(after).actions) - 1
-                actions, ran = schedule.actions, clean.operations[n]
-                self.scenes[name] = Scene(actions[:n], actions[n], actions[n + 1 :], ran.points, ran.seconds)
-        self.stock = tuple(action for action in parse(STOCK).actions if action.operation in description.operations)
-        self.kinds = trial.perform(subject, Schedule(self.stock, origin="survey"), options).kinds
+        self.scenes = {name: scene for name in scenes if (scene := self._survey(*SCENES[name], supply))}
+        self.large = supply._replace(size=max(supply.size, min(supply.size * LARGER, MOST_RECORDS)))
+        self.stock = tuple(a for a in parse(STOCK).actions if self._suits([a]))
+        history, proceedings = runner.perform(subject, Schedule(self.stock, 0, "survey", supply), options)
+        self.surveys.append(history)
+        self.kinds = proceedings.kinds
+
+    def _actions(self, text: str) -> tuple[Action, ...]:
+        actions = parse(text).actions if text else ()
+        return tuple(action._replace(target=self.second) if action.target == "b" else action for action in actions)
+
+    def _can_run(self, actions: Sequence[Action]) -> bool:
+        schedule = Schedule(tuple(actions))
+        return not self.description.lacks(schedule) and schedule.files <= self.files
+
+    def _suits(self, actions: Sequence[Action]) -> bool:
+        """Whether the subject can run these, and claims to deal with their files."""
+        needs = {FILE_FAMILIES[action.file] for action in actions if action.file in FILE_FAMILIES}
+        return self._can_run(actions) and needs <= self.promises
+
+    def _survey(self, stage: str, tested: str, following: str, supply: Supply) -> Scene | None:
+        before = tuple(a for a in self._actions(stage) if a.operation != "export" or self._can_run([a]))
+        (action,), after = self._actions(tested), self._actions(following)
+        if not self._suits([*before, action, *after]):
+            return None
+        history, proceedings = runner.perform(
+            self.subject, Schedule((*before, action), 0, "survey", supply), self.options
+        )
+        self.surveys.append(history)
+        course = proceedings.courses.get(len(before))
+        return course and Scene(before, action, after, course.points, course.seconds, supply)
+
+    def campaign(
+        self, *, every: int = 1, drawn: int = 100, timed: int = 20, flips: int = 40, seed: int = 0
+    ) -> list[Schedule]:
+        """All that `lab campaign` runs. `every` thins out what is enumerated, timed and flipped."""
+        rough = [*self.enumerated(), *self.enlarged(), *self.timed(timed, seed), *self.flips(flips)]
+        rough = self.chosen(rough, every)
+        rough += [self.drawn(seed, number) for number in range(drawn if self._drawable() else 0)]
+        Random(seed).shuffle(rough)  # so that a mistake of any kind is likely to show early
+        return [*self.chosen(self.written()), *rough]
+
+    def chosen(self, schedules: Iterable[Schedule], every: int = 1) -> list[Schedule]:
+        """Those whose faults are wanted; and unless families were chosen, a few of each other kind."""
+        kinds: defaultdict[tuple[bool, frozenset[str]], list[Schedule]] = defaultdict(list)
+        for schedule in schedules:
+            kinds[schedule.origin == "written", frozenset(planned_families(schedule.actions))].append(schedule)
+        kept: list[Schedule] = []
+        for (is_written, families), like in kinds.items():
+            if families <= self.wanted and (families or not self.families or self.families - {*FAULTS.values()}):
+                kept += like[:: 1 if is_written else every]
+            elif not self.families and not families & self.lacking:
+                kept += like[len(like) // (2 * UNPROMISED) :: max(every, len(like) // UNPROMISED)][:UNPROMISED]
+        return kept
 
     def written(self) -> list[Schedule]:
-        return written(self.description)
+        schedules = []
+        for text in WRITTEN:
+            plain = parse(text).actions
+            actions = self._actions(text) if any(action.fault for action in plain) else plain
+            if self._can_run(actions):
+                schedules.append(Schedule((*actions, *self.audit), supply=self.supply))
+        return schedules
 
-    def enumerated(self) -> Iterator[Schedule]:
-        """A kill at every point, a power cut wherever a sync has changed or could, and an error wherever one can be.
-
-        The two kinds of outage and the four kinds of error take turns. Drawn schedules mix them freely.
-        """
+    def enumerated(self, most_points: int = MOST_POINTS) -> Iterator[Schedule]:
+        """At each point of each scene: every fault that could make a difference there."""
         for name, scene in self.scenes.items():
-            for at, point in enumerate(scene.points):
-                faults = ["kill"]
-                if self.description.stepped and (point.when == "after" or point.step == "acknowledgement"):
-                    faults.append("tear" if at % 4 > 1 else "power")
-                if trial.can_fail(point):
-                    faults.append(list(trial.ERRORS)[at // 2 % 4])
-                yield from (self._staged(scene, fault, str(at), f"enumerated: {name}") for fault in faults)
-        yield from self.overtaken()
+            origin, numbers = f"enumerated: {name}", telling(scene.points, most_points)
+            yield self._staged(scene, "watch", "all", origin)
+            for at in numbers:
+                yield from self._at_point(scene, at, origin)
+            for seed in range(SEEDS):  # what was acknowledged must outlast an outage
+                outage = OUTAGE._replace(fault="tear" if seed > 1 else "power")
+                yield Schedule(
+                    (*self._settled(scene, seed).before, scene.action, outage, *self.audit), seed, origin, self.supply
+                )
+            yield from self._races(scene, numbers, origin)
 
-    def overtaken(self, rivals: Sequence[Action] = ()) -> Iterator[Schedule]:
-        """A writer is paused before each of its transactions, and passed by a twin, a sweep, or each of `rivals`."""
-        sweep = [Action("sweep")] * ("sweep" in self.description.operations)
-        for name, scene in self.scenes.items():
-            for at in (at for at, point in enumerate(scene.points) if point.step == "begin"):
-                paused = scene.action._replace(fault="pause", at=str(at))
-                for rival in rivals or dict.fromkeys([scene.action, *sweep]):
-                    actions = (*scene.before, paused, rival, Action("wake"), *self.audit, *scene.after)
-                    yield Schedule(actions, origin=f"enumerated: {name}")
+    def _at_point(self, scene: Scene, at: int, origin: str) -> Iterator[Schedule]:
+        earlier, point = scene.points[at - 1 : at + 1]
+        where = "ack" if point.step == "acknowledgement" else str(at)
+        just_synced, about_to_sync = earlier.step in ("fsync", "sync"), point.step in ("fsync", "sync")
+        yield self._staged(scene, "kill", where, origin)
+        if point.step == "lock":
+            yield self._staged(scene, "watch", where, origin)
+        if just_synced or where == "ack":
+            yield self._staged(scene, "power", where, origin)
+        if about_to_sync or where == "ack":  # the most is at stake here. A short operation has time for more draws.
+            for seed in range(SEEDS if len(scene.points) <= MOST_POINTS // 2 else 1):
+                yield self._staged(self._settled(scene, seed), "tear", where, origin)._replace(seed=seed)
+        for fault in (("eio", "stays-full"), ("full", "stays-eio"))[at % 2]:
+            fault = fault if point.can_fail(ERRORS[fault]) else fault.replace("full", "eio")
+            if point.can_fail(ERRORS[fault]):
+                yield self._staged(scene, fault, where, origin)
+        if about_to_sync and point.can_fail(errno.EIO):  # only an outage shows whether a failed sync was heeded
+            failed = scene.action._replace(fault="eio", at=where)
+            yield Schedule((*scene.before, failed, OUTAGE, *self.audit), 0, origin, self.supply)
+        if about_to_sync:  # a retry must not trust what the killed attempt left unsynced
+            killed = scene.action._replace(fault="kill", at=where)
+            yield Schedule((*scene.before, killed, scene.action, OUTAGE, *self.audit), 0, origin, self.supply)
+
+    def _settled(self, scene: Scene, seed: int) -> Scene:
+        """For every second seed the stage is made durable, so that one missing sync there does not hide the rest."""
+        return scene._replace(before=(*scene.before, FLUSH)) if scene.before and seed % 2 == 0 else scene
+
+    def _races(self, scene: Scene, numbers: list[int], origin: str) -> Iterator[Schedule]:
+        """A writer is paused and passed by a rival. Two that deliver also take turns from the same point, or rush."""
+        delivers = scene.action.operation == "deliver"
+        rivals = [scene.action] * ("repeat" in self.promises or not delivers)
+        rivals += [Action("deliver", "c" if scene.action.target != "c" else "late")] * delivers
+        rivals = [rival for rival in (*rivals, Action("sweep")) if self._can_run([rival])] or [scene.action]
+
+        def staged(at: object, *others: Action, seed: int = 0) -> Schedule:
+            paused = scene.action._replace(fault="pause", at=str(at))
+            return Schedule((*scene.before, paused, *others, READ, *self.audit, *again), seed, origin, self.supply)
+
+        again = scene.after if "repeat" in self.promises or not delivers else ()
+        # Between one write and the next, a writer is most likely inside the same transaction.
+        stops = [at for at in numbers if not scene.points[at - 1].step == scene.points[at].step == "write"]
+        if len(scene.points) > MOST_POINTS // 2:
+            stops = [at for at in stops if scene.points[at].step in ("lock", "rename", "link", "create", "unlink")]
+        for turn, at in enumerate(stops):
+            for rival in dict.fromkeys(rivals):
+                yield staged(at, rival, WAKE)
+                if "pause" not in self.promises:  # the same order of events, under the promise of `race`
+                    yield staged(at, rival._replace(fault="pause", at="ack"), Action("wake", "", "race", "0"))
+            if delivers:
+                rival = rivals[turn % min(2, len(rivals))]._replace(fault="pause", at=str(at))
+                yield staged(at, rival, Action("wake", "", "race", str(turn)))
+        for seed, rival in enumerate(rivals[:2] * SEEDS if delivers else ()):
+            wake = Action("wake", "", "race", str(seed)) if seed // 2 % 2 else Action("wake", "", "rush")
+            yield staged(0, rival._replace(fault="pause", at="0"), wake, seed=seed % SEEDS)
+
+    def enlarged(self) -> Iterator[Schedule]:
+        """Longer deliveries, for what is done in chunks or remembered only for a while."""
+        usual = self.scenes.get("delivery")
+        works_by_the_record = usual and len(usual.points) > max(self.supply.size, MOST_POINTS)  # so has no more to show
+        if self.supply.contract or self.large == self.supply or not usual or works_by_the_record:
+            return
+        for schedule in self.written():
+            if all(not action.fault and action.operation in ("deliver", "audit") for action in schedule.actions):
+                yield schedule._replace(origin="enlarged", supply=self.large)
+        if scene := self._survey(*SCENES["delivery"], self.large):
+            yield self._staged(scene, "watch", "all", "enlarged")
+            numbers = telling(scene.points[:-1], 0)
+            for at in numbers[:: 1 + len(numbers) // 20]:
+                yield self._staged(scene, "kill", str(at), "enlarged")
 
     def timed(self, count: int, seed: int = 0) -> Iterator[Schedule]:
-        """Kills at random times within a delivery, which also land inside native code and inside commits."""
-        chance = Random(seed)
-        for number in range(count):
-            scene = self.scenes["delivery" if number % 2 else "first delivery"]
+        """Kills at random times within a delivery, which also land between writes to a mapped file."""
+        chance, scenes = Random(seed), [scene for name, scene in self.scenes.items() if name.endswith("delivery")]
+        for number in range(count if scenes else 0):
+            scene = scenes[number % len(scenes)]
             yield self._staged(scene, "kill", f"{int(chance.random() * scene.seconds * 1000)}ms", "timed")
 
     def flips(self, each: int) -> Iterator[Schedule]:
+        last = [
+            action for action in [Action("deliver", "twice")] if "repeat" in self.promises and self._suits([action])
+        ]
         for kind in self.kinds:
             for number in range(each):
                 harm = Action("damage", kind, "flip", str(number))
-                yield Schedule(
-                    (*self.stock, harm, *self.audit, Action("read"), Action("deliver", "c")), origin="flipped"
-                )
+                yield Schedule((*self.stock, harm, *self.audit, READ, *last), 0, "flipped", self.supply)
 
     def _staged(self, scene: Scene, fault: str, at: str, origin: str) -> Schedule:
-        harmed = scene.action._replace(fault=fault, at=at)
         # The audit comes before the retry, which might otherwise repair what the fault had broken.
-        return Schedule((*scene.before, harmed, Action("read"), *self.audit, *scene.after), origin=origin)
+        harmed, retry = scene.action._replace(fault=fault, at=at), scene.after * (fault != "watch")
+        return Schedule((*scene.before, harmed, READ, *self.audit, *retry), 0, origin, scene.supply)
+
+    def _drawable(self) -> list[str]:
+        faults = ["kill", "kill", "timed", "watch", "race", "race", "pause", "power", "tear", "tear", *ERRORS]
+        return [fault for fault in faults if FAULTS.get(fault, "kill") in self.wanted and self.scenes]
 
     def drawn(self, seed: int, number: int) -> Schedule:
         """A short story with one or two faults, all of kinds that the subject promises to withstand."""
         chance = Random(f"{seed} {number}")
         story = self._story(chance)
         parts = [[action] for action in story]
-        for index in chance.sample(range(len(story)), 1 if chance.random() < 0.7 else 2):
-            repeat = story[index] in story[:index]
-            parts[index] = self._harm(chance, story[index], story[index + 1 :] or story, repeat=repeat)
-        actions = [action for part in parts for action in part]
+        harmable = [index for index, action in enumerate(story) if self._like(action) and self._drawable()]
+        for index in chance.sample(harmable, min(len(harmable), 1 if chance.random() < 0.7 else 2)):
+            parts[index] = self._harm(chance, story[index], story[index + 1 :] or story)
+        actions: list[Action] = []
+        for action in chain(*parts):
+            if FAULTS.get(action.fault) == "power" and "aftermath" not in self.wanted:
+                actions.append(FLUSH)  # of what an earlier crash left unsynced
+            actions.append(action)
         actions += [Action("recover")] * any(action.operation == "submit" for action in actions)
-        actions += self.audit * any(
-            FAULTS.get(a.fault) == "power" or a.operation in ("sweep", "purge") for a in actions
-        )
-        return Schedule(tuple(actions), chance.randrange(WORKLOADS), "drawn")
+        return Schedule((*actions, *self.audit), chance.randrange(SEEDS), "drawn", self.supply)
+
+    def _like(self, action: Action) -> list[Scene]:
+        return [scene for scene in self.scenes.values() if scene.action.operation == action.operation]
 
     def _story(self, chance: Random) -> list[Action]:
-        promises, operations = self.description.promises, self.description.operations
-        files = ["a", "a", "b", "b", "c", *(file for file in ("conflict", "invalid") if file in promises)]
-        story = [Action("deliver", chance.choice("ab"))]
+        if not {"repeat", "order"} <= self.promises:
+            return [action for action in parse("deliver a; deliver c").actions if self._suits([action])]
+        files = ["a", "a", "b", "b", "c", "late", "conflict", "invalid"]
+        corrects = chance.random() < 0.4
+        story = [Action("deliver", "a" if corrects else chance.choice("ab"))]
         length = chance.randint(2, 4)
         while len(story) < length:
-            file = chance.choice(files)
-            turn = chance.choice(TURNS).format(file=file, first=story[0].target)
-            if all(action.operation in operations for action in parse(turn).actions):
-                story += parse(turn).actions
+            turn = chance.choice([*TURNS, *(CORRECTING if corrects else KEEPING)])
+            actions = parse(turn.format(file=chance.choice(files), first=story[0].target)).actions
+            story += actions * self._suits(actions)
         return story
 
-    def _harm(self, chance: Random, action: Action, rivals: list[Action], *, repeat: bool) -> list[Action]:
+    def _harm(self, chance: Random, action: Action, rivals: list[Action]) -> list[Action]:
         """One action with a fault, and whatever must happen around it."""
-        stepped, promises = self.description.stepped, self.description.promises
-
-        def somewhere(action: Action, fault: str) -> Action:
-            same = [scene for scene in self.scenes.values() if scene.action.operation == action.operation]
-            points = len(chance.choice(same).points)
-            if fault in trial.ERRORS:  # these do not fire beyond the last step, and a repeat has few
-                points = min(*(len(scene.points) - 2 for scene in same), 8 if repeat else points)
-            return action._replace(fault=fault, at=str(chance.randrange(max(1, points))))
-
-        faults = ["kill", "kill", "timed", "watch", "race", "race"]
-        faults += ["pause", "power", "tear", *trial.ERRORS] * stepped + ["duplicate", "drop"] * 4 * (
-            action == Action("dispatch")
-        )
-        fault = chance.choice([f for f in faults if FAULTS.get(f, "kill") in promises] or ["kill"])
+        scene = chance.choice(self._like(action))
+        notifying = action.operation == "dispatch" and "notification" in self.wanted
+        fault = chance.choice(self._drawable() + ["duplicate", "drop"] * 4 * notifying)
         rival = chance.choice([action, *rivals])
+        harmed = action._replace(fault=fault, at=str(chance.randrange(1, len(scene.points))))
         match FAULTS.get(fault):
             case "notification":
                 return [action._replace(fault=fault)]
             case "reader":
-                return [somewhere(action, fault) if stepped else action._replace(fault=fault, at="all")]
+                return [harmed]
             case "pause":
-                return [somewhere(action, fault), rival, Action("wake")]
+                return [harmed, rival, WAKE]
             case "race":
-                wake = Action("wake", "", "race", str(chance.randrange(100))) if stepped else Action("wake", "", "rush")
+                wake = Action("wake", "", "race", str(chance.randrange(100)))
                 return [*(writer._replace(fault="pause", at="0") for writer in (action, rival)), wake]
             case None:
-                limit_ms = 20 if stepped else 1 + int(self.scenes["delivery"].seconds * 1000)
-                harmed = action._replace(fault="kill", at=f"{int(chance.random() * limit_ms)}ms")
-            case _:
-                harmed = somewhere(action, fault)
-        return [harmed, *[Action("read")] * (chance.random() < 0.3), *[action] * (chance.random() < 0.6)]
+                harmed = action._replace(fault="kill", at=f"{chance.randrange(40)}ms")
+        return [harmed, *[READ] * (chance.random() < 0.3), *[action] * (chance.random() < 0.6)]

@@ -1,26 +1,31 @@
 """A schedule is a line of text: `deliver a; deliver b kill@7; read; deliver b`.
 
 Each action is an operation, perhaps a target, and perhaps `fault@where`. An operation passes numbered points: 0 before
-it starts, one before and one after each durable step, and `ack` once it is done but has not said so. A step's name
-stands for the point just after its first use.
+it starts, one before each system call that changes its folder or locks a file there, and `ack` once it is done but has
+not said so. `rename` and `commit` stand for the point just after the first of those.
 """
 
 import re
+from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
 
 from lab.errors import LabError
 
-EVENT_FILES = ("a", "b", "c", "conflict", "invalid", "truncated", "miscounted")
+EVENT_FILES = ("a", "b", "c", "late", "copy", "twice", "conflict", "contested", "invalid", "truncated", "miscounted")
 PUBLICATIONS = ("p", "q")
+CORRECTIONS = {"a": "corrected", "copy": "corrected", "invalid": "mended"}  # the file that supersedes each
+DEFAULT_SIZE = 300
 
-# What each operation may name. The last three are the bench's own; the rest are methods of the subject.
+# What each operation may name. The last four are the bench's own; the rest are methods of the subject.
 OPERATIONS: dict[str, tuple[str, ...] | None] = {
-    **dict.fromkeys(("deliver", "submit", "release", "withdraw", "purge"), EVENT_FILES),
+    **dict.fromkeys(("deliver", "submit", "release", "discard", "withdraw", "purge"), EVENT_FILES),
+    "supersede": tuple(CORRECTIONS),
     "publish": PUBLICATIONS,
-    **dict.fromkeys(("replay", "export", "sweep", "dispatch", "work", "recover", "audit"), ()),
+    **dict.fromkeys(("replay", "export", "calculate", "query", "sweep", "dispatch", "work", "recover", "audit"), ()),
     "read": (),
     "wake": (),
+    "flush": (),
     "damage": None,
 }
 
@@ -56,6 +61,7 @@ FAMILIES = {
     "acknowledgement": "lost acknowledgement",
     "disk": "full disk, I/O error",
     "power": "power loss",
+    "aftermath": "power loss soon after a crash",
     "reader": "concurrent reader",
     "race": "racing writers",
     "pause": "paused writer",
@@ -64,6 +70,7 @@ FAMILIES = {
     "flip": "flipped bit",
     "telemetry": "telemetry down",
 }
+OWN_PARTS = {"notification", "artifact", "telemetry"}  # faults of parts that a pipeline need not have
 _ONLY_ON = {
     **dict.fromkeys(("race", "rush"), "wake"),
     **dict.fromkeys(("flip", "tamper"), "damage"),
@@ -91,23 +98,64 @@ class Action(NamedTuple):
     def plain(self) -> "Action":
         return Action(self.operation, self.target)
 
+    @property
+    def file(self) -> str:
+        """The delivery that it sends, if any."""
+        if self.operation == "supersede":
+            return CORRECTIONS[self.target]
+        return self.target if self.operation in ("deliver", "submit", "publish") else ""
+
+
+class Supply(NamedTuple):
+    """Where deliveries come from: the corpus, with `size` records in each, or the user's own contract and files."""
+
+    size: int = DEFAULT_SIZE
+    contract: str | None = None
+    files: tuple[str, ...] = ()
+
+    @classmethod
+    def chosen(cls, size: int | None, contract: str | None, files: Sequence[str]) -> "Supply":
+        if files and not contract:
+            raise LabError("your own files need their --contract")
+        if contract and size is not None:
+            raise LabError("--size is for the corpus; your own files are delivered whole")
+        return cls(DEFAULT_SIZE if size is None else size, contract or None, tuple(files))
+
+    @property
+    def options(self) -> list[str]:
+        """As a command takes it."""
+        if self.contract:
+            return ["--contract", self.contract, *(word for file in self.files for word in ("--file", file))]
+        return ["--size", str(self.size)] * (self.size != DEFAULT_SIZE)
+
+
+CORPUS = Supply()
+
 
 class Schedule(NamedTuple):
-    """`seed` makes the workload and every random choice within a fault. `origin` says how the schedule was found."""
+    """`seed` draws the deliveries and every choice within a fault. `origin` says how the schedule was found."""
 
     actions: tuple[Action, ...]
     seed: int = 0
     origin: str = "written"
+    supply: Supply = CORPUS
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.actions))
 
+    @property
+    def files(self) -> set[str]:
+        """The deliveries that it names."""
+        return {name for action in self.actions if action.fault != "flip" for name in (action.file, action.target)} - {
+            ""
+        }
 
-def parse(text: str, seed: int = 0, origin: str = "written") -> Schedule:
+
+def parse(text: str, seed: int = 0, origin: str = "written", supply: Supply = CORPUS) -> Schedule:
     actions = tuple(_action(part.split()) for part in text.split(";") if part.strip())
     if not actions:
         raise LabError("the schedule is empty; one looks like 'deliver a; deliver b kill@7; read; deliver b'")
-    return Schedule(actions, seed, origin)
+    return Schedule(actions, seed, origin, supply)
 
 
 def _action(words: list[str]) -> Action:
@@ -129,7 +177,7 @@ def _action(words: list[str]) -> Action:
     if next(rest, None):
         raise refuse("an action takes one fault at most")
     if fault or operation == "damage":
-        own = operation in ("read", "wake", "damage")
+        own = operation in ("read", "wake", "flush", "damage")
         fitting = [name for name in FAULTS if _ONLY_ON.get(name, None if own else operation) == operation]
         if not fitting:
             raise refuse(f"{operation} takes no fault")

@@ -1,17 +1,17 @@
-"""Histories and their verdicts for people: as lines of text, or drawn."""
+"""Histories and their verdicts, for people: as lines of text, or drawn."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lab.trials.faults.checks import judge
-from lab.trials.faults.history import Entry, History, Reading
+from lab.trials.faults.checks import Judgement, in_words, judge, tally, untested
+from lab.trials.faults.history import Happening, History, Readout
 from lab.trials.faults.schedule import FAMILIES
 
 if TYPE_CHECKING:
-    import polars as pl
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+LISTED_EVENTS = 10
 CALM, HARMED, READ, WRONG, MUTED = "#D6E8F5", "#FBE3B4", "#E6E9ED", "#B34700", "#57606A"
 
 
@@ -26,27 +26,43 @@ def lines(history: History) -> Iterator[str]:
 
 
 def conclusion(history: History) -> str:
-    verdict, problems, families, promised, why = judge(history)
+    verdict, problems, families, promised, why, _ = judge(history)
     if not problems:
         return f"{verdict}: {why}" if why else verdict
     standing = "broke a promise" if promised else "never promised"
     head = f"fail, {standing} ({', '.join(FAMILIES[family] for family in families) or 'no fault'})"
-    return "\n".join([head, *(f"  {p.check}: {p.message}" for p in problems), f"  replay: {history.command}"])
+    shown = dict.fromkeys(f"  {problem.check}: {problem.message}" for problem in problems)
+    return "\n".join([head, *shown, f"  replay: {(history.shrunk or history).command}"])
 
 
-def _outcome(entry: Entry) -> str:
+def outcome(found: Sequence[tuple[History, Judgement]], promises: Sequence[str]) -> tuple[bool, str]:
+    """Whether a campaign tested each of these promises and broke none, and its closing words."""
+    judgements = [judgement for _, judgement in found]
+    counts, absent = tally(judgements), untested(promises, judgements)
+    unseen = {entry.text for history, _ in found for entry in history.entries if entry.kind == "blind"}
+    words = [f"{in_words(counts)}.", *(f"Undecided: {why}." for why in sorted(unseen)[:3])]
+    if absent:
+        words.append(f"Promised, and never put to the test: {', '.join(absent)}.")
+    return counts["pass"] + counts["detected"] > 0 and not counts["fail"] and not absent, "\n".join(words)
+
+
+def _outcome(entry: Happening) -> str:
+    if entry.reading and entry.kind == "recalled":
+        sums = (f"{name}: {sum((then.totals or {}).values()):,}" for name, then in entry.reading.versions.items())
+        return f"recalls an earlier total of {'; '.join(sums) or 'nothing'}"
     if entry.reading:
-        return f"{'recalls' if entry.kind == 'recalled' else 'reads'} {_seen(entry.reading)}"
-    return {"reply": "answers {}", "death": "dies of {}"}.get(entry.kind, "fails with {}").format(entry.text)
+        return f"reads {_seen(entry.reading)}"
+    forms = {"reply": "answers {}", "death": "dies of {}", "blind": "not seen: {}"}
+    return forms.get(entry.kind, "fails with {}").format(entry.text)
 
 
-def _seen(reading: Reading) -> str:
+def _seen(reading: Readout) -> str:
     published = {f"publication {number}": view for number, view in enumerate(reading.publications, 1)}
     parts = []
-    for name, view in (reading.versions | published).items():
-        events = [f"events {' '.join(str(row.event_id) for row in sorted(view.events))}"] * bool(view.events)
-        totals = [f"{account}={total}" for account, total in sorted((view.totals or {}).items())]
-        parts.append(f"{name}: {', '.join(events + totals) or 'nothing'}")
+    for name, output in (reading.versions | published).items():
+        ids, total = [str(id) for id, *_ in output.events], sum(amount for *_, amount in output.events)
+        events = f"events {' '.join(ids)}" if len(ids) <= LISTED_EVENTS else f"{len(ids):,} events"
+        parts.append(f"{name}: {events}, which sum to {total:,}" if ids else f"{name}: nothing")
     return "; ".join(parts) or "nothing"
 
 
@@ -97,24 +113,3 @@ def _row(axes: "Axes", history: History, top: float) -> int:
     message = problem.message.partition(": ")[0] if problem.check == "recovers" else problem.message
     axes.text(x + 0.04, top + 0.28, f"\N{BALLOT X} {problem.check}: {message}", color=WRONG, size=8.5, va="center")
     return lanes
-
-
-def grid(cells: "pl.DataFrame", title: str, gap_after: int) -> "Figure":
-    """A matrix of verdicts, whose first column names the rows."""
-    from matplotlib import pyplot
-    from matplotlib.patches import Rectangle
-
-    colours = {"pass": "#BFE6D9", "fail": "#F4B9A0", "never": HARMED, "partly": HARMED, "no ": HARMED}
-    figure, axes = pyplot.subplots(figsize=(11.5, 0.8 + 0.27 * cells.height))
-    for y, (name, *verdicts) in enumerate(cells.iter_rows()):
-        top = y + 0.6 * (y >= gap_after)
-        axes.text(-0.04, top + 0.45, name, ha="right", va="center", size=9)
-        for x, text in enumerate(verdicts):
-            colour = next((colour for start, colour in colours.items() if f"{text} ".startswith(start)), "#F3F5F7")
-            axes.add_patch(Rectangle((x, top), 0.98, 0.9, color=colour, linewidth=0))
-            axes.text(x + 0.49, top + 0.47, text, ha="center", va="center", size=7.5)
-    for x, subject in enumerate(cells.columns[1:]):
-        axes.text(x + 0.49, -0.4, subject, ha="center", va="center", weight="bold")
-    axes.set(xlim=(0, cells.width - 1), ylim=(cells.height + 0.6, -0.9), title=title)
-    axes.axis("off")
-    return figure

@@ -1,274 +1,293 @@
-"""Runs one schedule. The bench holds every child at every point, so each fault lands exactly where it was planned."""
+"""Runs one schedule. The bench holds every writer at every point, so each fault lands exactly where it was planned."""
 
 import errno
-import os
-import re
 import time
-from collections.abc import Mapping
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
 from random import Random
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from lab.errors import LabError
-from lab.trials.faults import damage, workload
-from lab.trials.faults.child import Call, Done
+from lab.trials.faults import damage
+from lab.trials.faults.adapter import Description
 from lab.trials.faults.collector import DeadCollector
-from lab.trials.faults.history import Entry, History, Reading
-from lab.trials.faults.nursery import PATIENCE_S, Child, Nursery, borrowed
+from lab.trials.faults.history import Happening, Readout
+from lab.trials.faults.nursery import Nursery
 from lab.trials.faults.power import Disk
 from lab.trials.faults.schedule import FAULTS, Action, Schedule
-from lab.trials.faults.steps import Point
-from lab.trials.subjects.protocol import Description
+from lab.trials.faults.supervisor import ACKNOWLEDGEMENT, Point, Supervisor, Task
 
 ERRORS = {"full": errno.ENOSPC, "stays-full": errno.ENOSPC, "eio": errno.EIO, "stays-eio": errno.EIO}
-MEMORY = Path("/dev/shm")
+WATCHES_OF_A_POINT = 6  # `watch@all` reads at most so often at points that look alike
+COLLECTOR_WAIT_S = 10
 
 
-@dataclass
-class Running:
-    """An operation in flight. While `held`, its child waits at the last of `points` for an answer."""
+class Order(NamedTuple):
+    """A trial to run. `options` go to the subject's constructor, and into no history: they may hold credentials."""
 
+    schedule: Schedule
+    options: dict[str, str]
+    files: dict[str, bytes]
+    suffix: str
+    amounts: dict[str, object]  # the first of each delivery, for `tamper`
+
+
+class Course(NamedTuple):
+    """How one operation went."""
+
+    points: list[Point]
+    seconds: float
+
+
+class Proceedings(NamedTuple):
+    entries: list[Happening]
+    courses: dict[int, Course]  # by action
+    kinds: list[str]  # of stored file, in a survey
+
+
+@dataclass(eq=False)
+class Operation:
     number: int
     action: Action
-    child: Child
-    points: list[Point] = field(default_factory=list)
-    held: bool = False
+    task: Task
     fired: bool = False
     ended: bool = False
-    seconds: float = 0.0
+    watched: Counter[Point] = field(default_factory=Counter)
 
 
-def describe(subject: str) -> Description:
-    with borrowed(subject) as nursery:
-        done = nursery.ask(Call(subject, {}, Path("/nowhere/nothing"), "describe"))
-        if done.error:
-            raise LabError(f"subject {subject} cannot be used. {done.error.removeprefix('LabError: ')}")
-    description: Description = done.value
-    return description
-
-
-def run(subject: str, schedule: Schedule, options: Mapping[str, str] | None = None) -> History:
-    """`options` go to the subject's constructor, and stay out of the history because they may hold credentials."""
-    return perform(subject, schedule, options).history
-
-
-def perform(subject: str, schedule: Schedule, options: Mapping[str, str] | None = None) -> "Trial":
-    description = describe(subject)
-    if lacking := description.lacks(schedule):
-        raise LabError(f"subject {subject} cannot run this schedule: {lacking}")
-    # The power model does not need a real fsync, and memory makes a trial several times cheaper.
-    scratch = os.environ.get("LAB_TRIALS_DIR") or (MEMORY if MEMORY.is_dir() else None)
-    with borrowed(subject) as nursery, ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(prefix="lab-trial-", dir=scratch, ignore_cleanup_errors=True))
-        trial = Trial(subject, dict(options or {}), description, schedule, nursery, Path(folder).resolve(), stack)
-        trial.run()
-    return trial
-
-
-def label(point: Point) -> str:
-    name = re.sub(r"[0-9a-f]{16,}", "*", Path(point.path).name)
-    return f"{point.when} {point.step} {name}".strip()
+def is_due(at: str, points: list[Point]) -> bool:
+    """Whether a writer that has come this far stands at the point `at`, or beyond it."""
+    *passed, here = points
+    if at.isdigit():
+        return len(passed) >= int(at)
+    if at == "commit":  # as SQLite and DuckDB make one: a journal is removed and its folder synced, or a log is synced
+        made = [p for p in passed if (p.step, p.name.rpartition("-")[2]) == ("unlink", "journal")]
+        logged = [p for p in passed if p.step == "fsync" and p.name.endswith("wal")]
+        return bool(made or logged) and here.step != "fsync"
+    return here.step == "work" if at == "work" else any(point.step == at for point in passed)
 
 
 class Trial:
-    def __init__(
-        self,
-        subject: str,
-        options: dict[str, str],
-        description: Description,
-        schedule: Schedule,
-        nursery: Nursery,
-        folder: Path,
-        stack: ExitStack,
-    ) -> None:
-        self.description, self.schedule, self.nursery, self.stack = description, schedule, nursery, stack
+    def __init__(self, order: Order, description: Description, nursery: Nursery, folder: Path, patience_s: float):
+        self.order, self.description, self.nursery = order, description, nursery
+        self.actions = order.schedule.actions
         self.inbox, self.place = folder / "inbox", folder / "place"
-        self.call = Call(subject, options, self.place, "")
-        files = workload.deliveries(schedule.seed)
-        promises = list(description.promises)
-        self.history = History(subject, schedule.origin, str(schedule), schedule.seed, promises, files, [])
-        self.operations: list[Running] = []
-        self.kinds: list[str] = []
-        self.session = 0
+        self.stack = ExitStack()
         self.disk: Disk | None = None
-        if any(FAULTS.get(action.fault) == "power" for action in schedule.actions):
-            self.disk = stack.enter_context(closing(Disk(self.place)))
-        workload.write(files, self.inbox)
-        self.place.mkdir()
+        if any(FAULTS.get(action.fault) == "power" for action in self.actions):
+            self.disk = self.stack.enter_context(closing(Disk(self.place)))
+        self.supervisor = Supervisor(nursery, self.place, self.disk, patience_s)
+        self.operations: list[Operation] = []
+        self.result = Proceedings([], {}, [])
+        self.marks: list[int] = []
+        for path in (self.inbox, self.place, folder / "tmp"):
+            path.mkdir()
 
-    def run(self) -> None:
-        for number, action in enumerate(self.schedule.actions):
-            match action.operation:
-                case "read":
-                    self.read(number)
-                case "wake":
-                    self.wake(number, action)
-                case "damage":
-                    self.damage(number, action)
-                case _:
-                    self.drive(self.start(number, action))
-        closing_number = len(self.schedule.actions)
-        self.wake(closing_number, Action("wake"))
-        marks = [e.reading.mark for e in self.history.entries if e.reading and e.reading.mark]
-        self.read(closing_number)
-        if marks and "recall" in self.description.operations:
-            self.read(closing_number, marks[0])
-        if self.schedule.origin == "survey":
-            self.kinds = list(self.files())
+    def run(self) -> Proceedings:
+        closing_number = len(self.actions)
+        if self.nursery.blind:
+            self.note(closing_number, "blind", f"system calls cannot be watched here: {self.nursery.blind}")
+            return self.result
+        with self.stack:
+            for number, action in enumerate(self.actions):
+                self.act(number, action)
+            self.wake(closing_number, Action("wake"))
+            marks = list(self.marks)
+            self.read(closing_number)
+            if marks and "recall" in self.description.operations:
+                self.read(closing_number, marks[0])
+            if self.order.schedule.origin == "survey":
+                self.result.kinds.extend(self.files())
+            self.forget()
+            self.look_for_unseen_writes()
+            if self.supervisor.blind:
+                self.note(closing_number, "blind", self.supervisor.blind)
+        return self.result
+
+    def act(self, number: int, action: Action) -> None:
+        match action.operation:
+            case "read":
+                self.read(number)
+            case "wake":
+                self.wake(number, action)
+            case "damage":
+                self.damage(number, action)
+            case "flush":
+                if self.disk:
+                    self.disk.flush()
+            case _:
+                self.drive(self.start(number, action))
 
     def note(self, number: int, kind: Any, text: str = "", **more: Any) -> None:
-        self.history.entries.append(Entry(number, kind, text, **more))
+        self.result.entries.append(Happening(number, kind, text, **more))
 
     def chance(self, action: Action) -> Random:
-        return Random(f"{self.schedule.seed} {action}")
+        return Random(f"{self.order.schedule.seed} {action}")
+
+    def request(self, operation: str, **more: Any) -> dict[str, Any]:
+        usual = {"place": self.place, "options": self.order.options, "files": [], "arguments": [], "environment": {}}
+        self.put("contract.toml")
+        return {"operation": operation, "writes": True} | usual | more
+
+    def put(self, name: str) -> Path:
+        """A file in the inbox, put there again if the subject has taken it away."""
+        path = self.inbox / name
+        if name in self.order.files and not path.exists():
+            path.write_bytes(self.order.files[name])
+            if self.disk:
+                self.disk.synced(path)
+        return path
 
     def read(self, number: int, mark: int | None = None) -> None:
-        call = (
-            self.call._replace(operation="recall", arguments=(mark,)) if mark else self.call._replace(operation="read")
-        )
-        done = self.nursery.ask(call)
-        if done.error:
-            return self.note(number, "unreadable", done.error)
+        task = self.supervisor.ask(self.request("recall", arguments=[mark]) if mark else self.request("read"))
+        if task.error:
+            turned_away = task.ever_locked or task.error.startswith("BlockingIOError")
+            return self.note(number, "unreadable", task.error, unguarded=not turned_away)
         try:
-            self.note(
-                number, "recalled" if mark else "reading", reading=msgspec.convert(done.value, Reading, strict=False)
-            )
-        except msgspec.ValidationError as error:
-            self.note(number, "unreadable", f"not a reading: {error}")
+            reading = Readout.of(task.value)
+        except ValueError as error:
+            return self.note(number, "unreadable", f"not a reading: {error}", unguarded=True)
+        self.note(number, "recalled" if mark else "reading", reading=reading)
+        outage_ahead = any(FAULTS.get(action.fault) == "power" for action in self.actions[number:])
+        all_acknowledged = all(each.ended and each.task.answered and not each.task.error for each in self.operations)
+        if reading.mark and (all_acknowledged or not outage_ahead):
+            self.marks.append(reading.mark)
 
     def files(self) -> dict[str, list[Path]]:
         if "files" not in self.description.operations:
             return damage.stored(self.place)
-        return self.nursery.ask(self.call._replace(operation="files")).value or {}
+        kinds = self.supervisor.ask(self.request("files")).value or {}
+        return {kind: list(map(Path, paths)) for kind, paths in kinds.items()}
+
+    def forget(self) -> None:
+        """Close the writers that live on between operations, and end whatever they left running."""
+        for worker in [worker for worker, task in self.supervisor.tasks.items() if not task]:
+            if worker in self.supervisor.tasks and self.supervisor.ask(self.request("forget"), worker=worker).value:
+                self.supervisor.kill(worker)
+
+    def look_for_unseen_writes(self) -> None:
+        last = [entry.reading for entry in self.result.entries if entry.kind == "reading"][-1:]
+        has_events = any(output.events for reading in last if reading for output in reading.versions.values())
+        if self.disk and has_events and not damage.stored(self.place):
+            self.supervisor.blind = "the subject keeps its events outside its place, where no outage reaches"
+        for path in damage.regular_files(self.place):
+            if path.name not in self.supervisor.named:
+                self.supervisor.blind = f"{path.name} was written by a process that the bench did not start"
 
     def damage(self, number: int, action: Action) -> None:
+        self.forget()
         if action.fault == "flip":
             harm = damage.flip(self.files().get(action.target, []), self.chance(action))
         else:
-            harm = damage.tamper(self.place, self.history.files.get(f"{action.target}.csv", ",,0"))
-        self.session += 1
+            delivered = self.order.files.get(action.target + self.order.suffix, b"")
+            harm = damage.tamper(self.place, delivered, self.order.amounts.get(action.target))
         if harm:
             self.note(number, "fault", harm)
 
-    def start(self, number: int, action: Action) -> Running:
-        arguments: tuple[Any, ...] = (self.inbox / f"{action.target}.csv",) if action.target else ()
-        call = self.call._replace(operation=action.operation, arguments=arguments, session=self.session)
-        match FAULTS.get(action.fault):
-            case "notification":
-                call = call._replace(arguments=(action.fault,))
-            case "telemetry":
-                self.collector = self.stack.enter_context(
-                    closing(DeadCollector(stalls=action.fault == "stall-telemetry"))
-                )
-                call = call._replace(environment=self.collector.environment)
-            case "disk" if action.fault == "quota":
-                call = call._replace(quota_bytes=int(action.at))
-        running = Running(number, action, self.nursery.fork() if call.environment else self.nursery.take())
-        self.operations.append(running)
+    def start(self, number: int, action: Action) -> Operation:
+        self.put(f"{action.target}.json")
+        names = [name + self.order.suffix for name in dict.fromkeys((action.file, action.target)) if name]
+        request, worker = self.request(action.operation, files=list(map(self.put, names))), None
+        if FAULTS.get(action.fault) == "notification":
+            request["arguments"] = [action.fault]
+        elif FAULTS.get(action.fault) == "telemetry":
+            self.collector = self.stack.enter_context(closing(DeadCollector(stalls=action.fault == "stall-telemetry")))
+            request["environment"], worker = self.collector.environment, self.nursery.fork()
+        task = self.supervisor.assign(request, worker=worker)
+        task.quota_bytes = int(action.at) if action.fault == "quota" else None
+        self.operations.append(Operation(number, action, task))
         self.note(number, "start")
-        running.child.line.send(call)
-        self.receive(running)
-        return running
+        return self.operations[-1]
 
-    def drive(self, running: Running) -> None:
+    def drive(self, operation: Operation) -> None:
         """Run an operation to its end, or until it is paused."""
-        action, began = running.action, time.monotonic()
-        deadline = began + int(action.at[:-2]) / 1000 if action.at.endswith("ms") else None
-        while not running.ended:
-            if running.held and not self.answer(running):
+        action, task = operation.action, operation.task
+        deadline = time.monotonic() + int(action.at[:-2]) / 1000 if action.at.endswith("ms") else None
+        while not operation.ended:
+            in_time = self.supervisor.arrive(task, deadline)
+            if deadline and not task.answered and (not in_time or time.monotonic() >= deadline):
+                self.fire(operation, f"after {action.at[:-2]} ms")
+                self.end(operation, "death", self.supervisor.kill(task.worker))
+            elif not self.pass_point(operation):
                 return
-            if deadline and not running.child.line.poll(max(0, deadline - time.monotonic())):
-                self.fire(running, f"after {action.at[:-2]} ms")
-                return self.end(running, "death", self.nursery.kill(running.child))
-            if action.at == "all" and not self.description.stepped and len(running.points) == 1:
-                self.fire(running, "while it ran")
-                while not running.child.line.poll(0.002) and time.monotonic() < began + PATIENCE_S:
-                    self.read(running.number)
-            self.receive(running)
-        running.seconds = time.monotonic() - began
 
-    def answer(self, running: Running) -> bool:
-        """Inject what is due at this point. Returns whether the child went on."""
-        fault, at, point = running.action.fault, running.action.at, running.points[-1]
-        named = point.step == at and (point.when == "after" or at == "work")
-        passed = len(running.points) > int(at) if at.isdigit() else named
-        # A point beyond the last is the last, so a drawn schedule need not know how many there will be.
-        due = not running.fired and (passed or point.step == "acknowledgement")
-        error = 0
-        if fault in ERRORS and passed and can_fail(point) and (due or fault.startswith("stays")):
-            self.fire(running, label(point))
+    def pass_point(self, operation: Operation) -> bool:
+        """Inject what is due where an operation stands, and let it go on. Returns whether it did."""
+        task, fault, at = operation.task, operation.action.fault, operation.action.at
+        point, error = task.points[-1], 0
+        # A point beyond the last is the last.
+        reached = point is ACKNOWLEDGEMENT or (at and not operation.fired and is_due(at, task.points))
+        due = reached and not operation.fired and not task.error and not at.endswith("ms")
+        if fault in ERRORS and due and point.can_fail(ERRORS[fault]):
+            self.fire(operation, str(point))
             error = ERRORS[fault]
-        elif fault == "watch" and at == "all":
-            if point.when == "after" and point.step in ("commit", "rename", "link", "unlink"):
-                self.fire(running, "after each change")
-                self.read(running.number)
-        elif fault == "watch" and due:
-            self.fire(running, label(point))
-            self.read(running.number)
-        elif fault == "pause" and due and not point.locked:
-            self.fire(running, label(point))
+            task.failing = error if fault.startswith("stays") else 0
+        elif fault == "watch" and (operation.watched[point] < WATCHES_OF_A_POINT if at == "all" else due):
+            self.fire(operation, "at each point" if at == "all" else str(point))
+            operation.watched[point] += 1
+            passed = len(task.points)
+            self.read(operation.number)
+            if len(task.points) > passed or not task.standing:  # it had to go on, for the reader's sake
+                return True
+        elif fault == "pause" and reached and not operation.fired:  # even a writer that a rival has turned away
+            self.fire(operation, str(point))
             return False
-        elif fault in ("kill", "power", "tear") and due:
-            self.fire(running, label(point))
-            for victim in [running] if fault == "kill" else self.unfinished():
-                self.end(victim, "death", self.nursery.kill(victim.child))
-            if fault != "kill" and self.disk:
-                self.disk.outage(self.chance(running.action) if fault == "tear" else None)
-                self.session += 1
+        elif fault == "kill" and due:
+            self.fire(operation, str(point))
+            self.end(operation, "death", self.supervisor.kill(task.worker))
             return False
-        running.held = False
-        running.child.line.send(error)
+        elif fault in ("power", "tear") and due:
+            self.cut_power(operation)
+            return False
+        if task.answered:
+            self.finish(operation)
+        else:
+            self.supervisor.release(task, error)
         return True
 
-    def fire(self, running: Running, text: str) -> None:
-        if not running.fired:
-            running.fired = True
-            self.note(running.number, "fault", text, point=len(running.points) - 1)
+    def cut_power(self, operation: Operation) -> None:
+        assert self.disk
+        self.fire(operation, str(operation.task.points[-1]))
+        causes = {worker: self.supervisor.kill(worker) for worker in list(self.supervisor.tasks)}
+        for victim in self.unfinished():
+            self.end(victim, "death", causes.get(victim.task.worker, "SIGKILL"))
+        self.disk.outage(self.chance(operation.action) if operation.action.fault == "tear" else None)
+        for name in self.order.files:
+            self.disk.synced(self.inbox / name)
 
-    def receive(self, running: Running) -> None:
-        try:
-            if not running.child.line.poll(PATIENCE_S):
-                self.nursery.kill(running.child)
-                return self.end(running, "error", f"no answer in {PATIENCE_S} s")
-            message = running.child.line.recv()
-        except (EOFError, OSError):
-            return self.end(running, "error", f"ended by {self.nursery.kill(running.child)}")
-        if isinstance(message, Done):
-            return self.finish(running, message)
-        running.points.append(message)
-        running.held = True
-        if self.disk and message.synced:
-            self.disk.vouch(Path(message.path))
-        elif self.disk and (message.when, message.step) == ("after", "fsync"):
-            self.disk.synced(Path(message.path))
+    def fire(self, operation: Operation, text: str) -> None:
+        if not operation.fired:
+            operation.fired = True
+            self.note(operation.number, "fault", text, point=len(operation.task.points) - 1)
 
-    def finish(self, running: Running, done: Done) -> None:
-        fault = running.action.fault
-        if fault == "quota" and done.error:
-            self.fire(running, f"files limited to {running.action.at} bytes")
-        elif FAULTS.get(fault) == "notification" and done.value:
-            self.fire(running, f"{done.value} affected")
-        elif FAULTS.get(fault) == "telemetry" and self.collector.called.wait(10):
-            self.fire(running, "the collector was called, and gave no answer")
-        if FAULTS.get(fault) == "telemetry":
-            self.nursery.kill(running.child)
-        else:
-            self.nursery.idle.append(running.child)
-        reply = done.value if isinstance(done.value, str) else "done"
-        self.end(running, "error" if done.error else "reply", done.error or reply)
+    def finish(self, operation: Operation) -> None:
+        task, family = operation.task, FAULTS.get(operation.action.fault)
+        if task.quota_bytes is not None and (task.over_quota or task.error):
+            self.fire(operation, f"files limited to {task.quota_bytes} bytes")
+        elif family == "notification" and task.value:
+            self.fire(operation, f"{task.value} affected")
+        elif family == "telemetry" and self.collector_was_called():
+            self.fire(operation, "the collector was called, and gave no answer")
+        if family == "telemetry" and task.worker in self.supervisor.tasks:
+            self.supervisor.kill(task.worker)
+        self.supervisor.dismiss(task)
+        reply = task.value if isinstance(task.value, str) else "done"
+        self.end(operation, "error" if task.error else "reply", task.error or reply)
 
-    def end(self, running: Running, kind: str, text: str) -> None:
-        running.ended = True
-        self.note(running.number, kind, text, worked=sum(point.step == "work" for point in running.points))
+    def collector_was_called(self) -> bool:
+        deadline = time.monotonic() + COLLECTOR_WAIT_S
+        while not self.collector.called.is_set() and time.monotonic() < deadline:
+            self.supervisor.poll(0.005)
+        return self.collector.called.is_set()
 
-    def unfinished(self) -> list[Running]:
-        return [running for running in self.operations if not running.ended]
+    def end(self, operation: Operation, kind: str, text: str) -> None:
+        task, operation.ended = operation.task, True
+        self.result.courses[operation.number] = Course(task.points, time.monotonic() - task.began)
+        self.note(operation.number, kind, text, worked=sum(point.step == "work" for point in task.points))
+
+    def unfinished(self) -> list[Operation]:
+        return [operation for operation in self.operations if not operation.ended]
 
     def wake(self, number: int, action: Action) -> None:
         """Let paused writers finish: one after another, in turns drawn by chance (`race`), or all at once (`rush`)."""
@@ -276,24 +295,16 @@ class Trial:
             self.note(number, "fault", f"{len(self.unfinished())} writers")
         chance = self.chance(action)
         while writers := self.unfinished():
-            if not action.fault:
+            if not action.fault or len(writers) == 1:
                 self.drive(writers[0])
             elif action.fault == "race":
-                writer, turns = chance.choice(writers), chance.choice((1, 2, 4, 16))
-                while not writer.ended and (turns > 0 or writer.points[-1].locked):
-                    self.answer(writer)
-                    self.receive(writer)
-                    turns -= 1
+                writer = chance.choice(writers)
+                for _ in range(chance.choice((1, 1, 2, 4, 16))):
+                    if not writer.ended and self.supervisor.reach(writer.task):
+                        self.pass_point(writer)
+                self.supervisor.reach(writer.task)
             else:
                 for writer in writers:
-                    if writer.held:
-                        self.answer(writer)
-                ready = wait([writer.child.line for writer in writers], PATIENCE_S)
-                for writer in writers:
-                    if not ready or writer.child.line in ready:
-                        self.receive(writer)
-
-
-def can_fail(point: Point) -> bool:
-    """Any durable step can fail before it acts. A commit can also succeed and still be reported as failed."""
-    return point.step == "commit" or (point.when == "before" and point.step not in ("start", "work", "acknowledgement"))
+                    if writer.task.standing:
+                        self.pass_point(writer)
+                self.supervisor.reach_any([writer.task for writer in self.unfinished()])

@@ -1,123 +1,190 @@
-"""Histories as tables, and everything that is concluded from them. A pack keeps the first and recomputes the rest."""
+"""Histories as tables, and everything that is concluded from them. A pack keeps the first and recomputes the rest.
 
-from collections import Counter, defaultdict
+`trials` has a row for each history, with its verdict. `contents` has the deliveries and outputs that those share.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 import polars as pl
 
-from lab.trials.faults.checks import Judgement, judge, summary
-from lab.trials.faults.history import History, Reading
-from lab.trials.faults.schedule import FAMILIES, Schedule, parse
-from lab.trials.subjects.protocol import Description
+from lab.errors import LabError
+from lab.trials.faults import released
+from lab.trials.faults.adapter import Description
+from lab.trials.faults.checks import Judgement, in_words, judge, summary, tally, untested
+from lab.trials.faults.history import Archive, History, Output, Readout
+from lab.trials.faults.schedule import CORPUS, FAMILIES, OWN_PARTS, Schedule, Supply, parse
 
-AS_JSON = ("promises", "files", "entries")
-RAW = dict.fromkeys(History.__struct_fields__, pl.String()) | {"seed": pl.Int64()}
+SHOWN = ["subject", "schedule", "verdict", "promised", "why", "replay"]
+TRIALS = pl.Schema(
+    {name: pl.String() for name in ("subject", "origin", "kind", "schedule", "verdict", "why", "replay", "history")}
+    | {"seed": pl.Int64(), "promised": pl.Boolean(), "families": pl.List(pl.String), "faults": pl.List(pl.String)}
+)
 QUESTIONS = (
     "Which records made this total?",
-    "Which version?",
     "What was repeated?",
     "What was refused?",
     "Can it be corrected without erasing?",
 )
 
-
-def raw(histories: Iterable[History]) -> pl.DataFrame:
-    rows = [msgspec.structs.asdict(history) for history in histories]
-    rows = [row | {name: msgspec.json.encode(row[name]).decode() for name in AS_JSON} for row in rows]
-    return pl.DataFrame(rows, schema=RAW)
+Judged = list[tuple[History, Judgement]]
 
 
-def histories(table: pl.DataFrame) -> list[History]:
-    rows = (row | {name: msgspec.json.decode(row[name]) for name in AS_JSON} for row in table.iter_rows(named=True))
-    return [msgspec.convert({name: row[name] for name in RAW}, History) for row in rows]
+class TrialTables(NamedTuple):
+    trials: pl.DataFrame
+    contents: pl.DataFrame
 
 
-def judged(table: pl.DataFrame) -> pl.DataFrame:
-    """A row for each history, with its verdict and the command that replays it."""
-    return pl.DataFrame(map(summary, histories(table)), schema_overrides={"families": pl.List(pl.String)})
+def raw(histories: Iterable[History]) -> TrialTables:
+    archive, rows = Archive(), []
+    for history in histories:
+        row = summary(history) | {"history": msgspec.json.encode(archive.save(history)).decode()}
+        row["kind"] = history.origin.partition(":")[0]
+        rows.append(row | {"faults": [FAMILIES[family] for family in row["families"]]})
+    contents = pl.DataFrame(list(archive.contents.items()), {"digest": pl.String, "json": pl.String}, orient="row")
+    return TrialTables(pl.DataFrame(rows, TRIALS), contents)
 
 
-def withstood(table: pl.DataFrame, *, at_least: int = 1) -> tuple[bool | None, str, pl.DataFrame]:
+def judged(*tables: pl.DataFrame) -> Judged:
+    """The saved histories, each judged again."""
+    trials, *contents = tables
+    if released.holds(trials):
+        return [(history, released.judged(history)) for history in released.histories(trials)]
+    archive = Archive(dict(contents[0].iter_rows()) if contents else None)
+    found = []
+    for row in trials.iter_rows(named=True):
+        history = archive.load(msgspec.json.decode(row["history"]))
+        found.append((history, judgement := judge(history)))
+        if (row["verdict"], row["promised"]) != (judgement.verdict, judgement.promised):
+            raise LabError(
+                f"`{history.schedule}` is saved as {row['verdict']}, and its history gives {judgement.verdict}"
+            )
+    return found
+
+
+def withstood(*tables: pl.DataFrame, at_least: int = 1) -> tuple[bool | None, str, pl.DataFrame]:
     """No promise is broken, and at least so many trials passed with every fault fired."""
-    found = judged(table)
-    broken = found.filter(verdict="fail", promised=True).select("subject", "why", "replay")
-    counts = Counter(found["verdict"])
-    parts = [f"{counts['pass']:,} of {found.height:,} schedules passed", f"{broken.height:,} broke a promise"]
-    other = counts["fail"] - broken.height
-    parts += [f"{other:,} failed where nothing was promised"] * bool(other)
-    parts += [f"{counts['unknown']:,} undecided, as a fault did not fire"] * bool(counts["unknown"])
-    return broken.is_empty() and (counts["pass"] >= at_least or None), ", ".join(parts), broken
+    found = judged(*tables)
+    counts = tally(judgement for _, judgement in found)
+    broken = pl.DataFrame(
+        [(h.subject, j.why, (h.shrunk or h).command) for h, j in found if j.breaks_promise],
+        dict.fromkeys(("subject", "why", "replay"), pl.String),
+        orient="row",
+    )
+    figure = in_words(counts) + ", as a fault did not fire" * (released.holds(tables[0]) and counts["unknown"] > 0)
+    return broken.is_empty() and (counts["pass"] >= at_least or None), figure, broken
 
 
-def convicted(table: pl.DataFrame, *, subjects: list[str]) -> tuple[bool, str]:
-    """Each of these subjects has a history in which it broke a promise."""
-    guilty = set(judged(table).filter(verdict="fail", promised=True)["subject"]) & set(subjects)
+def convicted(*tables: pl.DataFrame, subjects: list[str], family: str | None = None) -> tuple[bool, str]:
+    """Each of these subjects has a history in which it broke a promise; if a `family` is given, under that."""
+    guilty = {h.subject for h, j in judged(*tables) if j.breaks_promise and family in (None, *j.families)} & {*subjects}
     return guilty == set(subjects), f"{len(guilty)} of {len(subjects)} convicted"
 
 
-def covered(table: pl.DataFrame) -> tuple[bool | None, str]:
-    """Every family of faults fired in some trial."""
-    seen = set(judged(table).filter(pl.col("verdict") != "unknown")["families"].explode())
-    absent = [name for family, name in FAMILIES.items() if family not in seen]
-    return not absent or None, f"not seen: {', '.join(absent)}" if absent else f"all {len(FAMILIES)} families fired"
+def covered(*tables: pl.DataFrame) -> tuple[bool | None, str]:
+    """Every family of faults that was promised played a part in some trial."""
+    found = judged(*tables)
+    promises = [family for family in FAMILIES if any(family in history.promises for history, _ in found)]
+    absent = [FAMILIES[family] for family in untested(promises, (judgement for _, judgement in found))]
+    figure = f"not seen: {', '.join(absent)}" if absent else f"all {len(promises)} families fired"
+    return (True if promises and not absent else None), figure
 
 
-def by_fault(table: pl.DataFrame, subjects: Sequence[str]) -> pl.DataFrame:
+def by_fault(found: Judged, subjects: Sequence[str], *, as_released: bool = False) -> pl.DataFrame:
     cells: defaultdict[tuple[str, str], list[Judgement]] = defaultdict(list)
-    for history in histories(table):
-        judgement = judge(history)
+    promises = {history.subject: history.promises for history, _ in found}
+    for history, judgement in found:
         for family in judgement.families:
             cells[history.subject, family].append(judgement)
-    rows = [[name, *(_cell(cells[subject, family]) for subject in subjects)] for family, name in FAMILIES.items()]
+
+    def cell(subject: str, family: str) -> str:
+        lacks_the_part = family in OWN_PARTS and family not in promises.get(subject, OWN_PARTS) and not as_released
+        return "not applicable" if lacks_the_part else _cell(cells[subject, family])
+
+    families = released.FAMILIES if as_released else FAMILIES
+    rows = [[name, *(cell(subject, family) for subject in subjects)] for family, name in families.items()]
     return pl.DataFrame(rows, schema=["fault", *subjects], orient="row")
 
 
 def _cell(judgements: list[Judgement]) -> str:
-    decided = [judgement for judgement in judgements if judgement.verdict != "unknown"]
-    failed = [judgement for judgement in decided if judgement.verdict == "fail"]
+    counts = tally(judgements)
+    decided = len(judgements) - counts["unknown"]
     if not decided:
         return "unknown" if judgements else "not run"
-    if broken := sum(judgement.promised for judgement in failed):
-        return f"fail: broke a promise in {broken:,} of {len(decided):,}"
-    if failed:
-        return f"never promised: failed {len(failed):,} of {len(decided):,}"
-    return f"pass: {len(decided):,}" + ", not promised" * (not any(judgement.promised for judgement in decided))
+    if counts["fail"]:
+        return f"fail: broke a promise in {counts['fail']:,} of {decided:,}"
+    if counts["unpromised"]:
+        return f"never promised: failed {counts['unpromised']:,} of {decided:,}"
+    promised = any(judgement.promised for judgement in judgements if judgement.verdict != "unknown")
+    outcome = f"detected, and unreadable: {counts['detected']:,} of {decided:,}" if counts["detected"] else ""
+    return (outcome or f"pass: {decided:,}") + ", not promised" * (not promised)
 
 
-def interview(description: Description) -> Schedule:
+def interview(description: Description, supply: Supply = CORPUS) -> Schedule:
     """The schedule whose last reading answers the questions."""
     correction = "; replay" * ("replay" in description.operations)
-    return parse(f"deliver a; deliver b; deliver a; deliver invalid{correction}", origin="interview")
+    return parse(f"deliver a; deliver b; deliver a; deliver invalid{correction}", origin="interview", supply=supply)
 
 
-def by_question(table: pl.DataFrame, subjects: Sequence[str]) -> pl.DataFrame:
-    answers = {history.subject: _answers(history) for history in histories(table.filter(origin="interview"))}
+def _last_reading(history: History) -> Readout:
+    return [entry.reading for entry in history.entries if entry.kind == "reading" and entry.reading][-1]
+
+
+def last_totals(history: History) -> pl.DataFrame:
+    """The sum of each account's events at the closing reading; no rows if there was none."""
+    closing = history.entries and history.entries[-1].action
+    readings = [e.reading for e in history.entries if e.action == closing and e.kind == "reading" and e.reading]
+    events = [event[1:] for reading in readings for event in reading.versions.get("v1", Output([])).events]
+    frame = pl.DataFrame(events, {"account": pl.String, "total": pl.Int64}, orient="row")
+    return frame.group_by("account").sum().sort("account")
+
+
+def first_failures(found: Judged) -> pl.DataFrame:
+    """A row for each kind of failure of each subject: how many there were, and the first."""
+    kinds: defaultdict[object, Judged] = defaultdict(list)
+    for history, judgement in found:
+        if judgement.verdict == "fail":
+            kinds[history.subject, judgement.kind].append((history, judgement))
+    rows = []
+    for (history, judgement), *others in kinds.values():
+        fault = ", ".join(FAMILIES[family] for family in judgement.families) or "no fault"
+        rows.append(summary(history) | {"fault": fault, "schedules": 1 + len(others)})
+    columns = {"subject": str, "fault": str, "promised": bool, "schedules": int, "why": str, "replay": str}
+    return pl.DataFrame(rows, columns)
+
+
+def by_question(found: Judged, subjects: Sequence[str]) -> pl.DataFrame:
+    answers = {history.subject: _answers(history, j) for history, j in found if history.origin == "interview"}
     absent = ["not run"] * len(QUESTIONS)
     return pl.DataFrame({"question": QUESTIONS} | {subject: answers.get(subject, absent) for subject in subjects})
 
 
-def _answers(history: History) -> list[str]:
+def _answers(history: History, judgement: Judgement) -> list[str]:
     """What the checks confirmed of the subject's own account. A trial that fails confirms nothing."""
-    if (judgement := judge(history)).verdict != "pass":
+    if judgement.verdict != "pass":
         return [f"{judgement.verdict}: {judgement.why}"] * len(QUESTIONS)
-    reading: Reading = [e.reading for e in history.entries if e.kind == "reading" and e.reading][-1]
-    views = reading.versions.values()
+    reading = _last_reading(history)
+    a, b = (set(history.workload.events[file] or ()) for file in "ab")
     receipts = reading.versions["v1"].receipts
     origin = "partly: rows, not their source" if not receipts else "partly: rows and file"
-    repeats = {("b.csv", 1), ("a.csv", 3)} & set(reading.repeats or ())
+    repeats = {("b.csv", len(a & b)), ("a.csv", len(a))} & set(reading.repeats or ())
     return [
         "pass: rows, file and record" if receipts and all(record for *_, record in receipts) else origin,
-        "pass" if all(view.rule for view in views) else "no",
         ("no", "partly: not every repeat", "pass")[len(repeats)],
         "pass" if reading.refused == ["invalid.csv"] else "no",
-        "pass" if len(views) > 1 else "no",
+        "pass" if len(reading.versions) > 1 else "no",
     ]
 
 
-def tabulated(table: pl.DataFrame, faults: pl.DataFrame, questions: pl.DataFrame) -> tuple[bool, str]:
-    """The two matrices are what the histories give."""
-    same = by_fault(table, faults.columns[1:]).equals(faults) and by_question(table, faults.columns[1:]).equals(
-        questions
-    )
-    return same, f"{faults.height + questions.height} rows from {table.height:,} histories"
+def tabulated(*tables: pl.DataFrame) -> tuple[bool, str]:
+    """The last two tables, by fault and by question, are what the histories give."""
+    *saved, faults, questions = tables
+    found, subjects, as_released = judged(*saved), faults.columns[1:], released.holds(saved[0])
+    answers = by_question(found, subjects)
+    if as_released:
+        last = {history.subject: _last_reading(history) for history, _ in found if history.origin == "interview"}
+        answers = released.with_version_question(answers, [last.get(subject) for subject in subjects])
+    same = by_fault(found, subjects, as_released=as_released).equals(faults) and answers.equals(questions)
+    return same, f"{faults.height + questions.height} rows from {len(found):,} histories"

@@ -1,58 +1,127 @@
-"""The deliveries of a trial: a few records each, so that a failure can be read by eye."""
+"""The deliveries of a trial: drawn from the corpus and laid out to expose mistakes, or the user's own."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-HEADER = "event_id,account,amount,unit,effective_at\n"
+from lab.errors import LabError
+from lab.trials import corpus
+from lab.trials.faults.history import Event, Id, Workload, as_amount, as_id, as_text
+from lab.trials.faults.schedule import CORPUS, Supply
+from lab.trials.oracle import Record, Unreadable
+from lab.trials.oracle.reading import Feed
+
+SIZES = range(3, 100_001)
+CONTRACT = "contract.toml"
+ACCOUNTS = 7
+STRETCHES = 11  # of the corpus, each as long as a delivery and eight months in time
+
+Cells = list[str]  # event_id, account, amount, unit, effective_at
 
 
-class Row(NamedTuple):
-    event_id: int
-    account: str
-    amount: int
+class Inbox(NamedTuple):
+    files: dict[str, bytes]  # the deliveries, their control files and the contract, by file name
+    workload: Workload
 
 
-def deliveries(seed: int) -> dict[str, str]:
-    """File names and contents. The seed draws the values; each file's role is fixed.
+def deliveries(seed: int, supply: Supply = CORPUS) -> Inbox:
+    if supply.contract:
+        try:
+            given = tuple((Path(file).name, Path(file).read_bytes()) for file in supply.files)
+            return _own(Path(supply.contract).read_text("utf-8-sig"), given)
+        except (OSError, ValueError, KeyError, Unreadable) as error:
+            raise LabError(f"the bench cannot tell what these files should give: {error}") from None
+    if supply.size not in SIZES:
+        raise LabError(f"--size must be from {SIZES[0]} to {SIZES[-1]:,} records")
+    return _drawn(seed, supply.size)
 
-    `b` repeats one event of `a` and has lower ids. `conflict` changes an amount of `a`, after a good record.
-    `truncated` is cut between records, and `miscounted` is whole under a control file that is wrong.
-    `p` and `q` are successive snapshots of one collection.
-    """
-    random = Random(seed)
-    amounts = random.sample(range(1, 1000), 30)
 
-    def line(event_id: int, amount: object = None) -> str:
-        account, month = "AB"[event_id % 2], 1 + event_id % 3 // 2
-        return f"{event_id},{account},{amount or amounts[event_id]},EUR,2026-0{month}-15T10:20:30Z\n"
+@lru_cache(32)
+def _drawn(seed: int, size: int) -> Inbox:
+    """The seed draws the values, and each file's role is fixed. docs/your-pipeline.md lists the roles."""
+    source = corpus.Corpus(STRETCHES * size, seed=seed % 2**64, accounts=ACCOUNTS, per_year=size * 3 // 2)
+    with TemporaryDirectory() as folder:
+        lines = [line.split(",") for line in source.write(folder).paths[0].read_text().splitlines()[1:]]
+    b, a, c, late, twice, conflict, contested, invalid, truncated, miscounted, p = (
+        lines[start : start + size] for start in range(0, len(lines), size)
+    )
+    some = max(1, size // 10)
 
-    def file(*lines: int | str) -> str:
-        return HEADER + "".join(line(item) if isinstance(item, int) else item for item in lines)
+    def changed(cells: Cells, by: int = 1000) -> Cells:
+        return [*cells[:2], str(int(cells[2]) + by), *cells[3:]]
 
-    return {
-        "a.csv": file(*random.sample([5, 6, 7], 3)),
-        "b.csv": file(*random.sample([1, 2, 6], 3)),
-        "c.csv": file(8, 9),
-        "conflict.csv": file(10, line(7, amounts[7] + 1000)),
-        "invalid.csv": file(11, line(12, "twelve")),
-        "truncated.csv": file(13, 14),
-        "truncated.json": json.dumps({"records": 4}),
-        "miscounted.csv": file(17, 18),
-        "miscounted.json": json.dumps({"records": 1}),
-        "p.csv": file(20, 21),
-        "q.csv": file(20, line(21, amounts[22]), 23),
+    # Equal payloads under different ids: within a file, and across files on either side of it.
+    a[1][1:], b[0][1:], c[0][1:] = a[0][1:], a[0][1:], a[-1][1:]
+    for cells, early in zip(late, b[1:], strict=False):
+        cells[4] = early[4]
+    repeated = [a[0], *Random(seed).sample(a[2:-1], some - 1)]
+    dropped = repeated[1:2] or a[1:2]
+    corrected = [changed(cells, 2000) if cells in [*repeated, a[-1]] else cells for cells in a if cells not in dropped]
+    files = {
+        "a": Random(seed).sample(a, size),
+        "b": Random(seed).sample(b[:-some] + repeated, size),
+        "c": c,
+        "late": late,
+        "twice": [*twice[:-1], twice[0]],
+        "conflict": [*conflict[:-1], changed(a[-1])],
+        "contested": [*contested[:-1], changed(a[-1])],
+        "corrected": [*corrected, b[-1]],
+        "invalid": [*invalid[:-1], [*invalid[-1][:2], "twelve", *invalid[-1][3:]]],
+        "mended": invalid,
+        "truncated": truncated[:-1],
+        "miscounted": miscounted,
+        "p": p[:-1],
+        "q": [changed(p[0]), *p[1:]],
     }
+    files["copy"] = files["a"][::-1]
+    controls = {"truncated": size, "miscounted": size - 1}
+
+    written = {CONTRACT: source.contract().encode()}
+    written |= {f"{name}.json": json.dumps({"records": records}).encode() for name, records in controls.items()}
+    events: dict[str, list[Event] | None] = {}
+    for name, rows in files.items():
+        written[f"{name}.csv"] = corpus.HEADER + "".join(f"{','.join(cells)}\n" for cells in rows).encode()
+        events[name] = None if name == "invalid" else [(int(row[0]), row[1], int(row[2])) for row in rows]
+    return Inbox(written, Workload(events, list(controls)).shared())
 
 
-def rows(text: str) -> list[Row] | None:
-    """A delivery's records, or None if one is invalid."""
-    cells = [line.split(",") for line in text.splitlines()[1:]]
-    return [Row(int(c[0]), c[1], int(c[2])) for c in cells] if all(c[2].isdigit() for c in cells) else None
+@lru_cache(4)
+def _own(contract: str, given: tuple[tuple[str, bytes], ...]) -> Inbox:
+    """Good files become `a`, `b` and `c` in turn. One that must be refused becomes `invalid` or `conflict`."""
+    feed = Feed(contract)
+    if not feed.key or not feed.totals or feed.replaces or feed.transforms:
+        raise ValueError("the contract needs a key and totals, and can have neither a transformation nor `replace`")
+    suffix = "".join(Path(given[0][0]).suffixes[-1:]) if given else ""
+    written, events = {CONTRACT: contract.encode()}, dict[str, list[Event] | None]()
+    known: dict[Id, Record] = {}
+    for name, content in given:
+        rows = [row.record for row in feed.read(content)]
+        records = [record for record in rows if record is not None]
+        listed = [_event(feed, record) for record in records]
+        claims = {event[0]: record for event, record in zip(listed, records, strict=True)}
+        conflicts = [event for event in listed if known.get(event[0], claims[event[0]]) != claims[event[0]]]
+        if len(records) < len(rows) or len(set(listed)) > len(claims):
+            role = "invalid"
+        elif conflicts:
+            role = "conflict"
+            if all(_event(feed, known[event[0]]) == event for event in conflicts):
+                raise ValueError(f"{name} changes an event in a column that a reading does not show")
+        else:
+            role = next((role for role in "abc" if role not in events), "c")
+            known |= claims
+        if role in events or not rows:
+            raise ValueError(f"{name} is empty or one too many: give up to three good files, and one of each bad kind")
+        if role in ("invalid", "conflict") and feed.tolerates(1, len(rows)):
+            raise ValueError(f"{name} has failed records, which this contract may set aside")
+        written[role + suffix], events[role] = content, None if role == "invalid" else listed
+    if "b" not in events:
+        raise ValueError("give at least two files that the contract accepts")
+    return Inbox(written, Workload(events, suffix=suffix).shared())
 
 
-def write(files: dict[str, str], folder: Path) -> None:
-    folder.mkdir()
-    for name, text in files.items():
-        (folder / name).write_text(text)
+def _event(feed: Feed, record: Record) -> Event:
+    key, account = ([record[name] for name in names] for names in (feed.key, feed.totals.get("by", [])))
+    return as_id(key), as_text(account), as_amount(record[feed.totals["sum"]])

@@ -74,7 +74,7 @@ class Unguarded(SqliteRows):
     """Shared by the next three: no constraint stops an effect that lacks a receipt of its own."""
 
     def unseen(self, database: Database, file: Path) -> list[Event]:
-        events = list(self.parse(file))
+        events = {event[0]: event for event in reversed(list(self.parse(file)))}.values()
         known = {event_id for (event_id,) in database.execute("SELECT event_id FROM receipt")}
         return [event for event in events if event[0] not in known]
 
@@ -160,6 +160,35 @@ class CommitEachRecord(SqliteRows):
         database.execute("BEGIN IMMEDIATE")
 
 
+class CommitInChunks(SqliteRows):
+    """Each 250 records are committed together."""
+
+    def effect(self, database: Database, event: Event, version: str, factor: int) -> None:
+        super().effect(database, event, version, factor)
+        if event[6] % 250 == 0:
+            database.commit()
+            database.execute("BEGIN IMMEDIATE")
+
+
+class SamePayload(SqliteRows):
+    """A known payload counts as a repeat, whatever its id."""
+
+    def receipt(self, database: Database, event: Event, version: str) -> bool:
+        statement = "SELECT 1 FROM source JOIN receipt USING (event_id) WHERE version = ? AND payload = ?"
+        known = database.execute(statement, (version, event[1])).fetchone()
+        return not known and super().receipt(database, event, version)
+
+
+class LookBack(SqliteRows):
+    """A record that is a year behind the latest is taken as already loaded."""
+
+    def receipt(self, database: Database, event: Event, version: str) -> bool:
+        year, month = event[3].split("-")
+        statement = "SELECT 1 FROM totals WHERE version = ? AND period >= ?"
+        passed = database.execute(statement, (version, f"{int(year) + 1}-{month}")).fetchone()
+        return not passed and super().receipt(database, event, version)
+
+
 class IgnoredPayload(SqliteRows):
     """A known id counts as a repeat, whatever its payload."""
 
@@ -204,7 +233,6 @@ class Snapshot:
     """Control: one checksummed file, replaced by write, fsync, rename and fsync of the folder."""
 
     promises = ("repeat", "order", "kill", "acknowledgement", "disk", "power", "reader", "invalid", "flip")
-    stepped = True
 
     def __init__(self, place: Path) -> None:
         self.file = place / "events.json"
@@ -288,6 +316,9 @@ BROKEN = {
     "broken/largest-id": LargestId,
     "broken/no-receipts": NoReceipts,
     "broken/commit-each-record": CommitEachRecord,
+    "broken/commit-in-chunks": CommitInChunks,
+    "broken/same-payload": SamePayload,
+    "broken/look-back": LookBack,
     "broken/ignored-payload": IgnoredPayload,
     "broken/latest-lineage": LatestLineage,
     "broken/replay-in-place": ReplayInPlace,

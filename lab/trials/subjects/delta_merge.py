@@ -8,7 +8,8 @@ from deltalake import CommitProperties, DeltaTable, QueryBuilder
 from pyarrow import csv
 
 
-def load(place: Path, file: Path, *, integer_ids: bool = True) -> None:
+def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
+    """A `careful` load first drops repeats within the file, which a merge expects of its source."""
     types = {
         "event_id": pa.int64() if integer_ids else pa.string(),
         "account": pa.string(),
@@ -16,6 +17,8 @@ def load(place: Path, file: Path, *, integer_ids: bool = True) -> None:
         "effective_at": pa.timestamp("us", "UTC"),
     }
     source = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types))
+    if careful:
+        source = source.group_by(source.column_names, use_threads=False).aggregate([])
     table = DeltaTable.create(place / "events", source.schema, mode="ignore")
     inserted = {name: f"s.{name}" for name in source.column_names}
     if last_of_v1(table) is not None:
@@ -47,7 +50,6 @@ def view(table: DeltaTable) -> dict[str, Any]:
     return {
         "events": query(table, "SELECT event_id, account, amount FROM events"),
         "totals": dict(query(table, "SELECT account, sum(amount) FROM events GROUP BY account")),
-        "rule": f"table version {table.version()}",
     }
 
 
@@ -60,18 +62,24 @@ class DeltaMerge:
 
     def deliver(self, file: Path) -> str:
         try:
-            load(self.place, file)
+            load(self.place, file, careful=True)
         except pa.ArrowInvalid:
             return "refused"
         return "applied"
 
-    def replay(self) -> None:
+    def exists(self) -> bool:
+        return any(self.place.glob("events/_delta_log/*.json"))
+
+    def replay(self) -> str:
+        if not self.exists():
+            return "refused"
         table = DeltaTable(self.place / "events")
         if last_of_v1(table) is None:
             table.update({"amount": "amount * 2"})
+        return "done"
 
     def read(self) -> dict[str, Any]:
-        if not any(self.place.glob("events/_delta_log/*.json")):
+        if not self.exists():
             return {"versions": {}}
         table = DeltaTable(self.place / "events")
         last = last_of_v1(table)

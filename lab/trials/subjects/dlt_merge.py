@@ -13,7 +13,8 @@ import pyarrow as pa
 from pyarrow import csv
 
 
-def load(place: Path, file: Path, *, integer_ids: bool = True) -> None:
+def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
+    """A `careful` load first drops repeats within the file, which a merge expects of its source."""
     types = {
         "event_id": pa.int64() if integer_ids else pa.string(),
         "account": pa.string(),
@@ -21,6 +22,8 @@ def load(place: Path, file: Path, *, integer_ids: bool = True) -> None:
         "effective_at": pa.timestamp("us", "UTC"),
     }
     table = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types))
+    if careful:
+        table = table.group_by(table.column_names, use_threads=False).aggregate([])
     destination = dlt.destinations.duckdb(str(place / "merged.duckdb"))
     pipeline = dlt.pipeline(
         "adjustments", pipelines_dir=str(place / "dlt"), destination=destination, dataset_name="feed"
@@ -64,7 +67,7 @@ class DltMerge:
 
     def deliver(self, file: Path) -> str:
         try:
-            load(self.place, file)
+            load(self.place, file, careful=True)
         except pa.ArrowInvalid:
             return "refused"
         return "applied"

@@ -18,15 +18,19 @@ SELECT account, strftime(month, '%Y-%m') AS period, total FROM (
 """
 
 
-def load(place: Path, file: Path, *, integer_ids: bool = True, name_files: bool = False) -> None:
-    """An anti-join skips known events. It is much faster than a primary key, and safe under DuckDB's single writer."""
-    source = {"file": str(file), "key": "BIGINT" if integer_ids else "UUID", "name_files": name_files}
+def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
+    """An anti-join skips known events. It is much faster than a primary key, and safe under DuckDB's single writer.
+
+    A `careful` load also keeps the file's name, and drops repeats within the file. A timed load is spared both.
+    """
+    read = f"SELECT DISTINCT * FROM ({READ})" if careful else READ
+    source = {"file": str(file), "key": "BIGINT" if integer_ids else "UUID", "name_files": careful}
     with duckdb.connect(place / "plain.duckdb", config={"preserve_insertion_order": False}) as database:
         database.begin()
         if database.execute("FROM duckdb_tables() WHERE table_name = 'events'").fetchall():
-            database.execute(f"INSERT INTO events FROM ({READ}) ANTI JOIN events USING (event_id)", source)
+            database.execute(f"INSERT INTO events FROM ({read}) ANTI JOIN events USING (event_id)", source)
         else:
-            database.execute(f"CREATE TABLE events AS {READ}", source)
+            database.execute(f"CREATE TABLE events AS {read}", source)
         database.execute(TOTALS)
         database.commit()
 
@@ -47,14 +51,14 @@ def totals(place: Path) -> list[tuple[Any, ...]]:
 
 class PlainDuckDB:
     # DuckDB documents ACID transactions and block checksums, and refuses a second process rather than racing it.
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid", "flip")
+    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid", "flip", "power")
 
     def __init__(self, place: Path) -> None:
         self.place = place
 
     def deliver(self, file: Path) -> str:
         try:
-            load(self.place, file, name_files=True)
+            load(self.place, file, careful=True)
         except (duckdb.ConversionException, duckdb.InvalidInputException):
             return "refused"
         return "applied"

@@ -2,53 +2,90 @@
 
 import csv
 import hashlib
+import io
 import json
 import logging
-from collections.abc import Callable, Iterator
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import polars as pl
 
+from lab import thresholds
 from lab.api import Store
 from lab.errors import ContractError, NotFound, Refused, StoreError
 from lab.feeds.contract import Contract
 from lab.pipeline.results.view import View
 from lab.store.queue import Queue
 from lab.store.storage import LEDGER
+from lab.trials import corpus
+from lab.trials.faults.history import Amount, as_amount, as_text
+from lab.trials.faults.model import answer_to_query
 from lab.trials.faults.schedule import FAMILIES
 
-FEED, SNAPSHOTS = "adjustments", "snapshots"
-COLUMNS = """
-key = ["event_id"]
-
-[columns]
-event_id = { type = "integer" }
-account = { type = "text" }
-amount = { type = "integer" }
-unit = { type = "text" }
-effective_at = { type = "timestamp" }
-
-[totals]
-by = ["account"]
-period = { column = "effective_at", every = "month" }
-sum = "amount"
-"""
-DOUBLED = """
-[transform]
-source = '''
-def transform(records):
-    return records.map("double", amount=pl.col("amount") * 2)
-'''
-"""
-FIRST = f'name = "{FEED}"\n{COLUMNS}'
-REPLACING = f'name = "{SNAPSHOTS}"\nmode = "replace"\n{COLUMNS}'
+SNAPSHOTS = "snapshots"
 AUTHORITY: dict[str, Any] = {"actor": "bench", "reason": "a fault trial"}
 AT_ONCE = timedelta(0)
 
-contract = cache(Contract.parse)
+Row = dict[str, Any]
+
+
+class Terms:
+    """The trial's contract, which is the corpus's or the user's, and what the operations derive from it."""
+
+    def __init__(self, text: str) -> None:
+        settings = tomllib.loads(text)
+        self.text, self.feed, self.key = text, settings["name"], settings["key"]
+        self.by, self.amount = settings["totals"].get("by", []), settings["totals"]["sum"]
+
+    @cached_property
+    def first(self) -> Contract:
+        return Contract.parse(self.text)
+
+    @cached_property
+    def doubled(self) -> Contract:
+        step = f"records.map('double', **{{{self.amount!r}: pl.col({self.amount!r}) * 2}})"
+        source = f"def transform(records):\n    return {step}\n"
+        return Contract.parse(f"{self.text}\n[transform]\nsource = {json.dumps(source)}\n")
+
+    @cached_property
+    def replacing(self) -> Contract:
+        return Contract.parse(f'mode = "replace"\n{corpus.contract(name=SNAPSHOTS)}')
+
+    @property
+    def steps(self) -> str:
+        step = f"records.aggregate('sum', by={self.by!r}, total=pl.col({self.amount!r}).sum())"
+        return f"def calculate(records):\n    return {step}\n"
+
+    def id(self, row: Row) -> list[object]:
+        return [row[name] for name in self.key]
+
+    def account(self, row: Row) -> str:
+        return as_text([row[name] for name in self.by])
+
+    def events(self, rows: Iterable[Row]) -> list[tuple[object, ...]]:
+        return [(self.id(row), self.account(row), row[self.amount]) for row in rows]
+
+    def totals(self, frame: pl.DataFrame) -> dict[str, Amount]:
+        totals: dict[str, Amount] = {}
+        for row in frame.iter_rows(named=True):
+            totals[self.account(row)] = totals.get(self.account(row), 0) + as_amount(row["total"])
+        return totals
+
+    def output(self, view: View) -> dict[str, Any]:
+        return {
+            "events": self.events(view.records().to_dicts()),
+            "totals": self.totals(view.totals()),
+            "receipts": [(self.id(row), row["file"], row["record"]) for row in view.receipts().to_dicts()],
+        }
+
+
+terms_of = cache(Terms)
 
 
 class Faulty:
@@ -73,7 +110,6 @@ class Ours:
     """`location` puts the store elsewhere; `{trial}` in it is replaced by a name that no other trial has."""
 
     promises = tuple(FAMILIES)
-    stepped = True
     works_in = "lab.pipeline.ingest:validate"
     preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.pipeline.derived.capture")
 
@@ -82,6 +118,8 @@ class Ours:
         self.location = (
             location.replace("{trial}", place.parent.name.replace("-", "_")) if location else place / "store"
         )
+        self.terms = terms_of((place.parent / "inbox" / "contract.toml").read_text(encoding="utf-8"))
+        self.feed = self.terms.feed
         self._store: Store | None = None
         logging.getLogger("lab").setLevel(logging.ERROR)
 
@@ -101,23 +139,32 @@ class Ours:
         self._send(self.store.submit, file)
 
     def publish(self, file: Path) -> str:
-        return "refused" if self.store.ingest(contract(REPLACING), file).refused else "applied"
+        return "refused" if self.store.ingest(self.terms.replacing, file).refused else "applied"
 
     def release(self, file: Path) -> str:
         try:
             return "refused" if self.store.release(self._batch(file), **AUTHORITY).refused else "applied"
-        except NotFound:
+        except (NotFound, Refused):
             return "refused"
+
+    def supersede(self, file: Path, old: Path) -> str:
+        try:
+            return "refused" if self._send(self.store.ingest, file, supersedes=self._batch(old)).refused else "applied"
+        except (NotFound, Refused):
+            return "refused"
+
+    def discard(self, file: Path) -> str:
+        return _answer(lambda: self.store.discard(self._batch(file), **AUTHORITY))
 
     def withdraw(self, file: Path) -> str:
         return _answer(lambda: self.store.withdraw(self._batch(file), **AUTHORITY))
 
     def purge(self, file: Path) -> str:
-        return _answer(lambda: self.store.purge(FEED, batches=[self._batch(file)], **AUTHORITY))
+        return _answer(lambda: self.store.purge(self.feed, batches=[self._batch(file)], **AUTHORITY))
 
     def replay(self) -> str:
         try:
-            return "done" if self.store.replay(contract(FIRST + DOUBLED), "v2").current else "refused"
+            return "done" if self.store.replay(self.terms.doubled, "v2").current else "refused"
         except NotFound:
             return "refused"
 
@@ -128,9 +175,18 @@ class Ours:
             for export in self.store.exports().filter(purged=False).iter_rows(named=True):
                 if export["status"] in ("prepared", "sending"):
                     self.store.exported(export["export"]).send(self.place / "outbox")
-            self.store.export(FEED).send(self.place / "outbox")
+            self.store.export(self.feed).send(self.place / "outbox")
 
         return _answer(send)
+
+    def calculate(self) -> str:
+        return _answer(lambda: self.store.calculate("steps", self.terms.steps, inputs={"records": self.feed}))
+
+    def query(self) -> str:
+        if self.feed not in self.store.feeds():
+            return answer_to_query([])
+        rows = self.store.sql("FROM records", feed=self.feed)
+        return answer_to_query([as_amount(amount) for amount in rows[self.terms.amount]])
 
     def sweep(self) -> None:
         self.store.sweep(older_than=AT_ONCE)
@@ -161,12 +217,15 @@ class Ours:
         mark, feeds = store.commit, store.feeds()
         state = store.context.state
         reading: dict[str, Any] = {"versions": {}, "attempts": [], "mark": mark, "repeats": [], "refused": []}
-        for name in _shown(store, mark):
-            reading["versions"][name] = _view(store.view(FEED, version=name))
+        for name in self._shown(store, mark):
+            reading["versions"][name] = self.terms.output(store.view(self.feed, version=name))
         if SNAPSHOTS in feeds:
             numbers = store.publications(SNAPSHOTS)["publication"]
-            reading["publications"] = [_view(store.view(SNAPSHOTS, publication=number)) for number in numbers]
-        reading["exports"] = [_received(control) for control in sorted(self.place.glob("outbox/*.control.json"))]
+            reading["publications"] = [self.terms.output(store.view(SNAPSHOTS, publication=n)) for n in numbers]
+        controls = sorted(self.place.glob("outbox/*.control.json"))
+        reading["exports"] = [{"events": self.terms.events(_received(control))} for control in controls]
+        runs = [store.calculation(run) for run in store.calculations().filter(purged=False)["calculation"]]
+        reading["calculations"] = [{"events": [], "totals": self.terms.totals(run.result)} for run in runs]
         stored = {blob.name.partition(".")[0] for blob in store.context.files.blobs.listing()}
         reading["retained"] = [b.received.file for b in state.batches.values() if b.received.artifact in stored]
         for batch in state.batches.values():
@@ -180,9 +239,11 @@ class Ours:
         return reading
 
     def recall(self, mark: int) -> dict[str, Any]:
-        views = {name: self.store.view(FEED, version=name, as_of=mark) for name in _shown(self.store, mark)}
+        views = {name: self.store.view(self.feed, version=name, as_of=mark) for name in self._shown(self.store, mark)}
         return {
-            "versions": {name: {"events": [], "totals": _totals(view)} for name, view in views.items()},
+            "versions": {
+                name: {"events": [], "totals": self.terms.totals(view.totals())} for name, view in views.items()
+            },
             "mark": mark,
         }
 
@@ -206,18 +267,39 @@ class Ours:
                 return None
             raise
 
-    def _send(self, method: Callable[..., Any], file: Path) -> Any:
+    def _send(self, method: Callable[..., Any], file: Path, **options: str) -> Any:
         """Deliver under the contract of the current version, as a user does once told that it has changed."""
         control = path if (path := file.with_suffix(".json")).exists() else None
         try:
-            return method(contract(FIRST), file, control=control)
+            return method(self.terms.first, file, control=control, **options)
         except ContractError:
-            return method(contract(FIRST + DOUBLED), file, control=control)
+            return method(self.terms.doubled, file, control=control, **options)
 
     def _batch(self, file: Path) -> str:
         artifact = hashlib.sha256(file.read_bytes()).hexdigest()
-        batches = self.store.context.ledger.refresh().deliveries.get((FEED, artifact))
+        batches = self.store.context.ledger.refresh().deliveries.get((self.feed, artifact))
         return batches[0].id if batches else "unknown"
+
+    def _shown(self, store: Store, mark: int) -> list[str]:
+        """A replay's version is shown once it is current. Until then, it is the replay's own business."""
+        feed = store.context.ledger.as_of(mark).feeds.get(self.feed)
+        return list(dict.fromkeys(("v1", feed.current))) if feed and feed.current else []
+
+
+class OursTiny(Ours):
+    """The same, with its deliveries sent down the paths that millions of records take."""
+
+    def __init__(self, place: Path, location: str | None = None) -> None:
+        super().__init__(place, location)
+        _stay_tiny()
+
+
+@cache
+def _stay_tiny() -> ExitStack:
+    """For the rest of this process, which serves no other subject."""
+    stack = ExitStack()
+    stack.enter_context(thresholds.tiny())
+    return stack
 
 
 def _answer(operation: Callable[[], object]) -> str:
@@ -228,36 +310,13 @@ def _answer(operation: Callable[[], object]) -> str:
     return "done"
 
 
-def _shown(store: Store, mark: int) -> list[str]:
-    """A replay's version is shown once it is current. Until then, it is the replay's own business."""
-    feed = store.context.ledger.as_of(mark).feeds.get(FEED)
-    return list(dict.fromkeys(("v1", feed.current))) if feed and feed.current else []
-
-
-def _totals(view: View) -> dict[str, int]:
-    totals: dict[str, int] = {}
-    for row in view.totals().iter_rows(named=True):
-        totals[row["account"]] = totals.get(row["account"], 0) + int(row["total"])
-    return totals
-
-
-def _view(view: View) -> dict[str, Any]:
-    return {
-        "events": [(row["event_id"], row["account"], row["amount"]) for row in view.records().to_dicts()],
-        "totals": _totals(view),
-        "receipts": [(row["event_id"], row["file"], row["record"]) for row in view.receipts().to_dicts()],
-        "rule": view.version.declared.fingerprint[:8],
-    }
-
-
-def _received(control: Path) -> dict[str, Any]:
+def _received(control: Path) -> Iterable[Row]:
     """An export as its recipient sees it, who takes the control file as the sign that it is complete."""
     stated = json.loads(control.read_bytes())
     data = control.with_name(stated["file"]).read_bytes()
     if hashlib.sha256(data).hexdigest() != stated["sha256"]:
         raise ValueError(f"{stated['file']} does not match its control file")
-    rows = csv.DictReader(data.decode("utf-8-sig").splitlines())
-    return {"events": [(row["event_id"], row["account"], row["amount"]) for row in rows]}
+    return csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline=""))
 
 
 def _leaves(value: object, field: str) -> Iterator[tuple[str, str]]:

@@ -39,7 +39,6 @@ class SqliteRows:
         *("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid"),
         *("power", "conflict", "pause"),
     )
-    stepped = True
     synchronous = "EXTRA"
 
     def __init__(self, place: Path, *, integer_ids: bool = True) -> None:
@@ -125,9 +124,8 @@ class SqliteRows:
                     "events": database.execute(events, (version,)).fetchall(),
                     "totals": dict(database.execute(sums, (version,)).fetchall()),
                     "receipts": database.execute(receipts, (version,)).fetchall(),
-                    "rule": f"amount * {factor}",
                 }
-                for version, factor in database.execute("SELECT * FROM versions").fetchall()
+                for (version,) in database.execute("SELECT version FROM versions").fetchall()
             }
         return {"versions": views}
 

@@ -1,5 +1,6 @@
 """Whole processes, side by side: start-up, imports, the load, the totals and exit are all in the time."""
 
+import json
 import os
 import shutil
 import sqlite3
@@ -16,13 +17,16 @@ import polars as pl
 from lab.api import Store
 from lab.errors import LabError
 from lab.trials.corpus import Corpus
+from lab.trials.faults.adapter import SHIPPED, missing, resolve
+from lab.trials.faults.history import as_amount
 from lab.trials.reconcile import reconcile
-from lab.trials.subjects.protocol import SHIPPED, missing
 from lab.trials.timing import ratios
 from lab.trials.timing.bench import Bench, Workload
 
 FLOOR = "floor"
-PEERS = {name: f"lab.trials.subjects.{home.partition(':')[0]}" for name, home in SHIPPED.items() if name != "lab"}
+PEERS = {  # each has a `load` without what only fault trials need
+    name: f"lab.trials.subjects.{SHIPPED[name].partition(':')[0]}" for name in ("duckdb", "sqlite", "dlt", "delta")
+}
 RUNS = pl.Schema(
     {"ids": pl.String(), "round": pl.Int64(), "subject": pl.String(), "records": pl.Int64()}
     | dict.fromkeys(("wall_s", "cpu_s", "peak_mib"), pl.Float64())
@@ -48,11 +52,20 @@ if sys.argv[1].endswith("_merge"):  # the others keep their totals as they load
 """
 
 
+def is_adapted(name: str) -> bool:
+    """Whether a name is a subject's that has no way of its own to be timed. Any other word is a label for `lab`."""
+    return name in SHIPPED.keys() - {"lab", *PEERS} or any(mark in name for mark in ".:/")
+
+
 def timed(arguments: Sequence[object]) -> list[float]:
     """Wall seconds, processor seconds and peak MiB of one Python process."""
+    return timed_command([sys.executable, "-c", *map(str, arguments)])
+
+
+def timed_command(words: Sequence[str], folder: str | None = None) -> list[float]:
     os.sync()  # so that no run pays for the writes of the one before
-    command = [sys.executable, "-S", "-c", STOPWATCH, sys.executable, "-c", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-S", "-c", STOPWATCH, *words]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     if done.returncode:
         raise LabError(f"a timed process exited {done.returncode}: {done.stderr[-500:]}")
     return [float(word) for word in done.stdout.split()]
@@ -95,6 +108,29 @@ def reconcile_peer(bench: Bench, name: str, subject: str, place: Path, work: Wor
     bench.reconciliations[name] = reconcile(work.expected, frames, totals, private=True)
 
 
+def run_adapted(bench: Bench, name: str, subject: str, place: Path, work: Workload) -> list[float]:
+    """Any subject of the fault bench: its `deliver` is timed, and its `read` is reconciled.
+
+    A reading has no unit or time, so those two are fetched from the input.
+    """
+    commands = resolve(subject).as_command()
+    paths = {"place": place, "file": work.paths[0], "contract": work.contract_file}
+    measured = timed_command(commands.words("deliver", paths), commands.folder)
+    read = subprocess.run(commands.words("read", paths), cwd=commands.folder, capture_output=True, text=True)
+    try:
+        events = json.loads(read.stdout)["versions"]["v1"]["events"]
+    except (ValueError, KeyError, TypeError):
+        raise LabError(f"{subject} gave no reading with a version v1: {read.stderr[-500:]}") from None
+    rows = [(str(id), account, as_amount(amount)) for id, account, amount in events]
+    held = pl.DataFrame(rows, {"event_id": pl.String, "account": pl.String, "amount": pl.Int64}, orient="row")
+    cells = pl.read_csv(work.paths[0], infer_schema=False, glob=False).select("event_id", "unit", "effective_at")
+    held = held.join(cells, "event_id", how="left")
+    months = held.group_by("account", period=pl.col("effective_at").str.head(7))
+    totals = months.agg(total=pl.col("amount").sum(), records=pl.len())
+    bench.reconciliations[name] = reconcile(work.expected, held, totals, private=True)
+    return measured
+
+
 def run_once(bench: Bench, name: str, subject: str, work: Workload) -> list[float]:
     if subject == FLOOR:
         return timed([HASH, work.paths[0]])
@@ -103,6 +139,8 @@ def run_once(bench: Bench, name: str, subject: str, work: Workload) -> list[floa
         module = "lab.trials.subjects.duckdb_export" if (subject, work.corpus.ids) == ("duckdb", "none") else None
         measured = timed([LOAD, module or PEERS[subject], place, work.paths[0], work.corpus.ids])
         reconcile_peer(bench, name, subject, place, work)
+    elif is_adapted(subject):
+        measured = run_adapted(bench, name, subject, place, work)
     else:
         measured = timed([INGEST, "ingest", work.contract_file, *work.paths, "--store", place])
         bench.reconcile_store(name, Store(place), work.expected)
@@ -111,7 +149,7 @@ def run_once(bench: Bench, name: str, subject: str, work: Workload) -> list[floa
 
 
 def side_by_side(bench: Bench, entrants: Mapping[str, Corpus], rounds: int) -> pl.DataFrame:
-    """Each round runs every entrant once, starting with a different one. A name that is no peer's runs `lab ingest`.
+    """Each round runs every entrant once, starting with a different one. A name that is no subject's runs `lab ingest`.
 
     A peer that is not installed has nulls.
     """

@@ -1,0 +1,167 @@
+"""How a subject's name becomes something to run: a class or some commands, and the Python that hosts them."""
+
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from lab.errors import LabError
+from lab.trials.faults import host
+from lab.trials.faults.schedule import FAMILIES, OPERATIONS, Schedule
+
+SHIPPED = {
+    "lab": "ours:Ours",
+    "lab-tiny": "ours:OursTiny",
+    "duckdb": "duckdb_plain:PlainDuckDB",
+    "sqlite": "sqlite_rows:SqliteRows",
+    "dlt": "dlt_merge:DltMerge",
+    "delta": "delta_merge:DeltaMerge",
+    "iceberg": "iceberg_upsert:IcebergUpsert",
+    "sqlite-utils": "sqlite_utils_insert:SqliteUtilsInsert",
+}
+PEERS_EXTRA = {"dlt": "dlt", "delta": "deltalake", "iceberg": "pyiceberg", "sqlite-utils": "sqlite_utils"}
+FORMS = (
+    f"{', '.join(SHIPPED)}, broken/NAME, FILE.toml, FILE.py:CLASS, MODULE:CLASS, or command/ and any of those classes"
+)
+AS_COMMAND = "command/"
+# The operations that a command can offer, with the words that a class is given when it runs as one.
+COMMANDS = {
+    **{name: ["{place}"] for name in ("read", "replay", "recover", "export", "sweep", "audit")},
+    **{name: ["{place}", "{file}"] for name in ("deliver", "submit", "release", "discard", "withdraw", "purge")},
+    "publish": ["{place}", "{file}"],
+    "supersede": ["{place}", "{file}", "{old}"],
+}
+MAX_SOURCE_BYTES = 200_000
+
+
+class Adapter(msgspec.Struct, forbid_unknown_fields=True):
+    """A subject's TOML file, or what its name stands for. Paths and commands start from `folder`."""
+
+    folder: str
+    target: str = ""  # a class
+    python: str = sys.executable
+    commands: dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]] = {}
+    promises: list[str] = []
+    refused_status: int = host.REFUSED
+    patience: Annotated[float, msgspec.Meta(gt=0)] = 20  # seconds for which an operation may do nothing but wait
+    once: list[str] = []  # for a class that runs as a command: the words that start it
+
+    def hosting(self, *words: str) -> list[str]:
+        """The command that runs the host. By `-c`, so that the host's folder does not hide the subject's modules."""
+        return [self.python, "-c", f"import runpy; runpy.run_path({host.__file__!r}, run_name='__main__')", *words]
+
+    def words(self, operation: str, paths: Mapping[str, Path]) -> list[str]:
+        """The command that does an operation, to be started in `folder`."""
+        return host.filled([*self.once, operation] * bool(self.once) + self.commands[operation], paths)
+
+    def as_command(self) -> "Adapter":
+        """The same class, with a process of its own for each operation."""
+        once = self.hosting("once", msgspec.json.encode(self).decode())
+        return msgspec.structs.replace(self, once=once, commands=COMMANDS) if self.target else self
+
+
+class Description(NamedTuple):
+    promises: tuple[str, ...]
+    operations: frozenset[str]
+    sources: tuple[str, ...]  # the files of its class
+
+    def lacks(self, schedule: Schedule) -> str | None:
+        for action in schedule.actions:
+            if action.operation not in {*self.operations, "wake", "damage", "flush"}:
+                return f"it has no {action.operation}"
+            if action.fault.endswith("telemetry") and "telemetry" not in self.promises:
+                return "it says nothing of telemetry"
+        return None
+
+
+def missing(name: str) -> str | None:
+    """Why a shipped subject cannot run here, if it cannot."""
+    module = PEERS_EXTRA.get(name)
+    return f"{module} is not installed" if module and not find_spec(module) else None
+
+
+def resolve(name: str) -> Adapter:
+    here = str(Path.cwd())
+    if reason := missing(name):
+        raise LabError(f"{reason}; it comes with the `peers` extra")
+    if name in SHIPPED:
+        return Adapter(here, f"lab.trials.subjects.{SHIPPED[name]}")
+    if name.endswith(".toml"):
+        return _from_file(Path(name))
+    if name.startswith(AS_COMMAND):
+        return resolve(name.removeprefix(AS_COMMAND)).as_command()
+    if ":" in name:
+        return Adapter(here, name)
+    if name.startswith("broken/"):
+        from lab.trials.subjects import broken
+
+        return Adapter(here, f"{broken.__name__}:{broken.named(name).__name__}")
+    raise LabError(f"expected one of {FORMS}; found {name!r}")
+
+
+def _from_file(path: Path) -> Adapter:
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        target, commands = (
+            settings.pop("class", ""),
+            {name: settings.pop(name) for name in COMMANDS if name in settings},
+        )
+        if bool(target) == bool(commands) or bool(target) == ("promises" in settings):
+            raise ValueError("give either `promises` with the commands `deliver` and `read`, or a `class`")
+        folder = path.absolute().parent
+        adapter = msgspec.convert(settings | {"folder": str(folder), "target": target, "commands": commands}, Adapter)
+        adapter.python = _program(adapter.python, folder)
+        for words in commands.values():
+            _program(words[0], folder)
+    except (OSError, ValueError) as error:
+        raise LabError(f"{path}: {error}") from None
+    return adapter
+
+
+def _program(word: str, folder: Path) -> str:
+    if not (found := shutil.which(str(folder / word) if "/" in word else word)):
+        raise ValueError(f"there is no program {word}")
+    return found
+
+
+def described(answer: dict[str, Any]) -> Description:
+    """What a worker said of its subject, checked."""
+    if absent := [member for member in ("promises", "deliver", "read") if member not in answer["members"]]:
+        raise LabError(f"it has no {absent[0]}")
+    if unknown := [promise for promise in answer["promises"] if promise not in FAMILIES]:
+        raise LabError(f"it promises {unknown[0]!r}, which is none of {', '.join(FAMILIES)}")
+    operations = frozenset(answer["members"]) & {*OPERATIONS, "recall", "files"}
+    return Description(tuple(answer["promises"]), operations, tuple(answer["sources"]))
+
+
+def provenance(name: str, description: Description) -> list[dict[str, str | None]]:
+    """A row for each file of the subject's code, and for each package that its Python files import."""
+    adapter = resolve(name.removeprefix(AS_COMMAND))
+    folder, python = Path(adapter.folder), adapter.python
+    files = [*map(Path, description.sources), *[Path(name)] * name.endswith(".toml")]
+    for program, *words in adapter.commands.values():
+        program = _program(program, folder)
+        files += [Path(program), *(folder / word for word in words if "\n" not in word and len(word) < 200)]
+        python = program if Path(program).name.startswith("python") else python
+    rows: list[dict[str, str | None]] = []
+    imported: set[str] = set()
+    for file in dict.fromkeys(file for file in files if file.is_file()):
+        content = file.read_bytes()
+        is_text = len(content) <= MAX_SOURCE_BYTES and b"\0" not in content
+        text = content.decode(errors="replace") if is_text else None
+        rows.append({"kind": "file", "name": file.name, "version": hashlib.sha256(content).hexdigest(), "code": text})
+        for names in re.findall(r"(?m)^\s*(?:from|import) +([\w.]+(?:, *[\w.]+)*)", text or ""):
+            imported |= {module.strip().partition(".")[0] for module in names.split(",")}
+    asking = msgspec.structs.replace(adapter, python=python).hosting("versions", *sorted(imported))
+    versions = json.loads(subprocess.run(asking, capture_output=True, check=True).stdout) if imported else {}
+    rows += [{"kind": "package", "name": package, "version": versions[package], "code": None} for package in versions]
+    return [{"subject": name} | row for row in rows]

@@ -1,0 +1,138 @@
+"""Trials run in processes of their own, so that each can answer system calls at once and adopt what its subject leaves.
+
+A runner serves one subject and one thread at a time. It is kept for the next trial, and ends with its caller at the
+latest.
+"""
+
+import os
+import resource
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import msgspec
+
+from lab.errors import LabError
+from lab.trials.faults import adapter
+from lab.trials.faults.adapter import Adapter, Description
+from lab.trials.faults.history import Happening, History, Readout
+from lab.trials.faults.nursery import Nursery
+from lab.trials.faults.schedule import Schedule
+from lab.trials.faults.supervisor import Supervisor
+from lab.trials.faults.trial import Order, Proceedings, Trial
+
+MEMORY = Path("/dev/shm")  # the power model needs no real fsync, and memory makes a trial several times cheaper
+
+Options = Mapping[str, str] | None
+
+
+class Runner(NamedTuple):
+    process: subprocess.Popen[bytes]
+    line: Connection
+
+    @classmethod
+    def start(cls, subject: Adapter) -> "Runner":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        runner = cls(process, Connection(ours.detach()))
+        runner.line.send(subject)
+        return runner
+
+    def close(self) -> None:
+        self.line.close()
+        self.process.wait()
+
+
+_resting: dict[tuple[str, Path], list[Runner]] = {}
+
+
+def describe(subject: str) -> Description:
+    description: Description = _ask(subject, None)
+    return description
+
+
+def perform(subject: str, schedule: Schedule, options: Options = None) -> tuple[History, Proceedings]:
+    from lab.trials.faults.workload import CONTRACT, deliveries  # a runner itself has no need of numpy
+
+    description, (files, workload) = describe(subject), deliveries(schedule.seed, schedule.supply)
+    if lacking := description.lacks(schedule):
+        raise LabError(f"subject {subject} cannot run this schedule: {lacking}")
+    if absent := sorted(schedule.files - workload.events.keys()):
+        raise LabError(f"none of your files can be `{absent[0]}`; they are {', '.join(workload.events)}")
+    needed = {name: files[name] for name in files if name == CONTRACT or name.partition(".")[0] in schedule.files}
+    amounts: dict[str, object] = {name: events[0][2] for name, events in workload.events.items() if events}
+    result: Proceedings = _ask(subject, Order(schedule, dict(options or {}), needed, workload.suffix, amounts))
+    about = subject, schedule.origin, str(schedule), schedule.seed, list(description.promises)
+    return History(*about, workload, list(map(_sharing, result.entries)), schedule.supply), result
+
+
+def dismiss(subject: str) -> None:
+    """End a subject's resting runners. The next trial then imports its code afresh."""
+    for runner in _resting.pop((subject, Path.cwd()), []):
+        runner.close()
+
+
+def _sharing(entry: Happening) -> Happening:
+    reading = entry.reading and Readout.of(msgspec.structs.asdict(entry.reading), lambda output: output.shared())
+    return msgspec.structs.replace(entry, reading=reading)
+
+
+def _ask(subject: str, order: Order | None) -> Any:
+    shelf = _resting.setdefault((subject, Path.cwd()), [])
+    try:
+        runner = shelf.pop()
+    except IndexError:
+        runner = Runner.start(adapter.resolve(subject))
+    try:
+        runner.line.send(order)
+        answer = runner.line.recv()
+    except BaseException as error:
+        runner.close()
+        if isinstance(error, EOFError | OSError):
+            raise LabError(f"the process that ran the trials of {subject} has ended") from None
+        raise
+    if isinstance(answer, str):
+        runner.close()
+        raise LabError(f"subject {subject} cannot be used. {answer}")
+    shelf.append(runner)
+    return answer
+
+
+def serve(descriptor: int) -> None:
+    """Answers None with the subject's description, and an order with its proceedings. Text is a refusal."""
+    line = Connection(descriptor)
+    with suppress(ValueError):  # the power model holds every file open
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    parent = os.environ.get("LAB_TRIALS_DIR") or (MEMORY if os.access(MEMORY, os.W_OK) else None)
+    with (
+        suppress(EOFError, ConnectionError, KeyboardInterrupt),
+        TemporaryDirectory(prefix="lab-trials-", dir=parent, ignore_cleanup_errors=True) as temporary,
+    ):
+        subject, scratch = line.recv(), Path(temporary).resolve()
+        with closing(Nursery(subject, scratch)) as nursery:
+            try:
+                asked = Supervisor(nursery, scratch / "no" / "place", None, subject.patience).ask(
+                    {"operation": "describe"}
+                )
+                if asked.error:
+                    raise LabError(asked.error)
+                description = adapter.described(asked.value)
+                while True:
+                    order = line.recv()
+                    line.send(_run(order, description, nursery, scratch, subject.patience) if order else description)
+            except LabError as error:
+                line.send(str(error))
+                line.poll(None)
+
+
+def _run(order: Order, description: Description, nursery: Nursery, scratch: Path, patience_s: float) -> Proceedings:
+    with TemporaryDirectory(prefix="lab-trial-", dir=scratch, ignore_cleanup_errors=True) as folder:
+        return Trial(order, description, nursery, Path(folder), patience_s).run()

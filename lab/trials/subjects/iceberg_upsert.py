@@ -1,0 +1,47 @@
+"""pyiceberg: an upsert on the event's key that leaves known rows alone, with a catalog in SQLite."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv
+from pyiceberg.catalog.sql import SqlCatalog
+
+TABLE = "feed.events"
+TYPES = {
+    "event_id": pa.int64(),
+    "account": pa.string(),
+    "amount": pa.int64(),
+    "effective_at": pa.timestamp("us", "UTC"),
+}
+
+
+class IcebergUpsert:
+    # Iceberg documents atomic commits, snapshots for readers, and serializable isolation between writers.
+    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    preload = ("pyiceberg.io.pyarrow", "pyiceberg.table.upsert_util", "pyarrow.dataset", "sqlalchemy.dialects.sqlite")
+
+    def __init__(self, place: Path) -> None:
+        self.place = place
+
+    def catalog(self) -> SqlCatalog:
+        return SqlCatalog("bench", uri=f"sqlite:///{self.place}/catalog.db", warehouse=self.place.as_uri())
+
+    def deliver(self, file: Path) -> str:
+        try:
+            source = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=TYPES))
+        except pa.ArrowInvalid:
+            return "refused"
+        source = source.group_by(source.column_names, use_threads=False).aggregate([])  # upsert refuses repeated keys
+        with self.catalog() as catalog:
+            catalog.create_namespace_if_not_exists("feed")
+            table = catalog.create_table_if_not_exists(TABLE, source.schema)
+            table.upsert(source, join_cols=["event_id"], when_matched_update_all=False)
+        return "applied"
+
+    def read(self) -> dict[str, Any]:
+        with self.catalog() as catalog:
+            if not catalog.table_exists(TABLE):
+                return {"versions": {}}
+            rows = catalog.load_table(TABLE).scan().to_arrow().to_pylist()
+        return {"versions": {"v1": {"events": [(row["event_id"], row["account"], row["amount"]) for row in rows]}}}
