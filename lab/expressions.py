@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, Literal, get_args
 
 import polars as pl
@@ -92,9 +92,16 @@ def exact(expression: pl.Expr, schema: pl.Schema, missing: Missing = "propagate"
 
     `streamed` promises that the query holds only STREAMED operations, so that its decimal sums need no check.
     """
-    tree = _tree(expression)
-    changed = _rewrite(tree, _Exact(schema, missing, streamed).change)
-    return expression if changed == tree else _expression(changed)
+    rewritten = _exact(json.dumps(_tree(expression)), tuple(schema.items()), missing, streamed)
+    return expression if rewritten is None else rewritten
+
+
+@lru_cache(256)
+def _exact(text: str, columns: tuple[tuple[str, pl.DataType], ...], missing: Missing, streamed: bool) -> pl.Expr | None:
+    """None if nothing needs changing. Every batch asks for the same few, and each takes milliseconds to work out."""
+    tree = json.loads(text)
+    changed = _rewrite(tree, _Exact(pl.Schema(columns), missing, streamed).change)
+    return None if changed == tree else _expression(changed)
 
 
 class _Exact:
