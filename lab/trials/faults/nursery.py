@@ -33,11 +33,15 @@ class Worker:
     def asleep(self) -> bool:
         """Whether no thread of it, or of its children, wants a processor. One that is only starved is awake."""
         try:
-            family = [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
-            threads = (thread for pid in family for thread in Path(f"/proc/{pid}/task").iterdir())
-            return not any((thread / "stat").read_bytes().rpartition(b") ")[2][:1] in b"RD" for thread in threads)
+            children = psutil.Process(self.pid).children  # listing them is slow, and seldom needed
+            return _asleep(self.pid) and all(_asleep(child.pid) for child in children(recursive=True))
         except (OSError, psutil.Error):  # one of them has just ended
             return False
+
+
+def _asleep(pid: int) -> bool:
+    states = ((thread / "stat").read_bytes().rpartition(b") ")[2][:1] for thread in Path(f"/proc/{pid}/task").iterdir())
+    return not any(state in b"RD" for state in states)
 
 
 class Nursery:

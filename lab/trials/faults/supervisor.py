@@ -86,7 +86,7 @@ class Task:
 class Supervisor:
     def __init__(self, nursery: Nursery, place: Path, disk: Disk | None, patience_s: float) -> None:
         self.nursery, self.disk, self.patience_s = nursery, disk, patience_s
-        self.place = str(place)
+        self.place, self.scratch = str(place), f"{place.parents[1]}/"
         self.tasks: dict[Worker, Task | None] = {}  # each worker that has served this trial
         self.named: set[str] = set()  # every file name that a call has used
         self.blind: str | None = None  # why the trial cannot be trusted
@@ -275,7 +275,7 @@ class Supervisor:
         """A file may be synced in a temporary folder, and then moved into the place."""
         if call.step == "sync":
             disk.flush()
-        elif call.step in ("fsync", "write", "truncate") and call.path.startswith(f"{Path(self.place).parents[1]}/"):
+        elif call.step in ("fsync", "write", "truncate") and call.path.startswith(self.scratch):
             if call.step == "fsync":
                 disk.synced(Path(call.handle))
             else:
