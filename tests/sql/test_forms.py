@@ -141,6 +141,16 @@ def test_a_query_with_no_exact_lineage_is_refused_by_name(shop, text, named):
     assert named in str(refusal.value)
 
 
+def test_ties_fall_in_the_order_of_the_records(shop):
+    extremes = "arg_max(id, amount), min_by(id, amount), arg_max(id, amount, 2), mode(shop), string_agg(id)"
+    assert shop.query(f"SELECT {extremes} FROM sales WHERE id IN (1, 3, 5)").result().rows() == [
+        (1, 1, [1, 5], "a", "1,3,5")
+    ]
+    for order, ids in (("DESC", [4, 2, 1, 5, 6, 3]), ("NULLS FIRST", [3, 6, 1, 5, 2, 4])):
+        query = shop.query(f"SELECT id FROM sales ORDER BY row_number() OVER (ORDER BY amount {order})")
+        assert query.result()["id"].to_list() == ids
+
+
 def test_a_parameter_stays_text(shop):
     for ending in ("", "QUALIFY row_number() OVER () = 1"):
         query = shop.query(

@@ -19,6 +19,11 @@ ORDER_DEPENDENT = {
     *("arg_max", "argmax", "max_by", "arg_max_null", "arg_max_nulls_last"),
     *("arg_min", "argmin", "min_by", "arg_min_null", "arg_min_nulls_last"),
 }
+# For each, the order of tokens in which the first of the rows that tie is the extreme one.
+EXTREMES = {
+    **dict.fromkeys(("arg_max", "argmax", "max_by"), "DESCENDING"),
+    **dict.fromkeys(("arg_min", "argmin", "min_by"), "ASCENDING"),
+}
 SUMS = {"sum", "fsum", "kahan_sum", "sumkahan", "avg", "mean", "favg"}
 GENERATORS = {"range", "generate_series", "unnest", "json_each", "json_tree"}  # table functions that read nothing
 NOT_REPEATABLE = "Its answer would not follow from its inputs alone."

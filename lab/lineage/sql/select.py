@@ -5,7 +5,7 @@ from typing import Any
 
 from lab.lineage.sql import groups, stages, windows
 from lab.lineage.sql.edges import Held
-from lab.lineage.sql.functions import ORDER_DEPENDENT, SUMS, is_aggregate
+from lab.lineage.sql.functions import EXTREMES, ORDER_DEPENDENT, SUMS, is_aggregate
 from lab.lineage.sql.nodes import Derivation, Edge, Node, Scope, select_list, slot, struct
 from lab.lineage.sql.sources import From, expanded, output_name, plan_from
 from lab.lineage.sql.stages import Sorting, split, with_subqueries
@@ -23,7 +23,9 @@ from lab.lineage.sql.syntax import (
     ordinal,
     rewrite,
     rewrite_inside,
+    sort_key,
     text_of,
+    with_arguments,
 )
 
 
@@ -88,8 +90,8 @@ class Select:
                 self.formulas.append(formula)
         self.where = self._condition(query.get("where_clause"))
         self.keys, self.sets = self._grouping()
-        if contains([self.formulas, self.keys], lambda part: part["class"] == "COLLATE"):
-            raise Unsupported("COLLATE in a select list or GROUP BY", "Compare lower() or strip_accents() instead.")
+        if contains([self.formulas, self.keys, query.get("qualify")], lambda part: part["class"] == "COLLATE"):
+            raise Unsupported("COLLATE outside WHERE and ORDER BY", "Compare lower() or strip_accents() instead.")
 
     def plan(self) -> tuple[Node, Sorting]:
         """All but ORDER BY and LIMIT, which are left to the caller."""
@@ -237,6 +239,11 @@ class Select:
                 return None
             self.scope.graph.breaks_ties = True
             last = arguments(call)[:1] if call["distinct"] else map(expression, self.found.tokens())
+            if function_name(call) in EXTREMES and not (call["distinct"] or call["order_bys"]["orders"]):
+                value, by, *count = arguments(call)
+                ties = [ascending(token) | {"type": EXTREMES[function_name(call)]} for token in last]
+                key = f"CASE WHEN {text_of(by)} IS NOT NULL THEN {sort_key([ascending(by), *ties])} END"
+                return with_arguments(call, value, expression(key), *count)
             orders = [*call["order_bys"]["orders"], *map(ascending, last)]
             return call | {"order_bys": call["order_bys"] | {"orders": orders}}
 

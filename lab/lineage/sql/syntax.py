@@ -47,6 +47,7 @@ def ask(query: str) -> list[tuple[Any, ...]]:
         return _parser().execute(query).fetchall()
 
 
+@lru_cache(256)
 def parse(text: str) -> Tree:
     """The one query in a text."""
     answer = json.loads(ask(f"SELECT json_serialize_sql({literal(_with_closed_pivots(text))})")[0][0])
@@ -103,7 +104,6 @@ def _without_positions(tree: Any) -> Any:
     return [_without_positions(part) for part in tree] if isinstance(tree, list) else tree
 
 
-@lru_cache(1024)
 def expression(text: str) -> Tree:
     tree: Tree = parse(f"SELECT {text}")["select_list"][0]
     return tree
@@ -122,21 +122,16 @@ def _text(serialised: str) -> str:
     return str(ask(f"SELECT json_deserialize_sql({literal(serialised)})")[0][0])
 
 
-@cache
-def _select_one() -> Tree:
-    return parse("SELECT 1")
-
-
 def text_of(tree: Tree) -> str:
     """An expression as SQL, without its alias."""
     if tree["class"] == "COLUMN_REF":
         return ".".join(map(name, tree["column_names"]))
-    return query_text(_select_one() | {"select_list": [tree | {"alias": ""}]}).removeprefix("SELECT ")
+    return query_text(parse("SELECT 1") | {"select_list": [tree | {"alias": ""}]}).removeprefix("SELECT ")
 
 
 def table_text(table: Tree) -> str:
     """An item of a FROM clause as SQL."""
-    return query_text(_select_one() | {"from_table": table}).removeprefix("SELECT 1 FROM ")
+    return query_text(parse("SELECT 1") | {"from_table": table}).removeprefix("SELECT 1 FROM ")
 
 
 def order_text(order: Tree) -> str:
@@ -147,6 +142,16 @@ def order_text(order: Tree) -> str:
 
 def ascending(tree: Tree) -> Tree:
     return {"type": "ORDER_DEFAULT", "null_order": "ORDER_DEFAULT", "expression": tree}
+
+
+def sort_key(orders: list[Tree]) -> str:
+    """One value that sorts as several do. Given one, DuckDB finds a group's first rows without sorting the group."""
+    parts = []
+    for order in orders:
+        direction = "desc" if order["type"] == "DESCENDING" else "asc"
+        nulls = "first" if order["null_order"].endswith("FIRST") else "last"
+        parts.append(f"{text_of(order['expression'])}, '{direction} nulls {nulls}'")
+    return f"create_sort_key({', '.join(parts)})"
 
 
 def everything(tree: Any) -> Iterator[Tree]:

@@ -17,6 +17,7 @@ from lab.lineage.sql.syntax import (
     expressions,
     order_text,
     rewrite,
+    sort_key,
     text_of,
     with_arguments,
 )
@@ -51,6 +52,8 @@ def _untied(window: Tree) -> Tree:
     called = _called(window)
     if called == "fill":
         raise Unsupported("the window function fill")
+    if called == "row_number" and window["orders"] and not window["arg_orders"]:
+        return window | {"orders": [ascending(expression(sort_key(window["orders"] + BY_TOKEN)))]}
     if called in NEIGHBOURS | {"row_number", "ntile"}:
         return window | {
             key: window[key] + BY_TOKEN for key in ("orders", "arg_orders") if key == "orders" or window[key]
