@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lab.api import Store
     from lab.pipeline.derived.calculation import Calculation
     from lab.pipeline.derived.changes import Changes
-    from lab.pipeline.results.view import Choice
+    from lab.pipeline.results.view import Choice, View
 
 ROWS_SHOWN = 40
 
@@ -53,6 +53,7 @@ explain_options = together(
     summary_option,
     click.option("--raw", is_flag=True, help="Add each record's supplied bytes."),
     click.option("--prove", is_flag=True, help="Recompute the value from those bytes."),
+    click.option("--pack", metavar="DIR", type=Path, help="Also write evidence of the value, with whole source files."),
 )
 
 
@@ -85,13 +86,16 @@ def explain(name: str, where: dict[str, str], output: str | None, **options: Any
     """Name the records, bytes, rules and attempts behind a value. COLUMN= selects a missing value."""
     store = open_store()
     if is_calculation(store, name):
-        asked = {option: options.pop(option) for option in ("summary", "raw", "prove")}
+        asked = {option: options.pop(option) for option in ("summary", "raw", "prove", "pack")}
         made = store.calculation(name, as_of=options.pop("as_of"))
         if any(chosen is not None for chosen in options.values()):
             raise LabError("a calculation's inputs are pinned; name an earlier run as NAME@N, or use --as-of")
         return explain_calculation(made, where, output=output, **asked)
     if output:
         raise LabError(f"--output chooses among a calculation's results, and {name} is no calculation")
+    if folder := options.pop("pack"):
+        choice: Any = {key: value for key, value in options.items() if key not in ("summary", "raw", "prove")}
+        write_pack(folder, store.view(name, **choice), where, None)
     answer = store.explain(name, where, **options)
     if wants_json():
         print_json(explained(answer))
@@ -108,7 +112,18 @@ def is_calculation(store: Store, name: str) -> bool:
     return name not in store.feeds() and name.partition("@")[0] in store.calculations()["name"]
 
 
-def explain_calculation(made: Calculation, where: dict[str, str], **options: Any) -> int:
+def write_pack(folder: Path, subject: View | Calculation, where: dict[str, str], output: str | None) -> None:
+    from lab.evidence.value.writing import write
+    from lab.pipeline.display import notices
+
+    for said in write(folder, subject, where, output).unconfirmed:
+        notices.warning(f"The pack cannot bear this out: {said}")
+    notices.warning(f"{folder} holds whole source files. Open its index.html; `lab verify` checks it with no store.")
+
+
+def explain_calculation(made: Calculation, where: dict[str, str], pack: Path | None, **options: Any) -> int:
+    if pack:
+        write_pack(pack, made, where, options.get("output"))
     answer = made.explain(where, **options)
     if wants_json():
         print_json(with_values(explained(answer)))

@@ -91,11 +91,15 @@ def seal(root: Path, manifest: PackManifest) -> None:
     write_json(root / "manifest.json", manifest)
     report.write(root, manifest)
     write_json(root / "ro-crate-metadata.json", crate.describe(manifest, _hashes(root)))
+    write_sums(root)
+    collection.index(root.parent)
+
+
+def write_sums(root: Path) -> None:
     draft = root / f"SHA256SUMS{DRAFT_SUFFIX}"
     sums = "".join(f"{digest}  {name}\n" for name, digest in _hashes(root).items())
     draft.write_text(sums, encoding="utf-8")
     draft.replace(root / "SHA256SUMS")
-    collection.index(root.parent)
 
 
 class OwnPack:

@@ -31,7 +31,7 @@ def verify(root: Path) -> Verification:
     if not any(os.path.lexists(root / name) for name in ("manifest.json", "SHA256SUMS")):
         raise LabError(f"{root} is not a pack: it has no manifest.json. `lab packs` lists the packs in a folder")
     result = Verification()
-    _hashes(root, result)
+    check_hashes(root, result)
     if result.problems:
         return result
     try:
@@ -61,13 +61,16 @@ def intact(root: Path) -> PackManifest:
     return result.manifest
 
 
-def _hashes(root: Path, result: Verification) -> None:
-    """The folder is walked, and SHA256SUMS only compared with what was found: no name in it is ever opened."""
+def check_hashes(root: Path, result: Verification, *, holds_sources: bool = False) -> None:
+    """The folder is walked, and SHA256SUMS only compared with what was found: no name in it is ever opened.
+
+    Source files may be of any kind and size.
+    """
     entries = dict(_walk(root, ""))
     if irregular := [name for name, status in entries.items() if not stat.S_ISREG(status.st_mode)]:
         result.problems += [f"{name} is a link or a special file, and was not read" for name in irregular]
         return
-    if (size := sum(status.st_size for status in entries.values())) > MAX_BYTES:
+    if (size := sum(status.st_size for status in entries.values())) > MAX_BYTES and not holds_sources:
         raise LabError(f"{root} holds {size:,} bytes, and a pack at most {MAX_BYTES:,}")
     if entries.pop("SHA256SUMS", None) is None:
         result.problems.append("there is no SHA256SUMS: the run was killed, or is still going")
@@ -79,7 +82,7 @@ def _hashes(root: Path, result: Verification) -> None:
             result.problems.append(f"{name} is missing")
         elif name not in listed:
             result.problems.append(f"{name} is not in SHA256SUMS")
-        elif Path(name).suffix not in model.MEDIA_TYPES:
+        elif Path(name).suffix not in model.MEDIA_TYPES and not holds_sources:
             result.problems.append(f"{name} is no kind of file that a pack holds")
         elif sha256_of(root / name) != listed[name]:
             result.problems.append(f"{name} has changed since the pack was sealed")

@@ -6,13 +6,14 @@ from typing import Any
 
 import duckdb
 import polars as pl
+from duckdb.sqltypes import DuckDBPyType
 
 from lab.errors import ContractError
 from lab.lineage.sql import planner
-from lab.lineage.sql.engine import define_quotient, frame_of
-from lab.lineage.sql.floats import through_float
+from lab.lineage.sql.engine import define_quotient, frame_of, portable
+from lab.lineage.sql.floats import is_float, through_float
 from lab.lineage.sql.functions import require_repeatable
-from lab.lineage.sql.nodes import Graph, Node, Scope, Table
+from lab.lineage.sql.nodes import TOKEN, Graph, Node, Scope, Table, same
 from lab.lineage.sql.stages import Sorting, ordered
 from lab.lineage.sql.syntax import (
     RESERVED,
@@ -113,12 +114,38 @@ class Query:
     def result(self) -> pl.DataFrame:
         """The query runs as written, unless its answer depends on ties. Those then fall in the records' order."""
         if self.graph.breaks_ties or not self._can_run_text:
-            rows = f"FROM {self.root.rows}" if self.sorting == Sorting() else self.sorting.of(self.root)
-            frame = frame_of(self.graph.describe(self._named(rows)))
-        else:
-            frame = frame_of(self._as_written())
+            return self._frame(f"FROM {self.root.rows}" if self.sorting == Sorting() else self.sorting.of(self.root))
+        frame = frame_of(self._as_written())
         frame.columns = self.names
         return frame
+
+    def result_with(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """The result, in which these rows win any tie that the last LIMIT cuts through."""
+        if not self.sorting.limit:
+            return self.result()
+        exact = [(portable(f"r.{r}", t), f"w.{r}") for r, t in self.shown if not is_float(t)]
+        loses = f"NOT EXISTS (FROM {self.register(rows)} w WHERE {same(exact)})"
+        order = ", ".join([*self.sorting.keys, loses, TOKEN])
+        return self._frame(f"FROM {self.root.rows} r ORDER BY {order} {self.sorting.limit}")
+
+    def _frame(self, rows: str) -> pl.DataFrame:
+        return frame_of(self.graph.describe(f"FROM ({self._named(rows)})"))
+
+    @property
+    def shown(self) -> list[tuple[str, DuckDBPyType]]:
+        """The slot and type of each column of the result."""
+        return list(zip(self.root.slots[: len(self.names)], self.root.types, strict=False))
+
+    def register(self, result: pl.DataFrame) -> str:
+        """Rows of a result as a relation that compares with the root's, with their numbers as `row`."""
+        stored = result.rename({title: each for title, (each, _) in zip(result.columns, self.shown, strict=True)})
+        stored = stored.with_columns(pl.col(pl.Int128, pl.UInt128).cast(pl.String), row=pl.int_range(pl.len()))
+        self.connection.register(f"{RESERVED}_stored", stored)
+        typed = (
+            f"CAST({each} AS {dtype}) AS {each}" if portable(each, dtype) == each and dtype.id != "null" else each
+            for each, dtype in self.shown
+        )
+        return f"(SELECT {', '.join(typed)}, row FROM {RESERVED}_stored)"
 
     @property
     def tables(self) -> list[str]:

@@ -107,7 +107,7 @@ class Trail:
     @cached_property
     def _compared(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
         """Each column of a computed row `r` with that of a stored row `w`: the exact ones, and the floats."""
-        shown = list(zip(self.root.slots[: len(self.root.names)], self.root.types, strict=False))
+        shown = self.query.shown
         exact = [(portable(f"r.{each}", dtype), f"w.{each}") for each, dtype in shown if not is_float(dtype)]
         return exact, [(f"r.{each}", f"w.{each}") for each, dtype in shown if is_float(dtype)]
 
@@ -125,15 +125,8 @@ class Trail:
         """The token of each chosen row, found by its values. Of several equal rows, the nth is the query's nth."""
         shown = self.root.slots[: len(self.root.names)]
         columns = ", ".join(shown)
-        stored = result.rename(dict(zip(result.columns, shown, strict=True)))
-        stored = stored.with_columns(pl.col(pl.Int128, pl.UInt128).cast(pl.String))
-        self.query.connection.register(f"{RESERVED}_stored", stored.with_columns(row=pl.int_range(pl.len())))
+        every = self.query.register(result)
         self.query.connection.register(f"{RESERVED}_chosen", rows.cast(pl.Int64).alias("row").to_frame())
-        typed = ", ".join(
-            f"CAST({each} AS {dtype}) AS {each}" if portable(each, dtype) == each and dtype.id != "null" else each
-            for each, dtype in zip(shown, self.root.types, strict=False)
-        )
-        every = f"(SELECT {typed}, row FROM {RESERVED}_stored)"
         chosen = f"({every} SEMI JOIN {RESERVED}_chosen USING (row))"
         equal = f"{every} r SEMI JOIN (FROM {chosen}) w ON {same([(f'r.{each}', f'w.{each}') for each in shown])}"
         classes = self._create(f"SELECT {columns}, list(row ORDER BY row) AS rows FROM {equal} GROUP BY {columns}")

@@ -6,11 +6,12 @@ from functools import cached_property
 from tempfile import TemporaryDirectory
 
 import polars as pl
+from duckdb import DuckDBPyConnection
 
 from lab.errors import ContractError, NotFound
 from lab.lineage.sql import engine
 from lab.lineage.sql.nodes import TOKEN, Table
-from lab.lineage.sql.query import ORIGIN, Query, read
+from lab.lineage.sql.query import Query, read
 from lab.lineage.sql.syntax import name
 from lab.lineage.sql.trail import Trail
 from lab.pipeline.context import Context
@@ -77,6 +78,14 @@ def run(
     return Draft(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
 
 
+def declared(connection: DuckDBPyConnection, path: sql.Path, table: Table, feed: str, rows: str) -> Table:
+    """Give the query as written its view of an input. Under the name `records`, a `*` takes in the origin too."""
+    if table.origin and path[-1] == "records" and path != (feed.lower(),):
+        table = replace(table, columns=[*table.columns, *table.origin], origin=())
+    sql.define(connection, path, f"SELECT {', '.join(map(name, table.columns))} FROM {rows}")
+    return table
+
+
 class Sandbox:
     """A query on a connection that can read its inputs' files and nothing else. Those last as long as this does."""
 
@@ -89,27 +98,22 @@ class Sandbox:
         results: Mapping[str, tuple[Stored, str]],
     ) -> None:
         scanner, tree = Scanner(context.files, engine.connect()), read(text, parameters)
-        places = {".".join(path): (path, found) for path, found in sql.mentions(tree).items()}
+        places = sql.places_by_name(tree)
         self.feeds = {
             source: FeedRows(scanner, view, pruning.needed(view, tree, places[source][1]))
             for source, view in views.items()
         }
-        tables: dict[str, Table] = {}
-        for source, rows in self.feeds.items():
-            table, path = rows.table(source), places[source][0]
-            is_records = path[-1] == "records" and source != rows.view.feed.lower()
-            tables[source] = replace(table, columns=[*table.columns, *ORIGIN], origin=()) if is_records else table
-            sql.define(scanner, path, rows.select(*(ORIGIN if is_records else ())))
+        tables = [
+            declared(scanner.connection, places[source][0], rows.table(source), rows.view.feed, rows.outputs)
+            for source, rows in self.feeds.items()
+        ]
         for source, (stored, output) in results.items():
             table = scanner.result(source, stored.file(f"output/{output}"), method_of(stored).approximate(output))
-            tables[source] = table
-            sql.define(
-                scanner, places[source][0], f"SELECT {', '.join(map(name, table.columns))} FROM {table.relation}"
-            )
+            tables.append(declared(scanner.connection, places[source][0], table, "", table.relation))
         self._scanner, self._spill = scanner, TemporaryDirectory(prefix="lab-")
         paths = [*map(str, scanner.paths.values()), *scanner.patterns(scanner.paths)]
         engine.confine(scanner.connection, paths, self._spill.name)
-        self.query = Query(scanner.connection, text, tables, parameters)
+        self.query = Query(scanner.connection, text, {table.name: table for table in tables}, parameters)
 
 
 class InSql:

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from copy import deepcopy
 from typing import TypeAlias
 
 import polars as pl
+from duckdb import DuckDBPyConnection
 
 from lab.errors import ContractError, LabError, Refused
 from lab.lineage.sql import engine
@@ -34,6 +36,11 @@ def mentions(query: Tree) -> dict[Path, list[Tree]]:
         if part.get("type") == "BASE_TABLE":
             found[tuple(each.lower() for each in part["qualified_name"]["path"])].append(part)
     return found
+
+
+def places_by_name(query: Tree) -> dict[str, tuple[Path, list[Tree]]]:
+    """The same, under the names that a calculation has for its inputs."""
+    return {".".join(path): (path, places) for path, places in mentions(query).items()}
 
 
 def cte_names(query: Tree) -> set[str]:
@@ -75,13 +82,13 @@ def default_feed(state: State, feed: str | None, version: str | None) -> Feed | 
     return next(iter(state.feeds.values())) if len(state.feeds) == 1 else None
 
 
-def define(scanner: Scanner, path: Path, query: str) -> None:
+def define(connection: DuckDBPyConnection, path: Path, query: str) -> None:
     """A name without a schema is a temporary view, which no feed's schema can collide with."""
     if len(path) == 1:
-        scanner.connection.execute(f"CREATE OR REPLACE TEMP VIEW {name(path[0])} AS {query}")
+        connection.execute(f"CREATE OR REPLACE TEMP VIEW {name(path[0])} AS {query}")
         return
-    scanner.connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory.{name(path[-2])}")
-    scanner.connection.execute(f"CREATE OR REPLACE VIEW memory.{name(path[-2])}.{name(path[-1])} AS {query}")
+    connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory.{name(path[-2])}")
+    connection.execute(f"CREATE OR REPLACE VIEW memory.{name(path[-2])}.{name(path[-1])} AS {query}")
 
 
 class Catalogue:
@@ -112,12 +119,12 @@ class Catalogue:
     def add(self, path: Path, query: Tree | None = None, places: Iterable[Tree] = ()) -> bool:
         """Define a name, if it is one of the store's. `places` are where `query` has it."""
         if named := view_named(self.state, path, self.default):
-            define(self.scanner, path, self._of_feed(*named, ".".join(path), query, list(places)))
+            define(self.connection, path, self._of_feed(*named, ".".join(path), query, list(places)))
         elif output := output_named(self.context, self.state, path):
             stored, title = output
             table = self.scanner.result(".".join(path), stored.file(f"output/{title}"), ())
             self.traceable[table.name] = table
-            define(self.scanner, path, f"SELECT * EXCLUDE ({TOKEN}) FROM {table.relation}")
+            define(self.connection, path, f"SELECT * EXCLUDE ({TOKEN}) FROM {table.relation}")
             for caveat in stored.caveats if query else ():
                 notices.warning(caveat)
         return bool(named or output)
@@ -156,7 +163,7 @@ class Catalogue:
         with engine.failing_clearly():
             engine.define_quotient(self.connection, text)
             try:
-                query = parse(text)
+                query = deepcopy(parse(text))
             except ContractError:  # it is no single SELECT, so what it names is not known
                 self.add_all()
                 return self._frame(text, given)
