@@ -11,7 +11,7 @@ from lab.feeds.formats.layout import Layout, skipped_lines
 from lab.feeds.parsing import Chunk, Parser
 from lab.feeds.terms import EXACT, TEMPORAL, Terms
 from lab.feeds.values import numerals
-from lab.feeds.words import MARKS, SAYS_TOTAL
+from lab.feeds.words import BEGINS_AS_BALANCE, MARKS, SAYS_TOTAL
 from lab.store.findings import Check, verdict
 
 END_ROWS = 1000
@@ -109,6 +109,7 @@ class Doubts:
         self._swallowing: list[int] = []
         self._unnamed = {position: set[str]() for position in layout.undeclared if not layout.header[position]}
         self._divided: list[int] = []
+        self._ends: list[pl.DataFrame] = []  # the first row and the last
         self._last: Block | None = None
 
     def see(self, block: Block, chunk: Chunk) -> None:
@@ -119,6 +120,8 @@ class Doubts:
         for position, seen in self._unnamed.items():
             if len(seen) < len(MARKS):
                 seen.update(block.rows[str(position)].drop_nulls().unique().head(len(MARKS)))
+        if block.rows.height:
+            self._ends = [*(self._ends[:1] or [block.rows.head(1)]), block.rows.tail(1)]
         self._divided += self._divided_amounts(block)
         self._last = block if block.rows.height and block.unended == block.rows["_line"][-1] else None
 
@@ -128,6 +131,7 @@ class Doubts:
         if self._contract.edition > 1:
             yield from self._records_above()
             yield from self._unnamed_columns()
+            yield from self._balance_rows()
             if self._divided:
                 message = (
                     f"the {self._contract.summed()} on {listed(self._divided)} seems to go on in the next cell, as "
@@ -171,6 +175,17 @@ class Doubts:
             f'declare a last row as trailer = {{ total = "{name}" }}, and name any other in skip_rows'
         )
         return verdict("total_row", not lines, message, listed(lines) if lines else "none", "none")
+
+    def _balance_rows(self) -> Iterator[Check]:
+        if not (self._ends and (summed := self._contract.summed())):
+            return
+        rows = pl.concat(self._ends).filter(pl.any_horizontal(pl.exclude("_line").str.contains(BEGINS_AS_BALANCE)))
+        if (
+            rows.height
+            and (lines := self._parser.try_rows(Block(rows)).records.filter(pl.col(summed) != 0)["_line"]).len()
+        ):
+            message = f"the {summed} on {listed(lines)} is called a balance; if it is no payment, name it in skip_rows"
+            yield Check("balance_row", "hold", message, listed(lines), "none")
 
     def _records_above(self) -> Iterator[Check]:
         """A file that lacks its header, or was joined to one that does, has records where a title or header belongs."""

@@ -8,6 +8,15 @@ TOTALS = (
     r"|итого|всего|разом|σύνολο|balance|\w*saldo|solde|kontostand|carried forward"
 )
 SAYS_TOTAL = rf"(?i)(?:^|[\W\d_])(?:{TOTALS})(?:$|[\W\d_])|[合小总總][计計]|합계|소계"
+BALANCES = (
+    r"(?:open(?:ing)?|clos(?:e|ing)|beginning|ending|start(?:ing)?|previous|available|ledger|account) balance"
+    r"|balance (?:forward|[bc]/?[fd])|(?:balance )?(?:brought|carried) (?:forward|down)|s a l d o|kontostand"
+    r"|(?:anfangs|end|eröffnungs|schluss|begin|eind|alg|lõpp|alku|loppu|start|slut)saldo"
+    r"|(?:alter|neuer) (?:kontostand|saldo)|(?:ancien|nouveau) solde|(?:ingående|utgående|inngående) (?:saldo|balans)"
+    r"|sald[oe] (?:anterior|inicial|final|iniziale|finale|initial|précédent|do dia|vortrag|początkowe|końcowe)"
+    r"|(?:sākuma|beigu) atlikums|likutis (?:pradžiai|pabaigai)"
+)
+BEGINS_AS_BALANCE = rf"(?i)\A\W*(?:{BALANCES})\b"
 
 # Money out, then money in.
 MARK_PAIRS = (
@@ -32,6 +41,8 @@ MARK_PAIRS = (
     ("Debe", "Haber"),
     ("Cargo", "Abono"),
     ("Out", "In"),
+    ("Odchozí", "Příchozí"),
+    ("Borç", "Alacak"),
     ("Outflow", "Inflow"),
     ("Outgoing", "Incoming"),
     ("Ausgang", "Eingang"),

@@ -69,6 +69,11 @@ def test_a_short_last_amount_is_no_sign_of_a_cut_where_others_are_short(read):
     assert read(HEAD + "0,A,2026-01-01,7\n" + ROWS + "4,A,2026-01-05,98").refusals == {}
 
 
+def test_a_first_or_last_record_that_is_called_a_balance_holds_the_file(read):
+    assert read(HEAD + "0,Opening balance,2026-01-01,500.00\n" + ROWS).refusals == {"balance_row": "hold"}
+    assert read(HEAD + "0,Balance Gym,2026-01-01,500.00\n" + ROWS).refusals == {}
+
+
 def test_two_sides_make_one_amount(read):
     found = read("id,In,Out\n1,5.00,\n2,,2.00\n3,1.00,0.25\n4,,\n5,x,1\n", amount('header = "In", minus = "Out"'))
     assert found.texts("amount") == ["5.00", "-2.00", "0.75"]

@@ -38,7 +38,7 @@ class Guess:
 
 
 def guess_column(name: str, words: str, cells: pl.Series) -> Guess:
-    """The type that most cells have. `words` are the column's headers."""
+    """The type that most cells have, or a third of them under a header that says date. `words` are the column's headers."""
     distinct = cells.drop_nulls().unique().sort()
     markers = [marker for marker in NULL_MARKERS if marker in distinct]
     text = Guess(Column("text", required=not cells.has_nulls()))
@@ -49,7 +49,7 @@ def guess_column(name: str, words: str, cells: pl.Series) -> Guess:
     digits = bool(distinct.str.contains(r"\A[0-9]+\z").all())
     if IDENTIFIER.search(name) and not (DATE.search(words) or AMOUNT.search(words)):
         return text
-    best, most = text, cells.count() // 2
+    best, most = text, cells.count() // (3 if DATE.search(words) else 2)
     for column in _candidates(words, distinct, digits):
         guess = _tried(replace(column, required=not cells.has_nulls(), null=markers), cells, distinct)
         if guess and (count := guess.values.count()) > most:

@@ -101,6 +101,7 @@ class Draft:
         self.rows = self.every_row
         self.guesses = self._guessed(short_too=False)
         odd = odd_rows.OddRows(self.rows, self.guesses, self._dates(), self._money_columns())
+        self.labelled_ends = self.rows.filter(odd.labelled_ends & ~odd.doubtful)["_line"].to_list()
         is_odd = odd.skipped | odd.doubtful
         self.odd = self.rows.clear() if is_odd.all() else self.rows.filter(odd.skipped)
         self.rows = self.rows if is_odd.all() else self.rows.filter(~is_odd)
@@ -430,7 +431,10 @@ class Draft:
             )
         )
         summed = self._name(self.amount.name) if self.amount else amounts[0]
-        yield text.setting("sum", summed, *([self.doubt] if active and self.doubt else []), active=active)
+        doubts = [self.doubt] if self.doubt else []
+        if self.labelled_ends:
+            doubts.append(f"this counts {listed(self.labelled_ends)}, in spite of a word for a total or balance")
+        yield text.setting("sum", summed, *(doubts if active else []), active=active)
         if by := [name for name in self.by if name not in ("period", "total", "records")]:
             yield text.setting("by", by, active=active)
         for name in self._dates()[:1]:

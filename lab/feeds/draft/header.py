@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from lab.feeds.formats import objects
@@ -111,6 +111,9 @@ def _shape(rows: list[HeadRow], known: Shape | None = None) -> Shape:
         return Shape([])
     full = _full_rows(rows)
     kinds = Counter(filter(None, map(_values, full)))
+    for above, row in pairwise(full):
+        if _values(row) and not _values(above) and len(above.cells) == len(row.cells):  # It may be the first record.
+            kinds[_values(row)] += 1
     # A summary above the table may have more rows than the table, but fewer values.
     usual = max(kinds, key=lambda values: kinds[values] * _weight(values), default=frozenset())
     # Dates tell records from other rows best. Without any, numbers do.
@@ -118,15 +121,20 @@ def _shape(rows: list[HeadRow], known: Shape | None = None) -> Shape:
     records = [row for row in rows if _values(row) & telling and not _has_years_alone(row, rows)]
     typed = {position for position, _ in usual}
     wordy = [row for row in rows if _has_years_alone(row, rows) or not typed & {at for at, _ in _values(row)}]
-    wordy = [row for row in wordy if sum(kind == "date" for _, kind in _values(row)) != 1]  # Many may head columns.
+    widths = Counter(len(row.cells) for row in records)
+    wordy = [row for row in wordy if len(row.cells) in widths or "date" not in dict(_values(row)).values()]
     leading = [row for row in full if not records or row.line < records[len(records) // 2].line]
     headers = [row for row in leading if row in wordy and _heads(row, records)]
     if not headers and records:
-        widths = Counter(len(row.cells) for row in records)
         width = max(widths, key=widths.__getitem__) if rows[0].separator else max(widths)
         check_width(width)
         return Shape([""] * width, header_rows=0)
-    fullest = max(headers, key=lambda row: sum(map(bool, row.cells))) if records else (headers or rows)[0]
+    valued = [row.line for row in rows if _values(row)]
+    # Of two tables, the later is the one that most records are in. Of adjacent rows, the first is the header.
+    fullest = max(
+        headers if records else (headers or rows)[:1],
+        key=lambda row: (sum(map(bool, row.cells)), sum(line < row.line for line in valued)),
+    )
     first, last = _header_span(rows, rows.index(fullest), wordy, usual)
     header = joined(rows[first : last + 1])
     check_width(len(header))

@@ -57,7 +57,8 @@ class Money:
             if not best or pair.name == best[0].name or self._rank(best[0].name) < 2:
                 self.doubt = f"{pair.name} and {pair.other} may be two sides of one amount; if so, join them by `minus`"
                 return None
-        if not best:
+        named_text = any(says.AMOUNT.search(self._words[name]) and cells.count() for name, cells in self._texts.items())
+        if not best or (named_text and self._rank(best[0].name) < 2):
             return None
         return self._with_direction(best[0])
 
@@ -99,7 +100,7 @@ class Money:
             both, either = ((own != 0) & (theirs != 0)).sum(), ((own != 0) | (theirs != 0)).sum()
             alternate = not both and either >= 0.9 * len(own) and (own != 0).any() and (theirs != 0).any()
             if alternate or (is_named and either and 2 * both <= either):
-                is_signed = any((side < 0).any() and (side <= 0).all() for side in (own, theirs))
+                is_signed = any(side.sum() < 0 for side in (own, theirs))
                 yield Amount(name, own + theirs if is_signed else own - theirs, other, "plus" if is_signed else "minus")
 
     def _signed(self, name: str) -> Amount:
@@ -147,17 +148,15 @@ class Money:
             found = set(marks.str.to_lowercase())
             has_sides = any({out.lower(), into.lower()} <= found and len(out) > 1 for out, into in MARK_PAIRS)
             has_sides |= (is_out & ~is_in).any() and (is_in & ~is_out).any()
-            is_mark = len(marks) == 2 and (marks.str.len_chars() <= 2).all() and self._is_beside(name, amount.name)
+            is_mark = (
+                len(marks) == 2 and (marks.str.len_chars() <= 2).all() and not says.NO_SIDE.search(self._words[name])
+            )
             if has_sides or is_mark or (self._names_sides(name) and len(marks) <= 3):
                 self.doubt = f"{name} may say which way {amount.name} goes; if so, declare it as its `sign`"
                 return None
         if two_valued := [name for name, cells in few.items() if cells.n_unique() == 2 < len(cells)]:
             self.doubt = f"none is negative; if {' or '.join(two_valued)} says which way it goes, declare a `sign`"
         return amount
-
-    def _is_beside(self, name: str, other: str) -> bool:
-        order = list(self._words)
-        return abs(order.index(name) - order.index(other)) == 1
 
     def _learnt(self, amount: Amount, moves: pl.Series) -> Amount | None:
         """With the sign of the column whose few values each go with one direction of the balance."""

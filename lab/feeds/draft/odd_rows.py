@@ -1,8 +1,9 @@
 """Rows of a sample that are no records, and the patterns for `skip_rows` that name them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
+from itertools import product
 from operator import or_
 
 import polars as pl
@@ -11,9 +12,10 @@ from lab.feeds.draft import vocabulary as says
 from lab.feeds.draft.columns import NULL_MARKERS, Guess
 from lab.feeds.draft.samples import Sample
 from lab.feeds.formats.layout import to_skip
-from lab.feeds.words import SAYS_TOTAL
+from lab.feeds.words import BEGINS_AS_BALANCE, SAYS_TOTAL
 
 _CLOSE = 1e-3
+_ODD, _VALUE, _OWN = pl.col("odd"), pl.col("value"), pl.col("own")
 _LABELS = (SAYS_TOTAL, says.BALANCE_ROW.replace(r"\z", r"\Z"))  # for Python's regular expressions
 
 
@@ -34,10 +36,21 @@ class OddRows:
         self._lacking = ~self._has_value(dates) if dates else self._any(rows[name].is_null() for name in usual)
 
         is_text = ~self._has_value(money + dates) & self._says(r"\p{L}{4}", money)
-        has_amount = self._says("[0-9]", money) & ~is_text
+        self._has_amount = self._says("[0-9]", money) & ~is_text
+        self._is_record = self._has_amount & ~self._lacking & ~self._labelled
+        self._leads, self._trails = (self._since(self._is_record, reverse=each) == 0 for each in (False, True))
+
         skipped, doubtful = self._with_amount()
-        self.skipped = skipped.zip_with(has_amount, self._without_amount())
-        self.doubtful = has_amount & doubtful & ~self.skipped
+        # The rows below another table's header may pass for records, so that header must not go unseen.
+        heads_a_table = self._says(r"\p{L}", money) & self._says(r"\p{L}", dates) & ~self._has_amount & self._lacking
+        heads_a_table &= ~self._leads & ~self._trails & ~rows["_is_header"]
+        self.skipped = skipped.zip_with(self._has_amount, self._without_amount() & ~heads_a_table)
+        self.doubtful = ((self._has_amount & doubtful) | heads_a_table) & ~self.skipped
+        self.labelled_ends = self._labelled & self._has_amount & (self._leads | self._trails) & ~self.skipped
+
+    def _since(self, holds: pl.Series, *, reverse: bool = False) -> pl.Series:
+        """For how many rows of its file this holds, up to each row."""
+        return self._of_rows(pl.col("_holds").cum_sum(reverse=reverse).over("_sample"), _holds=holds)
 
     def _of_rows(self, condition: pl.Expr, **more: pl.Series) -> pl.Series:
         return self._rows.select(*self._guesses, "_sample").with_columns(**more).select(condition).to_series()
@@ -66,21 +79,25 @@ class OddRows:
         return (self._lacking & ~(self._misshapen & self._has_date_and_amount())) | states_balance
 
     def _has_date_and_amount(self) -> pl.Series:
-        """In whichever cells."""
-        return self._says(r"\A[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{2,4}\z") & self._says(r"\A-?[0-9]+[.,][0-9]{2}\z")
+        """A date where it belongs, or both in whichever cells."""
+        date = r"\A[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{2,4}\b"
+        anywhere = self._says(date) & self._says(r"\A-?[0-9]+[.,][0-9]{2}\z")
+        return anywhere | self._says(rf"{date}|\A[0-9]{{8}}\z", self._dates)
 
     def _with_amount(self) -> tuple[pl.Series, pl.Series]:
         """Which of the rows that have an amount are skipped, and which are doubtful."""
-        lacking, labelled = self._lacking, self._labelled
+        lacking, labelled, is_outside = self._lacking, self._labelled, self._leads | self._trails
         texts = [name for name, guess in self._guesses.items() if guess.column.type == "text"]
         is_bare = ~self._any(self._rows[name].is_not_null() for name in texts) & bool(texts)
-        before, after = (pl.col("_record").cum_sum(reverse=each).over("_sample") for each in (False, True))
-        is_outside = self._of_rows((before == 0) | (after == 0), _record=~lacking & ~labelled)
         # A record may have a label too, as those of a supplier called Total do.
         added = self._rows_added_up(lacking | labelled).clip(lower_bound=self._rows_added_up(lacking))
         has_subtotals = self._of_rows(pl.col("_subtotal").any().over("_sample"), _subtotal=labelled & (added > 1))
 
-        states_balance = self._says(says.BALANCE_ROW) | (self._says(says.BALANCE_ALONE) & (is_outside | lacking))
+        states_balance = (
+            self._says(says.BALANCE_ROW)
+            | ((self._says(says.BALANCE_ALONE) | self._says(BEGINS_AS_BALANCE)) & (is_outside | lacking))
+            | self._carries_balance()
+        )
         says_total = self._says(says.TOTAL_ALONE) & (lacking | (is_outside & (added > 0)))
         is_sum = (
             (labelled & ((added > 1) | ((added == 1) & (lacking | has_subtotals))))
@@ -89,26 +106,48 @@ class OddRows:
         )
         if not self._dates:
             return (lacking & (states_balance | says_total)) | is_sum, lacking & labelled
-        says_in_date = lacking & (self._says(says.PENDING, self._dates) | self._says(SAYS_TOTAL, self._dates))
+
+        undated = lacking & self._has_amount
+        all_are_sums = undated.sum() > 1 and (added.filter(undated) > 0).all() and (added > 1).any()
+        says_in_date = self._says(says.PENDING, self._dates) | self._says(SAYS_TOTAL, self._dates)
+        in_summary = self._trails & (self._since(self._trails & lacking & self._says(r"\p{L}", self._money)) > 0)
+        skipped = states_balance | says_total | is_sum | (lacking & (says_in_date | in_summary | all_are_sums))
         # Some statements give each date once, for all the rows of that day.
-        omits_dates = (lacking & ~is_outside & ~labelled & ~is_bare & (added < 2)).any()
-        doubtful = lacking & (labelled | is_bare | (added > 1) | (not omits_dates))
-        return states_balance | says_total | is_sum | says_in_date, doubtful
+        plain = undated & ~skipped & ~labelled & ~is_bare
+        omits_dates = (plain & ~is_outside).any() and not (plain & (added > 1)).any() and not self._has_parts()
+        return skipped, lacking & ~(plain & omits_dates)
+
+    def _runs(self, is_odd: pl.Series) -> Iterator[pl.DataFrame]:
+        """For each column of amounts: its `value`, the `own` value of a record, and the `run` that an odd row ends."""
+        for name in self._money if is_odd.any() else ():
+            frame = self._rows.select("_sample", odd=is_odd, value=self._guesses[name].values)
+            yield frame.with_columns(run=_ODD.cum_sum().shift(fill_value=0), own=pl.when(~_ODD).then(_VALUE))
 
     def _rows_added_up(self, is_odd: pl.Series) -> pl.Series:
         """How many records each odd row is the sum of: those just above it, all of its file, or all of one sign."""
-        counts = []
-        for name in self._money if is_odd.any() else ():
-            frame = self._rows.select("_sample", odd=is_odd, value=self._guesses[name].values)
-            value, odd = pl.col("value"), pl.col("odd")
-            frame = frame.with_columns(run=odd.cum_sum().shift(fill_value=0), own=pl.when(~odd).then(value))
-            own = pl.col("own")
-            groups = [(own, "run"), (own, "_sample"), *((own.filter(side), "_sample") for side in (own > 0, own < 0))]
-            for members, within in groups:
-                total, count = (each.over({"_sample", within}) for each in (members.sum(), members.count()))
-                agrees = odd & (value != 0) & ((value - total).abs() < _CLOSE)
-                counts.append(frame.select(pl.when(agrees).then(count).otherwise(0)).to_series())
-        return pl.select(pl.max_horizontal(pl.zeros(self._rows.height, pl.UInt32), *map(pl.lit, counts))).to_series()
+        counts = pl.zeros(self._rows.height, pl.UInt32, eager=True)
+        groups = [(_OWN, "run"), (_OWN, "_sample"), *((_OWN.filter(side), "_sample") for side in (_OWN > 0, _OWN < 0))]
+        for frame, (members, within) in product(self._runs(is_odd), groups):
+            total, count = (each.over({"_sample", within}) for each in (members.sum(), members.count()))
+            agrees = _ODD & (_VALUE != 0) & ((_VALUE - total).abs() < _CLOSE)
+            counts = counts.clip(lower_bound=frame.select(pl.when(agrees).then(count).otherwise(0)).to_series())
+        return counts
+
+    def _carries_balance(self) -> pl.Series:
+        """Labelled rows that differ from the next such row by just the records between them."""
+        found = []
+        for frame in self._runs(self._labelled & self._has_amount):
+            stated = frame.with_row_index().with_columns(between=_OWN.sum().over("_sample", "run")).filter(_ODD)
+            moved, between = _VALUE.diff().over("_sample").abs(), pl.col("between").abs()
+            follows = ((between > 0) & ((moved - between).abs() < _CLOSE) & (_VALUE.shift() != 0)).fill_null(False)
+            found += stated.filter(follows | follows.shift(-1))["index"].to_list()
+        return pl.int_range(self._rows.height, eager=True).is_in(found)
+
+    def _has_parts(self) -> bool:
+        """Whether some dated row is the sum of the undated ones below it, as a split payment is."""
+        is_whole = _ODD & (_VALUE != 0) & ((_VALUE - _OWN.sum().over("run").shift(-1)).abs() < _CLOSE)
+        has_several = _OWN.count().over("run").shift(-1) > 1
+        return any(frame.select((is_whole & has_several).any()).item() for frame in self._runs(~self._lacking))
 
 
 def patterns(sample: Sample, lines: set[int], records: set[int], dates: list[int]) -> dict[str, list[int]]:

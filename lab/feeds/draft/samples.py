@@ -143,7 +143,10 @@ def _renamed(fields: list[Field], samples: list[Sample], number: int, position: 
 
 
 def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
-    """All rows, with `_sample`, `_whole` and `_line`. `_misshapen` is "short", "long" or null."""
+    """All rows, with their `_sample` and `_line`, and whether that sample is `_whole`.
+
+    `_misshapen` is "short", "long" or null. `_is_header` is true of a row that may be the header again.
+    """
     frames = []
     for number, sample in enumerate(samples):
         cells = {
@@ -152,9 +155,15 @@ def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
         }
         shapes = {line: "short" if fault.is_short else "long" for line, fault in sample.faults.items()}
         misshapen = pl.col("_line").replace_strict(shapes, default=None, return_dtype=pl.String)
+        repeats = (pl.col(str(at)).eq_missing(text) for at, text in enumerate(sample.shape.header) if text)
+        is_header = pl.all_horizontal(True, *repeats) | (sample.shape.header_rows != 1)
         frames.append(
             sample.rows.select(
-                "_line", _sample=pl.lit(number, pl.Int64), _whole=sample.whole, _misshapen=misshapen
+                "_line",
+                _sample=pl.lit(number, pl.Int64),
+                _whole=sample.whole,
+                _misshapen=misshapen,
+                _is_header=is_header,
             ).hstack(sample.rows.with_columns(**cells).select(list(cells)))
         )
     return pl.concat(frames)

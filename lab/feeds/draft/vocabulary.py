@@ -6,7 +6,7 @@ import unicodedata
 import polars as pl
 
 from lab.feeds.terms import Sign
-from lab.feeds.words import MARK_PAIRS, TOTALS
+from lab.feeds.words import BALANCES, MARK_PAIRS, TOTALS
 
 
 def words(*headers: object) -> str:
@@ -57,7 +57,8 @@ CREDIT = _any(
 )
 PAYMENTS = _any("payments?")  # money out beside "Receipts", and money in beside "Charges"
 KIND = _any("type kind typ art", "umsatzart buchungsart")
-SIDE = _any("side sign direction dc cd drcr crdr indicator sens richtung")
+SIDE = _any("side sign direction dc cd drcr crdr indicator sens richtung smer kierunek signo segno")
+NO_SIDE = _any("account category class code currency dept department group grade region team unit card country")
 
 # For cells, so these are searched by polars.
 PENDING = (
@@ -66,17 +67,10 @@ PENDING = (
 )
 BOOKED = r"(?i)\A(?:umsatz )?(?:ok|booked|posted|cleared|completed?|settled|gebucht|geboekt|bokført|bokförd)\z"
 VOID = r"(?i)\A(?:declined|failed|denied|reverted|cancell?ed|void(?:ed)?|rejected|expired|storniert|abgelehnt)\z"
-_BALANCES = (
-    r"(?:open(?:ing)?|clos(?:e|ing)|beginning|ending|start(?:ing)?|previous|final|available|ledger|current) balance"
-    r"|balance (?:forward|[bc]/?[fd])|(?:balance )?(?:brought|carried) (?:forward|down)|s a l d o|kontostand"
-    r"|(?:anfangs|end|eröffnungs|schluss|begin|eind|alg|lõpp|alku|loppu|start|slut)saldo"
-    r"|(?:alter|neuer) (?:kontostand|saldo)|(?:ancien|nouveau) solde|(?:ingående|utgående|inngående) (?:saldo|balans)"
-    r"|sald[oe] (?:anterior|inicial|final|iniziale|finale|initial|précédent|do dia|vortrag|początkowe|końcowe)"
-    r"|(?:sākuma|beigu) atlikums|likutis (?:pradžiai|pabaigai)|käive|apgrozījums|apyvarta"
-)
+_TURNOVERS = "käive|apgrozījums|apyvarta"
 _AS_OF = r"(?: (?:as of|as at|as on|on|at|au|al|am|vom|per|em))?"
 # Each is a whole cell, with at most a date: a payee may well begin with such words.
-BALANCE_ROW = rf"(?i)\A\W*(?:(?:{_BALANCES}){_AS_OF}|(?:balance|sald[oe]){_AS_OF} [0-9])[\W0-9]*\z"
+BALANCE_ROW = rf"(?i)\A\W*(?:(?:{BALANCES}|{_TURNOVERS}){_AS_OF}|(?:balance|sald[oe]){_AS_OF} [0-9])[\W0-9]*\z"
 BALANCE_ALONE = r"(?i)\A\W*(?:balance|sald[oe])\W*\z"
 TOTAL_ALONE = rf"(?i)\A\W*(?:grand |net )?(?:{TOTALS})(?:\W*| for .*)\z"
 GOES_OUT = r"(?i)\b(?:debit|withdrawal|purchase|sale|sent|outgoing|expense|lastschrift|ausgang|belastung)\b|支出"

@@ -1,5 +1,6 @@
 """Amounts that take two cells or a mark, and what a whole file shows about how its amounts are written."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import polars as pl
@@ -54,20 +55,19 @@ class Directions:
     """Some banks write debits with a minus. Taking those away would add them."""
 
     def __init__(self) -> None:
-        self._signs: dict[str, set[int]] = {}
+        self._excess: Counter[str] = Counter()  # of negative numbers over positive ones
 
     def see(self, name: str, numbers: pl.Series) -> None:
-        signs = {sign for sign, found in ((1, numbers > 0), (-1, numbers < 0)) if found.any()}
-        self._signs.setdefault(name, set()).update(signs)
+        self._excess[name] += int((numbers < 0).sum()) - int((numbers > 0).sum())
 
     def checks(self, contract: Terms) -> Iterator[Check]:
-        for name, signs in self._signs.items():
-            if contract.columns[name].minus and signs == {-1}:
+        for name, excess in self._excess.items():
+            if contract.columns[name].minus and excess > 0:
                 message = (
-                    f"the `minus` column of {name} holds only negative numbers, so taking them away adds them; "
+                    f"the `minus` column of {name} holds mostly negative numbers, so taking them away adds them; "
                     "if the file signs its debits, write `plus` in place of `minus`"
                 )
-                yield Check("minus", "hold", message, "all negative", "some positive")
+                yield Check("minus", "hold", message, "mostly negative", "mostly positive")
 
 
 class Points:
