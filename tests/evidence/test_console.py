@@ -225,6 +225,19 @@ def test_a_trace_lists_exports_and_calculations_before_their_many_rows(store, de
     assert "As supplied 7,EUR" in reader.opens("a.csv")
 
 
+def test_a_row_of_a_query_leads_through_another_calculation_to_its_own_lines(store, deliver):
+    deliver("a.csv", "1,a", "2,b", "4,b")
+    store.calculate("sums", sql="SELECT who, sum(n) AS n, list(_line ORDER BY _line) AS _lines FROM plain GROUP BY who")
+    store.calculate("thirds", sql="SELECT n / 3 AS third, _lines, INTERVAL 1 DAY AS wait FROM sums ORDER BY n")
+    reader = Reader(store)
+    reader.clicks("Calculations")
+    assert re.search("_lines.*SELECT n / 3", reader.opens("thirds@1"), re.DOTALL)
+    assert "Records behind it: 1 " in reader.opens("0.333")
+    assert "As supplied 1,a" in reader.opens("a.csv")
+    reader.clicks("Follow this record")
+    assert {"sums@1", "thirds@1"} <= {words(row).split()[1] for row in reader.rows()}
+
+
 def test_every_tab_opens_an_empty_unprocessed_or_purged_store(store, deliver):
     reader = Reader(store)
     assert "has had no delivery yet" in reader.sees()

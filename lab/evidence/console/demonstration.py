@@ -43,6 +43,7 @@ def calculate(payments, rates):
     valued = priced.convert("euro", "amount", per="rate", into="euros", scale=2, rounding="half_even")
     return valued.aggregate("sum", "account", euros=pl.col("euros").sum())
 """
+LARGEST = "SELECT id, account, amount FROM payments WHERE currency = 'GBP' ORDER BY amount DESC LIMIT 5"
 DAYS = 12
 LATE, MISSING, SET_ASIDE, REJECTED, SHORT = 3, 5, 7, 9, 11
 SPOILED = {SET_ASIDE: ["1,A,USD,99.00,{day},"], REJECTED: ["9001,B,US$,12.345,{day},", "9002,,GBP,n/a,31/31/31,"]}
@@ -73,4 +74,5 @@ def build(folder: Path, location: str | Path | None = None) -> Store:
             deliver(RATES, f"rates-{day}.csv", "currency,rate", "GBP,0.85", "JPY,160", f"USD,1.{number:02}")
             with redirect_stderr(StringIO()):  # its caveats belong on the console's screens
                 store.export(store.calculate("value", python=VALUE).id)
+                store.calculate("largest", sql=LARGEST)
     return Store(location)

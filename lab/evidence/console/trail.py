@@ -13,6 +13,7 @@ from lab.pipeline.results.explain import with_raw
 from lab.pipeline.results.trace import Trace
 
 RESULT_BOXES = 4
+ROW = "(number of the row)"
 READ_FROM = ("batch", "output_version", "publication")
 FIRST = {"export": 0, "calculation": 1}  # what has left the feed comes before the feed's own results
 
@@ -86,18 +87,16 @@ def calculation(screen: Screen, id: str, output: str | None = None) -> Parts:
         rows = outputs[chosen.value]
         names = [name for name, dtype in rows.schema.items() if not dtype.is_nested()][:RESULT_BOXES]
         yield screen.controls(*([chosen] if len(outputs) > 1 else []), *map(screen.box, names))
-        rows = finding.matches(rows, screen.typed(names), str(screen.zone))
-        yield screen.pages("Rows", rows, lambda row: screen.go_to(calculated_row, id, chosen.value, row))
+        rows = finding.matches(rows.with_row_index(ROW), screen.typed(names), str(screen.zone))
+        yield screen.pages("Rows", rows, lambda row: screen.go_to(calculated_row, id, chosen.value, row), hidden=[ROW])
     yield heading("How it is calculated") + verbatim(made.source) + note(assignments(made.parameters))
 
 
 def calculated_row(screen: Screen, id: str, output: str, row: Row) -> Parts:
-    where = {name: value for name, value in row.items() if not isinstance(value, list | dict)}
-    why = screen.store.calculation(id).explain(where, output=output)
-    yield title(f"{assignments(row, screen.zone)} in {id}") + note(why.caveats + why.purged, "wary")
-    if why.records is None:
-        return
-
+    why = screen.store.calculation(id).explain_rows(pl.Series([row[ROW]]), output=output)
+    values = {name: value for name, value in row.items() if name != ROW}
+    yield title(f"{assignments(values, screen.zone)} in {id}") + note(why.caveats, "wary") + note(why.notes)
+    assert why.records is not None
     rows = why.records.select("feed", "file", "record", "line", "values", *READ_FROM)
 
     def fetch(offset: int, limit: int) -> pl.DataFrame:
