@@ -256,13 +256,14 @@ def _differences(model: Model, world: World, reading: Readout) -> Iterator[Findi
         yield "kept", f"there are {len(reading.publications)} publications, not {len(world.published)}"
     for number, (output, file) in enumerate(zip(reading.publications, world.published, strict=False), 1):
         yield from _output(f"publication {number}", output, model.output(world, (file,)), "versions")
-    for operation, outputs in {"export": reading.exports, "calculate": reading.calculations}.items():
-        captured = [state for by, state in world.captured if by == operation]
+    for made, outputs in {"export": reading.exports, "calculation": reading.calculations}.items():
+        captured = [state for by, state in world.captured if by == made]
         if not all(any(_is_capture(output, state) for state in captured) for output in outputs):
-            yield "whole", f"the result of `{operation}` matches no state that it could have read"
+            yield "whole", f"a stored {made} matches no state that it could have read"
     if len(reading.exports) < model.acknowledged["export"]:
         yield "kept", "an acknowledged export is missing"
-    if model.acknowledged["calculate"] and not reading.calculations and not world.purged:
+    calculated = sum(model.acknowledged[way] > 0 for way in ("calculate", "analyse"))  # a repeat need store nothing
+    if len(reading.calculations) < calculated and not world.purged:
         yield "kept", "an acknowledged calculation is missing"
 
 

@@ -193,8 +193,9 @@ class Model:
                 yield world._replace(before_replay=world.admitted), "done"
                 if world.purged or not world.admitted:
                     yield world, "refused"
-            case "export" | "calculate":
-                yield world._replace(captured=world.captured | {(action.operation, current)}), "done"
+            case "export" | "calculate" | "analyse":
+                made = "export" if action.operation == "export" else "calculation"
+                yield world._replace(captured=world.captured | {(made, current)}), "done"
                 if world.purged or not current.counted:
                     yield world, "refused"
             case "query":

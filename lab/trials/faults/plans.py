@@ -36,7 +36,8 @@ SCENES = {
     "publication": ("publish p", "publish q", "publish q"),
     "replay": ("deliver a; deliver b", "replay", "replay"),
     "export": ("deliver a", "export", "export"),
-    "calculation": ("deliver a", "calculate", "calculate; query"),
+    "calculation": ("deliver a", "calculate", "calculate"),
+    "analysis": ("deliver a", "analyse", "analyse; query"),
     "purge": ("deliver a; export", "purge a", "purge a; deliver b"),
     "sweep": ("deliver a; deliver b kill@rename", "sweep", "deliver b; sweep"),
     "submission": ("deliver a", "submit b", "submit b; recover"),
@@ -72,11 +73,12 @@ WRITTEN = (
     "deliver a; deliver copy; withdraw copy",
     "deliver a; withdraw a; deliver copy",
     "deliver a; deliver copy; purge a",
+    "deliver a; deliver c; calculate; purge a; export; calculate; analyse; query",
     "deliver a; deliver copy; read; supersede copy",
     "deliver a; deliver contested; read; supersede a",
     "deliver a; deliver contested; withdraw a",
     "deliver a; supersede a; deliver copy; query",
-    "deliver a; calculate; supersede a; calculate",
+    "deliver a; calculate; analyse; supersede a; calculate; analyse",
     "deliver a kill@ack; read; deliver a",
     "deliver a; deliver b kill@ack; read; deliver b",
     "deliver a; deliver b power@ack; read; deliver b; deliver c power@0",
@@ -98,12 +100,12 @@ WRITTEN = (
     "deliver a cut-telemetry; read; deliver a",
     "deliver a stall-telemetry; read; deliver a",
 )
-STOCK = "deliver a; deliver c; deliver invalid; replay; export; calculate"  # leaves every kind of stored file
+STOCK = "deliver a; deliver c; deliver invalid; replay; export; calculate; analyse"  # leaves every kind of stored file
 
 # What drawn stories are made of. In one kind of story results are replayed and purged; in the other, corrected.
 TURNS = (
     *["deliver {file}"] * 4,
-    *("withdraw {first}", "export", "calculate", "query", "sweep", "publish p; publish q"),
+    *("withdraw {first}", "export", "calculate", "analyse", "query", "sweep", "publish p; publish q"),
     *("submit {file}; dispatch; work", "submit {file}; recover"),
     *("deliver miscounted; release miscounted", "deliver miscounted; discard miscounted"),
 )

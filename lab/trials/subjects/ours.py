@@ -62,6 +62,11 @@ class Terms:
         step = f"records.aggregate('sum', by={self.by!r}, total=pl.col({self.amount!r}).sum())"
         return f"def calculate(records):\n    return {step}\n"
 
+    @property
+    def sql(self) -> str:
+        columns = [*map(_quoted, self.by), f"sum({_quoted(self.amount)}) AS total"]
+        return f"SELECT {', '.join(columns)} FROM {_quoted(self.feed)} GROUP BY ALL"
+
     def id(self, row: Row) -> list[object]:
         return [row[name] for name in self.key]
 
@@ -180,7 +185,12 @@ class Ours:
         return _answer(send)
 
     def calculate(self) -> str:
-        return _answer(lambda: self.store.calculate("steps", self.terms.steps, inputs={"records": self.feed}))
+        return _answer(lambda: self.store.calculate("steps", python=self.terms.steps, inputs={"records": self.feed}))
+
+    def analyse(self) -> str:
+        if self.feed not in self.store.feeds():
+            return "refused"
+        return _answer(lambda: self.store.calculate("query", sql=self.terms.sql))
 
     def query(self) -> str:
         if self.feed not in self.store.feeds():
@@ -270,10 +280,12 @@ class Ours:
     def _send(self, method: Callable[..., Any], file: Path, **options: str) -> Any:
         """Deliver under the contract of the current version, as a user does once told that it has changed."""
         control = path if (path := file.with_suffix(".json")).exists() else None
+        # Only this delivery may have a record set aside, so that the others must still be refused whole.
+        terms = terms_of(corpus.contract(max_invalid=1)) if file.stem == "contested" else self.terms
         try:
-            return method(self.terms.first, file, control=control, **options)
+            return method(terms.first, file, control=control, **options)
         except ContractError:
-            return method(self.terms.doubled, file, control=control, **options)
+            return method(terms.doubled, file, control=control, **options)
 
     def _batch(self, file: Path) -> str:
         artifact = hashlib.sha256(file.read_bytes()).hexdigest()
@@ -300,6 +312,10 @@ def _stay_tiny() -> ExitStack:
     stack = ExitStack()
     stack.enter_context(thresholds.tiny())
     return stack
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def _answer(operation: Callable[[], object]) -> str:
