@@ -38,7 +38,7 @@ class Guess:
 
 
 def guess_column(name: str, words: str, cells: pl.Series) -> Guess:
-    """The type that most cells have, or a third of them under a header that says date. `words` are the column's headers."""
+    """The type that most cells have, or a third, if `words`, the column's headers, say that it is a date."""
     distinct = cells.drop_nulls().unique().sort()
     markers = [marker for marker in NULL_MARKERS if marker in distinct]
     text = Guess(Column("text", required=not cells.has_nulls()))
