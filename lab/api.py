@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeAlias, Unpack
 import polars as pl
 from msgspec import structs
 
-from lab.cluster.locations import needing_cluster, open_storage
+from lab.cluster.locations import look_up, needing_cluster, open_storage
 from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
@@ -24,7 +24,7 @@ from lab.feeds.terms import EDITION
 from lab.pipeline import inbox, ingest, integrity, jobs, replay, retention, telemetry, withdraw
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, as_one, require_file
+from lab.pipeline.receive import Delivery, as_one
 from lab.pipeline.results import explain, outcome, tables
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
     from lab.cluster.broker import Broker
     from lab.cluster.copy import Copied
-    from lab.cluster.dask import Scheduler
+    from lab.cluster.workers import Scheduler
     from lab.lineage import Options
     from lab.pipeline.derived.calculation import Calculation, Steps
     from lab.pipeline.derived.changes import Changes
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from lab.pipeline.results.trace import Trace
 
 ContractLike: TypeAlias = Contract | str | Path
-Source: TypeAlias = str | Path | pl.DataFrame
+Source: TypeAlias = str | Path | pl.DataFrame | Delivery
 ControlLike: TypeAlias = Control | str | Path | None
 
 
@@ -65,14 +65,17 @@ def as_control(control: ControlLike) -> Control | None:
 
 
 @contextmanager
-def as_file(source: Source) -> Iterator[Path]:
+def as_delivery(contract: Contract, source: Source, control: ControlLike, supersedes: str | None) -> Iterator[Delivery]:
     """A frame is delivered, and so retained, as a Parquet file."""
-    if not isinstance(source, pl.DataFrame):
-        yield require_file(Path(source))
-        return
-    with TemporaryDirectory() as folder:
-        source.rechunk().write_parquet(Path(folder) / "frame.parquet")
-        yield Path(folder) / "frame.parquet"
+    with ExitStack() as stack:
+        if isinstance(frame := source, pl.DataFrame):
+            source = Path(stack.enter_context(TemporaryDirectory()), "frame.parquet")
+            frame.rechunk().write_parquet(source)
+        assert not isinstance(source, pl.DataFrame)
+        found = source if isinstance(source, Delivery) else look_up(source)
+        if not isinstance(found, Delivery):
+            raise LabError(f"{source} is not a file. Nothing was changed. For a folder, use ingest_all.")
+        yield as_one(found._replace(control=as_control(control) or found.control, supersedes=supersedes), contract)
 
 
 class Store:
@@ -103,13 +106,12 @@ class Store:
     ) -> Outcome:
         """Apply all of a file or none of it. Whatever happens, calling again is safe."""
         contract = as_contract(contract)
-        with as_file(source) as path:
-            delivery = as_one(Delivery(path, as_control(control), supersedes), contract)
+        with as_delivery(contract, source, control, supersedes) as delivery:
             return ingest.ingest(self.context, contract, delivery, version)
 
     def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[Delivery]:
-        """The named files, and the complete deliveries in the named folders."""
-        return inbox.deliveries(self.context.ledger.refresh(), as_contract(contract), paths)
+        """The named files, and the complete deliveries in the named folders and object-store prefixes."""
+        return inbox.deliveries(self.context.ledger.refresh(), as_contract(contract), map(look_up, paths))
 
     def ingest_all(
         self,
@@ -467,8 +469,7 @@ class Store:
     ) -> jobs.Submission:
         """Retain a file and record the job of ingesting it into the current version, for a worker to do."""
         contract = as_contract(contract)
-        with as_file(source) as path:
-            delivery = as_one(Delivery(path, as_control(control), supersedes), contract)
+        with as_delivery(contract, source, control, supersedes) as delivery:
             return jobs.submit(self.context, contract, delivery)
 
     def dispatch(self, queue: Queue | None = None) -> list[str]:

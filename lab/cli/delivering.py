@@ -30,7 +30,7 @@ section = Section("Delivering and deciding")
 
 delivery_arguments = together(
     click.argument("contract_file", metavar="CONTRACT", type=Path),
-    click.argument("files", metavar="FILE...", nargs=-1, required=True, type=Path),
+    click.argument("files", metavar="FILE...", nargs=-1, required=True),
     click.option("--control", metavar="FILE", type=Path, help="The supplier's control file."),
     click.option("--supersedes", metavar="BATCH", help="The batch that this file corrects."),
 )
@@ -38,20 +38,21 @@ decision_arguments = together(click.argument("batch"), authority_options)
 
 
 def deliveries(
-    contract_file: Path, files: Sequence[Path], control_file: Path | None, supersedes: str | None
+    contract_file: Path, files: Sequence[str], control_file: Path | None, supersedes: str | None
 ) -> tuple[Store, Contract, list[Delivery]]:
     """Check the whole call before the store is created."""
+    from lab.cluster.locations import look_up
     from lab.feeds.contract import Contract
     from lab.feeds.control import load_control
-    from lab.pipeline.receive import require_file
+    from lab.pipeline import inbox
 
     contract = Contract.load(contract_file)
     control = load_control(control_file) if control_file else None
-    named = [require_file(path) for path in files if not path.is_dir()]
-    if (control or supersedes) and not len(named) == len(files) == 1:
+    named = [look_up(place) for place in files]
+    if (control or supersedes) and (len(named) > 1 or isinstance(named[0], list)):
         raise LabError("--control and --supersedes each go with exactly one file")
     store = open_store(create=True)
-    found = store.deliveries(contract, files)
+    found = inbox.deliveries(store.context.ledger.refresh(), contract, named)
     if (control or supersedes) and len(found) > 1:
         raise LabError("--control and --supersedes each go with one sheet; name it with `sheet` under [file]")
     return (
@@ -82,17 +83,17 @@ def init(files: tuple[str, ...], encoding: str, sheet: str | None) -> None:
 @scheduler_option
 def ingest(
     contract_file: Path,
-    files: Sequence[Path],
+    files: Sequence[str],
     control: Path | None,
     supersedes: str | None,
     version: str | None,
     scheduler: str | None,
 ) -> int:
-    """Receive, validate and apply files, or folders of them."""
+    """Receive, validate and apply files, or folders or object-store prefixes of them."""
     from lab.store.hashing import foresee
 
     reuse_memory()
-    foresee(files[0])
+    foresee(Path(files[0]))
     store, contract, found = deliveries(contract_file, files, control, supersedes)
     return report_outcomes(store.ingesting(contract, found, version=version, scheduler=scheduler))
 

@@ -292,6 +292,6 @@ def spreading(scheduler: str | None) -> Iterator[Any]:
         yield None
         return
     with needing_cluster():
-        from lab.cluster.dask import connected
+        from lab.cluster.workers import connected
     with connected(scheduler) as client:
         yield client.get_executor(pure=False).map

@@ -39,15 +39,14 @@ def check() -> int:
 
 @section.command()
 @delivery_arguments
-def submit(contract_file: Path, files: Sequence[Path], control: Path | None, supersedes: str | None) -> None:
+def submit(contract_file: Path, files: Sequence[str], control: Path | None, supersedes: str | None) -> None:
     """Retain files and record a job for each, for `lab worker` to do."""
+    from lab.pipeline.receive import unless_unfinished
+
     store, contract, found = deliveries(contract_file, files, control, supersedes)
     for delivery in found:
-        report(
-            store.submit(
-                contract.for_sheet(delivery.sheet), delivery.path, control=delivery.control, supersedes=supersedes
-            )
-        )
+        with unless_unfinished(delivery):
+            report(store.submit(contract, delivery, supersedes=supersedes))
 
 
 @section.command()

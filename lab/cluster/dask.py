@@ -1,195 +1,149 @@
 """Many batches over Dask, with the very results that one process would give.
 
-Workers rehearse: they parse, validate, transform and total, and write what comes of it to the store. The caller then
-decides each batch in order, and takes a rehearsed effect only if it leaves out exactly the records that the decision
-does. Dask carries ledger entries, and never a record or a password.
+Workers fetch, retain and rehearse the batches side by side. The caller commits the start of each attempt, and later
+its decision, in the order given.
 """
 
-import secrets
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
-from itertools import islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import polars as pl
-from distributed import Client, Future, KilledWorker
-from msgspec.structs import replace
+from distributed import Future
 
-from lab.cluster.locations import open_storage
+from lab.cluster import rehearsal
+from lab.cluster.rehearsal import Rehearsal, Rehearsed, RehearsedCase
+from lab.cluster.workers import Scheduler, Workers, connected
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingest, replay, skips, versions
+from lab.pipeline import attempts, ingest, replay
 from lab.pipeline.context import Context
-from lab.pipeline.decide import Case
-from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, receive
+from lab.pipeline.receive import Delivery, Retained, receive, retain, unless_unfinished
 from lab.pipeline.results.outcome import Outcome
-from lab.pipeline.settle import Settler
-from lab.pipeline.validate import validate
 from lab.store import entries as e
-from lab.store import segments
 from lab.store.ledger import Overtaken
-from lab.store.patience import patiently
-
-Scheduler: TypeAlias = Client | str
-AHEAD = 2  # rehearsals in flight for each of the cluster's threads
-
-_opened = threading.local()
 
 
-class Rehearsal(NamedTuple):
-    reading: e.Reading | None = None
-    part: e.Part | None = None
+class Arrival(NamedTuple):
+    """A delivery whose attempt has not started. A worker is retaining it, unless it is on the caller's machine."""
+
+    place: int
+    since: int  # its files are written from this commit on
+    retained: Future[Retained | None] | None
 
 
-class Rehearsed(versions.Interpreter):
-    def __init__(self, contract: Contract, part: e.Part | None) -> None:
-        super().__init__(contract)
-        self._part = part
+class Turn(NamedTuple):
+    """A started attempt whose rehearsal is under way."""
 
-    def part(
-        self, context: Context, reading: e.Reading, skipped: pl.DataFrame, counts: e.Counts, attempt: str
-    ) -> e.Part:
-        ready = self._part
-        if ready and ready.reading == reading.id and ready.skipped == segments.write_any(context.files, [skipped]):
-            return replace(ready, counts=counts, attempt=attempt)
-        return super().part(context, reading, skipped, counts, attempt)
-
-
-Rehearse: TypeAlias = Callable[[Context, e.Started], Rehearsal]
-
-
-@dataclass
-class Turn:
-    """A started attempt whose rehearsal is under way. That writes files from commit `since` on."""
-
-    started: e.Started
+    place: int
     since: int
-    future: Future[Rehearsal]
-
-
-def rehearse_delivery(context: Context, started: e.Started) -> Rehearsal:
-    contract, batch = context.contract(started.contract), context.state.batches[started.batch]
-    if batch.purged or batch.done:
-        return Rehearsal()
-    interpreter = versions.Interpreter(contract)
-    reading = validate(context, batch, contract, interpreter.foresee)
-    if contract.transform:  # a user's code sees no record before it is accepted
-        return Rehearsal(reading)
-    repeats = skips.load(context.files, reading.repeats)
-    return Rehearsal(reading, interpreter.part(context, reading, repeats, e.Counts(), started.attempt))
-
-
-def rehearse_replay(context: Context, started: e.Started) -> Rehearsal:
-    contract, batch = context.contract(started.contract), context.state.batches[started.batch]
-    if batch.admission is None or batch.purged:
-        return Rehearsal()
-    reading = Settler(context, batch.feed.fork(), started.version).reading(batch.admission, afresh=True)
-    if batch.part is None:
-        return Rehearsal(reading)
-    # A new version nearly always leaves out the records that the current one does.
-    skipped = skips.load(context.files, batch.part.skipped)
-    return Rehearsal(reading, versions.Interpreter(contract).part(context, reading, skipped, e.Counts(), ""))
-
-
-def on_worker(call: str, location: str, rehearse: Rehearse, started: e.Started, at: datetime) -> Rehearsal:
-    if getattr(_opened, "call", None) != call:
-        _opened.context, _opened.call = Context(patiently(partial(open_storage, location, create=False))), call
-    context: Context = _opened.context
-    attempt = context.ledger.refresh().attempts.get(started.attempt)
-    if attempt is None or (attempt.started, attempt.started_at) != (started, at):
-        raise StoreError(f"a Dask worker finds another store at {location}")
-    try:
-        with context.ledger.writing():
-            return rehearse(context, started)
-    except StoreError:
-        raise
-    except LabError:
-        # Its message may quote a record, which Dask would log. The caller will meet the same error for itself.
-        return Rehearsal()
+    started: e.Started
+    read: Future[Rehearsal | None]
+    rehearsed: Future[Rehearsal | None]
 
 
 @contextmanager
-def connected(scheduler: Scheduler) -> Iterator[Client]:
-    if isinstance(scheduler, Client):
-        yield scheduler
-        return
-    with Client(scheduler, set_as_default=False) as client:
-        yield client
-
-
-@contextmanager
-def turns(
-    context: Context, scheduler: Scheduler, rehearse: Rehearse, beginnings: Iterable[Callable[[], e.Started]]
-) -> Iterator[Iterator[Turn]]:
-    """Each beginning commits the start of an attempt, a little ahead of its turn."""
+def turns(context: Context, workers: Workers) -> Iterator[deque[Turn]]:
+    """Attempts in order. Those still waiting when the block ends are recorded as failed."""
     waiting: deque[Turn] = deque()
-    task = partial(on_worker, secrets.token_hex(8), context.storage.location, rehearse)
-
-    def begin(client: Client, beginning: Callable[[], e.Started]) -> Turn:
-        since, started = context.state.head, beginning()
-        at = context.state.attempts[started.attempt].started_at
-        return Turn(started, since, client.submit(task, started, at, pure=False))
-
-    def each(client: Client) -> Iterator[Turn]:
-        if not client.nthreads():
-            notices.warning("The Dask scheduler has no workers yet; waiting for one.")
-        rest = iter(beginnings)
-        while True:
-            for beginning in islice(rest, max(0, AHEAD * max(1, sum(client.nthreads().values())) - len(waiting))):
-                waiting.append(context.storage.persist(partial(begin, client, beginning)))
-            if not waiting:
-                return
-            yield waiting.popleft()
-
-    with connected(scheduler) as client:
-        try:
-            yield each(client)
-        finally:
-            abandoned = [turn.started for turn in waiting]
-            client.cancel([turn.future for turn in waiting])
-            with suppress(LabError, OSError):
-                context.ledger.record(*(e.Ended(attempt=s.attempt, outcome="failed: Abandoned") for s in abandoned))
-
-
-def awaited(turn: Turn) -> Rehearsal:
     try:
-        return turn.future.result()
-    except KilledWorker:
-        raise LabError(
-            "several Dask workers died on one batch, perhaps for lack of memory. It was not applied."
-        ) from None
+        yield waiting
+    finally:
+        with suppress(LabError, OSError):
+            context.ledger.record(*(e.Ended(attempt=t.started.attempt, outcome="failed: Abandoned") for t in waiting))
+        workers.cancel([future for turn in waiting for future in (turn.read, turn.rehearsed)])
 
 
-def deliver(context: Context, contract: Contract, delivery: Delivery, version: str | None) -> e.Started:
-    started = receive(context, contract, delivery, version, "start")
-    assert isinstance(started, e.Started)
-    return started
+class Fanout:
+    """One call's deliveries. Each is an arrival, then a turn, then an outcome."""
 
+    def __init__(
+        self,
+        context: Context,
+        workers: Workers,
+        contract: Contract,
+        deliveries: Sequence[Delivery],
+        version: str | None,
+    ) -> None:
+        self.context, self.workers = context, workers
+        self.contract, self.deliveries, self.version = contract, deliveries, version
 
-def judge(context: Context, contract: Contract, turn: Turn, *, follows_current: bool) -> Outcome:
-    with context.ledger.writing(turn.since), attempts.running(context, turn.started):
-        reading, part = awaited(turn)
-        return ingest.judge(Case(context, turn.started, contract, Rehearsed(contract, part), reading, follows_current))
+    def outcomes(self) -> Iterator[Outcome]:
+        arrivals, places = deque[Arrival](), deque(range(len(self.deliveries)))
+        with turns(self.context, self.workers) as waiting:
+            while places or arrivals or waiting:
+                for _ in range(min(len(places), self.workers.room() - len(arrivals) - len(waiting)) if places else 0):
+                    arrivals.append(self.fetch(places.popleft()))
+                if arrivals and self._can_start(arrivals[0], waiting):
+                    yield from self._admit(arrivals.popleft(), waiting)
+                elif waiting:
+                    yield from self.finish(waiting.popleft())
+
+    def fetch(self, place: int) -> Arrival:
+        delivery = self.deliveries[place]
+        retained = self.workers.submit(place, retain, self.contract, delivery) if delivery.remote else None
+        return Arrival(place, self.context.state.head, retained)
+
+    def start(self, arrival: Arrival, earlier: Sequence[Turn]) -> Turn:
+        place, since, retained = arrival
+        kept = self.workers.result(retained) if retained else None
+        with self.context.ledger.writing(since):
+            started = receive(self.context, self.contract, self.deliveries[place], self.version, "start", kept)
+        assert isinstance(started, e.Started)
+        try:
+            read = self.workers.submit(place, rehearsal.read, started)
+            compared = self.workers.submit(place, rehearsal.compare, started, read, [turn.read for turn in earlier])
+        except StoreError:
+            self.context.ledger.record(e.Ended(attempt=started.attempt, outcome="failed: Abandoned"))
+            raise
+        return Turn(place, since, started, read, compared)
+
+    def finish(self, turn: Turn) -> Iterator[Outcome]:
+        context, contract = self.context, self.contract
+        try:
+            with context.ledger.writing(turn.since), attempts.running(context, turn.started):
+                done = self.workers.result(turn.rehearsed) or Rehearsal()
+                interpreter = Rehearsed(context, contract, done)
+                case = RehearsedCase(context, turn.started, contract, interpreter, done.reading, self.version is None)
+                outcome = ingest.judge(case)
+        except (Overtaken, Damaged):  # perhaps by a sweep or a new version; if not, this will say so again
+            yield from self._alone(turn.place)
+        else:
+            outcome.file = self.deliveries[turn.place].name
+            yield outcome
+
+    def _can_start(self, arrival: Arrival, waiting: deque[Turn]) -> bool:
+        """Starting comes first, as it gives the workers more to do; but a finished turn does not wait for a fetch."""
+        if arrival.retained is None or not waiting:
+            return True
+        if not (arrival.retained.done() or waiting[0].rehearsed.done()):
+            self.workers.wait_for_one([arrival.retained, waiting[0].rehearsed])
+        return bool(arrival.retained.done())
+
+    def _admit(self, arrival: Arrival, waiting: deque[Turn]) -> Iterator[Outcome]:
+        """Whatever keeps a delivery from starting, those before it are finished first, as in one process."""
+        try:
+            with unless_unfinished(self.deliveries[arrival.place]):
+                waiting.append(self.start(arrival, waiting))
+        except (LabError, OSError) as error:
+            if isinstance(error, StoreError) and not isinstance(error, Damaged):
+                raise
+            while waiting:
+                yield from self.finish(waiting.popleft())
+            if not isinstance(error, Overtaken | Damaged):
+                raise
+            yield from self._alone(arrival.place)
+
+    def _alone(self, place: int) -> Iterator[Outcome]:
+        return ingest.ingest_all(self.context, self.contract, [self.deliveries[place]], self.version)
 
 
 def ingest_all(
     context: Context, scheduler: Scheduler, contract: Contract, deliveries: Sequence[Delivery], version: str | None
 ) -> Iterator[Outcome]:
-    beginnings = (partial(deliver, context, contract, delivery, version) for delivery in deliveries)
-    with turns(context, scheduler, rehearse_delivery, beginnings) as ready:
-        for turn, delivery in zip(ready, deliveries, strict=True):
-            try:
-                outcome = judge(context, contract, turn, follows_current=version is None)
-            except (Overtaken, Damaged):  # perhaps by a sweep or a new version; if not, this will say so again
-                outcome = ingest.ingest(context, contract, delivery, version)
-            outcome.file = delivery.name
-            yield outcome
+    with connected(scheduler) as client:
+        yield from Fanout(context, Workers(context, client), contract, deliveries, version).outcomes()
 
 
 def fill(context: Context, scheduler: Scheduler, contract: Contract, version: str, *, reread: bool) -> int:
@@ -199,14 +153,21 @@ def fill(context: Context, scheduler: Scheduler, contract: Contract, version: st
     # One that is partly filled has had its reading, and is quickly finished.
     due = [a for a in feed.missing(feed.versions[version]) if a.number not in feed.versions[version].filled]
     due = [a for a in due if a.batch not in context.state.purged]
-    beginnings, gained = (partial(replay.begin, context, feed, version, admission) for admission in due), 0
-    with turns(context, scheduler, rehearse_replay, beginnings) as ready:
-        for turn, admission in zip(ready, due, strict=True):
+    places, gained = deque(range(len(due))), 0
+    with connected(scheduler) as client, turns(context, workers := Workers(context, client)) as waiting:
+        while places or waiting:
+            for _ in range(min(len(places), workers.room() - len(waiting))):
+                place, since = places.popleft(), context.state.head
+                started = context.storage.persist(partial(replay.begin, context, feed, version, due[place]))
+                future = workers.submit(place, rehearsal.replay, started)
+                waiting.append(Turn(place, since, started, future, future))
+            turn = waiting.popleft()
             with (
                 suppress(replay.Unfit, Overtaken, Damaged),
                 context.ledger.writing(turn.since),
                 attempts.running(context, turn.started),
             ):
-                reading, part = awaited(turn)
-                gained += replay.fill(context, turn.started, admission, reading, Rehearsed(contract, part))
+                done = workers.result(turn.rehearsed) or Rehearsal()
+                interpreter = Rehearsed(context, contract, done)
+                gained += replay.fill(context, turn.started, due[turn.place], done.reading, interpreter)
     return gained

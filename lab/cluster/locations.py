@@ -1,4 +1,4 @@
-"""A store's location is a folder or a URL. The cluster's libraries are imported only for a URL."""
+"""A store, or a delivery, is at a path or a URL. The cluster's libraries are imported only for a URL."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lab.errors import LabError, StoreError
+from lab.pipeline import inbox
 from lab.store.ledger import Clock, now
 from lab.store.storage import Storage
 
@@ -27,3 +28,12 @@ def open_storage(location: str | Path, *, create: bool, clock: Clock = now) -> S
     with needing_cluster():
         from lab.cluster import postgres
     return postgres.connect(str(location), create=create, clock=clock)
+
+
+def look_up(place: str | Path) -> inbox.Found:
+    """A delivered file, or all that is in a folder or under a prefix."""
+    if not re.match(r"[a-z][a-z0-9+]*://", str(place)):
+        return inbox.look_up(Path(place))
+    with needing_cluster():
+        from lab.cluster import prefixes
+    return prefixes.look_up(str(place))

@@ -4,12 +4,14 @@ Under the prefix, `owner` names the one ledger that these files belong to, `file
 `journal/` the second copy of its commits.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
@@ -21,9 +23,68 @@ from lab.store.disk import Blob
 from lab.store.hashing import sha256_of
 from lab.store.patience import Unreachable, patience_s, patiently
 
-PIECE_BYTES = 8 << 20  # the most that one request carries, since each must end within obstore's 30 seconds
+PIECE_BYTES = 8 << 20  # the most that one request carries
+PIECES_AT_ONCE = 4
+BULK_BYTES = 1 << 20  # a request that carries more may need longer than obstore's 30 seconds
+BULK_S = 300  # enough for four pieces over a link of 1 Mbit/s
 MAX_PIECES = 10_000  # S3's limit on the parts of an upload; Azure's is higher
+CLIENT_OPTIONS = ["allow_http", "allow_invalid_certificates", "connect_timeout", "http1_only", "http2_only"]
+CLIENT_OPTIONS += ["proxy_url", "proxy_ca_certificate", "proxy_excludes", "user_agent"]
 OWNER, FILES, JOURNAL = "owner", "files/", "journal/"
+
+
+class Replaced(Unreachable):
+    """An object is no longer the one that was being read."""
+
+
+def client_for(url: str, *, bulk: bool = False) -> ObjectStore:
+    """A request's time limit covers its whole transfer, so `bulk` ones have a longer one."""
+    options: Any = None
+    if bulk:  # giving any option discards those in the environment, so they are given again
+        variables = {name: f"{'AWS' if url.startswith('s3') else 'AZURE'}_{name.upper()}" for name in CLIENT_OPTIONS}
+        options = {name: os.environ[variable] for name, variable in variables.items() if variable in os.environ}
+        options["timeout"] = timedelta(seconds=max(BULK_S, patience_s()))
+    return from_url(
+        url,
+        retry_config={
+            "max_retries": 1000,
+            # Requests are not signed again when they are retried, and a signature lasts five minutes.
+            "retry_timeout": timedelta(seconds=min(patience_s(), 240)),
+            "backoff": {"max_backoff": timedelta(seconds=2)},
+        },
+        client_options=options,
+    )
+
+
+@contextmanager
+def requests(url: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseError as error:
+        # A request's query may be a signature, and the body of a refusal may quote a key.
+        said = str(error).partition("\n\nDebug source")[0]
+        cause = " ".join(re.sub(r"\?\S*", "", said.partition("<")[0]).split()).rstrip(":.")
+        code = "".join(f" ({code})" for code in re.findall(r"<Code>(\w+)</Code>", said))
+        raise StoreError(f"the object store at {url} failed: {cause}{code}. Repeating the call is safe.") from None
+
+
+def download(client: ObjectStore, bulk: ObjectStore, key: str, tag: str | None = None) -> Path:
+    """A private copy of one state of an object: the one with this ETag, or else the present one."""
+    path = downloads.temporary()
+    try:
+        with path.open("wb") as file:
+            response = obstore.get(client, key, options={"if_match": tag} if tag else {})
+            size_bytes, tag = response.meta["size"], response.meta["e_tag"]
+            if size_bytes <= BULK_BYTES:
+                file.write(response.bytes())
+                return path
+            del response
+            for start in range(0, size_bytes, PIECE_BYTES):
+                span = start, min(start + PIECE_BYTES, size_bytes)
+                file.write(obstore.get(bulk, key, options={"range": span, "if_match": tag}).bytes())
+    except PreconditionError:
+        raise Replaced(f"{key} keeps changing in the object store while it is read") from None
+    return path
 
 
 class Objects:
@@ -41,16 +102,11 @@ class Objects:
 
     @cached_property
     def _client(self) -> ObjectStore:
-        # Any `client_options` would discard all of those in the environment, such as a proxy or a timeout.
-        return from_url(
-            self.url,
-            retry_config={
-                "max_retries": 1000,
-                # Requests are not signed again when they are retried, and a signature lasts five minutes.
-                "retry_timeout": timedelta(seconds=min(patience_s(), 240)),
-                "backoff": {"max_backoff": timedelta(seconds=2)},
-            },
-        )
+        return client_for(self.url)
+
+    @cached_property
+    def _bulk(self) -> ObjectStore:
+        return client_for(self.url, bulk=True)
 
     @cached_property
     def _remote(self) -> ObjectStore:
@@ -64,7 +120,7 @@ class Objects:
 
     def claim(self) -> None:
         """Take the prefix for one ledger. Were two to share it, each would sweep the other's files away."""
-        with self._requests():
+        with requests(self.url):
             try:
                 with suppress(AlreadyExistsError):
                     obstore.put(self._client, OWNER, self._identity.encode(), mode="create")
@@ -77,19 +133,22 @@ class Objects:
         return downloads.temporary()
 
     def keep(self, scratch: Path, name: str) -> None:
-        size_bytes = scratch.stat().st_size
+        key, size_bytes = self._folder + name, scratch.stat().st_size
+        with requests(self.url):
+            checked = self._remote
+        client = checked if size_bytes <= BULK_BYTES else self._bulk
         if size_bytes <= PIECE_BYTES:
-            with self._requests(), suppress(AlreadyExistsError):
-                obstore.put(self._remote, self._folder + name, scratch, mode="create")
+            with requests(self.url), suppress(AlreadyExistsError):
+                obstore.put(client, key, scratch, mode="create")
                 return
         # S3 gives the same refusal while a rival's upload, which may yet fail, is under way. And as in a folder,
         # delivering the right bytes again repairs a damaged blob.
         if self._holds(name, scratch):
             return
         try:
-            with self._requests():
+            with requests(self.url):
                 piece_bytes = max(PIECE_BYTES, size_bytes // MAX_PIECES + 1)
-                obstore.put(self._remote, self._folder + name, scratch, chunk_size=piece_bytes, max_concurrency=4)
+                obstore.put(client, key, scratch, chunk_size=piece_bytes, max_concurrency=PIECES_AT_ONCE)
         except StoreError:
             # When one upload of a blob ends, Azure discards the blocks of any other.
             if not self._holds(name, scratch):
@@ -97,16 +156,16 @@ class Objects:
 
     def fetch(self, name: str) -> Path:
         """Always from the object store, so that a replaced or purged blob is never hidden by a copy."""
-        with self._requests():
-            return patiently(lambda: self._download(self._folder + name))
+        with requests(self.url):
+            return patiently(lambda: download(self._remote, self._bulk, self._folder + name))
 
     def exists(self, name: str) -> bool:
-        with self._requests(), suppress(FileNotFoundError):
+        with requests(self.url), suppress(FileNotFoundError):
             return bool(obstore.head(self._remote, self._folder + name))
         return False
 
     def listing(self) -> Iterator[Blob]:
-        with self._requests():
+        with requests(self.url):
             for page in obstore.list(self._remote, self._folder, chunk_size=1000):
                 for item in page:
                     if "/" not in (name := item["path"].removeprefix(self._folder)):
@@ -114,27 +173,11 @@ class Objects:
 
     def delete(self, names: list[str]) -> None:
         downloads.remove_abandoned()
-        with self._requests():
+        with requests(self.url):
             for name in names:
                 # One at a time, because Azure fails a whole batch for a blob that is already gone.
                 with suppress(FileNotFoundError):
                     obstore.delete(self._remote, self._folder + name)
-
-    def _download(self, key: str) -> Path:
-        path, response = downloads.temporary(), obstore.get(self._remote, key)
-        size_bytes, tag = response.meta["size"], response.meta["e_tag"]
-        with path.open("wb") as file:
-            if size_bytes <= PIECE_BYTES:
-                file.write(response.bytes())
-                return path
-            del response
-            for start in range(0, size_bytes, PIECE_BYTES):
-                span = start, min(start + PIECE_BYTES, size_bytes)
-                try:
-                    file.write(obstore.get(self._remote, key, options={"range": span, "if_match": tag}).bytes())
-                except PreconditionError:
-                    raise Unreachable(f"{self.url}/{key} keeps changing while it is read") from None
-        return path
 
     def _holds(self, name: str, scratch: Path) -> bool:
         try:
@@ -147,16 +190,3 @@ class Objects:
             return bytes(obstore.get(self._client, OWNER).bytes()).decode(errors="replace")
         except FileNotFoundError:
             return None
-
-    @contextmanager
-    def _requests(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseError as error:
-            # A request's query may be a signature, and the body of a refusal may quote a key.
-            said = str(error).partition("\n\nDebug source")[0]
-            cause = " ".join(re.sub(r"\?\S*", "", said.partition("<")[0]).split()).rstrip(":.")
-            code = "".join(f" ({code})" for code in re.findall(r"<Code>(\w+)</Code>", said))
-            raise StoreError(
-                f"the object store at {self.url} failed: {cause}{code}. Repeating the call is safe."
-            ) from None

@@ -15,7 +15,9 @@ from lab.store.findings import Check, Control, Measurements, verdict
 MAX_CONTROL_BYTES = 1 << 20
 
 
-def load_control(path: str | Path) -> Control:
+def load_control(path: str | Path, original: object = None) -> Control:
+    """If the path is that of a copy, messages name the `original`."""
+    name = original or path
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_CONTROL_BYTES + 1)
@@ -23,11 +25,11 @@ def load_control(path: str | Path) -> Control:
             raise ValueError(f"it is over the limit of {MAX_CONTROL_BYTES >> 20} MiB")
         return _control(json.loads(data, parse_float=Decimal, object_pairs_hook=_once_each))
     except OSError as error:
-        raise LabError(f"cannot read the control file {path}: {error.strerror}") from None
+        raise LabError(f"cannot read the control file {name}: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise LabError(f"the control file {path} is not JSON: {error}") from None
+        raise LabError(f"the control file {name} is not JSON: {error}") from None
     except ValueError as error:
-        raise LabError(f"the control file {path} cannot be used: {error}") from None
+        raise LabError(f"the control file {name} cannot be used: {error}") from None
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

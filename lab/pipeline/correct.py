@@ -1,7 +1,7 @@
 """Corrections: what one replaces, and the signs of a file that is one without saying so."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lab.feeds.contract import Contract
@@ -150,26 +150,30 @@ def spans(ours: keys.Bounds, theirs: keys.Bounds) -> bool:
 
 def continuation(settler: Settler, admission: e.Admitted, settled: Settled) -> Iterator[Check]:
     """A file that goes on from the middle of an applied one's last line shows that one to have been cut short."""
+    if old := cut_short(settler, admission, settled, in_force(settler.context, settler.feed)):
+        message = (
+            f"This file continues {old.label} in the middle of its last line, so that one was cut short. "
+            f"Ingest this one with --supersedes {old.id}."
+        )
+        yield Check("continues", "hold", message, old.id)
+
+
+def cut_short(settler: Settler, admission: e.Admitted, settled: Settled, others: Iterable[Batch]) -> Batch | None:
+    """The other batch whose bytes are the start of this one's, up to the middle of a line."""
     context, counts = settler.context, settled.counts
     batch = context.state.batches[admission.batch]
     # It would repeat that file's whole records, so there is a need to look only where they could go unnoticed.
     may_repeat = counts.duplicates or counts.conflicts or all_new(admission, context.contract(settled.reading.contract))
     shorter = {
         (old.received.size_bytes, old.received.artifact): old
-        for old in in_force(context, settler.feed)
-        if old.received.size_bytes < batch.received.size_bytes and (may_repeat or (old.judged and old.judged.valid < 2))
+        for old in others
+        if old.received.size_bytes < batch.received.size_bytes
+        and (may_repeat or any(reading.valid < 2 for reading in old.readings))
     }
     if not shorter:
-        return
-    path = context.files.path(batch.received.artifact)
-    for start in starts_ending_mid_line(path, sorted({size for size, _ in shorter})):
-        if old := shorter.get(start):
-            message = (
-                f"This file continues {old.label} in the middle of its last line, so that one was cut short. "
-                f"Ingest this one with --supersedes {old.id}."
-            )
-            yield Check("continues", "hold", message, old.id)
-            return
+        return None
+    starts = starts_ending_mid_line(context.files.path(batch.received.artifact), sorted({size for size, _ in shorter}))
+    return next((shorter[start] for start in starts if start in shorter), None)
 
 
 def starts_ending_mid_line(path: Path, sizes: list[int]) -> Iterator[tuple[int, str]]:

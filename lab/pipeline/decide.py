@@ -70,6 +70,13 @@ class Case:
         effect, decision = self._judge(feed, self.reading)
         return [*first_version, *effect, decision] if effect else [decision]
 
+    def settle(self, settler: Settler, admission: e.Admitted, reading: e.Reading, failed: pl.DataFrame) -> Settled:
+        """This and `continuation` read the batch's records and bytes, so a cluster has them rehearsed."""
+        return settler.settle(admission, reading, failed)
+
+    def continuation(self, settler: Settler, admission: e.Admitted, settled: Settled) -> list[Check]:
+        return list(correct.continuation(settler, admission, settled))
+
     def _repeat(self, feed: Feed) -> list[e.AnyEntry]:
         """A batch that is already applied changes nothing, unless the version that it is sent to still lacks it."""
         started, admission = self.started, self.batch.admission
@@ -96,7 +103,7 @@ class Case:
         settler = Settler(context, feed, self.started.version, self.interpreter)
         if original := self._original(settler, admission, reading):
             admission = replace(admission, repeats=original.number)
-        settled = settler.settle(admission, reading, unreferenced)
+        settled = self.settle(settler, admission, reading, unreferenced)
         counts = settled.counts.repeating(settled.counts.accepted) if original else settled.counts
         if not admission.overlap and 0 < counts.duplicates == correction.handed_over:
             admission = replace(admission, overlap="duplicate")  # it repeats only what it supersedes
@@ -181,7 +188,7 @@ class Case:
         counts, keyless = settled.counts, not self.contract.key
         if not (admission.corrects or self.batch.retired):
             checks += correct.returns_withdrawn(settler, admission, settled.reading)
-        signs = list(correct.continuation(settler, admission, settled))
+        signs = self.continuation(settler, admission, settled)
         if signs and counts.set_aside == counts.conflicts == 1:  # the cut line, which is no fault of this file
             checks = [
                 replace(c, action="hold") if (c.rule, c.action) == ("max_invalid", "reject") else c for c in checks

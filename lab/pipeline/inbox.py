@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeAlias
 
-from lab.errors import LabError
+from lab.errors import LabError, StoreError
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, batch_for, by_sheet, require_file
+from lab.pipeline.receive import Delivery, batch_for, by_sheet, require_file, unless_unfinished
 from lab.store.entries import APPLIED
 from lab.store.findings import Control
 from lab.store.hashing import mark, sha256_of
@@ -18,6 +19,8 @@ CONTROL_SUFFIXES = (".control.json", ".ctl")
 UNFINISHED_SUFFIXES = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".download", "~")
 NOT_DATA = ("thumbs.db", "desktop.ini")
 QUIET_S = 1.0  # how long a file must have been left alone
+
+Found: TypeAlias = Delivery | list[Delivery]  # what a caller named: a file, or a folder with all that is in it
 
 
 def unfinished(path: Path) -> bool:
@@ -52,26 +55,35 @@ def at_rest(files: list[Path]) -> list[Path]:
     return resting
 
 
-def in_folder(folder: Path, *, needs_control: bool) -> list[Delivery]:
+def look_up(path: Path) -> Found:
+    if not path.is_dir():
+        return Delivery(require_file(path))
+    return [Delivery(each) for each in path.iterdir() if each.is_file()]
+
+
+def in_folder(listed: Iterable[Delivery], *, needs_control: bool) -> list[Delivery]:
     """Files under their final names; or, if the supplier uses control files, only those that one names."""
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    controls = [path for path in files if is_control(path)]
-    data = [path for path in files if path not in controls and not unfinished(path) and path.suffix != ".toml"]
+    files = {delivery.path: delivery for delivery in listed}
+    controls = sorted(filter(is_control, files))
+    data = sorted(path for path in files if not (is_control(path) or unfinished(path) or path.suffix == ".toml"))
     if not (controls or needs_control):
-        return [Delivery(path, in_folder=True) for path in at_rest(data)]
+        is_remote = any(delivery.remote for delivery in files.values())  # an object is listed only once it is whole
+        return [files[path]._replace(in_folder=True) for path in (data if is_remote else at_rest(data))]
     complete = []
     for path in controls:
         if unfinished(path):
             continue
         try:
-            control = load_control(path)
+            control = load_control(files[path].local(), files[path].remote)
+        except StoreError:
+            raise
         except LabError as error:
             notices.warning("%s Its data file is left for a later run.", error)
             continue
         stem = path.name[: -next(len(s) for s in CONTROL_SUFFIXES if path.name.lower().endswith(s))]
         named = [p for p in data if p.name == control.file or (not control.file and stem in (p.name, p.stem))]
         if len(named) == 1:
-            complete.append(Delivery(named[0], control))
+            complete.append(files[named[0]]._replace(control=control))
         else:
             notices.warning("%s names %d of the files in its folder, and must name one.", path.name, len(named))
     for path in sorted(set(data) - {delivery.path for delivery in complete}):
@@ -91,19 +103,20 @@ def left_behind(state: State, feed: Feed, delivery: Delivery) -> bool:
     # A replaced publication that returns after other bytes had its name is a delivery, and is held.
     over |= {batch.id for batch in came[-1:] if batch.status in APPLIED}
     over -= {batch.id for batch in came if batch.stands}
-    return bool(over) and batch_for(state, feed.name, sha256_of(delivery.path), delivery) in over
+    return bool(over) and batch_for(state, feed.name, sha256_of(delivery.local()), delivery) in over
 
 
-def deliveries(state: State, contract: Contract, paths: Iterable[str | Path]) -> list[Delivery]:
+def deliveries(state: State, contract: Contract, named: Iterable[Found]) -> list[Delivery]:
     """Every path is looked at before any is ingested, so a misspelt one changes nothing."""
     feed, found = state.feeds.get(contract.name), []
     # A supplier that has sent control files is waited for, even when its folder holds none just now.
     needs_control = contract.policy.control or bool(feed and feed.batches[-1].received.control)
-    for path in map(Path, paths):
-        if path.is_dir():
-            whole = in_folder(path, needs_control=needs_control)
-            complete = [sheet for delivery in whole for sheet in by_sheet(delivery, contract)]
-            found += [delivery for delivery in complete if not (feed and left_behind(state, feed, delivery))]
-        else:
-            found += by_sheet(Delivery(require_file(path)), contract)
+    for each in named:
+        if isinstance(each, Delivery):
+            found += by_sheet(each, contract)
+            continue
+        for whole in in_folder(each, needs_control=needs_control):
+            with unless_unfinished(whole):
+                sheets = by_sheet(whole, contract)
+                found += [sheet for sheet in sheets if not (feed and left_behind(state, feed, sheet))]
     return found

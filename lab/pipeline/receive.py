@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -21,12 +21,28 @@ from lab.store.findings import Control
 from lab.store.state import Batch, State
 
 
+class Remote(Protocol):
+    """A delivered file that is not on this machine. Its text says where it is."""
+
+    def fetch(self) -> Path:
+        """A local copy, which lasts for as long as the path is referred to."""
+
+
+class Retained(NamedTuple):
+    artifact: str
+    size_bytes: int
+
+
 class Delivery(NamedTuple):
     path: Path
     control: Control | None = None
     supersedes: str | None = None
     in_folder: bool = False  # nobody named it, so it can be left for a later run
     sheet: str | None = None
+    remote: Remote | None = None  # if so, `path` is only its name
+
+    def local(self) -> Path:
+        return self.remote.fetch() if self.remote else self.path
 
     @property
     def name(self) -> str:
@@ -38,7 +54,7 @@ def by_sheet(delivery: Delivery, contract: Contract) -> list[Delivery]:
     """Each sheet of a workbook that the contract asks for is a delivery of its own."""
     if contract.file.sheet is None or delivery.sheet is not None:
         return [delivery]
-    return [delivery._replace(sheet=sheet) for sheet in sheets_of(delivery.path, contract)]
+    return [delivery._replace(sheet=sheet) for sheet in sheets_of(delivery.local(), contract)]
 
 
 def as_one(delivery: Delivery, contract: Contract) -> Delivery:
@@ -138,19 +154,30 @@ def job(batch: str, version: str, contract: str) -> e.Queued:
     return e.Queued(work=f"{batch}:{version}", batch=batch, version=version, contract=contract)
 
 
-@telemetry.stage("receive")
-def receive(
-    context: Context, contract: Contract, delivery: Delivery, version: str | None, then: Literal["start", "queue"]
-) -> e.Started | e.Queued:
-    """Retain a file. The same commit that names it starts an attempt at it, or queues a job for a worker."""
-    feed = contract.name
-    version = versions.target(context, context.state.feeds.get(feed), contract, version)
-    with context.files.staged(delivery.path) as (scratch, artifact):
+def retain(context: Context, contract: Contract, delivery: Delivery) -> Retained:
+    """Keep a delivery's bytes, unless they were purged. Until a commit names them they are an orphan."""
+    with context.files.staged(delivery.local()) as (scratch, artifact):
         size_bytes = scratch.stat().st_size
         batch = identify(context.state, contract, artifact, delivery)
-        to_supersede(context.state, feed, batch, delivery.supersedes)  # refused before anything is kept
+        to_supersede(context.state, contract.name, batch, delivery.supersedes)  # refused before anything is kept
         if batch not in context.state.purged:
             context.files.keep(scratch, artifact)
+    return Retained(artifact, size_bytes)
+
+
+@telemetry.stage("receive")
+def receive(
+    context: Context,
+    contract: Contract,
+    delivery: Delivery,
+    version: str | None,
+    then: Literal["start", "queue"],
+    kept: Retained | None = None,
+) -> e.Started | e.Queued:
+    """Retain a file, unless a worker has `kept` it. The commit that names it also starts an attempt or queues a job."""
+    feed = contract.name
+    version = versions.target(context, context.state.feeds.get(feed), contract, version)
+    artifact, size_bytes = kept or retain(context, contract, delivery)
     retained = context.retain(contract)
 
     def decide(state: State) -> list[e.AnyEntry]:

@@ -123,13 +123,19 @@ class Settler:
             settled.incomplete = not (admission.keep and self._carry(admission, settled))
         return settled
 
+    def known(
+        self, admission: Admitted, reading: Reading, contract: Contract
+    ) -> tuple[list[pl.DataFrame], list[pl.DataFrame]]:
+        """Outcomes of the records that earlier batches hold, and the problems of those that changed."""
+        return known(self.context, reading, contract, self.history(admission))
+
     def _compare(self, admission: Admitted, settled: Settled, contract: Contract) -> None:
         """Skip the records of an event feed that other batches hold."""
         context, reading = self.context, settled.reading
         if admission.repeats or (not contract.key and self.original(admission, reading)):
             settled.skip(skips.marked(columns_of(context, reading, []), skips.DUPLICATE))
         elif not all_new(admission, contract):
-            found, settled.problems = known(context, reading, contract, self.history(admission))
+            found, settled.problems = self.known(admission, reading, contract)
             before = self._settled_before(admission)
             if before and contract.key:
                 self._keep_conflicts(admission, settled, *before)

@@ -1,4 +1,9 @@
 import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +97,24 @@ def test_the_campaign_command_spreads_over_a_scheduler(client, capsys):
         assert main(["campaign", "sqlite", *options]) == 0
     assert " 0 broke a promise" in capsys.readouterr().out
     assert len(stream.data) > 2
+
+
+def test_losing_the_scheduler_is_said_in_a_sentence_and_the_call_can_be_repeated(services, corpus):
+    from distributed import LocalCluster
+
+    contract, paths = corpus
+    location = services.location("s3")
+    quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with LocalCluster(n_workers=0, host="127.0.0.1", **quiet) as cluster:
+        command = [Path(sys.executable).with_name("lab"), "ingest", contract, *paths, "--store", location]
+        command += ["--scheduler", cluster.scheduler_address]
+        environment = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s"}
+        child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
+        while child.poll() is None and len(cluster.scheduler.tasks) < 4:
+            time.sleep(0.05)
+    _, said = child.communicate()
+    assert (child.returncode, len(said.splitlines())) == (2, 2), said
+    assert "scheduler at tcp://127.0.0.1" in said and "Repeating the call is safe" in said
+    store = Store(location)
+    assert all(attempt.outcome for attempt in store.context.ledger.refresh().attempts.values())
+    assert {outcome.status for outcome in store.ingest_all(contract, paths)} == {"applied"}

@@ -45,6 +45,7 @@ def test_a_blob_replaced_during_a_read_is_never_returned_as_a_mixture(services, 
     store = Store(services.location(kind))
     name, get = store.context.files.put(b"a" * 30), obstore.get
     monkeypatch.setattr("lab.cluster.objects.PIECE_BYTES", 10)
+    monkeypatch.setattr("lab.cluster.objects.BULK_BYTES", 10)
     replacements = [b"b" * 30]
 
     def meddling(client, key, options=None):
@@ -101,7 +102,7 @@ def test_local_copies_are_private_and_last_no_longer_than_their_use(services, co
 def test_copies_left_by_a_killed_process_are_removed_and_a_living_ones_are_not(tmp_path, monkeypatch):
     from lab.cluster import downloads
 
-    script = "from lab.store import copies; p = downloads.temporary(); p.touch(); print(p, flush=True); input()"
+    script = "from lab.cluster import downloads; p = downloads.temporary(); p.touch(); print(p, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with subprocess.Popen([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}, **pipes) as child:
@@ -147,6 +148,22 @@ def test_a_short_outage_is_waited_out(services, corpus, monkeypatch):
         threading.Timer(1, setattr, (relay, "cut", False)).start()
         assert store.ingest(corpus[0], corpus[1][0]).status == "applied"
         assert relay.fired
+
+
+def test_a_transfer_may_outlast_the_time_limit_of_a_request(services, monkeypatch):
+    """Three seconds stand for obstore's thirty, so this is 32 MiB over a link of 5 Mbit/s."""
+    from lab.trials.cluster.relay import Relay
+
+    location, content = services.location("s3"), os.urandom(32 << 20)
+    with Relay(services.ports["s3"], bytes_per_s=10 * 5e6 / 8) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
+        monkeypatch.setenv("AWS_TIMEOUT", "3s")
+        monkeypatch.setenv("LAB_PATIENCE_S", "0")
+        with monkeypatch.context() as patch, pytest.raises(StoreError, match="failed"):
+            patch.setattr("lab.cluster.objects.BULK_S", 3)
+            Store(location).context.files.put(content)
+        files = Store(location).context.files
+        assert files.read(files.put(content)) == content
 
 
 def test_racing_creators_make_one_store(services):

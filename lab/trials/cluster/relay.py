@@ -1,4 +1,4 @@
-"""A loopback relay in front of one of this machine's own services, which can lose what passes through it."""
+"""A loopback relay in front of one of this machine's own services, which can slow or lose what passes through it."""
 
 import socket
 import threading
@@ -13,7 +13,9 @@ LATE_S = 1
 
 
 class Relay:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, bytes_per_s: float | None = None) -> None:
+        """All connections, in both directions, share any `bytes_per_s`."""
+        self._bytes_per_s, self._link, self._free_at = bytes_per_s, threading.Lock(), 0.0
         self._upstream = HOST, port
         self._listener = socket.create_server((HOST, 0))
         self.port: int = self._listener.getsockname()[1]
@@ -45,7 +47,7 @@ class Relay:
         with suppress(OSError), client, socket.create_connection(self._upstream) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            answers = threading.Thread(target=forward, args=(server, client), daemon=True)
+            answers = threading.Thread(target=self._forward, args=(server, client), daemon=True)
             answers.start()
             marked = False
             while sent := client.recv(1 << 16):
@@ -62,16 +64,22 @@ class Relay:
                         server.sendall(sent)
                         answers.join()
                     break
-                server.sendall(sent)
+                server.sendall(self._slowed(sent))
             hang_up(client)
             hang_up(server)
 
+    def _forward(self, source: socket.socket, target: socket.socket) -> None:
+        with suppress(OSError):
+            while received := source.recv(1 << 16):
+                target.sendall(self._slowed(received))
+            target.shutdown(socket.SHUT_WR)
 
-def forward(source: socket.socket, target: socket.socket) -> None:
-    with suppress(OSError):
-        while received := source.recv(1 << 16):
-            target.sendall(received)
-        target.shutdown(socket.SHUT_WR)
+    def _slowed(self, sent: bytes) -> bytes:
+        if self._bytes_per_s:
+            with self._link:
+                arrival = self._free_at = max(self._free_at, time.monotonic()) + len(sent) / self._bytes_per_s
+            time.sleep(max(0, arrival - time.monotonic()))
+        return sent
 
 
 def hang_up(end: socket.socket) -> None:

@@ -1,36 +1,54 @@
 """How a fanned-out ingest spends its time, and where that says it stops gaining from more workers."""
 
+import secrets
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
+import obstore
 import polars as pl
 from distributed import Client
 
 from lab.api import Store
-from lab.cluster import dask
+from lab.cluster import dask, objects, workers
 from lab.feeds.contract import Contract
-from lab.pipeline.receive import Delivery
+from lab.trials.cluster.services import Kind, Services
 
 
-def stages(store: Store, client: Client, contract: Contract, paths: Sequence[Path]) -> pl.DataFrame:
-    """Seconds for each file, one file at a time so that no stage overlaps another.
-
-    The caller retains the bytes, a worker rehearses, and the caller decides and commits.
-    """
-    context, rows = store.context, []
+def upload(services: Services, kind: Kind, paths: Sequence[Path]) -> str:
+    """Put files under a new prefix, as a supplier would, and return its URL."""
+    services.server(kind)
+    url = f"{kind}://lab/inbox-{secrets.token_hex(6)}/"
     for path in paths:
-        beginning = partial(dask.deliver, context, contract, Delivery(path), None)
-        with dask.turns(context, client, dask.rehearse_delivery, [beginning]) as ready:
-            began = time.perf_counter()
-            turn = next(ready)
-            received = time.perf_counter()
-            dask.awaited(turn)
-            rehearsed = time.perf_counter()
-            dask.judge(context, contract, turn, follows_current=True)
-            rows.append((received - began, rehearsed - received, time.perf_counter() - rehearsed))
-    return pl.DataFrame(rows, schema=["receive_s", "rehearse_s", "commit_s"], orient="row")
+        obstore.put(objects.client_for(url), path.name, path)
+    return url
+
+
+def stages(store: Store, client: Client, contract: Contract, source: str | Path) -> pl.DataFrame:
+    """Seconds for each delivery in a folder or under a prefix, one at a time so that no stage overlaps another.
+
+    A worker fetches and retains it, the caller starts its attempt, a worker rehearses, and the caller commits.
+    From a folder there is no fetch, and the start includes the upload.
+    """
+    found, rows = store.deliveries(contract, [source]), []
+    cluster = workers.Workers(store.context, client)
+    fanout = dask.Fanout(store.context, cluster, contract, found, None)
+    for place in range(len(found)):
+        began = time.perf_counter()
+        cluster.room()
+        arrival = fanout.fetch(place)
+        sent = time.perf_counter()
+        if arrival.retained:
+            cluster.wait_for_one([arrival.retained])
+        fetched = time.perf_counter()
+        turn = fanout.start(arrival, [])
+        started = time.perf_counter()
+        cluster.wait_for_one([turn.rehearsed])
+        rehearsed = time.perf_counter()
+        (outcome,) = fanout.finish(turn)
+        seconds = fetched - sent, sent - began + started - fetched, rehearsed - started
+        rows.append((*seconds, time.perf_counter() - rehearsed, outcome.accepted))
+    return pl.DataFrame(rows, schema=["fetch_s", "start_s", "rehearse_s", "commit_s", "accepted"], orient="row")
 
 
 def speedup(serial_s: float, parallel_s: float, workers: int) -> float:

@@ -26,7 +26,9 @@ def drafted(files: str | Sequence[str], folder: Path) -> Path:
     """The contract that `lab init` drafts for these files and folders, saved in `folder`."""
     samples = []
     for named in map(Path, [files] if isinstance(files, str) else files):
-        samples += [each.path for each in inbox.in_folder(named, needs_control=False)] if named.is_dir() else [named]
+        found = inbox.look_up(named)
+        whole = inbox.in_folder(found, needs_control=False) if isinstance(found, list) else [found]
+        samples += [each.path for each in whole]
     path = folder / "drafted.toml"
     path.write_text(draft(*map(require_file, samples)), encoding="utf-8")
     return path

@@ -1,0 +1,127 @@
+"""A store's work on a Dask cluster. Dask carries ledger entries, and never a record or a password."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from distributed import Client, Future, KilledWorker, wait
+from distributed.client import ClosedClientError
+
+from lab.cluster.locations import open_storage
+from lab.errors import LabError, StoreError
+from lab.pipeline.context import Context
+from lab.pipeline.display import notices
+from lab.store.entries import Started
+from lab.store.patience import patiently
+
+T = TypeVar("T")
+Scheduler: TypeAlias = Client | str
+AHEAD = 2  # batches in flight for each of the cluster's threads
+
+_opened = threading.local()
+
+
+class Caller(NamedTuple):
+    """What a worker needs to open the caller's store, and to know that it is the same one."""
+
+    call: str
+    location: str
+    identity: str
+    attempt: tuple[Started, datetime] | None
+
+
+def on_worker(caller: Caller, work: Callable[..., T], *arguments: Any) -> T | None:
+    """None if the work was refused. The message may quote a record, which Dask would log; the caller will meet it."""
+    if getattr(_opened, "call", None) != caller.call:
+        _opened.context = Context(patiently(partial(open_storage, caller.location, create=False)))
+        _opened.call = caller.call
+    context: Context = _opened.context
+    with context.ledger.writing():
+        attempt = context.state.attempts.get(caller.attempt[0].attempt) if caller.attempt else None
+        found = (attempt.started, attempt.started_at) if attempt else None
+        if (context.storage.identity, found) != (caller.identity, caller.attempt):
+            raise StoreError(f"a Dask worker finds another store at {caller.location}")
+        try:
+            return work(context, *arguments)
+        except StoreError:
+            raise
+        except LabError:
+            return None
+
+
+class Workers:
+    def __init__(self, context: Context, client: Client) -> None:
+        self._context, self._client, self._call = context, client, secrets.token_hex(8)
+        self._address = address_of(client)
+
+    def room(self) -> int:
+        """How many batches to keep in flight. Workers may come and go."""
+        with reaching(self._address):
+            return AHEAD * max(1, sum(self._client.nthreads().values()))
+
+    def submit(self, place: int, work: Callable[..., T], *arguments: Any) -> Future[T | None]:
+        """Run `work(context, *arguments)`, where futures stand for their results. An earlier `place` goes first."""
+        storage, started = self._context.storage, arguments[0]
+        attempt = (
+            (started, storage.state.attempts[started.attempt].started_at) if isinstance(started, Started) else None
+        )
+        task = partial(on_worker, Caller(self._call, storage.location, storage.identity, attempt), work)
+        with reaching(self._address):
+            return self._client.submit(
+                task, *arguments, key=f"{work.__name__}-{secrets.token_hex(16)}", priority=-place
+            )
+
+    def wait_for_one(self, futures: Sequence[Future[Any]]) -> None:
+        with reaching(self._address), self._client.as_current():
+            wait(futures, return_when="FIRST_COMPLETED")
+
+    def result(self, future: Future[T]) -> T:
+        with reaching(self._address):
+            error = future.exception()
+            if error is None:
+                return future.result()
+        if isinstance(error, KilledWorker):
+            raise LabError("several Dask workers died on one batch, perhaps for lack of memory. It was not applied.")
+        raise error
+
+    def cancel(self, futures: Sequence[Future[Any]]) -> None:
+        if unfinished := [future for future in futures if not future.done()]:
+            with suppress(StoreError), reaching(self._address):
+                self._client.cancel(unfinished)
+
+
+@contextmanager
+def reaching(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CancelledError, ClosedClientError) as error:
+        raise StoreError(
+            f"the Dask scheduler at {address} cannot be reached, or has dropped this work. What was applied stays "
+            "applied. Repeating the call is safe, with a scheduler or without."
+        ) from error
+
+
+def address_of(client: Client) -> str:
+    return str(client.scheduler.address) if client.scheduler else "its address"
+
+
+@contextmanager
+def connected(scheduler: Scheduler) -> Iterator[Client]:
+    with ExitStack() as stack:
+        if not isinstance(client := scheduler, Client):
+            # Its client logs a traceback for each failure that `reaching` reports in a sentence.
+            for log in map(logging.getLogger, ("distributed", "distributed.client")):
+                stack.callback(log.setLevel, log.level)
+                log.setLevel(logging.CRITICAL)
+            with reaching(client):
+                client = stack.enter_context(Client(client, set_as_default=False))
+        with reaching(address_of(client)):
+            if not client.nthreads():
+                notices.warning("The Dask scheduler has no workers yet; waiting for one.")
+        yield client
