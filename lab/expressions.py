@@ -9,6 +9,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, reduce
 from typing import Any, Literal, get_args
@@ -23,6 +24,10 @@ Rounding = Literal["half_even", "half_up", "half_down", "down", "up", "floor", "
 
 WHOLE = pl.Decimal(38, 0)
 ELEMENT = "_element_"
+
+Span = tuple[int, int]  # rows of a partition: the first and the last, counted from a row's own place
+FAR = 2**40  # beyond any partition's end
+EVERY_ROW = (-FAR, FAR)
 
 # The kinds of node in the JSON form, and for some the one field that holds their operands.
 KINDS = set(
@@ -85,6 +90,42 @@ def require_row_wise(expression: pl.Expr) -> None:
 
 def operations(expression: pl.Expr) -> set[str]:
     return {_operation(node) for node in _nodes(_tree(expression))}
+
+
+def spans(expression: pl.Expr) -> set[Span]:
+    """The rows that a window's expression reads for one row. Where that is not known, it is EVERY_ROW."""
+
+    def of(node: Node) -> set[Span]:
+        if _operation(node) in ("Column", "Literal"):
+            return {(0, 0)}
+        own, operands = _own_spans(node), [of(operand) for operand in _operands(node)]
+        if EVERY_ROW in own or any(EVERY_ROW in operand for operand in operands):
+            return {EVERY_ROW}
+        values = operands[0] if own != {(0, 0)} else set().union(*operands)
+        return {(max(a + c, -FAR), min(b + d, FAR)) for a, b in own for c, d in values}
+
+    return of(_tree(expression))
+
+
+def _own_spans(node: Node) -> set[Span]:
+    """The rows that one operation reads of its operands."""
+    name, operands = _operation(node), _operands(node)
+    if name in ("Shift", "ShiftAndFill", "Diff.Ignore"):
+        places = _literal(operands[1])
+        if not isinstance(places, int) or not all("Literal" in fill for fill in operands[2:]):
+            return {EVERY_ROW}
+        return {(-places, -places), (0, 0)} if name == "Diff.Ignore" else {(-places, -places)}
+    if name in ("CumSum", "CumMin", "CumMax", "CumCount"):
+        return {(0, FAR) if node["Function"]["function"][name]["reverse"] else (-FAR, 0)}
+    if name.startswith("RollingExpr."):
+        options = node["Function"]["function"]["RollingExpr"]["options"]
+        ahead = (options["window_size"] - 1) // 2 if options["center"] else 0
+        return {(ahead + 1 - options["window_size"], ahead)}
+    by_itself = _with_operands(node, lambda operand: operand if "Literal" in operand else {"Column": ELEMENT})
+    with suppress(pl.exceptions.PolarsError):  # without a schema, polars cannot tell for work inside a list
+        if operands and _expression(by_itself).meta.is_row_separable():
+            return {(0, 0)}
+    return {EVERY_ROW}
 
 
 def exact(expression: pl.Expr, schema: pl.Schema, missing: Missing = "propagate", *, streamed: bool = False) -> pl.Expr:

@@ -9,7 +9,7 @@ from typing import Literal
 import polars as pl
 
 from lab.errors import ContractError
-from lab.expressions import STREAMED, Missing, exact, operations
+from lab.expressions import EVERY_ROW, STREAMED, Missing, Span, exact, operations, spans
 from lab.lineage.links import from_mask, from_parents, links
 from lab.lineage.steps import KEPT, LEFT, RESERVED, RIGHT, Plan, Reads, Seen, Step, reads
 
@@ -27,8 +27,7 @@ class Join(Step):
     kind = "join"
     row_wise = False
 
-    def match(self, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFrame:
-        # Rows are named by position, so their order must not be left to the scheduler.
+    def match(self, left: pl.LazyFrame, right: pl.LazyFrame, *, in_order: bool) -> pl.LazyFrame:
         return left.join(
             right,
             left_on=list(self.on),
@@ -37,12 +36,23 @@ class Join(Step):
             validate=self.validate,
             suffix=self.suffix,
             coalesce=True,
-            maintain_order="left_right",
+            maintain_order="left_right" if in_order else "none",
         )
 
     def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+        return self._plan(frames, in_order=True)
+
+    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+        """Rows are named by position, and keeping their order costs time. Ahead of an aggregate that ignores it, they
+        keep LEFT and RIGHT instead, by which both steps' links are put in order when they are asked for."""
+        plan = self._plan(frames, in_order=True)
+        if len(consumers) == 1 and isinstance(consumers[0], Aggregate) and consumers[0].ignores_order(plan.output):
+            return self._plan(frames, in_order=False)
+        return plan
+
+    def _plan(self, frames: Sequence[pl.LazyFrame], *, in_order: bool) -> Plan:
         left, right = frames
-        matched = self.match(left.with_row_index(LEFT), right.with_row_index(RIGHT)).cache()
+        matched = self.match(left.with_row_index(LEFT), right.with_row_index(RIGHT), in_order=in_order).cache()
         output = matched.drop(LEFT, RIGHT)
         ours, theirs = left.collect_schema(), right.collect_schema()
         read: Reads = {key: {(0, key), (1, other)} for key, other in self.on.items()}
@@ -51,14 +61,16 @@ class Join(Step):
                 read[name] = {(1, name if name in theirs else name.removesuffix(self.suffix))}
 
         def link(seen: Seen) -> Linked:
-            return seen.tap.height, lambda: pl.concat(
-                [
-                    from_parents(seen.tap[LEFT], seen.rows_in[0], "no match"),
-                    from_parents(seen.tap[RIGHT], seen.rows_in[1], "no match", side=1, outcome="joined"),
-                ]
-            )
+            def build() -> pl.LazyFrame:
+                pairs = seen.tap if in_order else seen.tap.sort(LEFT, RIGHT, nulls_last=True)
+                ours = from_parents(pairs[LEFT], seen.rows_in[0], "no match")
+                return pl.concat(
+                    [ours, from_parents(pairs[RIGHT], seen.rows_in[1], "no match", side=1, outcome="joined")]
+                )
 
-        return Plan(output, matched.select(LEFT, RIGHT), link, read)
+            return seen.tap.height, build
+
+        return Plan(output if in_order else matched, matched.select(LEFT, RIGHT), link, read)
 
 
 @dataclass(eq=False)
@@ -66,7 +78,7 @@ class JoinAsOf(Join):
     times: tuple[str, str]
     tolerance: str | int | timedelta | None
 
-    def match(self, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFrame:
+    def match(self, left: pl.LazyFrame, right: pl.LazyFrame, *, in_order: bool) -> pl.LazyFrame:
         ours, theirs = self.times
         matched = left.sort(ours).join_asof(
             right.drop_nulls([theirs, *self.on.values()]).sort(theirs, RIGHT),
@@ -105,16 +117,24 @@ class Aggregate(Step):
             )
         return frame.group_by(key.alias(name) for name, key in self._keys(schema).items()).agg(**values)
 
+    def ignores_order(self, frame: pl.LazyFrame) -> bool:
+        if not all(operations(value) <= STREAMED for value in self.columns.values()):
+            return False
+        return not any(dtype.is_nested() for dtype in self.grouped(frame).collect_schema().dtypes())
+
     def _keys(self, schema: pl.Schema) -> dict[str, pl.Expr]:
         return {name: exact(key, schema) for name, key in self.by.items()} or {KEPT: pl.lit(True)}
 
     def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
         frame, names = frames[0].cache(), list(self.by)
+        unordered = [LEFT, RIGHT] if LEFT in frame.collect_schema() else []  # see Join.plan_fused
 
         def link(seen: Seen) -> Linked:
             # Gathering each group's members would cost several times the query. Their keys say the same.
             def build() -> pl.LazyFrame:
-                members = seen.tap.lazy().with_row_index(LEFT)
+                members = seen.tap.lazy()
+                members = members.sort(unordered, nulls_last=True).drop(unordered) if unordered else members
+                members = members.with_row_index(LEFT)
                 if not names:
                     return links(members.select(parent=LEFT), row=0, outcome="aggregated")
                 groups = seen.output.lazy().select(names).with_row_index(RIGHT)
@@ -125,13 +145,13 @@ class Aggregate(Step):
 
         keys = self._keys(frame.collect_schema())
         output = self.grouped(frame)
-        tap = frame.with_columns(**keys).select(list(keys))
+        tap = frame.with_columns(**keys).select(*keys, *unordered)
         return Plan(output.sort(names) if names else output, tap, link, reads(self.by | self.columns))
 
 
 @dataclass(eq=False)
 class Window(Step):
-    """Every row of a partition counts as a contributor to every other."""
+    """A row's contributors are those within the `spans` of its columns: by default, the whole partition."""
 
     by: dict[str, pl.Expr]
     order_by: tuple[str, ...]
@@ -146,12 +166,17 @@ class Window(Step):
         frame = frames[0].with_row_index(LEFT).with_columns(**keys).cache()
         order = [*self.order_by, LEFT]
         values = {n: exact(e, schema, self.missing).over(list(keys), order_by=order) for n, e in self.columns.items()}
+        place = pl.int_range(pl.len(), dtype=pl.UInt32).over(list(keys), order_by=order)
         return Plan(
             frame.with_columns(**values).drop(LEFT, *keys),
-            frame.select(parent=LEFT, row=LEFT, peers=pl.col(LEFT).min().over(list(keys))),
-            lambda seen: (seen.tap.height, lambda: links(seen.tap.lazy())),
+            frame.select(parent=LEFT, row=LEFT, peers=pl.col(LEFT).min().over(list(keys)), place=place),
+            lambda seen: (seen.tap.height, lambda: links(seen.tap.lazy()).with_columns(seen.tap["place"])),
             reads(self.columns),
         )
+
+    def spans(self) -> tuple[Span, ...] | None:
+        found = {(0, 0)}.union(*map(spans, self.columns.values()))
+        return None if EVERY_ROW in found else tuple(sorted(found))
 
 
 @dataclass(eq=False)

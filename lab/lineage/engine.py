@@ -11,7 +11,7 @@ import polars as pl
 from lab.errors import ContractError, LabError, NotFound, Refused
 from lab.lineage.graph import Lineage, StepInfo
 from lab.lineage.records import Keeper, Options, hidden_columns, pieces, sample
-from lab.lineage.steps import RESERVED, Branch, Plan, Reads, RowFailed, Seen, Sink, Source, Step
+from lab.lineage.steps import LEFT, RESERVED, RIGHT, Branch, Plan, Reads, RowFailed, Seen, Sink, Source, Step
 
 FAILURES = (Exception, pl.exceptions.PanicException)
 
@@ -110,9 +110,13 @@ class _Execution:
         if first[0].eager:
             self.failure = first
 
+    def info(self, step: Step) -> StepInfo:
+        inputs, rows = tuple(parent.name for parent in step.inputs), self.rows.get(step.name)
+        return StepInfo(step.name, step.kind, inputs, rows, None if rows is None else step.spans())
+
     def _attempt(self, step: Step, *, fuse: bool) -> bool:
         try:
-            self._plan(step)
+            self._plan(step, fuse=fuse)
             after = self.consumers[step]
             if not fuse or step.barrier or step.eager or len(after) != 1 or after[0].eager or after[0].kind == "sink":
                 self._collect(step)
@@ -126,10 +130,11 @@ class _Execution:
             return False
         return True
 
-    def _plan(self, step: Step) -> None:
+    def _plan(self, step: Step, *, fuse: bool) -> None:
         frames = [self.pending[p].output if p in self.pending else self.frames[p.name].lazy() for p in step.inputs]
-        plan = self.pending[step] = step.plan(frames, self.consumers[step])
-        self.reads[step.name] = {name: plan.reads.get(name, {(0, name)}) for name in plan.output.collect_schema()}
+        plan = self.pending[step] = (step.plan_fused if fuse else step.plan)(frames, self.consumers[step])
+        columns = (name for name in plan.output.collect_schema() if name not in (LEFT, RIGHT))
+        self.reads[step.name] = {name: plan.reads.get(name, {(0, name)}) for name in columns}
 
     def _collect(self, last: Step) -> None:
         """Run the query that ends at `last`, and finish every step that is part of it."""
@@ -167,7 +172,7 @@ class Run(Lineage):
     """A run's outputs and dead letters, by step name, and every question that Lineage answers."""
 
     def __init__(self, work: _Execution) -> None:
-        infos = [StepInfo(s.name, s.kind, tuple(p.name for p in s.inputs), work.rows.get(s.name)) for s in work.order]
+        infos = [work.info(step) for step in work.order]
         super().__init__(infos, work.tables)
         self.id = uuid.uuid4().hex[:12]
         self.options = work.options
@@ -206,7 +211,7 @@ class Run(Lineage):
         """Whether an output row comes out again when the steps are given only its contributors."""
         if output not in self.outputs:
             raise NotFound(f"there is no output {output}; the outputs are {', '.join(self.outputs)}")
-        behind = self.contributors(output, row)
+        behind = self.contributors(output, row, between=True)
         given = {name: frame[behind.filter(source=name)["item"]] for name, frame in self.inputs.items()}
         end = next(step for step in self._order if step.name == output)
         return holds(execute([end], Options(), given, deliver=False).result, self.outputs[output].slice(row, 1))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from lab.errors import LabError, NotFound
+from lab.expressions import Span
 from lab.lineage.drawing import Flow
 from lab.lineage.links import OUTCOME, OUTCOMES, links, positions
 
@@ -14,12 +15,13 @@ Rows = int | Iterable[int] | pl.Series
 
 @dataclass(frozen=True)
 class StepInfo:
-    """`rows` is the size of the step's output, and None if it did not finish."""
+    """`rows` is the size of the step's output, and None if it did not finish. For `spans`, see `Step.spans`."""
 
     name: str
     kind: str
     inputs: tuple[str, ...] = ()
     rows: int | None = None
+    spans: tuple[Span, ...] | None = None
 
 
 class Lineage:
@@ -67,8 +69,11 @@ class Lineage:
         columns = ["item", "step", "row", "outcome", "detail"]
         return ends.select(columns).unique().sort(columns).collect()
 
-    def contributors(self, step: str, rows: Rows) -> pl.DataFrame:
-        """The source items behind some rows of a step's output."""
+    def contributors(self, step: str, rows: Rows, *, between: bool = False) -> pl.DataFrame:
+        """The source items behind some rows of a step's output.
+
+        `between` adds the rows that a window's `shift` passed over. Without them it would not find the same row again.
+        """
         wanted = {step: [self._rows(step, rows, "row")]}
         found = [pl.DataFrame(schema={"source": pl.String, "item": pl.UInt32})]
         for info in reversed(self.steps.values()):
@@ -82,7 +87,10 @@ class Lineage:
             else:
                 table = self.tables[info.name]()
                 used = table.join(here, on="row", how="semi")
-                if info.kind == "window":
+                if info.spans:
+                    hull = [(min(first for first, _ in info.spans), max(last for _, last in info.spans))]
+                    used = pl.concat(_within(table, used, span) for span in (hull if between else info.spans))
+                elif info.kind == "window":
                     used = table.join(used, on="peers", how="semi")
                 parents = used.select("side", row="parent").collect().lazy()
                 for side, name in enumerate(info.inputs):
@@ -157,9 +165,22 @@ class Lineage:
             same = here.with_columns(side=pl.lit(0, pl.UInt8), row="parent", outcome=outcome)
             return same.with_columns(detail=pl.lit(None, pl.String)).select(columns)
         crossed = here.join(table, on="parent")
-        if through and info.kind == "window":
+        if through and info.spans:
+            readers = crossed.drop("row").join(table.select("peers", "row", reader="place"), on="peers")
+            distance = pl.col("place").cast(pl.Int64) - pl.col("reader")
+            crossed = readers.filter(pl.any_horizontal(distance.is_between(*span) for span in info.spans))
+        elif through and info.kind == "window":
             crossed = crossed.drop("row").unique(["item", "peers"]).join(table.select("peers", "row"), on="peers")
         return crossed.select(columns)
+
+
+def _within(table: pl.LazyFrame, readers: pl.LazyFrame, span: Span) -> pl.LazyFrame:
+    """A window's rows that lie in the span of some reader. For each, only the nearest reader that could is tried."""
+    place = pl.col("place").cast(pl.Int64)
+    starts = readers.select("peers", start=place + span[0], end=place + span[1]).sort("start")
+    rows = table.with_columns(at=place).sort("at")
+    tried = rows.join_asof(starts, left_on="at", right_on="start", by="peers", check_sortedness=False)
+    return tried.filter(pl.col("at") <= pl.col("end"))
 
 
 def _verdicts(events: pl.LazyFrame) -> pl.LazyFrame:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import polars as pl
 
 from lab.errors import ContractError
-from lab.expressions import Rounding, converted, exact
+from lab.expressions import Rounding, Span, converted, exact
 from lab.lineage.links import from_mask, from_parents, links
 
 RESERVED = "_lineage_"
@@ -54,6 +54,14 @@ class Step:
 
     def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
         raise NotImplementedError
+
+    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+        """The same, where the step may run in one query with a single consumer, and its own rows go unseen."""
+        return self.plan(frames, consumers)
+
+    def spans(self) -> tuple[Span, ...] | None:
+        """For a window that reads less than its partition: which rows."""
+        return None
 
 
 def reads(columns: Mapping[str, pl.Expr]) -> Reads:

@@ -18,7 +18,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import NTH, from_bytes
 from lab.pipeline.derived.in_steps import InSteps
 from lab.pipeline.derived.picks import Inputs, pick_of, view_of
-from lab.pipeline.derived.stored import Behind, Definition, Draft, Method, Parameter, Stored, runs
+from lab.pipeline.derived.stored import Behind, Definition, Draft, Method, Parameter, Stored, float_note, runs
 from lab.pipeline.results import pruning, sql
 from lab.pipeline.results.relations import FeedRows, Scanner
 from lab.pipeline.results.view import View
@@ -164,7 +164,7 @@ class InSql:
         return Behind(own | through, proves, notes)
 
     def _notes(self, query: Query, trail: Trail) -> list[str]:
-        notes = [f"{column} went through a float, so it is approximate." for column in query.approximate]
+        notes = [float_note(column) for column in query.approximate]
         for total, count in trail.missing().items():
             notes.append(f"{total} left out {count:,} missing value{'' if count == 1 else 's'}.")
         if query.judging:

@@ -16,8 +16,8 @@ from lab.lineage.steps import Step
 from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import IDENTITY, NTH, from_bytes
 from lab.pipeline.derived.picks import Inputs, Pick, pick_of, view_of
-from lab.pipeline.derived.stored import Behind, Definition, Draft, Parameter, Stored
-from lab.pipeline.results.view import ORIGIN
+from lab.pipeline.derived.stored import Behind, Definition, Draft, Parameter, Stored, float_note
+from lab.pipeline.results.view import ORIGIN, View
 from lab.store import segments
 from lab.store.state import State
 
@@ -95,18 +95,23 @@ class InSteps:
         return pl.concat(found)
 
     def behind(self, output: str, rows: pl.Series) -> Behind:
-        stored, items = self.stored, self.lineage.contributors(output, rows)
-        origins = {}
-        for source in stored.entry.inputs:
-            origin = stored.read(f"origin/{source}").with_columns(NTH).select(IDENTITY)
-            origins[source] = stored.view(source), origin[items.filter(source=source)["item"]]
+        stored = self.stored
 
         def proves() -> bool:
+            origins = self._origins(self.lineage.contributors(output, rows, between=True))
             given = {source: from_bytes(*origin).drop(*IDENTITY, "_line") for source, origin in origins.items()}
             end = next(end for end in ends_of(stored.source, stored.definition) if end.name == output)
             return holds(execute([end], Options(), given).result, stored.read(f"output/{output}")[rows])
 
-        return Behind(origins, proves)
+        notes = [float_note(column) for column in self.approximate(output)]
+        return Behind(self._origins(self.lineage.contributors(output, rows)), proves, notes)
+
+    def _origins(self, items: pl.DataFrame) -> dict[str, tuple[View, pl.DataFrame]]:
+        origins = {}
+        for source in self.stored.entry.inputs:
+            origin = self.stored.read(f"origin/{source}").with_columns(NTH).select(IDENTITY)
+            origins[source] = self.stored.view(source), origin[items.filter(source=source)["item"]]
+        return origins
 
     def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
         origin = self.stored.read(f"origin/{source}").with_row_index("item").filter(_batch=batch)

@@ -146,6 +146,10 @@ class Behind:
     notes: list[str] = field(default_factory=list)
 
 
+def float_note(column: str) -> str:
+    return f"{column} went through a float, so it is approximate."
+
+
 class Method(Protocol):
     """How a run's lineage is had: from the links that steps stored, or by asking a query again."""
 
