@@ -185,6 +185,23 @@ def test_a_name_with_unusual_spaces_is_shown_as_written_and_found_by_plain_ones(
     assert "What became of line 2 of a.csv" in reader.types(who="", file="A.c", line="2")
 
 
+def test_a_time_is_shown_in_the_feeds_zone_and_found_as_it_is_shown(store, deliver):
+    contract = KEYED.replace('"text"', '"timestamp"') + '\ntimezone = "Europe/Berlin"'
+    deliver("a.csv", "1,2026-07-01T10:00:00Z", "2,2026-01-01T23:30:00Z", contract=contract)
+    reader = Reader(store)
+    assert "2026-07-01 12:00:00 CEST" in reader.clicks("Totals")
+    assert "Records: 1 " in reader.types(who="2026-01-02 00:30:00 CET")
+
+
+def test_a_row_of_nothing_but_missing_values_can_be_opened(store, deliver):
+    deliver("a.csv", "1,a")
+    store.calculate("blank", sql="SELECT nullif(n, 1) AS n FROM plain")
+    reader = Reader(store)
+    reader.clicks("Calculations")
+    reader.opens("blank@1")
+    assert "n=(missing) in blank@1" in reader.opens("")
+
+
 def test_pages_of_matching_records_meet_exactly_across_batches_and_segments(store, deliver, monkeypatch):
     monkeypatch.setattr(thresholds, "BLOCK_BYTES", 64)
     for start in (1, 41):

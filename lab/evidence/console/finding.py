@@ -20,13 +20,13 @@ def ranks(schema: Mapping[str, pl.DataType], typed: Mapping[str, str], timezone:
     def folded(words: pl.Expr) -> pl.Expr:
         return words.cast(pl.String).str.normalize("NFKC").str.to_lowercase()
 
-    def as_shown(name: str) -> pl.Expr:
+    def pair(name: str, words: str) -> tuple[pl.Expr, pl.Expr]:
         if isinstance(dtype := schema[name], pl.Datetime) and dtype.time_zone:
-            local = pl.col(name).map_batches(lambda instants: zones.to_local(instants, timezone), pl.Datetime("us"))
-            return local.dt.to_string("%Y-%m-%d %H:%M:%S")
-        return pl.col(name)
+            without_zone = words[: len("2026-01-31 23:59:59")]
+            return zones.local(pl.col(name), timezone).dt.to_string("%Y-%m-%d %H:%M:%S"), pl.lit(without_zone)
+        return folded(pl.col(name)), folded(pl.lit(words))
 
-    pairs = [(folded(as_shown(name)), folded(pl.lit(words))) for name, words in typed.items()]
+    pairs = [pair(name, words) for name, words in typed.items()]
     exact = pl.all_horizontal(True, *(value == sought for value, sought in pairs))
     return exact, ~exact & pl.all_horizontal(True, *(value.str.contains(part, literal=True) for value, part in pairs))
 

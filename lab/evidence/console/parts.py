@@ -76,7 +76,7 @@ def verbatim(source: str) -> str:
 
 def lines(frame: pl.DataFrame, zone: tzinfo) -> list[str]:
     """The header and each row, as grids with the same columns. A column with no values is left out."""
-    columns = [column for column in frame if column.count()]
+    columns = [column for column in frame if column.count()] or frame.get_columns()
     cells = [[column.name, *(plain(value, zone) for value in column.to_list())] for column in columns]
     longest = (max(len(line) for cell in column for line in cell.split("\n")) for column in cells)
     tracks = " ".join(f"minmax({min(n, 12) + 2}ch,{min(n, COLUMN_CHARACTERS) + 2}ch)" for n in longest)
@@ -113,7 +113,7 @@ class Notice(w.HTML):
             self._busy, self.value = True, waiting
             try:
                 action()
-            except Exception as error:
+            except (Exception, pl.exceptions.PanicException) as error:
                 self.value = note(error if isinstance(error, LabError) else f"{type(error).__name__}: {error}", "bad")
             finally:
                 self._busy, self.value = False, "" if self.value == waiting else self.value
@@ -159,7 +159,7 @@ class Pages(w.VBox):
             back.disabled, on.disabled = not offset, fetched.height <= PAGE_ROWS
             turns = [w.HBox([back, on])]
         above = bar(w.HTML(heading(f"{self._name}: {extent}")), *turns)
-        head, *body = lines(page.drop(self._hidden), self._zone) or [""]
+        head, *body = lines(page.drop(self._hidden), self._zone) if page.height else [""]
         if self._pick is None:
             self.children = (above, w.HTML("".join([head, *body])))
             return
