@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -28,7 +28,7 @@ from lab.pipeline.receive import Delivery, as_one
 from lab.pipeline.results import explain, outcome, tables
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
-from lab.pipeline.results.view import Choice, View
+from lab.pipeline.results.view import ORIGIN, Choice, View
 from lab.pipeline.withdraw import Authority
 from lab.store.entries import Overlap
 from lab.store.findings import Control
@@ -207,6 +207,11 @@ class Store:
         view = self._read(feed, choice, whole_records=True)
         return view.records(where) if view else pl.DataFrame()
 
+    def stream(self, feed: str, where: Where | None = None, **choice: Unpack[Choice]) -> Iterator[pl.DataFrame]:
+        """The same records a piece at a time, for a feed that is too large to hold."""
+        view = self._read(feed, choice, whole_records=True)
+        return (rows.drop(ORIGIN) for rows in (view.pieces(where or {}) if view else ()) if rows.height)
+
     def receipts(self, feed: str, **choice: Unpack[Choice]) -> pl.DataFrame:
         """Each event that has had its effect in the version: its key, and where it came from."""
         view = self._read(feed, choice, whole_records=True)
@@ -239,13 +244,15 @@ class Store:
         version: str | None = None,
         as_of: int | datetime | None = None,
         summary: bool = False,
+        each: Callable[[pl.DataFrame], object] | None = None,
     ) -> Trace:
-        """What records of a feed, batch, file or artifact reached in results and exports, or why they reached none."""
+        """What records of a feed, batch, file or artifact reached in results and exports, or why they reached none.
+
+        With `each`, the answer holds no `records`: that function is given them, a piece at a time.
+        """
         from lab.pipeline.results.trace import trace
 
-        return trace(
-            self.context, subject, where or {}, record=record, line=line, version=version, as_of=as_of, summary=summary
-        )
+        return trace(self.context, subject, where or {}, record, line, version, as_of, summary=summary, each=each)
 
     def diff(
         self,
@@ -339,8 +346,11 @@ class Store:
         """Capture a feed's records or totals, or a calculation's result, as a new export. It is not yet sent."""
         from lab.pipeline.derived import capture
 
-        captured = capture.capture(self.context, source, where or {}, totals, output, choice)
-        return capture.prepare(self.context, captured, where or {}, name, format, total, volume, not_all_null)
+        def run() -> Export:
+            captured = capture.capture(self.context, source, where or {}, totals, output, choice)
+            return capture.prepare(self.context, captured, where or {}, name, format, total, volume, not_all_null)
+
+        return self.context.storage.persist(run)
 
     def exported(self, export: str) -> Export:
         """An earlier export by its id, such as `value.2`."""

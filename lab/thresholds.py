@@ -17,8 +17,10 @@ SMALL_INDEX_HASHES = 50_000  # indexes up to this size are pooled in memory
 POOLED_HASHES = 4_000_000  # the most that the pool holds
 MERGED_HASHES = 1_000_000  # two indexes this long are merged, not searched
 SQL_MEMORY = "600MiB"  # past this, DuckDB spills a stored query's work to disk
+TRACED_RECORDS = 250_000  # a trace follows this many records at a time
 
 TINY = {
+    "TRACED_RECORDS": 3,
     "BLOCK_BYTES": 256,
     "BLOCK_ROWS": 20,
     "BLOCK_CELLS": 100,

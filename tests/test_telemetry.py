@@ -143,7 +143,7 @@ def test_a_completed_run_has_schema_column_lineage_quality_version_and_statistic
 
 def test_calculations_and_withdrawals_are_runs(store, events):
     batch = store.ingest("pay.toml", "payroll.csv").batch
-    store.calculate("big", "def calculate(pay):\n    return pay.filter('big', pl.col('amount') > 1)")
+    store.calculate("big", python="def calculate(pay):\n    return pay.filter('big', pl.col('amount') > 1)")
     store.withdraw(batch, actor="a", reason="r")
     done = [event for event in events() if event["eventType"] == "COMPLETE"]
     assert [event["job"]["name"] for event in done] == ["pay.v1", "big", "pay.withdraw"]

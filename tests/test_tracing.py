@@ -61,7 +61,7 @@ def reached(trace):
 
 
 def test_a_record_is_traced_to_totals_calculations_and_exports_in_every_version(store, first):
-    store.calculate("debts", "def calculate(pay):\n    return pay.filter('owing', pl.col('amount') < 0)")
+    store.calculate("debts", python="def calculate(pay):\n    return pay.filter('owing', pl.col('amount') < 0)")
     store.export("debts")
     store.export("pay", {"account": "B"}, name="other")
     store.export("pay", totals=True)
@@ -212,7 +212,7 @@ def test_diff_finds_the_export_that_a_misread_record_should_have_been_in(store, 
     store.ingest(lab.Contract.parse(text), tmp_path / "d.csv")
     for month in "123":
         store.export("days", {"period": f"2026-0{month}"}, totals=True, name=f"m{month}")
-    store.calculate("all", "def calculate(days):\n    return days.aggregate('sum', n=pl.len())")
+    store.calculate("all", python="def calculate(days):\n    return days.aggregate('sum', n=pl.len())")
     store.replay(lab.Contract.parse(text.replace("mdy", "dmy")), "v2", reread=True)
 
     assert store.trace("days", {"on": "2026-02-01"}).results.filter(kind="export")["name"].to_list() == ["m1.1"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -169,7 +170,8 @@ def exports(name: str | None, checks: bool, data: bool, evidence: bool) -> None:
     elif wants_json():
         raise LabError("--data and --evidence write a file's own bytes, so they cannot go with --json")
     elif data:
-        sys.stdout.buffer.write(made.data)
+        with made.path.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
     elif answers := made.evidence:
         sys.stdout.buffer.write(answers[-1])
     else:

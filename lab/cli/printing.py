@@ -34,7 +34,8 @@ def print_json(row: Mapping[str, Any], *, flush: bool = True) -> None:
 
 def say(text: object) -> None:
     """Print for people. Control characters from a file are shown, so that they cannot steer the terminal."""
-    print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)))
+    said = str(text)
+    print(said if said.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in said))
 
 
 def tell(text: object, facts: Mapping[str, Any]) -> None:
@@ -52,16 +53,27 @@ def report(result: object) -> None:
 
 def show(frame: pl.DataFrame) -> None:
     """Print every row: as an aligned table, or under --json an object each."""
+    show_pieces([frame])
+
+
+def show_pieces(pieces: Iterable[pl.DataFrame]) -> bool:
+    """The same for a table that comes in pieces. Returns whether it had any row."""
+    filled = (frame for frame in pieces if frame.height)
+    if (head := next(filled, None)) is None:
+        return False
+    rows = (row for frame in chain([head], filled) for row in frame.iter_rows())
+    names = head.columns
     if wants_json():
-        for row in frame.iter_rows(named=True):
-            print_json(row, flush=False)
-    elif frame.height:
-        cells = (["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in frame.iter_rows())
-        first = [frame.columns, *islice(cells, ROWS_MEASURED)]
-        widths = [max(map(len, column)) for column in zip(*first, strict=True)]
-        pads = [str.rjust if dtype.is_numeric() else str.ljust for dtype in frame.dtypes]
-        for line in chain(first, cells):
-            say("  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip())
+        for row in rows:
+            print_json(dict(zip(names, row, strict=True)), flush=False)
+        return True
+    cells = (["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in rows)
+    first = [names, *islice(cells, ROWS_MEASURED)]
+    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
+    pads = [str.rjust if dtype.is_numeric() else str.ljust for dtype in head.dtypes]
+    for line in chain(first, cells):
+        say("  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip())
+    return True
 
 
 def report_outcomes(outcomes: Iterable[Outcome]) -> int:

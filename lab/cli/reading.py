@@ -26,7 +26,7 @@ from lab.cli.options import (
     wants_json,
     where_argument,
 )
-from lab.cli.printing import print_json, say, show, tell
+from lab.cli.printing import print_json, say, show, show_pieces, tell
 from lab.errors import LabError
 
 if TYPE_CHECKING:
@@ -71,9 +71,8 @@ def totals(feed: str, **choice: Any) -> None:
 @choice_options
 def records(feed: str, where: dict[str, str], **choice: Any) -> int:
     """Print accepted records. COLUMN= selects a missing value."""
-    frame = open_store().records(feed, where, **choice)
-    show(frame)
-    return int(bool(where) and frame.is_empty())
+    any_shown = show_pieces(open_store().stream(feed, where, **choice))
+    return int(bool(where) and not any_shown)
 
 
 @section.command()
@@ -180,19 +179,38 @@ def sql(
 @click.option("--version", metavar="V", help="Default: every output version.")
 @as_of_option
 @summary_option
-def trace(subject: str, where: dict[str, str], record: Sequence[int], **options: Any) -> None:
+def trace(subject: str, where: dict[str, str], record: Sequence[int], summary: bool, **options: Any) -> None:
     """Follow a record or a file to every result and export that it reached, or say why it reached none."""
-    answer = open_store().trace(subject, where, record=list(record) or None, **options)
+    import polars as pl
+
+    shown: list[pl.DataFrame] = []
+    count = 0
+
+    def take(rows: pl.DataFrame) -> None:
+        """A file's records may not fit in memory, so JSON is printed as they come, and a table keeps only its first."""
+        nonlocal count
+        if wants_json() and rows.height:
+            print(", " if count else '{"records": [', rows.write_json()[1:-1], sep="", end="")
+        elif count < ROWS_SHOWN:
+            shown.append(rows.head(ROWS_SHOWN).drop("original_batch", "original_record"))
+        count += rows.height
+
+    answer = open_store().trace(subject, where, record=list(record) or None, summary=summary, each=take, **options)
     if wants_json():
         facts = as_facts(answer)
+        facts["records"] = None if summary else []
         for result in facts["results"]:
             result["values"] = json.loads(result["values"] or "null")
-        print_json(facts)
+        if count:
+            del facts["records"]
+            print("],", json.dumps(facts).removeprefix("{"))
+        else:
+            print_json(facts)
         return
-    if answer.records is None or answer.records.height > ROWS_SHOWN:
+    if summary or count > ROWS_SHOWN:
         show_first("Outcomes", answer.outcomes)
-    if answer.records is not None:
-        show_first("Records", answer.records.drop("original_batch", "original_record"))
+    if not summary:
+        show_first("Records", pl.concat(shown), count)
     show_first("Reached", answer.results)
     for caveat in answer.caveats:
         say(caveat)
@@ -352,9 +370,9 @@ def beside_values(origin: pl.DataFrame, values: pl.Series) -> pl.DataFrame:
     return origin.hstack(values.struct.unnest().rename(lambda name: f"{name}_" if name in origin.columns else name))
 
 
-def show_first(title: str, frame: pl.DataFrame) -> None:
-    """The first rows, without the columns that are empty in all of them."""
-    rows = frame.head(ROWS_SHOWN)
-    say(f"{title}: {frame.height:,}" if frame.height else f"{title}: none")
+def show_first(title: str, frame: pl.DataFrame, count: int | None = None) -> None:
+    """The first rows, without the columns that are empty in all of them. `count` is of all, if these are not."""
+    rows, count = frame.head(ROWS_SHOWN), count or frame.height
+    say(f"{title}: {count:,}" if count else f"{title}: none")
     show(rows.select(column.name for column in rows if column.count()))
-    say(f"... and {frame.height - ROWS_SHOWN:,} more; --json has them all\n" if frame.height > ROWS_SHOWN else "")
+    say(f"... and {count - ROWS_SHOWN:,} more; --json has them all\n" if count > ROWS_SHOWN else "")

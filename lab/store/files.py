@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +31,13 @@ class Files:
     def put(self, content: bytes | memoryview) -> str:
         sha256 = hashlib.sha256(content).hexdigest()
         put(self.blobs, self.name(sha256), content)
+        return sha256
+
+    def put_written(self, write: Callable[[Path], object]) -> str:
+        """Keep what a function writes to the path that it is given."""
+        with removing(self.blobs.scratch()) as scratch:
+            write(scratch)
+            self.keep(scratch, sha256 := sha256_of(scratch))
         return sha256
 
     @contextmanager

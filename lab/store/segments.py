@@ -15,8 +15,8 @@ from lab.store.files import Files
 RECORD, LINE = pl.col("_record"), pl.col("_line")
 
 
-def with_offsets(frame: pl.DataFrame) -> pl.DataFrame:
-    offsets = {"_record": RECORD - pl.int_range(pl.len(), dtype=pl.Int64), "_line": LINE - RECORD}
+def with_offsets(frame: pl.DataFrame, first_row: int = 0) -> pl.DataFrame:
+    offsets = {"_record": RECORD - pl.int_range(pl.len(), dtype=pl.Int64) - first_row, "_line": LINE - RECORD}
     offsets = {name: offset for name, offset in offsets.items() if name in frame.columns}
     return frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets})
 

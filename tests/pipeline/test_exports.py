@@ -10,8 +10,7 @@ import pytest
 
 from lab import Contract, LabError, NotFound, Refused, Store
 from lab.cli import main
-from lab.pipeline.derived.export import reached
-from lab.pipeline.derived.send import render
+from lab.pipeline.derived.send import write_csv
 from lab.pipeline.results.view import View
 
 SUMS = """
@@ -83,14 +82,14 @@ def test_another_store_ingests_the_folder_and_gets_the_same_records(store, tmp_p
 
 
 def test_correction_during_the_capture_is_in_no_part_of_the_export(desk, store, location, first, monkeypatch):
-    traced, fired = View.traced, []
+    pieces, fired = View.pieces, []
 
-    def interrupted(view, where=None):
+    def interrupted(view, where):
         if not fired:
             fired.append(Store(location).ingest(desk.contract, desk.save("1,A,99.00"), supersedes=first).status)
-        return traced(view, where)
+        return pieces(view, where)
 
-    monkeypatch.setattr(View, "traced", interrupted)
+    monkeypatch.setattr(View, "pieces", interrupted)
     details = store.export("pay")
     summary = store.export("pay", totals=True, as_of=details.pinned)
     assert fired == ["applied"]
@@ -219,8 +218,8 @@ def test_acknowledgement_needs_a_send_and_something_to_compare(store, first, out
 
 def test_formulas_stay_text_and_negative_numbers_stay_numbers():
     text = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " \t=1", "'=1", "\uff1d1", "-5", "a;=1", "it's"]
-    data, changed = render(pl.DataFrame({"=name": text, "amount": [Decimal("-2.50")] * len(text)}), "csv")
-    header, *rows = csv.reader(io.StringIO(data.decode()), quoting=csv.QUOTE_NONNUMERIC)
+    changed = write_csv(pl.DataFrame({"=name": text, "amount": [Decimal("-2.50")] * len(text)}), data := io.BytesIO())
+    header, *rows = csv.reader(io.StringIO(data.getvalue().decode()), quoting=csv.QUOTE_NONNUMERIC)
     assert header == ["'=name", "amount"]
     assert [row[0] for row in rows] == [f"'{cell}" for cell in text[:7]] + text[7:]
     assert ({row[1] for row in rows}, changed) == ({-2.5}, 7)
@@ -232,13 +231,9 @@ def test_records_are_traced_into_exports_directly_and_through_totals_and_results
     store.export("pay", {"account": "B"})
     store.export("pay", totals=True)
     store.export("sums", {"account": "B"})
-    assert reached(store.context, "pay", first).select("export", "record", "row").rows() == [
-        ("pay.1", 2, 1),
-        ("pay-totals.1", 1, 1),
-        ("pay-totals.1", 2, 3),
-        ("pay-totals.1", 3, 2),
-    ]
-    found = reached(store.context, "pay", other, [1]).select("export", "row").rows()
+    ends = [store.exported(name).reached("pay", first).rows() for name in ("pay.1", "pay-totals.1", "sums.1")]
+    assert ends == [[(2, 1)], [(1, 1), (2, 3), (3, 2)], []]
+    found = store.trace(other, record=1).results.filter(kind="export").select("name", "row").rows()
     assert found == [("pay.1", 2), ("pay-totals.1", 3), ("sums.1", 1)]
 
 
@@ -253,7 +248,7 @@ def test_purge_removes_the_bytes_and_keeps_the_history(desk, store, location, ou
     with pytest.raises(Refused, match=export.control.sha256):
         export.send(out)
     assert events(export)[-1] == "acknowledged" and b'"B"' in untouched.data
-    assert reached(store.context, "pay", batch).select("export", "record").rows() == [("pay.1", None)]
+    assert store.trace(batch).results.filter(kind="export").select("name", "records").rows() == [("pay.1", None)]
     retained = store.export("pay")
     assert (retained.status, retained.control.total) == ("prepared", "2.00")
     assert "leaves out 1 records of pay that were purged" in retained.caveats[0]

@@ -1,9 +1,10 @@
 """Capturing an export: rows from one snapshot, checked as a delivery would be, and retained with their origin."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -14,12 +15,14 @@ from lab.feeds.checks import Tally
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, send
 from lab.pipeline.derived.export import Export, status_of, stored
+from lab.pipeline.derived.spill import Spill
 from lab.pipeline.derived.stored import runs
 from lab.pipeline.results.selection import Where, in_totals
 from lab.pipeline.results.view import ORIGIN, Choice, View, unresolved
 from lab.store import segments
 from lab.store.entries import AnyEntry, Exported, Input
-from lab.store.findings import Check, Control, Measurements
+from lab.store.files import Files
+from lab.store.findings import Check, Control
 from lab.store.state import State
 
 
@@ -29,8 +32,8 @@ class Capture:
     source: str
     pinned: int
     inputs: dict[str, Input]
-    rows: pl.DataFrame
-    origin: pl.DataFrame  # row for row: the record, the group, or the result's row
+    types: pl.Schema
+    pieces: Iterable[tuple[pl.DataFrame, pl.DataFrame]]  # rows, and for each its record, group or row of the result
     gaps: list[str]  # these hold the export
     notes: list[str]
     total: str | None = None
@@ -60,11 +63,20 @@ def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
         rows = view.totals()
         rows = rows.filter(in_totals(where, rows.schema, view.contract))
         gaps = [caveat for caveat in view.caveats if caveat not in view.waiting]
-        return Capture("totals", *about, rows, rows.drop("total"), gaps, view.waiting, "total", effective=effective)
-    traced, notes = view.traced(where), view.waiting + view.left_out(where)
+        return Capture(
+            "totals",
+            *about,
+            rows.schema,
+            [(rows, rows.drop("total"))],
+            gaps,
+            view.waiting,
+            "total",
+            effective=effective,
+        )
+    types, notes = view.no_rows(where).drop(ORIGIN).schema, view.waiting + view.left_out(where)
     summed = view.contract.totals.sum if view.contract.totals else None
-    origin = traced.select("_batch", "_record")
-    return Capture("records", *about, traced.drop(ORIGIN), origin, view.gaps, notes, summed, effective=effective)
+    pieces = ((rows.drop(ORIGIN), rows.select("_batch", "_record")) for rows in view.pieces(where))
+    return Capture("records", *about, types, pieces, view.gaps, notes, summed, effective=effective)
 
 
 def of_calculation(context: Context, state: State, name: str, where: Where, output: str | None) -> Capture:
@@ -76,28 +88,63 @@ def of_calculation(context: Context, state: State, name: str, where: Where, outp
     origin, entry = pl.DataFrame({"row": chosen.cast(pl.Int64)}), runs(state, name)[-1]
     waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
     gaps, notes = list(entry.caveats), list(dict.fromkeys([*entry.notes, *waiting]))
-    return Capture("result", made.id, state.head, made.inputs, rows[chosen], origin, gaps, notes, output=output)
+    pieces = [(rows[chosen], origin)]
+    return Capture("result", made.id, state.head, made.inputs, rows.schema, pieces, gaps, notes, output=output)
 
 
-def inspect(
-    rows: pl.DataFrame, total: str | None, volume: Sequence[int] | None, not_all_null: Sequence[str]
-) -> tuple[Measurements, list[Check]]:
-    """With no summed column, the rows are judged by their decimal and float columns."""
-    types = rows.schema
+def require_sound(
+    types: pl.Schema, total: str | None, volume: Sequence[int] | None, not_all_null: Sequence[str]
+) -> None:
     if unknown := [name for name in (total, *not_all_null) if name and name not in types]:
         raise LabError(f"there is no column {unknown[0]}; there are {', '.join(types)}")
     if total and not (types[total].is_integer() or types[total].is_decimal()):
         raise LabError(f"{total} holds {types[total]} values, and only integers and decimals have an exact total")
     if volume is not None and (len(volume) != 2 or not 0 <= volume[0] <= volume[1]):
         raise LabError(f"volume is the fewest and the most records to expect, not {volume}")
-    tally = Tally(types, [total] if total else [])
-    tally.add(rows)
-    watched = [total] if total else [name for name, dtype in types.items() if dtype.is_decimal() or dtype.is_float()]
-    checks = tally.checks(watched, not_all_null, volume)
-    if total and (missing := rows[total].null_count()):
-        message = f"{total} is missing in {missing:,} of {rows.height:,} rows, which the total leaves out"
+
+
+def inspect(tally: Tally, total: str | None, volume: Sequence[int] | None, not_all_null: Sequence[str]) -> list[Check]:
+    """With no summed column, the rows are judged by their decimal and float columns."""
+    fractional = [name for name, dtype in tally.types.items() if dtype.is_decimal() or dtype.is_float()]
+    checks = tally.checks([total] if total else fractional, not_all_null, volume)
+    if total and (missing := tally.nulls[total]):
+        message = f"{total} is missing in {missing:,} of {tally.valid:,} rows, which the total leaves out"
         checks.append(Check("missing", "hold", message, str(missing), "0"))
-    return tally.measurements(total), checks
+    return checks
+
+
+class Writer:
+    """Writes a capture's data file and its origins in one pass, and measures the rows on the way."""
+
+    def __init__(self, capture: Capture, total: str | None) -> None:
+        self._capture = capture
+        self.tally = Tally(capture.types, [total] if total else [])
+        self.batches: dict[str, None] = {}  # those with a record in it
+        self.formulas = 0  # cells that were given an apostrophe
+
+    def payloads(self, files: Files, format: send.Format) -> dict[str, str]:
+        with Spill(files) as origins:
+
+            def as_csv(path: Path) -> None:
+                with path.open("wb") as file:
+                    self.formulas = sum(send.write_csv(rows, file) for rows in self._rows(origins))
+
+            def as_parquet(path: Path) -> None:
+                with Spill(files) as data:
+                    for rows in self._rows(origins):
+                        data.add(rows)
+                    data.write(path)
+
+            data = files.put_written(as_csv if format == "csv" else as_parquet)
+            return {"data": data, "origin": files.put_written(origins.write)}
+
+    def _rows(self, origins: Spill) -> Iterator[pl.DataFrame]:
+        for rows, origin in self._capture.pieces:
+            if self._capture.kind == "records":
+                self.batches |= dict.fromkeys(origin["_batch"].unique(maintain_order=True))
+            origins.add(segments.with_offsets(origin, first_row=self.tally.valid))
+            self.tally.add(rows)
+            yield rows
 
 
 def prepare(
@@ -110,66 +157,65 @@ def prepare(
     volume: Sequence[int] | None,
     not_all_null: Sequence[str],
 ) -> Export:
-    """Every call makes a new export, numbered within its name."""
+    """Every call makes a new export, numbered within its name. Capture and prepare inside one `persist`."""
     series = name or capture.source.partition("@")[0] + ("-totals" if capture.kind == "totals" else "")
     if not re.fullmatch(r"\w[\w.-]{0,79}", series) or re.search(r"(?i)\.(ctl|control)", series):
         raise LabError(f"{series!r} cannot name an export: use up to 80 letters, digits, dots, - and _, and no .ctl")
-    measured, checks = inspect(capture.rows, total or capture.total, volume, not_all_null)
-    data, changed = send.render(capture.rows, format)
+    if format not in ("csv", "parquet"):
+        raise LabError(f"an export is csv or parquet, not {format!r}")
+    total = total or capture.total
+    require_sound(capture.types, total, volume, not_all_null)
+    writer = Writer(capture, total)
+    payloads = writer.payloads(context.files, format)
+    payloads["where"] = context.files.put(
+        msgspec.json.encode({k: "" if v is None else str(v) for k, v in where.items()})
+    )
+    measured, checks = writer.tally.measurements(total), inspect(writer.tally, total, volume, not_all_null)
     checks.append(Check("complete", "hold" if capture.gaps else "pass", " ".join(capture.gaps)))
-    if changed:
+    if changed := writer.formulas:
         message = f"{changed:,} cells that a spreadsheet would run as formulas start with an added apostrophe"
         checks.append(Check("formula", "note", message, str(changed)))
     # Totals outlive a purge, so they can still be exported after one.
     used = (batch for used in capture.inputs.values() for batch in used.batches)
     batches = tuple(dict.fromkeys(batch for batch in used if batch not in context.state.purged))
-    if capture.kind == "records" and capture.rows.height:
-        batches = tuple(capture.origin["_batch"].unique(maintain_order=True))
+    if writer.batches:
+        batches = tuple(writer.batches)
     elif capture.kind == "result":
         batches = context.state.derived[capture.source].batches
 
-    def store() -> Exported:
-        payloads = {
-            "data": context.files.put(data),
-            "origin": segments.write(context.files, capture.origin.rechunk()),
-            "where": context.files.put(msgspec.json.encode({k: "" if v is None else str(v) for k, v in where.items()})),
-        }
-
-        def decide(state: State) -> list[AnyEntry]:
-            earlier = [entry for entry in stored(state) if entry.name == series]
-            identity = f"{series}.{len(earlier) + 1}"
-            # A discarded export never left, so it must not show as a gap at the recipient.
-            numbers = (entry.control.sequence or 0 for entry in earlier if status_of(state, entry) != "discarded")
-            control = Control(
-                supplier_id=identity,
-                sequence=max(numbers, default=0) + 1,
-                file=f"{identity}.{format}",
-                sha256=payloads["data"],
-                records=measured.records,
-                total=measured.total,
-                business_date=capture.effective,
+    def decide(state: State) -> list[AnyEntry]:
+        earlier = [entry for entry in stored(state) if entry.name == series]
+        identity = f"{series}.{len(earlier) + 1}"
+        # A discarded export never left, so it must not show as a gap at the recipient.
+        numbers = (entry.control.sequence or 0 for entry in earlier if status_of(state, entry) != "discarded")
+        control = Control(
+            supplier_id=identity,
+            sequence=max(numbers, default=0) + 1,
+            file=f"{identity}.{format}",
+            sha256=payloads["data"],
+            records=measured.records,
+            total=measured.total,
+            business_date=capture.effective,
+        )
+        return [
+            Exported(
+                id=identity,
+                name=series,
+                kind=capture.kind,
+                source=capture.source,
+                output=capture.output,
+                pinned=capture.pinned,
+                inputs=capture.inputs,
+                batches=batches,
+                notes=tuple(capture.notes),
+                control=control,
+                measurements=measured,
+                checks=tuple(checks),
+                payloads=payloads,
+                retained={"control": context.files.put(msgspec.json.encode(control) + b"\n")},
             )
-            return [
-                Exported(
-                    id=identity,
-                    name=series,
-                    kind=capture.kind,
-                    source=capture.source,
-                    output=capture.output,
-                    pinned=capture.pinned,
-                    inputs=capture.inputs,
-                    batches=batches,
-                    notes=tuple(capture.notes),
-                    control=control,
-                    measurements=measured,
-                    checks=tuple(checks),
-                    payloads=payloads,
-                    retained={"control": context.files.put(msgspec.json.encode(control) + b"\n")},
-                )
-            ]
+        ]
 
-        commit = context.ledger.commit(decide)
-        assert commit and isinstance(commit.entries[0], Exported)
-        return commit.entries[0]
-
-    return Export(context, context.storage.persist(store))
+    commit = context.ledger.commit(decide)
+    assert commit and isinstance(commit.entries[0], Exported)
+    return Export(context, commit.entries[0])

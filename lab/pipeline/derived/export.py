@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import polars as pl
 
+from lab import thresholds
 from lab.errors import NotFound, Refused
 from lab.lineage.versions import period_label
 from lab.pipeline.context import Context
@@ -14,6 +16,7 @@ from lab.pipeline.derived.calculation import Calculation
 from lab.pipeline.derived.inputs import outdated
 from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, table
 from lab.pipeline.receive import require_file
+from lab.pipeline.results.selection import among
 from lab.pipeline.results.tables import of_checks
 from lab.pipeline.results.view import View
 from lab.pipeline.withdraw import Authority
@@ -88,8 +91,12 @@ class Export:
     @property
     def files(self) -> dict[str, bytes]:
         """The data file and its control file, by name, in the order in which they are placed."""
-        control = self._context.files.read(self._entry.retained["control"])
-        return {str(self.control.file): self.data, f"{self.id}.control.json": control}
+        return {name: self._context.files.read(file) for name, file in self._placed().items()}
+
+    @property
+    def path(self) -> Path:
+        """The data file, checked. A copy from a remote store lasts for as long as this path is referred to."""
+        return self._context.files.path(self._file("data"))
 
     @property
     def where(self) -> dict[str, str]:
@@ -130,7 +137,8 @@ class Export:
 
     def send(self, folder: str | Path) -> "Export":
         """Place the data file, then its control file. Calling again is a resend: the same bytes and identity."""
-        folder, files = Path(folder).absolute(), self.files
+        folder = Path(folder).absolute()
+        files = {name: self._context.files.path(file) for name, file in self._placed().items()}
         send.require_free(folder, files)
         # The intent comes first, so that no byte can leave without the ledger knowing that it may have.
         step = ExportEvent(export=self.id, event="sending", folder=str(folder))
@@ -166,27 +174,30 @@ class Export:
 
     def reached(self, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
         """Each `record` of a batch that went into this file, with the file's `row` (from 1) that it went into."""
-        entry, state = self._entry, self._context.state
-        origin = segments.read(self._context.files, self._file("origin"))
-        origin = origin.with_columns(_row=pl.int_range(1, pl.len() + 1, dtype=pl.Int64))
-        found = [pl.DataFrame(schema={"_record": pl.Int64, "_row": pl.Int64})]
+        none = pl.DataFrame(schema={"_record": pl.Int64, "_row": pl.Int64})
+        rows = pl.concat([none, *self.trail(feed, batch, records)])
+        return rows.select(record="_record", row="_row").unique().sort("record", "row")
+
+    def trail(self, feed: str, batch: str, records: Sequence[int] | pl.Series | None) -> Iterator[pl.DataFrame]:
+        """The same as `_record` and `_row`, a piece at a time. A pair may come more than once."""
+        context, entry = self._context, self._entry
+        numbers = None if records is None else pl.Series(records, dtype=pl.Int64)
+        origin = segments.scan(context.files, self._file("origin")).with_row_index("_row", offset=1)
+        origin = origin.cast({"_row": pl.Int64})
         for name, used in entry.inputs.items():
             if used.feed != feed or batch not in used.batches:
                 continue
-            if isinstance(calculated := state.derived.get(entry.source), Calculated):
-                ends = Calculation(self._context, calculated).reached(name, batch, records)
+            pieces: Iterable[pl.DataFrame]
+            if isinstance(calculated := context.state.derived.get(entry.source), Calculated):
+                ends = Calculation(context, calculated).reached(name, batch, records)
                 ends = ends.filter(outcome="emitted", step=entry.output).rename({"record": "_record"})
-                found.append(ends.join(origin, on="row").select("_record", "_row"))
+                pieces = [ends.join(origin.collect(), on="row")]
             elif entry.kind == "records":
-                found.append(origin.filter(_batch=batch).select("_record", "_row"))
+                pieces = origin.filter(_batch=batch).collect_batches(chunk_size=thresholds.TRACED_RECORDS)
             else:
-                view = View.of(
-                    self._context, self._context.ledger.as_of(self.pinned), feed, used.version, used.publication
-                )
-                found.append(with_groups(view.only({batch}), origin).select("_record", "_row"))
-        rows = pl.concat(found).select(record="_record", row="_row").unique().sort("record", "row")
-        wanted = pl.col("record").is_in(pl.Series(records, dtype=pl.Int64).implode())
-        return rows if records is None else rows.filter(wanted)
+                view = View.of(context, context.ledger.as_of(self.pinned), feed, used.version, used.publication)
+                pieces = with_groups(view.only({batch}), numbers, origin.collect())
+            yield from (rows.filter(among(numbers)).select("_record", "_row") for rows in pieces)
 
     def __repr__(self) -> str:
         return "\n".join(dict.fromkeys([describe(self._entry, self.status), *self.reasons, *self.caveats]))
@@ -196,6 +207,9 @@ class Export:
         state = self._context.state
         released = any(step.event == "released" for _, step in state.export_events.get(self.id, ()))
         return [*([] if released else failures(self._entry.checks)), *unanswered(state, self._entry)]
+
+    def _placed(self) -> dict[str, str]:
+        return {str(self.control.file): self._file("data"), f"{self.id}.control.json": self._entry.retained["control"]}
 
     def _file(self, key: str) -> str:
         if self.purged:
@@ -226,13 +240,14 @@ class Export:
         return self
 
 
-def with_groups(view: View, groups: pl.DataFrame) -> pl.DataFrame:
+def with_groups(view: View, numbers: pl.Series | None, groups: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """A view's records, each joined to the group that it is totalled in."""
-    rows, keys = view.traced(), [name for name in groups.columns if name not in ("_row", "records")]
-    if view.contract.totals and (period := view.contract.totals.period):
-        label = period_label(period.column, rows.schema[period.column], period.every, view.contract.timezone)
-        rows = rows.with_columns(period=label)
-    return rows.join(groups, on=keys, nulls_equal=True) if keys else rows.join(groups, how="cross")
+    keys = [name for name in groups.columns if name not in ("_row", "records")]
+    for rows in (frame.collect() for part in view.retained for frame in view.scan(part, {}, numbers)):
+        if view.contract.totals and (period := view.contract.totals.period):
+            label = period_label(period.column, rows.schema[period.column], period.every, view.contract.timezone)
+            rows = rows.with_columns(period=label)
+        yield rows.join(groups, on=keys, nulls_equal=True) if keys else rows.join(groups, how="cross")
 
 
 def describe(entry: Exported, status: str) -> str:
@@ -268,22 +283,19 @@ def listing(state: State) -> pl.DataFrame:
     return table(rows, export=TEXT, status=TEXT, **source, **control, prepared_at=TIME, purged=FLAG, caveats=TEXT)
 
 
-REACHED = pl.Schema({"export": TEXT, "status": TEXT, "kind": TEXT, "source": TEXT, "record": COUNT, "row": COUNT})
+def reached(context: Context, entry: Exported, feed: str, batch: str, records: pl.Series | None) -> pl.DataFrame:
+    """The first `row` of an export that some records of a batch, or all, went into, and how many `records` did.
 
-
-def reached(context: Context, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
-    """The rows of exports that some records of a batch, or all, went into, directly or through a total or result.
-
-    Where a purge has removed the trail, the export has one row, with no `record` or `row`.
+    There is no row if none did. Where a purge has removed the trail, both are missing.
     """
-    state, found = context.ledger.refresh(), [REACHED.to_frame()]
-    for entry in list(stored(state)):
-        if any(used.feed == feed and batch in used.batches for used in entry.inputs.values()):
-            rows = pl.DataFrame({"record": [None]}, schema={"record": COUNT})
-            if not state.purged & {entry.id, batch}:
-                rows = Export(context, entry).reached(feed, batch, records)
-            elif entry.kind == "records" and batch not in entry.batches:
-                continue
-            about = {"export": entry.id, "status": status_of(state, entry), "kind": entry.kind, "source": entry.source}
-            found.append(rows.with_columns(**{name: pl.lit(value) for name, value in about.items()}))
-    return pl.concat(found, how="diagonal")
+    found = pl.DataFrame(schema={"row": COUNT, "records": COUNT})
+    if context.state.purged & {entry.id, batch}:
+        return found if entry.kind == "records" and batch not in entry.batches else found.clear(1)
+    seen, firsts = np.zeros(0, bool), []
+    for rows in Export(context, entry).trail(feed, batch, records):
+        if rows.height:
+            numbers = rows["_record"].to_numpy()
+            seen = np.pad(seen, (0, max(0, numbers.max() + 1 - len(seen))))
+            seen[numbers] = True
+            firsts.append(rows["_row"].to_numpy().min())
+    return pl.DataFrame([(int(min(firsts)), int(seen.sum()))], found.schema, orient="row") if firsts else found

@@ -3,11 +3,11 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from io import BytesIO
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias
 
 import polars as pl
 import polars.selectors as cs
@@ -15,6 +15,7 @@ import polars.selectors as cs
 from lab.errors import LabError, Refused
 from lab.store.disk import make_folder, removing, sync
 from lab.store.findings import Check, Control, verdict
+from lab.store.hashing import sha256_of
 
 Format: TypeAlias = Literal["csv", "parquet"]
 
@@ -34,14 +35,8 @@ def as_text(name: str) -> pl.Expr:
     return pl.when(is_formula(text)).then("'" + text).otherwise(text).alias(name)
 
 
-def render(rows: pl.DataFrame, format: Format) -> tuple[bytes, int]:
-    """The file's bytes, and how many cells were given an apostrophe to stop a spreadsheet from running them."""
-    buffer = BytesIO()
-    if format == "parquet":
-        rows.rechunk().write_parquet(buffer)
-        return buffer.getvalue(), 0
-    if format != "csv":
-        raise LabError(f"an export is csv or parquet, not {format!r}")
+def write_csv(rows: pl.DataFrame, file: BinaryIO) -> int:
+    """Add rows, and return how many cells were given an apostrophe to stop a spreadsheet from running them."""
     rows = rows.with_columns((cs.categorical() | cs.enum()).cast(pl.String))
     texts = [name for name, dtype in rows.schema.items() if dtype == pl.String]
     changed = sum(rows.select(is_formula(pl.col(name)).sum()).item() for name in texts)
@@ -49,34 +44,34 @@ def render(rows: pl.DataFrame, format: Format) -> tuple[bytes, int]:
     rows = rows.with_columns(map(as_text, texts)).rename(dict(zip(rows.columns, header, strict=True)))
     try:
         # All text is quoted, or a spreadsheet that splits at semicolons could find a formula inside a cell.
-        rows.write_csv(buffer, quote_style="non_numeric")
+        rows.write_csv(file, include_header=file.tell() == 0, quote_style="non_numeric")
     except pl.exceptions.PolarsError as error:
         raise LabError(f"these rows cannot be written as csv ({error}); export them as parquet") from None
-    return buffer.getvalue(), changed
+    return int(changed)
 
 
-def require_free(folder: Path, files: Mapping[str, bytes]) -> None:
+def require_free(folder: Path, files: Mapping[str, Path]) -> None:
     """Each name must be unused, or already hold these very bytes."""
     if folder.exists() and not folder.is_dir():
         raise LabError(f"{folder} is a file; an export is sent to a folder")
-    for name, content in files.items():
+    for name, source in files.items():
         path = folder / name
-        same = path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+        same = path.is_file() and path.stat().st_size == source.stat().st_size and sha256_of(path) == sha256_of(source)
         if os.path.lexists(path) and not same:
             raise Refused(f"{path} exists with other content, and was left as it is. The export was not sent.")
 
 
-def place(folder: Path, files: Mapping[str, bytes]) -> None:
+def place(folder: Path, files: Mapping[str, Path]) -> None:
     """Each file appears whole, and is durable before the next one appears."""
     make_folder(folder)
-    for name, content in files.items():
+    for name, source in files.items():
         with removing(folder / f".{secrets.token_hex(8)}.part") as scratch:
-            scratch.write_bytes(content)
+            shutil.copyfile(source, scratch)
             sync(scratch)
             try:
                 os.link(scratch, folder / name)  # a rename would replace a file that someone else has just made
             except FileExistsError:
-                require_free(folder, {name: content})
+                require_free(folder, {name: source})
         sync(folder)
 
 

@@ -104,7 +104,7 @@ class Fates:
         return numbers.to_frame("record").with_columns(outcome=pl.lit(outcome), reason=pl.lit(reason))
 
     def _applied(self, admission: e.Admitted, version: Version) -> pl.DataFrame:
-        files, filled = self.context.files, version.filled.get(admission.number)
+        filled = version.filled.get(admission.number)
         behind = f"not yet replayed into {version.name}"
         if admission.repeats:
             first = self.feed.admissions[admission.repeats - 1]
@@ -116,9 +116,9 @@ class Fates:
             return rows.select(record="_record", line="_line", outcome=pl.lit("pending"), reason=pl.lit(behind))
         part = filled.own
         reading = self.state.readings[part.reading]
-        skipped = skips.load(files, part.skipped)
+        skipped = self._own(part.skipped) if part.skipped else skips.SKIPPED.to_frame()
         marks = [skipped.with_columns(reason=pl.when(outcome=skips.PENDING).then(pl.lit(behind)))]
-        marks += [segments.read(files, file).select("_record", "outcome", reason=at_step()) for file in part.ends]
+        marks += [self._own(file).select("_record", "outcome", reason=at_step()) for file in part.ends]
         history = self._history(self.feed, version, reading, admission.number)
         return self._judged(reading, marks, "accepted", None, history)
 
@@ -177,6 +177,9 @@ class Fates:
             "reason",
         )
         return rows.with_columns(reason=reason).drop("message", "original_file")
+
+    def _own(self, file: str) -> pl.DataFrame:
+        return segments.scan(self.context.files, file).filter(among(self.numbers)).collect(engine="streaming")
 
     def _positions(self, reading: e.Reading) -> pl.DataFrame:
         frames = chain(valid(self.context, reading, self.numbers), [self._invalid(reading)])

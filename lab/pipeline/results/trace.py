@@ -1,6 +1,6 @@
 """From a record or an artifact forwards: every result and export that it reached, or why it reached none."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import polars as pl
 
+from lab import thresholds
 from lab.errors import LabError, NotFound
 from lab.pipeline import versions
 from lab.pipeline.context import Context
@@ -17,6 +18,7 @@ from lab.pipeline.display import COUNT, TEXT, Shown, as_json
 from lab.pipeline.results import fates
 from lab.pipeline.results.selection import Where, among
 from lab.pipeline.results.view import View
+from lab.store.entries import Exported
 from lab.store.hashing import sha256_of
 from lab.store.state import Batch, Feed, State, Version
 
@@ -56,12 +58,13 @@ def trace(
     context: Context,
     subject: str | Path,
     where: Where,
+    record: int | Sequence[int] | None,
+    line: int | None,
+    version: str | None,
+    as_of: int | datetime | None,
     *,
-    record: int | Sequence[int] | None = None,
-    line: int | None = None,
-    version: str | None = None,
-    as_of: int | datetime | None = None,
-    summary: bool = False,
+    summary: bool,
+    each: Callable[[pl.DataFrame], object] | None,
 ) -> Trace:
     state = context.ledger.as_of(as_of)
     if subject in state.feeds and not where:
@@ -77,38 +80,74 @@ def trace(
     wanted = {name: [f.version(version)] if version else list(f.versions.values()) for name, f in feeds.items()}
     ends, counts, results = [RECORDS.to_frame()], [OUTCOMES.to_frame()], [RESULTS.to_frame()]
     for feed in feeds.values():
-        results += [rows for each in wanted[feed.name] for rows in in_version(context, state, feed, each, chosen)]
+        results += [rows for one in wanted[feed.name] for rows in in_version(context, state, feed, one, chosen)]
     for name, numbers in chosen.items():
         batch = state.batches[name]
-        found = list(fates.Fates(context, state, batch, numbers, not summary).rows(wanted[batch.received.feed]))
         stops, reached = in_derived(context, state, batch, numbers, version)
         results += reached
         names = {name.partition(" ")[0] for rows in reached for name in rows["name"]}
         caveats += [said for made in sorted(names) for said in outdated(context.state, state.derived[made])]
-        source = {"batch": pl.lit(name), "file": pl.lit(batch.received.file)}
-        counts += [
-            counted(rows).with_columns(**source)
-            for rows in (*found, stops.unique(["record", "within", "outcome"], maintain_order=True))
-        ]
-        if not any(rows.height for rows in found):
+        found = fates_of(context, state, batch, numbers, wanted[batch.received.feed], reasons=not summary)
+        outcomes = told(batch, found, stops, None if summary else each or ends.append)
+        counts.append(outcomes)
+        if outcomes.is_empty():
             caveats.append(f"{batch.received.file} (batch {name}) is {batch.status}, and no record was read from it.")
-        if not summary:
-            rows = pl.concat([fates.FATES.to_frame(), *found, stops], how="diagonal").sort(
-                "record", maintain_order=True
-            )
-            ends.append(rows.with_columns(pl.col("line").forward_fill(), **source))
 
     return Trace(
         commit=state.head,
         artifacts=list(dict.fromkeys(state.batches[name].received.artifact for name in chosen)),
         caveats=list(dict.fromkeys(caveats)),
         outcomes=pl.concat(counts, how="diagonal"),
-        records=None if summary else pl.concat(ends, how="diagonal"),
-        results=pl.concat(results, how="diagonal")
-        .group_by(pl.exclude("records"), maintain_order=True)
-        .agg(pl.when(pl.col("records").count() > 0).then(pl.col("records").sum()))
-        .select(*RESULTS),
+        records=None if summary or each else pl.concat(ends, how="diagonal"),
+        results=added_up(pl.concat(results, how="diagonal")),
     )
+
+
+def fates_of(
+    context: Context, state: State, batch: Batch, numbers: pl.Series | None, wanted: list[Version], *, reasons: bool
+) -> Iterator[list[pl.DataFrame]]:
+    """What became of the records, so many at a time: a frame for each version, or one if the batch is not applied."""
+    size, most = thresholds.TRACED_RECORDS, max((reading.measurements.records for reading in batch.readings), default=0)
+    windows: Iterable[pl.Series | None] = [numbers]
+    if numbers is not None and len(numbers) > size:
+        windows = (numbers.slice(start, size) for start in range(0, len(numbers), size))
+    elif (
+        numbers is None
+        and most > size
+        and batch.decision
+        and batch.decision.reading
+        and batch.id not in context.state.purged
+    ):
+        windows = (pl.int_range(first, first + size, eager=True) for first in range(1, most + 1, size))
+    for window in windows:
+        yield list(fates.Fates(context, state, batch, window, reasons).rows(wanted))
+
+
+def told(
+    batch: Batch,
+    found: Iterable[list[pl.DataFrame]],
+    stops: pl.DataFrame,
+    each: Callable[[pl.DataFrame], object] | None,
+) -> pl.DataFrame:
+    """Pass on the records' ends, each followed by its stops in calculations, and return the count of each outcome."""
+    source = {"batch": pl.lit(batch.id), "file": pl.lit(batch.received.file)}
+    tallies: list[list[pl.DataFrame]] = []
+    stopped = counted(stops.unique(["record", "within", "outcome"], maintain_order=True))
+    for frames in found:
+        tallies.append(list(map(counted, frames)))
+        if each:
+            rows = pl.concat([RECORDS.to_frame(), *frames], how="diagonal")
+            own = stops.filter(pl.col("record").is_in(rows["record"].implode(), nulls_equal=True))
+            rows = pl.concat([rows, own], how="diagonal").sort("record", maintain_order=True)
+            each(rows.with_columns(pl.col("line").forward_fill(), **source))
+    by_version = (tally for same_version in zip(*tallies, strict=True) for tally in same_version)
+    return added_up(pl.concat([OUTCOMES.to_frame(), *by_version, stopped], how="diagonal").with_columns(**source))
+
+
+def added_up(rows: pl.DataFrame) -> pl.DataFrame:
+    """One row for those that differ only in `records`. A count that is unknown stays so."""
+    total = pl.when(pl.col("records").count() > 0).then(pl.col("records").sum())
+    return rows.group_by(pl.exclude("records"), maintain_order=True).agg(total).select(rows.columns)
 
 
 def counted(rows: pl.DataFrame) -> pl.DataFrame:
@@ -230,10 +269,11 @@ def in_derived(
     status = pl.when(outcome="purged").then("outcome")
     calculated = ends.filter(arrived).with_columns(pl.col("row") + 1).sort("row", maintain_order=True)
     rows = calculated.group_by("output_version", "row", "values", name=name, status=status, maintain_order=True)
-
-    sent = export.reached(context, feed, batch.id, numbers).filter(pl.col("export").is_in(list(used)))
-    exported = sent.group_by("status", name="export", maintain_order=True).agg(pl.col("row").min(), records=distinct)
-    return stops, [
-        rows.agg(records=distinct).with_columns(kind=pl.lit("calculation")).sort("name", maintain_order=True),
-        exported.with_columns(kind=pl.lit("export"), output_version=pl.col("name").replace(used)),
-    ]
+    reached = [rows.agg(records=distinct).with_columns(kind=pl.lit("calculation")).sort("name", maintain_order=True)]
+    for entry in (state.derived[name] for name in used):
+        if isinstance(entry, Exported):
+            about = {"kind": "export", "name": entry.id, "output_version": used[entry.id]}
+            about["status"] = export.status_of(context.state, entry)
+            found = export.reached(context, entry, feed, batch.id, numbers)
+            reached.append(found.with_columns(**{name: pl.lit(value) for name, value in about.items()}))
+    return stops, reached

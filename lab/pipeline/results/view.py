@@ -263,8 +263,13 @@ class View:
 
     def traced(self, where: Where | None = None) -> pl.DataFrame:
         """Output rows with their `ORIGIN`."""
-        none, where = self.no_rows(where), where or {}
-        return pl.concat([none, *(f.collect() for part, _ in self.candidates(where) for f in self.scan(part, where))])
+        return pl.concat(self.pieces(where or {}))
+
+    def pieces(self, where: Where) -> Iterator[pl.DataFrame]:
+        """The same rows, a file at a time. The first piece is empty, so that there is always one."""
+        yield self.no_rows(where)
+        for part, _ in self.candidates(where):
+            yield from (frame.collect() for frame in self.scan(part, where))
 
     def page(self, where: Where, offset: int, limit: int) -> pl.DataFrame:
         """Some of the same rows, without holding the others."""
