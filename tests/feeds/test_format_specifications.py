@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 
+from lab import thresholds
+
 TEXT = 'id = { type = "text" }\ncell = { type = "text" }'
 AMOUNT = 'id = { type = "text" }\ncell = { type = "decimal", scale = 2 }'
 MOMENT = 'id = { type = "text" }\ncell = { type = "timestamp" }'
@@ -149,3 +151,11 @@ def test_undeclared_columns_of_any_type_are_read(read, tmp_path):
     for content in ((tmp_path / "types.parquet").read_bytes(), wide):
         found = read(content, TEXT)
         assert (found.texts("cell"), found.refusals) == (["x"], {})
+
+
+def test_a_small_file_that_repeats_a_long_text_is_read_in_blocks_bounded_by_bytes(read, monkeypatch):
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 100_000)
+    content = parquet({"id": ["a"] * 200, "cell": ["x"] * 200, "note": ["y" * 10_000] * 200})
+    found = read(content, TEXT)
+    assert len(content) < 50_000
+    assert (found.records.height, found.chunks >= 20) == (200, True)

@@ -102,7 +102,12 @@ def _form_of(example: str) -> str | None:
     tokens = re.findall(r"\d+|[^\W\d_]+\.?|.", (example[: clock.start()] if clock else example).replace("%", "%%"))
     numbers = [at for at, token in enumerate(tokens) if token.isdigit()]
     words = [at for at, token in enumerate(tokens) if token[0].isalpha() and len(token) > 2]
-    if len(example) > 60 or "{" in example or len(numbers) not in (2, 3) or (len(numbers) == 2 and not words):
+    if (
+        len(example) > 60
+        or re.search("[{}]", example)
+        or len(numbers) not in (2, 3)
+        or (len(numbers) == 2 and not words)
+    ):
         return None
     year = numbers.pop(0 if len(tokens[numbers[0]]) == 4 else -1)
     tokens[year] = "%Y" if len(tokens[year]) == 4 else "%y"

@@ -19,6 +19,7 @@ from lab.feeds.terms import Terms
 
 _PROBED_ROWS = 16
 _BATCH_ROWS = 2048
+_LONG_ROW_BYTES = 2048
 
 
 @contextmanager
@@ -121,7 +122,8 @@ def text_blocks(columns: list[pl.Series], first_line: int, width: int) -> Iterat
     sizes = rows.select(pl.sum_horizontal(pl.all().str.len_bytes().cast(pl.Int64))).to_series()
     rows = rows.with_columns(pl.lit(None, pl.String).alias(str(position)) for position in range(rows.width, width))
     rows = rows.with_columns(_line=pl.int_range(first_line, first_line + rows.height, dtype=pl.Int64))
-    start = 0
+    # Each thread keeps the large buffers that it has freed, so long rows go in smaller blocks.
+    start, sizes = 0, sizes * (1 + 3 * (sizes > _LONG_ROW_BYTES).cast(pl.Int64))
     for length in (sizes.cum_sum() // (2 * thresholds.BLOCK_BYTES)).rle().struct.field("len"):
         yield blocks.finished(blocks.trimmed(rows.slice(start, length)), [])
         start += length
