@@ -13,6 +13,16 @@ from lab.api import Store
 from lab.cluster import dask, objects, workers
 from lab.feeds.contract import Contract
 from lab.trials.cluster.services import Kind, Services
+from lab.trials.corpus import Corpus
+
+
+def overlapping(folder: Path, files: int, records: int, seed: int) -> tuple[Contract, list[Path], int]:
+    """A contract, files that each repeat the last tenth of the one before, and how many events they have."""
+    step = records - records // 10
+    corpus = Corpus(step * (files - 1) + records, seed=seed)
+    parts = (corpus.part(1 + n * step, records).write(folder / str(n)) for n in range(files))
+    paths = [part.paths[0].rename(folder / f"{n:03}.csv") for n, part in enumerate(parts)]
+    return Contract.parse(corpus.contract()), paths, corpus.records
 
 
 def upload(services: Services, kind: Kind, paths: Sequence[Path]) -> str:
@@ -24,13 +34,12 @@ def upload(services: Services, kind: Kind, paths: Sequence[Path]) -> str:
     return url
 
 
-def stages(store: Store, client: Client, contract: Contract, source: str | Path) -> pl.DataFrame:
-    """Seconds for each delivery in a folder or under a prefix, one at a time so that no stage overlaps another.
+def stages(store: Store, client: Client, contract: Contract, prefix: str) -> pl.DataFrame:
+    """Seconds for each delivery under a prefix, one at a time so that no stage overlaps another.
 
     A worker fetches and retains it, the caller starts its attempt, a worker rehearses, and the caller commits.
-    From a folder there is no fetch, and the start includes the upload.
     """
-    found, rows = store.deliveries(contract, [source]), []
+    found, rows = store.deliveries(contract, [prefix]), []
     cluster = workers.Workers(store.context, client)
     fanout = dask.Fanout(store.context, cluster, contract, found, None)
     for place in range(len(found)):
@@ -38,8 +47,8 @@ def stages(store: Store, client: Client, contract: Contract, source: str | Path)
         cluster.room()
         arrival = fanout.fetch(place)
         sent = time.perf_counter()
-        if arrival.retained:
-            cluster.wait_for_one([arrival.retained])
+        assert arrival.retained
+        cluster.wait_for_one([arrival.retained])
         fetched = time.perf_counter()
         turn = fanout.start(arrival, [])
         started = time.perf_counter()
@@ -48,7 +57,10 @@ def stages(store: Store, client: Client, contract: Contract, source: str | Path)
         (outcome,) = fanout.finish(turn)
         seconds = fetched - sent, sent - began + started - fetched, rehearsed - started
         rows.append((*seconds, time.perf_counter() - rehearsed, outcome.accepted))
-    return pl.DataFrame(rows, schema=["fetch_s", "start_s", "rehearse_s", "commit_s", "accepted"], orient="row")
+    times = pl.DataFrame(rows, schema=["fetch_s", "start_s", "rehearse_s", "commit_s", "accepted"], orient="row")
+    return times.with_columns(
+        caller_s=pl.col("start_s") + pl.col("commit_s"), worker_s=pl.col("fetch_s") + pl.col("rehearse_s")
+    )
 
 
 def speedup(serial_s: float, parallel_s: float, workers: int) -> float:
