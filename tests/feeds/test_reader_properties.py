@@ -92,6 +92,7 @@ PLAIN = [
     (Column("decimal", scale=2), ".", ["3,146.01", "-12,000", "999" + ",999" * 7]),
     (Column("decimal", scale=2), ",", ["3.146,01", "-12.000"]),
     (Column("date"), "dmy", ["31/01/2026"]),
+    *((Column("timestamp"), "dmy", [moment]) for moment in ("25/10/2026 00:30:59", "9 Mar 2026 23:05")),
     (Column("decimal", scale=3), ",", ["1,234", "-0,5"]),
     (Column("float"), ",", ["1,5e3", "-12,25"]),
     (Column("date"), "dmy", ["2024-02-29"]),

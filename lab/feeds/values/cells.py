@@ -69,6 +69,8 @@ class ValueReader:
             return pl.lit(
                 iso.to_frame().with_columns(times.quick(iso, "timestamp", self._zone).alias(iso.name))[iso.name]
             )
+        if self.column.type == "timestamp" and not times.starts_iso(cells):
+            return times.quick_local(cells, [self.reading] if self.reading else times.ORDERS, self._zone)
         if self.column.type in TEMPORAL:
             return times.quick(cells, self.column.type, self._zone)
         if self.column.type == "boolean":

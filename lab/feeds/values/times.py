@@ -1,6 +1,7 @@
 """Dates and timestamps as people write them."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, date, datetime
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -135,6 +136,19 @@ def quick(column: pl.Series, kind: str, timezone: Zone) -> pl.Expr:
     form = f"%Y-%m-%d{gap}%H:%M:%S{'%.f' if fraction else ''}{'%:z' if len(zone) > 1 else zone}"
     moments = pl.when(proved).then(cells.str.to_datetime(form, time_unit="us", strict=False, cache=False))
     return moments if len(zone) > 1 else (Zone("UTC") if zone else timezone).instants(moments)
+
+
+def quick_local(column: pl.Series, orders: Sequence[str], timezone: Zone) -> pl.Expr:
+    """The cells that are a day, on which these orders agree, and then a clock time as long as the first cell's."""
+    clock = re.search(r" \d\d:\d\d(:\d\d)?\Z", "".join(column.drop_nulls().head(1)))
+    if not clock:
+        return pl.lit(None, pl.Datetime("us", "UTC"))
+    first, *others = (days(column.str.head(-len(clock[0])), order) for order in orders)
+    day, clocks = pl.lit(first), pl.col(column.name).str.tail(len(clock[0]))
+    is_sure = pl.all_horizontal(day.dt.year().is_between(1000, 9998), *(day == pl.lit(other) for other in others))
+    is_sure &= clocks.str.contains(r"\A (?:[01][0-9]|2[0-3])(?::[0-5][0-9])+\z")
+    time = clocks.str.to_time(" %H:%M:%S" if clock[1] else " %H:%M", strict=False, cache=False)
+    return timezone.instants(pl.when(is_sure).then(day.dt.combine(time, "us")))
 
 
 def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: Zone) -> pl.DataFrame:
