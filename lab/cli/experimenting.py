@@ -222,6 +222,7 @@ def trial(subject: str, text: str, seed: int, shrink: bool, **supply: Any) -> in
 @click.option("--random", type=click.IntRange(0, 1_000_000), default=100, metavar="N", help="Schedules to draw.")
 @click.option("--seed", default=0, help="Draws them.")
 @click.option("--every", type=click.IntRange(1), default=1, metavar="N", help="Run only each Nth enumerated schedule.")
+@click.option("--thorough", is_flag=True, help="Try every point, even of an operation that has hundreds.")
 @supply_options
 @click.option("--journal", type=Path, metavar="FILE", help="Keep histories here, and resume from it.")
 @click.option("--pack", is_flag=True, help="Write an evidence pack, in $LAB_EVIDENCE or ./evidence.")
@@ -232,6 +233,7 @@ def campaign(
     random: int,
     seed: int,
     every: int,
+    thorough: bool,
     journal: Path | None,
     pack: bool,
     scheduler: str | None,
@@ -248,7 +250,7 @@ def campaign(
     if pack and supply["contract"]:
         raise LabError("a pack holds every reading, and so would hold your records. Use --json for the verdicts alone.")
     plan = plans.Plan(subject, supply=schedule.Supply.chosen(**supply), families=families)
-    schedules = plan.campaign(every=every, drawn=random, seed=seed)
+    schedules = plan.campaign(every=every, drawn=random, seed=seed, thorough=thorough)
     with spreading(scheduler) as spread:
         ran = campaign.run(subject, schedules, map=spread, journal=journal)
         found = list(announced(tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None)))
@@ -258,7 +260,7 @@ def campaign(
         from lab.evidence import campaigns
 
         settings = {"subject": subject, "families": list(families), "random": random, "seed": seed, "every": every}
-        root = campaigns.write_pack(subject, found, settings | {"size": plan.supply.size})
+        root = campaigns.write_pack(subject, found, settings | {"thorough": thorough, "size": plan.supply.size})
         tell(f"Report: {root / 'index.html'}", {"pack": root})
     return int(not kept)
 

@@ -212,7 +212,7 @@ def journal_for(name: str) -> Path:
     return folder / f"{name}-{digest[:16]}.jsonl"
 
 
-def hunt(plan: Plan, *, map: Map | None = None, **sizes: int) -> tuple[int, History | None]:
+def hunt(plan: Plan, *, map: Map | None = None, **sizes: Any) -> tuple[int, History | None]:
     """Run a plan's campaign until a promise is broken. Returns the trials used, and the shrunk failure."""
     schedules = plan.campaign(**sizes)
     with closing(run(plan.subject, schedules, options=plan.options, map=map)) as histories:

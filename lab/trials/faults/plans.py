@@ -83,6 +83,8 @@ WRITTEN = (
     "deliver a; deliver b kill@ack; read; deliver b",
     "deliver a; deliver b power@ack; read; deliver b; deliver c power@0",
     "deliver a; deliver b; purge a; deliver a; deliver c power@0",
+    "deliver a quota@64; read; deliver a",
+    "deliver a quota@5000; read; deliver a",
     "deliver a; deliver b quota@64; read; deliver b",
     "deliver a; deliver b quota@1500; read; deliver b",
     "deliver a; deliver b pause@ack; deliver b; wake",
@@ -192,10 +194,20 @@ class Plan:
         return course and Scene(before, action, after, course.points, course.seconds, supply)
 
     def campaign(
-        self, *, every: int = 1, drawn: int = 100, timed: int = 20, flips: int = 40, seed: int = 0
+        self,
+        *,
+        every: int = 1,
+        drawn: int = 100,
+        timed: int = 20,
+        flips: int = 40,
+        seed: int = 0,
+        thorough: bool = False,
     ) -> list[Schedule]:
-        """All that `lab campaign` runs. `every` thins out what is enumerated, timed and flipped."""
-        rough = [*self.enumerated(), *self.enlarged(), *self.timed(timed, seed), *self.flips(flips)]
+        """All that `lab campaign` runs. `every` thins out what is enumerated, timed and flipped.
+
+        If `thorough`, even an operation with very many points is tried at each of them.
+        """
+        rough = [*self.enumerated(thorough=thorough), *self.enlarged(), *self.timed(timed, seed), *self.flips(flips)]
         rough = self.chosen(rough, every)
         rough += [self.drawn(seed, number) for number in range(drawn if self._drawable() else 0)]
         Random(seed).shuffle(rough)  # so that a mistake of any kind is likely to show early
@@ -223,10 +235,13 @@ class Plan:
                 schedules.append(Schedule((*actions, *self.audit), supply=self.supply))
         return schedules
 
-    def enumerated(self, most_points: int = MOST_POINTS) -> Iterator[Schedule]:
+    def enumerated(self, *, thorough: bool = False) -> Iterator[Schedule]:
         """At each point of each scene: every fault that could make a difference there."""
         for name, scene in self.scenes.items():
-            origin, numbers = f"enumerated: {name}", telling(scene.points, most_points)
+            origin, numbers = (
+                f"enumerated: {name}",
+                telling(scene.points, len(scene.points) if thorough else MOST_POINTS),
+            )
             yield self._staged(scene, "watch", "all", origin)
             for at in numbers:
                 yield from self._at_point(scene, at, origin)
