@@ -13,9 +13,11 @@ PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many
 LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
 LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
 MANY_ROWS = 50_000  # from here on, totals label each period once, not each row
-SMALL_INDEX_HASHES = 50_000  # indexes up to this size are pooled in memory
-POOLED_HASHES = 4_000_000  # the most that the pool holds
-MERGED_HASHES = 1_000_000  # two indexes this long are merged, not searched
+SMALL_FILE_ROWS = 20_000  # files up to this size are merged
+MERGE_BATCHES = 64  # so many batches at a time
+COMPARED_ROWS = 500_000  # of history, joined with new records at a time
+CACHED_HASHES = 4_000_000  # the most that a process keeps of the indexes that it has read
+LONG_INDEX_HASHES = 1_000_000  # two indexes this long are walked side by side, not searched
 SQL_MEMORY = "600MiB"  # past this, DuckDB spills a stored query's work to disk
 TRACED_RECORDS = 250_000  # a trace follows this many records at a time
 
@@ -28,9 +30,11 @@ TINY = {
     "LARGE_FILE_BYTES": 16,
     "LARGE_BLOCK_ROWS": 1,
     "MANY_ROWS": 1,
-    "SMALL_INDEX_HASHES": 2,
-    "POOLED_HASHES": 4,
-    "MERGED_HASHES": 1,
+    "SMALL_FILE_ROWS": 5,
+    "MERGE_BATCHES": 2,
+    "COMPARED_ROWS": 6,
+    "CACHED_HASHES": 4,
+    "LONG_INDEX_HASHES": 1,
 }
 
 

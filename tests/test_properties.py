@@ -289,9 +289,10 @@ def test_a_replacement_feed_agrees_with_the_oracle_after_every_step(toml, steps)
 @given(st.builds(contract, **KEYS), st.lists(st.tuples(st.integers(1, 30), st.integers(0, 4)), min_size=5, max_size=40))
 def test_no_result_depends_on_how_deliveries_were_split_or_ordered(toml, placed):
     whole = Oracle(toml)
-    whole.deliver("\n".join(["id,account,amount,at,note", *map(line, sorted({n for n, _ in placed}))]).encode())
+    whole.release("\n".join(["id,account,amount,at,note", *map(line, sorted({n for n, _ in placed}))]).encode())
     with TemporaryDirectory() as folder:
         pair = Pair(folder, toml)
         for file in dict.fromkeys(file for _, file in placed):
             pair.deliver([line(number) for number, place in placed if place == file])
+            pair.release(0, None)  # if its last amount happens to be the sum of the others
         pair.agree(whole.tally())

@@ -39,6 +39,6 @@ class Context:
     def retain(self, contract: Contract) -> str:
         encoded = contract.encode()
         sha256 = hashlib.sha256(encoded).hexdigest()
-        if sha256 not in self.state.claims[None]:
+        if sha256 not in self.state.contracts:
             self.files.put(encoded)
         return sha256

@@ -78,8 +78,10 @@ class Correction:
             if holders and old.purged:
                 kept_by = [holding.reading.batch for holding in holders]
             elif holders:
-                dropped = columns_of(context, settler.reading(old.admission), contract.columns)
-                dropped = dropped if all_new(admission, contract) else lacking(context, dropped, reading)
+                theirs = settler.reading(old.admission)
+                dropped = columns_of(context, theirs, contract.columns)
+                if not all_new(admission, contract):
+                    dropped = dropped.join(lacking(context, theirs, reading), on="_record", how="semi")
                 kept_by = [holding.reading.batch for holding, _ in paired(dropped, contract, holders)]
             else:
                 continue
@@ -125,7 +127,7 @@ def reissue(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iter
         earlier = settler.reading(theirs)
         if not spans(dates(context, reading, contract), dates(context, earlier, contract)):
             continue
-        if missing := lacking(context, columns_of(context, earlier, contract.columns), reading).height:
+        if missing := lacking(context, earlier, reading).height:
             message = (
                 f"This file has the name and covers the dates of batch {old.id}, and lacks {missing:,} of its "
                 f"{earlier.valid:,} records, so it looks like a correction. If it is one, ingest it with --supersedes "

@@ -1,16 +1,20 @@
 """Which of a reading's records were delivered before, and whether they were the same then."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.pipeline import keys, skips, versions
 from lab.pipeline.context import Context
-from lab.store import segments
+from lab.store import merged, segments
 from lab.store.entries import Reading
 from lab.store.findings import Control
 
@@ -35,14 +39,23 @@ def declared_content(context: Context, reading: Reading) -> str | None:
     return keys.content_digest(keys.content_sum(frame.collect(), contract) for frame in frames)
 
 
+def may_be_alike(context: Context, ours: Reading, theirs: Reading) -> bool:
+    """What can be told without reading a record. Equal keys give equal ranges, and the very same index."""
+    other_index = ours.index and theirs.index and ours.index != theirs.index
+    other_total = ours.contract == theirs.contract and ours.measurements.total != theirs.measurements.total
+    if not (ours.repeats or theirs.repeats) and (other_index or other_total or ours.valid != theirs.valid):
+        return False
+    purged = context.state.purged
+    if ours.batch in purged or theirs.batch in purged:
+        return True
+    return context.keys.bounds(ours)[0] == context.keys.bounds(theirs)[0]
+
+
 def same_records(context: Context, ours: Reading, theirs: Reading) -> bool:
     """Whether two readings have the same valid records, however they were saved or ordered."""
-    if not (ours.repeats or theirs.repeats) and ours.valid != theirs.valid:
+    if not may_be_alike(context, ours, theirs):
         return False
     if versions.shape(context.contract(ours.contract)) != versions.shape(context.contract(theirs.contract)):
-        return False
-    retained = not any(reading.batch in context.state.purged for reading in (ours, theirs))
-    if retained and context.keys.bounds(ours)[0] != context.keys.bounds(theirs)[0]:
         return False
     content = declared_content(context, ours)
     return content is not None and content == declared_content(context, theirs)
@@ -50,7 +63,10 @@ def same_records(context: Context, ours: Reading, theirs: Reading) -> bool:
 
 def resaves(context: Context, ours: Reading, theirs: Reading) -> bool:
     """Whether one file is another, saved anew. With no key, undeclared cells may be all that tells records apart."""
-    return ours.content == theirs.content if ours.content else same_records(context, ours, theirs)
+    if not (ours.content or theirs.content):
+        return same_records(context, ours, theirs)
+    contents = (reading.content or declared_content(context, reading) for reading in (ours, theirs))
+    return may_be_alike(context, ours, theirs) and len(set(contents)) == 1
 
 
 def dated_apart(ours: Control, theirs: Control) -> bool:
@@ -90,14 +106,40 @@ class Holding:
             return False
         return self.purged or keys.overlap(bounds, self.context.keys.bounds(self.reading)[0])
 
-    def records(self, bounds: keys.Bounds) -> Iterator[pl.LazyFrame]:
+    def files(self, bounds: keys.Bounds) -> list[tuple[str, int]]:
+        """The files that may have records within the bounds, and how many rows each has."""
+        sizes = [segment.records for segment in self.reading.segments]
         if self.purged:
-            files = list(self.context.state.digests[self.reading.id].segments)
-        else:
-            each = zip(self.reading.segments, self.context.keys.bounds(self.reading)[1], strict=True)
-            files = [segment.file for segment, held in each if keys.overlap(bounds, held)]
-        for file in files:
-            yield skips.without(segments.scan(self.context.files, file), self.unregistered)
+            return list(zip(self.context.state.digests[self.reading.id].segments, sizes, strict=True))
+        each = zip(self.reading.segments, self.context.keys.bounds(self.reading)[1], strict=True)
+        return [(segment.file, segment.records) for segment, held in each if keys.overlap(bounds, held)]
+
+
+def by_form(history: Sequence[Holding]) -> Iterator[tuple[Contract | None, list[Holding]]]:
+    """The holdings that have their records; then those with only digests, by the contract that made those."""
+    forms: dict[str | None, list[Holding]] = {None: []}
+    for holding in history:
+        forms.setdefault(holding.reading.contract if holding.purged else None, []).append(holding)
+    return ((alike[0].contract if form else None, alike) for form, alike in forms.items() if alike)
+
+
+def registered(alike: Sequence[Holding], bounds: keys.Bounds) -> Iterator[pl.DataFrame]:
+    """The events of holdings of one form, several small files at a time, with `_holder`, their place in the list."""
+    groups: list[list[tuple[int, str]]] = []
+    room = 0
+    for holder, holding in enumerate(alike):
+        for file, size in holding.files(bounds):
+            if size > room:
+                groups.append([])
+                room = thresholds.COMPARED_ROWS
+            groups[-1].append((holder, file))
+            room -= size
+    for group in groups:
+        holders, files = pl.Series([holder for holder, _ in group]), [file for _, file in group]
+        rows = merged.read(alike[0].context.files, files).with_columns(_holder=pl.lit(holders).gather("_file"))
+        skipping = (n for n in holders.unique() if alike[n].skipped is not None)
+        left_out = [alike[n].unregistered.with_columns(_holder=pl.lit(n, pl.Int64)) for n in skipping]
+        yield rows.join(pl.concat(left_out), on=["_holder", "_record"], how="anti") if left_out else rows
 
 
 def known(
@@ -106,21 +148,16 @@ def known(
     """Outcomes of the records that history already holds, and the problems of those that changed."""
     if not reading.segments:
         return [], []
-    suspects, wanted = narrow(context, reading, contract, history)
+    suspects, common = narrow(context, reading, contract, history)
     if not suspects:
         return [], []
-    marks, problems = [], []
-    # Without a key, occurrences are counted over the whole file, so it cannot be taken in slices.
-    step = SEGMENTS_AT_ONCE if contract.key else len(reading.segments)
-    for start in range(0, len(reading.segments), step):
-        frames = (segments.read(context.files, segment.file) for segment in reading.segments[start : start + step])
+    if not contract.key:
+        return [skips.marked(overlapping(context, reading, suspects), skips.DUPLICATE)], []
+    marks, problems, wanted = [], [], keys.index_of(common) if common else None
+    for start in range(0, len(reading.segments), SEGMENTS_AT_ONCE):
+        frames = (segments.read(context.files, s.file) for s in reading.segments[start : start + SEGMENTS_AT_ONCE])
         new = pl.concat(f if wanted is None else f.filter(keys.among(keys.hashes(f, contract), wanted)) for f in frames)
-        if new.is_empty():
-            continue
-        if not contract.key:
-            marks.append(overlapping(new, contract, suspects))
-            continue
-        for holding, pairs in paired(new, contract, suspects):
+        for holding, pairs in paired(new, contract, suspects) if new.height else ():
             columns = ["_payload"] if holding.purged else [c for c in contract.columns if c not in contract.key]
             differs = pl.any_horizontal(False, *(pl.col(c).ne_missing(pl.col(f"_was_{c}")) for c in columns))
             outcome = pl.when(differs).then(pl.lit(skips.CONFLICT)).otherwise(pl.lit(skips.DUPLICATE))
@@ -132,24 +169,22 @@ def known(
 
 def narrow(
     context: Context, reading: Reading, contract: Contract, history: Sequence[Holding]
-) -> tuple[list[Holding], keys.Hashes | None]:
-    """The holdings worth reading, and the only key hashes that can be in them (None if any can)."""
+) -> tuple[list[Holding], list[keys.Hashes]]:
+    """The holdings worth reading, and the only key hashes that can be in them, unless any can."""
     bounds = context.keys.bounds(reading)[0]
     near = [holding for holding in history if holding.may_hold(bounds)]
     if not any(holding.index for holding in near):
-        return near, None
+        return near, []
     if reading.index:
         ours = context.keys.index(reading.index)
     else:
         ours = keys.index_of([keys.hashes(segments.read(context.files, s.file), contract) for s in reading.segments])
     indexes = [holding.index for holding in near]
     common = context.keys.common(ours, (holding.index for holding in near if holding.index and not holding.purged))
-    purged = [holding for holding in near if holding.purged]
-    for read_as in dict.fromkeys(holding.reading.contract for holding in purged):
-        alike = [holding for holding in purged if holding.reading.contract == read_as]
-        common |= common_with_purged(context, reading, contract, alike)
+    for read_as, alike in by_form(near):
+        common |= common_with_purged(context, reading, contract, alike) if read_as else {}
     suspects = [holding for holding, index in zip(near, indexes, strict=True) if index is None or index in common]
-    return suspects, keys.index_of(list(common.values())) if common and all(indexes) else None
+    return suspects, list(common.values()) if all(indexes) else []
 
 
 def common_with_purged(
@@ -165,37 +200,76 @@ def common_with_purged(
 def paired(new: pl.DataFrame, contract: Contract, history: Sequence[Holding]) -> Iterator[tuple[Holding, pl.DataFrame]]:
     """New records beside the registered ones of the same identity, whose columns start with `_was_`."""
     bounds = keys.bounds_of(keys.leading(new, contract))
-    digested: dict[str, pl.DataFrame] = {}
-    for holding in history:
-        ours, on = new, keys.identity(contract)
-        if holding.purged:
-            if holding.reading.contract not in digested:
-                digested[holding.reading.contract] = new.with_columns(keys.digested_as(new, holding.contract))
-            ours, on = digested[holding.reading.contract], ["_key"]
-        for old in holding.records(bounds):
-            old = old.rename(lambda name, on=on: name if name in on else f"_was_{name}")  # type: ignore[misc]
-            if (pairs := ours.lazy().join(old, on=on, nulls_equal=True).collect()).height:
-                yield holding, pairs
+    for read_as, alike in by_form(history):
+        ours = new.with_columns(keys.digested_as(new, read_as)) if read_as else new
+        on = ["_key"] if read_as else keys.identity(contract)
+        for old in registered(alike, bounds):
+            old = old.rename({name: f"_was_{name}" for name in old.columns if name not in on})
+            pairs = ours.lazy().join(old.lazy(), on=on, nulls_equal=True).collect()
+            each = pairs.partition_by("_was__holder", as_dict=True)
+            yield from ((alike[holder], rows) for (holder,), rows in sorted(each.items(), key=lambda item: item[0]))
 
 
-def overlapping(new: pl.DataFrame, contract: Contract, history: Sequence[Holding]) -> pl.DataFrame:
-    """With no key: a row that history holds n times makes duplicates of its first n occurrences here."""
-    columns = keys.identity(contract)
-    new = new.with_columns(_first=pl.col("_record").min().over(columns))
-    distinct = new.filter(pl.col("_record") == pl.col("_first"))
-    met = [pairs.select("_first") for _, pairs in paired(distinct, contract, history)]
-    if not met:
-        return skips.SKIPPED.to_frame()
-    counted = new.join(pl.concat(met).group_by("_first").len("_held"), on="_first")
-    return skips.marked(counted.filter(pl.col("_record").rank().over("_first") <= pl.col("_held")), skips.DUPLICATE)
+def sharing(context: Context, reading: Reading, history: Sequence[Holding]) -> Iterator[Holding]:
+    """The holdings that have any event of a reading; some perhaps more than once."""
+    contract = context.contract(reading.contract)
+    suspects = narrow(context, reading, contract, history)[0] if reading.segments else []
+    for segment in reading.segments if suspects else ():
+        events = segments.read(context.files, segment.file).unique(keys.identity(contract))
+        yield from (holding for holding, _ in paired(events, contract, suspects))
 
 
-def lacking(context: Context, records: pl.DataFrame, reading: Reading) -> pl.DataFrame:
-    """With no key: those of some records that a reading does not have, occurrence for occurrence."""
-    if records.is_empty():
+def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) -> pl.DataFrame:
+    """With no key: a row that history holds n times makes repeats of its first n occurrences in a reading.
+
+    Rows are compared by SHA-256, and history a file at a time, so that no values need stay in memory.
+    """
+    contract, bounds = context.contract(reading.contract), context.keys.bounds(reading)[0]
+    ranges = [None if holding.purged else context.keys.bounds(holding.reading)[0] for holding in history]
+
+    def ours(columns: Iterable[str]) -> Iterator[pl.DataFrame]:
+        """Only the records within the range of history."""
+        frames = (segments.scan(context.files, segment.file) for segment in reading.segments)
+        return (f.filter(keys.within(keys.span(ranges), contract)).select(columns).collect() for f in frames)
+
+    numbers = pl.concat(ours(["_record"]))
+    nth, held = np.zeros((2, numbers.height), np.uint32)
+    for read_as, alike in by_form(history) if numbers.height else ():
+        frames = (keys.digested_as(f, read_as) if read_as else f for f in ours(["_record", "_line", *contract.columns]))
+        prints = (
+            pl.concat(fingerprinted(frames, contract)).to_frame().with_row_index().sort("_key", maintain_order=True)
+        )
+        theirs = (f if read_as else f.filter(keys.within(bounds, contract)) for f in registered(alike, bounds))
+        order, (place, count) = prints["index"].to_numpy(), tallied(prints["_key"], fingerprinted(theirs, contract))
+        held[order] += count
+        # Records that purged types cannot hold share one fingerprint, but nothing in that form has it.
+        nth[order] = np.where(count > 0, place, nth[order])
+    return numbers.filter(nth < held)
+
+
+def tallied(ours: pl.Series, theirs: Iterable[pl.Series]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """For each of our sorted values: how many equal ones come before it, and how many are among theirs."""
+    counts = np.zeros(len(ours), np.uint32)
+    for some in (each.sort() for each in theirs):
+        places = ours.search_sorted(some, side="left").clip(upper_bound=len(ours) - 1)
+        np.add.at(counts, places.filter(ours.gather(places) == some).to_numpy(), np.uint32(1))
+    first = ours.search_sorted(ours, side="left").to_numpy()
+    return np.arange(len(ours), dtype=np.uint32) - first, counts[first]
+
+
+def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterator[pl.Series]:
+    """Hashing has one thread, so two frames are hashed at once."""
+    with ThreadPoolExecutor(2) as pool:
+        while some := list(islice(frames, 2)):
+            yield from pool.map(partial(keys.fingerprints, contract=contract), some)
+
+
+def lacking(context: Context, reading: Reading, other: Reading) -> pl.DataFrame:
+    """With no key: the records of a reading that another does not have, occurrence for occurrence."""
+    records = columns_of(context, reading, [])
+    if not (reading.segments and other.segments):
         return records
-    shared = overlapping(records, context.contract(reading.contract), [Holding(context, reading, None)])
-    return records.join(shared, on="_record", how="anti")
+    return records.join(overlapping(context, reading, [Holding(context, other, None)]), on="_record", how="anti")
 
 
 def conflicts(changed: pl.DataFrame, contract: Contract, holding: Holding, columns: list[str]) -> list[pl.DataFrame]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from lab.errors import Refused
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, retention, telemetry, versions
+from lab.pipeline import attempts, merge, retention, telemetry, versions
 from lab.pipeline.context import Context
 from lab.pipeline.decide import Case
 from lab.pipeline.receive import Delivery, receive, unless_unfinished
@@ -53,6 +53,7 @@ def judge(case: Case) -> Outcome:
         result = outcome.repeated(batch, last.outcome, case.repeated, commit.number)
     if retention.catch_up(context, [batch.copy_of, *batch.superseded]) and batch.purged:
         result.notes.append("That batch was purged, so this copy of it has been purged too.")
+    merge.catch_up(context, batch.feed, case.started.version)
     return result
 
 

@@ -1,8 +1,9 @@
 """Stable hashes of keys and payloads, and the ranges and indexes that narrow a search for a key.
 
-Narrowing never decides anything: a match is confirmed on the values, or on their SHA-256 once they are purged.
+Narrowing never decides anything: a match is confirmed on the values, or on their SHA-256.
 """
 
+import binascii
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,12 +16,15 @@ from numpy.typing import NDArray
 from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.feeds.values import schema
+from lab.store import merged
 from lab.store.entries import Reading
 from lab.store.files import Files
 
 Hashes: TypeAlias = NDArray[np.uint64]
+Sources: TypeAlias = NDArray[np.int32]
 Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
 
+_bounds_decoder = msgspec.json.Decoder(list[Bounds])
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -83,13 +87,27 @@ def sealed(digests: pl.DataFrame) -> Hashes:
     return digests["_key"].bin.head(8).bin.reinterpret(dtype=pl.UInt64).to_numpy()
 
 
+def lanes(records: pl.DataFrame, columns: Iterable[str]) -> Hashes:
+    """Each record's SHA-256, as a row of four 64-bit numbers. binascii decodes the digits faster than polars does."""
+    digits = polars_hash.CryptographicHashingNameSpace(canonical(records.schema, columns)).sha2_256()
+    table = records.select(digits.cast(pl.Binary).bin.reinterpret(dtype=pl.Array(pl.UInt64, 8))).to_series().to_numpy()
+    return np.frombuffer(binascii.unhexlify(table.data), "<u8").reshape(-1, 4)
+
+
+def fingerprints(records: pl.DataFrame, contract: Contract) -> pl.Series:
+    """The first 128 bits of the SHA-256 of each record's identity, or of the `_key` that a purge has left of it."""
+    if "_key" in records.columns:
+        return records["_key"].bin.head(16).bin.reinterpret(dtype=pl.UInt128)
+    digests = lanes(records, identity(contract))
+    low, high = (pl.Series("_key", digests[:, lane]).cast(pl.UInt128) for lane in (0, 1))
+    return high * pl.Series([1 << 64], dtype=pl.UInt128) + low
+
+
 def content_sum(records: pl.DataFrame, contract: Contract) -> Hashes:
-    """The records' SHA-256 digests added as four 64-bit lanes, so that order and splitting do not matter."""
+    """The records' SHA-256 digests added lane by lane, so that order and splitting do not matter."""
     records = records if "_rest" in records.columns else records.with_columns(_rest=pl.lit(""))
-    columns = [*sorted(contract.columns), "_rest"]
-    digests = records.select(sha256(canonical(records.schema, columns))).to_series()
-    lanes: Hashes = digests.bin.reinterpret(dtype=pl.Array(pl.UInt64, 4)).to_numpy().sum(axis=0, dtype=np.uint64)
-    return lanes
+    total: Hashes = lanes(records, [*sorted(contract.columns), "_rest"]).sum(axis=0, dtype=np.uint64)
+    return total
 
 
 def content_digest(sums: Iterable[Hashes]) -> str:
@@ -118,7 +136,7 @@ def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:
 
 def shared(left: Hashes, right: Hashes) -> Hashes:
     small, large = sorted((left, right), key=len)
-    if len(small) < thresholds.MERGED_HASHES:
+    if len(small) < thresholds.LONG_INDEX_HASHES:
         return small[among(small, large)]
     # Two long sorted runs merge several times faster than one is looked up in the other.
     ours, theirs = (pl.LazyFrame({"hash": distinct(side)}).set_sorted("hash") for side in (small, large))
@@ -135,10 +153,18 @@ def dating(contract: Contract) -> str | None:
     return next((name for name in sorted(contract.columns) if schema(contract)[name].is_temporal()), None)
 
 
-def leading(records: pl.DataFrame, contract: Contract) -> pl.Series:
+def ranged(contract: Contract) -> pl.Expr:
     """The column whose range stands for the records' identities."""
-    name = contract.key[0] if contract.key else dating(contract) or identity(contract)[0]
-    return records[name].to_physical()
+    return pl.col(contract.key[0] if contract.key else dating(contract) or identity(contract)[0]).to_physical()
+
+
+def leading(records: pl.DataFrame, contract: Contract) -> pl.Series:
+    return records.select(ranged(contract)).to_series()
+
+
+def within(bounds: Bounds, contract: Contract) -> pl.Expr:
+    """With no key, the records whose date is within some bounds."""
+    return ranged(contract).is_between(*bounds) if bounds and dating(contract) else pl.lit(True)
 
 
 def bounds_of(column: pl.Series) -> Bounds:
@@ -154,40 +180,15 @@ def overlap(left: Bounds, right: Bounds) -> bool:
     return left is None or right is None or bool(left[0] <= right[1] and right[0] <= left[1])
 
 
-class Pool:
-    """Small indexes merged in memory, so that a process searches a thousand small batches about as fast as ten."""
-
-    def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
-        self._runs: list[tuple[Hashes, NDArray[np.int32]]] = []  # sorted hashes, and the number of each one's file
-
-    def has_room(self, index: Hashes) -> bool:
-        pooled = sum(len(run) for run, _ in self._runs)
-        return len(index) <= thresholds.SMALL_INDEX_HASHES and pooled < thresholds.POOLED_HASHES
-
-    def add(self, file: str, index: Hashes) -> None:
-        owners = np.full(len(index), self.numbers.setdefault(file, len(self.numbers)), np.int32)
-        while self._runs and len(self._runs[-1][0]) <= 2 * len(index):
-            run, theirs = self._runs.pop()
-            index, owners = np.concatenate([run, index]), np.concatenate([theirs, owners])
-            order = index.argsort(kind="stable")
-            index, owners = index[order], owners[order]
-        self._runs.append((index, owners))
-
-    def sharing(self, ours: Hashes) -> set[int]:
-        found = ((run, owners, shared(ours, run)) for run, owners in self._runs)
-        return {
-            n for run, owners, common in found if common.size for n in np.unique(owners[among(run, common)]).tolist()
-        }
-
-
 class KeyIndex:
     """Reads and writes the narrowing files. Bounds are key values, which is why they are not in the ledger."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
-        self._pool = Pool()
         self._bounds: dict[str, tuple[Bounds, list[Bounds]]] = {}
+        self._merged_bounds: dict[str, list[bytes]] = {}
+        self._indexes: dict[str, tuple[Hashes, Sources | None]] = {}
+        self._cached = 0
 
     def put_bounds(self, each: list[Bounds]) -> str:
         return self._files.put(msgspec.json.encode(each))
@@ -197,9 +198,21 @@ class KeyIndex:
         if reading.bounds is None:
             return None, []
         if reading.bounds not in self._bounds:
-            each = msgspec.json.decode(self._files.read(reading.bounds), type=list[Bounds])
-            self._bounds[reading.bounds] = span(each), each
+            each = _bounds_decoder.decode(self._stored_bounds(reading.bounds))
+            self._bounds[reading.bounds] = each[0] if len(each) == 1 else span(each), each
         return self._bounds[reading.bounds]
+
+    def _stored_bounds(self, file: str) -> bytes:
+        if file not in self._files.merged_into:
+            return self._files.read(file)
+        home, place = self._files.merged_into[file]
+        if home not in self._merged_bounds:
+            self._merged_bounds[home] = merged.as_stored(self._files, home)["bounds"].to_list()
+        return self._merged_bounds[home][place]
+
+    def bounds_table(self, file: str) -> pl.DataFrame:
+        """This and `index_table` are the forms in which these files are merged."""
+        return pl.DataFrame({"bounds": [self._files.read(file)]})
 
     def put_index(self, index: Hashes) -> str:
         return self._files.put(index.astype("<u8", copy=False).data)
@@ -207,16 +220,35 @@ class KeyIndex:
     def index(self, file: str) -> Hashes:
         return np.frombuffer(self._files.read(file), "<u8")
 
+    def index_table(self, file: str) -> pl.DataFrame:
+        return pl.DataFrame({"hash": self.index(file)})
+
     def common(self, ours: Hashes, files: Iterable[str]) -> dict[str, Hashes]:
         """For each of these indexes that shares any hash with ours, the shared ones."""
-        pool, found = self._pool, {}
-        sharing = pool.sharing(ours)
-        for file in files:
-            if file in pool.numbers and pool.numbers[file] not in sharing:
-                continue
-            index = self.index(file)
-            if (both := shared(ours, index)).size:
+        wanted, found = list(files), {}
+        shares, loose = merged.locate(self._files, wanted)
+        for file in (wanted[position] for position in loose):
+            if (both := shared(ours, self._load(file, is_merged=False)[0])).size:
                 found[file] = both
-            if file not in pool.numbers and pool.has_room(index):
-                pool.add(file, index)
+        for home, share in shares.items():
+            index, sources = self._load(home, is_merged=True)
+            if sources is not None and (both := shared(ours, index)).size:
+                met = among(index, both)
+                index, sources = index[met], sources[met]
+                each = ((wanted[position], index[sources == source]) for position, source in zip(*share, strict=True))
+                found |= {file: hashes for file, hashes in each if hashes.size}
         return found
+
+    def _load(self, file: str, *, is_merged: bool) -> tuple[Hashes, Sources | None]:
+        """Sorted hashes, and in a merged index, the source of each."""
+        if loaded := self._indexes.get(file):
+            return loaded
+        if is_merged:
+            table = merged.as_stored(self._files, file)
+            loaded = table["hash"].to_numpy(), table["_source"].to_numpy()
+        else:
+            loaded = self.index(file), None
+        is_small = is_merged or len(loaded[0]) <= thresholds.SMALL_FILE_ROWS
+        if is_small and self._cached < thresholds.CACHED_HASHES:
+            self._indexes[file], self._cached = loaded, self._cached + len(loaded[0])
+        return loaded

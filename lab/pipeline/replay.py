@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lab.errors import ContractError, LabError, Refused
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, policy, versions
+from lab.pipeline import attempts, merge, policy, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown, progress
 from lab.pipeline.settle import Settler
@@ -65,7 +65,7 @@ def bring(
             f"{subject}: read this way {counts.duplicates:,} of its records equal earlier ones, and with no key they "
             "may be repeats or new. Set overlap under [policy], and replay into a new version."
         )
-    return [settler.fill(admission, settled, attempt, limit), *settler.restate(admission.number, grown=True)]
+    return [settler.fill(admission, settled, attempt, limit), *settler.restate(admission.number)]
 
 
 def carry_totals(settler: Settler, admission: e.Admitted, subject: str) -> e.Filled:
@@ -197,6 +197,7 @@ def replay(
                 conclude(context, feed, result, promote=promote)
                 # A delivery may have come in just before that commit.
                 if result.complete or not (waiting := due()):
+                    merge.catch_up(context, feed, version)
                     return result
             tried.add(waiting[0].number)
             left = None if limit is None else max(0, limit - result.accepted)

@@ -102,6 +102,12 @@ def redactions(context: Context, feed: Feed, going: list[Batch]) -> dict[str, di
     return found
 
 
+def merges_of(state: State, feed: Feed, batches: set[str]) -> Iterator[str]:
+    """The merges that hold files of these batches. What else they hold is merged again later."""
+    numbers = {admission.number for admission in feed.admissions if admission.batch in batches}
+    return (m.id for m in state.merges.values() if m.feed == feed.name and numbers.intersection(m.admissions))
+
+
 def expired(feed: Feed, before: datetime | None, names: Sequence[str] | None) -> list[Batch]:
     if (before is None) == (names is None):
         raise LabError("say what to purge: either everything received before a time, or some batches")
@@ -168,6 +174,7 @@ class Removal:
             digests={reading.id: digests[reading.id] for reading in counting},
             contents={r.id: content for r in readings if (content := identity.declared_content(context, r))},
             totals=tuple(self.totals),
+            merged=tuple(merges_of(context.state, feed, {*self.totals, *(batch.id for batch in self.batches)})),
             redacted=redactions(context, feed, self.batches),
             actor=authority.actor,
             reason=authority.reason,

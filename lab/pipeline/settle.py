@@ -6,7 +6,7 @@ When that first delivery is withdrawn, a batch that repeated the record takes it
 that was set aside as a conflict stays set aside, and one that a correction carries yields to the correction.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -17,7 +17,7 @@ from lab.feeds.contract import Contract
 from lab.feeds.terms import Group
 from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.identity import Holding, columns_of, dated_apart
+from lab.pipeline.identity import Holding, columns_of, dated_apart, sharing
 from lab.pipeline.respelling import known, resaves
 from lab.pipeline.validate import validate
 from lab.store import segments
@@ -251,13 +251,19 @@ class Settler:
         self.feed.apply(filled)
         return filled
 
-    def restate(self, after: int, *, grown: bool = False) -> list[Filled]:
-        """Settle later admissions again, now that history before them has shrunk or grown; return those that change."""
-        state, files = self.context.state, self.context.files
+    def restate(self, after: int, gone: Sequence[Admitted] = ()) -> list[Filled]:
+        """Settle later admissions again, now that history before them has lost `gone`, or else grown.
+
+        Returns those that change.
+        """
+        state, files, grown = self.context.state, self.context.files, not gone
+        later = [(a, part) for a in self.feed.active.values() if a.number > after and (part := self.version.part(a))]
+        if self.contract.mode == "events" and gone:
+            later = [(a, part) for a, part in later if part.counts.duplicates or part.counts.conflicts]
+        touched = self._sharing(gone, later)
         changed: list[Filled] = []
-        for admission in self.feed.active.values():
-            part = self.version.part(admission)
-            if admission.number <= after or part is None:
+        for admission, part in later:
+            if gone and part.batch not in touched:
                 continue
             if self.contract.mode == "replace":
                 kept_from = state.feeds[self.feed.name].published(admission.number)
@@ -279,7 +285,23 @@ class Settler:
                 if admission.keep or not (settled.skipped.equals(before) and same_problems):
                     limit = part.counts.accepted if part.counts.withheld else None
                     changed.append(self.fill(admission, settled, part.attempt, limit))
+                    if self.context.contract(settled.reading.contract).groups and gone:  # its other keys may move too
+                        touched |= self._sharing([admission], later)
         return changed
+
+    def _sharing(self, some: Sequence[Admitted], others: Sequence[tuple[Admitted, Part]]) -> set[str]:
+        """The batches among `others` that have an event of `some`. Where that cannot be told, all of them."""
+        context, readings = self.context, self.context.state.readings
+        parts = [part for admission in some if (part := self.version.part(admission))]
+        holdings = [Holding(context, readings[part.reading], None) for _, part in others]
+        unfilled = any(not (admission.repeats or self.version.part(admission)) for admission in some)
+        purged = any(part.batch in context.state.purged for part in parts)
+        respelled = any(readings[part.reading].measurements.respelled for part in (*parts, *(p for _, p in others)))
+        if unfilled or purged or respelled or self.contract.mode == "replace":
+            return {part.batch for _, part in others}
+        return {
+            holding.reading.batch for part in parts for holding in sharing(context, readings[part.reading], holdings)
+        }
 
 
 def all_new(admission: Admitted, contract: Contract) -> bool:

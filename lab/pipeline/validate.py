@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 import polars as pl
 
+from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Chunk, Reader
 from lab.pipeline import keys, skips, telemetry
@@ -23,7 +24,10 @@ Listener = Callable[[Segment, pl.DataFrame], None]
 
 
 class Keys:
-    """Follows the keys of a file. While they only rise they are unique, and their ranges are index enough."""
+    """Follows the keys of a file. While they only rise they are unique, and their ranges are index enough.
+
+    With no key the same goes for a large file in order of date, either way round.
+    """
 
     def __init__(self, context: Context, contract: Contract) -> None:
         self._context, self._contract = context, contract
@@ -32,8 +36,8 @@ class Keys:
 
     def add(self, records: pl.DataFrame, earlier: list[Segment]) -> None:
         column = keys.leading(records, self._contract)
-        if self._hashes is None and self._rises(column):
-            self.bounds.append((column[0], column[-1]))
+        if self._hashes is None and self._is_ordered(column):
+            self.bounds.append(tuple(sorted((column[0], column[-1]))))
             return
         if self._hashes is None:
             read = (segments.read(self._context.files, segment.file) for segment in earlier)
@@ -41,9 +45,15 @@ class Keys:
         self._hashes.append(keys.hashes(records, self._contract))
         self.bounds.append(keys.bounds_of(column))
 
-    def _rises(self, column: pl.Series) -> bool:
+    def _is_ordered(self, column: pl.Series) -> bool:
         last = self.bounds[-1] if self.bounds else None
-        if not self._contract.key or column.has_nulls() or (last and column[0] <= last[1]):
+        if column.has_nulls():
+            return False
+        if not self._contract.key:
+            is_large = bool(last) or len(column) > thresholds.SMALL_FILE_ROWS
+            in_order = column.is_sorted() or column.is_sorted(descending=True)
+            return is_large and in_order and keys.dating(self._contract) is not None
+        if last and column[0] <= last[1]:
             return False
         return column.is_sorted() and bool((column[1:] != column[:-1]).all())
 
@@ -87,7 +97,6 @@ def validate(context: Context, batch: Batch, contract: Contract, listen: Listene
     stored: list[Segment] = []
     problems, invalid = [], []
     followed = Keys(context, contract)
-    compares_content = contract.mode == "replace" or not contract.key
     sums = []
     # Parsing, writing and summing each have serial parts, so they run side by side, a chunk apart.
     with (
@@ -103,7 +112,8 @@ def validate(context: Context, batch: Batch, contract: Contract, listen: Listene
             if segment is None:
                 continue
             records = chunk.records.drop("_rest", strict=False)
-            if compares_content:
+            # Otherwise the segments hold all that the content is made of, and it is worked out if it is ever needed.
+            if contract.mode == "replace" or (not contract.key and "_rest" in chunk.records.columns):
                 sums.append(keys.content_sum(chunk.records, contract))
             followed.add(records, stored)
             stored.append(segment)

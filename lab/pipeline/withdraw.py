@@ -71,14 +71,14 @@ def withdrawals(
 ) -> list[e.AnyEntry]:
     """Entries that take batches out of every version, and settle again what that touches. `feed` follows them."""
     names = {batch.id for batch in going}
-    # Earlier batches may have yielded to a correction.
-    first = min(0 if a.corrects else a.number for a in feed.active.values() if a.batch in names)
+    gone = [admission for admission in feed.active.values() if admission.batch in names]
+    first = min(0 if a.corrects else a.number for a in gone)  # earlier batches may have yielded to a correction
     entries: list[e.AnyEntry] = []
     for batch, reason in going.items():
         entries.append(e.Withdrawn(feed=feed.name, batch=batch.id, actor=actor, reason=reason))
         feed.apply(entries[-1])
     for version in feed.versions:
-        entries += Settler(context, feed, version, incoming=incoming).restate(first)
+        entries += Settler(context, feed, version, incoming=incoming).restate(first, gone)
     return entries
 
 

@@ -246,6 +246,19 @@ class Withdrawn(FeedEntry, frozen=True, kw_only=True):
     reason: str
 
 
+class Merged(Entry, frozen=True, kw_only=True):
+    """Some admissions' small files are also held together, which is a quicker way to read many of them."""
+
+    id: str
+    feed: str
+    version: str
+    admissions: tuple[int, ...]
+    files: dict[str, tuple[str, ...]]  # each merged file, with its sources in order
+
+    def claims(self) -> Claims:
+        yield from ((self.id, file) for file in self.files)
+
+
 class Digests(Value, frozen=True, kw_only=True):
     """What a purge leaves of a reading: SHA-256 of each record's key and payload."""
 
@@ -261,11 +274,12 @@ class Purged(FeedEntry, frozen=True, kw_only=True):
     redacted: dict[str, dict[str, str]] = {}
     contents: dict[str, str] = {}  # by reading: one digest of all its records, by which a copy is known
     totals: tuple[str, ...] = ()  # withdrawn batches, whose totals go too
+    merged: tuple[str, ...] = ()  # the merges that hold any of this
     actor: str
     reason: str
 
     def owners(self) -> tuple[str, ...]:
-        return *self.batches, *self.derived, *map(totals_owner, self.totals)
+        return *self.batches, *self.derived, *self.merged, *map(totals_owner, self.totals)
 
     def claims(self) -> Claims:
         for digests in self.digests.values():
@@ -365,6 +379,7 @@ AnyEntry: TypeAlias = (
     | Admitted
     | Filled
     | Withdrawn
+    | Merged
     | Purged
     | Condemned
     | Queued

@@ -19,8 +19,10 @@ class Unfinished(LabError):
 
 
 class Files:
-    def __init__(self, blobs: Blobs, condemned: Mapping[str, list[int]]) -> None:
-        self.blobs = blobs
+    def __init__(
+        self, blobs: Blobs, condemned: Mapping[str, list[int]], merged_into: Mapping[str, tuple[str, int]]
+    ) -> None:
+        self.blobs, self.merged_into = blobs, merged_into
         self._condemned = condemned
 
     def name(self, sha256: str) -> str:

@@ -65,15 +65,19 @@ def write_any(files: Files, frames: Sequence[pl.DataFrame]) -> str | None:
     return write(files, pl.concat(filled)) if filled else None
 
 
-def scan(files: Files, sha256: str) -> pl.LazyFrame:
-    frame = pl.scan_parquet(BytesIO(files.read(sha256)))
-    names = frame.collect_schema().names()
+def with_positions(stored: pl.LazyFrame) -> pl.LazyFrame:
+    """The reverse of `with_offsets`, for rows that have their number in their own file as `_row`."""
+    names = stored.collect_schema().names()
     if "_record_offset" in names:
-        frame = frame.with_row_index("_row").with_columns(pl.col("_record_offset") + pl.col("_row")).drop("_row")
-        frame = frame.rename({"_record_offset": "_record"})
+        stored = stored.with_columns(pl.col("_record_offset") + pl.col("_row")).rename({"_record_offset": "_record"})
     if "_line_offset" in names:
-        frame = frame.with_columns(pl.col("_line_offset") + RECORD).rename({"_line_offset": "_line"})
-    return frame
+        stored = stored.with_columns(pl.col("_line_offset") + RECORD).rename({"_line_offset": "_line"})
+    return stored.drop("_row")
+
+
+def scan(files: Files, sha256: str) -> pl.LazyFrame:
+    stored = pl.scan_parquet(BytesIO(files.read(sha256)))
+    return with_positions(stored.with_row_index("_row")) if "_record_offset" in stored.collect_schema() else stored
 
 
 def read(files: Files, sha256: str) -> pl.DataFrame:

@@ -158,6 +158,7 @@ def applied_status(counts: e.Counts, *, corrects: bool) -> e.Status:
 class Version:
     declared: e.Declared
     filled: dict[int, e.Filled] = field(default_factory=dict)
+    unmerged: set[int] = field(default_factory=set)  # admissions whose files have yet to be merged
 
     @property
     def name(self) -> str:
@@ -246,8 +247,12 @@ class State:
         self.derived_in: dict[str, e.Commit] = {}
         self.export_events: dict[str, list[tuple[e.Commit, e.ExportEvent]]] = {}
         self.purged: set[str] = set()  # the owners whose claims have ended
-        self.claims: defaultdict[str | None, set[str]] = defaultdict(set)
+        self.merges: dict[str, e.Merged] = {}  # less the purged ones
+        self.merged_into: dict[str, tuple[str, int]] = {}  # by source: the merged file, and its place there
+        self.contracts: set[str] = set()  # those that are known to be retained
         self.condemned: dict[str, list[int]] = {}  # the commits that condemned each file
+        self._claims: defaultdict[str | None, set[str]] = defaultdict(set)
+        self._claimed_to = 0
         for commit in commits:
             self.advance(commit)
 
@@ -275,6 +280,19 @@ class State:
             problems = self.redacted[problems]
         return problems
 
+    @property
+    def claims(self) -> dict[str | None, set[str]]:
+        """Each owner's files. Only what checks, copies or deletes needs them, so they are added up when asked for."""
+        for entry in (entry for commit in self.commits[self._claimed_to :] for entry in commit.entries):
+            for owner, file in entry.claims():
+                if file:
+                    self._claims[owner].add(file)
+            if isinstance(entry, e.Purged):
+                for name, files in entry.redacted.items():
+                    self._claims[name] -= files.keys()
+        self._claimed_to = self.head
+        return self._claims
+
     def named(self, without: Iterable[str] = ()) -> set[str]:
         """The files that something still claims, or would once `without` were purged."""
         gone = self.purged.union(without)
@@ -283,9 +301,6 @@ class State:
     def advance(self, commit: e.Commit) -> None:
         self.commits.append(commit)
         for entry in commit.entries:
-            for owner, file in entry.claims():
-                if file:
-                    self.claims[owner].add(file)
             if isinstance(entry, e.FeedEntry):
                 self.feeds[entry.feed].apply(entry)
                 self.feeds[entry.feed].changed = commit.number
@@ -319,6 +334,13 @@ class State:
                 batch.feed.admitted_at[entry.number] = commit.at
                 batch.retired, batch.superseded_by = False, None
                 batch.copy_of = self.batches[batch.feed.admissions[entry.repeats - 1].batch] if entry.repeats else None
+            case e.Filled():
+                self.feeds[entry.feed].versions[entry.version].unmerged.add(entry.admission)
+            case e.Merged():
+                self.merges[entry.id] = entry
+                self.feeds[entry.feed].versions[entry.version].unmerged.difference_update(entry.admissions)
+                for file, sources in entry.files.items():
+                    self.merged_into.update((source, (file, place)) for place, source in enumerate(sources))
             case e.Promoted():
                 self.feeds[entry.feed].promotions.append((commit.number, entry.version))
             case e.Withdrawn():
@@ -353,6 +375,7 @@ class State:
     def _request(self, entry: e.Started | e.Queued, commit: e.Commit) -> None:
         batch = self.batches[entry.batch]
         batch.request = entry
+        self.contracts.add(entry.contract)
         if entry.supersedes:
             batch.to_supersede, batch.feed.changed = self.batches[entry.supersedes], commit.number
 
@@ -383,9 +406,12 @@ class State:
         self.purged.update(entry.owners())
         self.digests.update(entry.digests)
         self.contents.update(entry.contents)
-        for name, files in entry.redacted.items():
-            self.claims[name] -= files.keys()
+        for files in entry.redacted.values():
             self.redacted.update(files)
+        for merge in map(self.merges.pop, entry.merged):
+            self.feeds[merge.feed].versions[merge.version].unmerged.update(merge.admissions)
+            for source in (source for sources in merge.files.values() for source in sources):
+                self.merged_into.pop(source, None)
         for name in entry.batches:
             self.batches[name].purged = entry
             self.batches[name].history.append((commit, entry))

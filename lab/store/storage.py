@@ -24,7 +24,7 @@ class Storage:
         """`location` holds no password. `identity` is the same however the store is reached."""
         self.location, self.identity = location, identity
         self.ledger = Ledger(database, Journal(journal), clock)
-        self.files = Files(blobs, self.ledger.state.condemned)
+        self.files = Files(blobs, self.ledger.state.condemned, self.ledger.state.merged_into)
 
     @classmethod
     def in_folder(cls, location: str | Path, *, create: bool, clock: Clock = now) -> "Storage":
@@ -32,10 +32,13 @@ class Storage:
         blobs = Folder(folder / "files")
         if folder.is_file():
             raise StoreError(f"{location} is a file; a store is a folder")
-        used = any(blobs.listing())
         database = Database(sqlite_engine(folder / LEDGER))
-        if not ((folder / LEDGER).exists() and database.exists()):
-            if used:
+
+        def has_ledger() -> bool:
+            return (folder / LEDGER).exists() and database.exists()
+
+        if not has_ledger():
+            if any(blobs.listing()) and not has_ledger():  # asked again, as a rival may just have made the store
                 raise Damaged(f"{location} has stored files but no ledger. Restore it from a backup.", file="ledger")
             if not create:
                 raise StoreError(f"there is no store at {location}; `lab ingest` creates one")

@@ -1,6 +1,7 @@
 import itertools
 from decimal import Decimal
 
+import polars as pl
 import pytest
 
 from lab import Contract
@@ -65,6 +66,17 @@ def desk(store, tmp_path):
 @pytest.fixture
 def who():
     return {"actor": "reviewer", "reason": "checked with the supplier"}
+
+
+@pytest.fixture
+def holds(location):
+    """Whether any file of the store has some text, as it is or inside Parquet."""
+
+    def search(text):
+        files = (path.read_bytes() for path in location.rglob("*") if path.is_file())
+        return any(text in str(pl.read_parquet(file).rows() if file[:4] == b"PAR1" else file) for file in files)
+
+    return search
 
 
 @pytest.fixture

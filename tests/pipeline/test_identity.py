@@ -139,6 +139,6 @@ def test_a_repeat_is_found_in_any_of_many_small_batches(desk):
 
 @pytest.mark.parametrize("merge_from", [1, 100])
 def test_long_and_short_indexes_share_the_same_hashes(monkeypatch, merge_from):
-    monkeypatch.setattr(thresholds, "MERGED_HASHES", merge_from)
+    monkeypatch.setattr(thresholds, "LONG_INDEX_HASHES", merge_from)
     left, right = (pl.Series(side, dtype=pl.UInt64).to_numpy() for side in ([1, 5, 5, 2**63], [0, 5, 5, 7, 2**63]))
     assert sorted(set(keys.shared(left, right).tolist())) == [5, 2**63]

@@ -6,7 +6,6 @@ import stat
 import sys
 from datetime import timedelta
 
-import polars as pl
 import pytest
 
 from lab import Contract, Damaged, Refused, Store
@@ -14,15 +13,6 @@ from lab.pipeline import inbox
 from lab.store import disk, files
 
 pytestmark = pytest.mark.embedded
-
-
-def holds(location, text):
-    """Whether any file of a store has the text, as it is or inside Parquet."""
-    for path in (path for path in location.rglob("*") if path.is_file()):
-        content = path.read_bytes()
-        if text.encode() in content or (content[:4] == b"PAR1" and text in str(pl.read_parquet(path).rows())):
-            return True
-    return False
 
 
 @pytest.fixture
@@ -69,20 +59,20 @@ def test_a_purged_batch_keeps_its_total_and_its_keys_in_a_version_of_another_sca
     assert desk.totals() == {"A": 6}
 
 
-def test_a_batch_that_is_withdrawn_and_purged_leaves_no_name_even_in_a_total_or_a_copy(desk, store, location, who):
+def test_a_batch_that_is_withdrawn_and_purged_leaves_no_name_even_in_a_total_or_a_copy(desk, store, holds, who):
     first = desk.send("1,Zelda Quux,5")
     desk.send("1,Zelda Quux,5.00")
     desk.send("2,B,1")
     store.withdraw(first.batch, **who)
-    assert holds(location, "Zelda")
+    assert holds("Zelda")
     store.purge("pay", batches=[first.batch], **who)
-    assert not holds(location, "Zelda") and store.check().is_empty()
+    assert not holds("Zelda") and store.check().is_empty()
 
 
-def test_a_record_that_was_taken_for_a_header_is_purged_too(desk, store, location, who):
+def test_a_record_that_was_taken_for_a_header_is_purged_too(desk, store, holds, who):
     rejected = store.ingest(desk.contract, desk.save("2,B,1", header="1,Zelda Quux,5,2026-01-15"))
     store.purge("pay", batches=[rejected.batch], **who)
-    assert rejected.status == "rejected" and not holds(location, "Zelda")
+    assert rejected.status == "rejected" and not holds("Zelda")
 
 
 def test_a_dry_run_lists_what_would_go_and_changes_nothing(desk, store):

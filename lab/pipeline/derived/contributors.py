@@ -36,7 +36,7 @@ def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[
         wanted = by_batch[part.batch,]
         rows = view.rows(part, {}, wanted["_record"]).with_columns(NTH)
         rows = rows.join(wanted, on=IDENTITY, how="semi", maintain_order="left")
-        frame = rows.select(**named, **view.lineage(part), values=values)
+        frame = rows.select(**named, **view.lineage([part]), values=values)
         frames.append(with_raw(view.context, frame, part.reading) if raw else frame)
     if (found := sum(frame.height for frame in frames)) != origin.height:
         raise Damaged(f"the lineage names {origin.height:,} rows of {view.feed}, and only {found:,} are there")

@@ -1,6 +1,6 @@
 """What differs between two views of a feed: the totals, the records responsible, and what was made from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import polars as pl
@@ -62,8 +62,11 @@ class FileView(View):
         interpreter = versions.Interpreter(self.contract)
         return (interpreter.run(records.collect())[0].lazy() for records in self.sources(part, near))
 
-    def partial_totals(self, part: Part) -> list[pl.DataFrame]:
-        return [self.tally(rows.collect()) for rows in self.outputs(part)]
+    def stored_totals(self, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
+        for part in parts:
+            yield from (
+                self.tally(rows.collect()).with_columns(_batch=pl.lit(part.batch)) for rows in self.outputs(part)
+            )
 
 
 def would_supersede(batch: Batch) -> str:

@@ -13,7 +13,7 @@ from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.results.selection import Where, matching
-from lab.pipeline.results.view import LINEAGE, ORIGIN, View
+from lab.pipeline.results.view import ORIGIN, View
 from lab.store.entries import Part
 
 
@@ -60,20 +60,18 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
     """A value that is made of whole totals is taken from the stored ones, which outlive a purge."""
     view.no_rows(where)
     batches, stored = view.context.state.batches, view.totalled_by(where)
-    shares = list(view.shares(where)) if stored else []
-    found: list[tuple[Part, pl.DataFrame]] = []
-    if not stored:
-        found = [(part, rows) for part in view.retained if (rows := view.rows(part, where)).height]
-        shares = [(part, view.tally(rows)) for part, rows in found]
-    elif prove or not summary:
-        found = [(part, view.rows(part, where)) for part, _ in shares if not batches[part.batch].purged]
+    rows = view.traced(where) if prove or not (stored and summary) else view.no_rows()
+    shares = view.shares(where) if stored else view.tally(rows)
+    counts = shares.group_by("_batch").agg(pl.col("records").sum()) if stored else rows["_batch"].value_counts()
+    contributed = dict(counts.rows())
+    parts = [part for part in view.parts if part.batch in contributed]
 
     caveats = view.caveats + ([] if stored else view.purge_notice())
-    if not shares:
+    if not parts:
         asked = " ".join(f"{name}={value}" for name, value in where.items())
         lack = f"matches {asked}" if where else "can be explained"
         raise NotFound(" ".join([f"nothing in {view.version.name} of {view.feed} {lack}.", *caveats]))
-    total, count = summed([share for _, share in shares])
+    total, count = summed([shares])
     answer = Explanation(
         total=total,
         count=count,
@@ -81,41 +79,44 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
         transformation=view.version.declared.fingerprint,
         publication=view.publication,
         commit=view.commit,
-        artifacts=list(dict.fromkeys(batches[part.batch].received.artifact for part, _ in shares)),
-        corrections=view.only({part.batch for part, _ in shares}).corrections(),
+        artifacts=list(dict.fromkeys(batches[part.batch].received.artifact for part in parts)),
+        corrections=view.only(contributed).corrections(),
         caveats=caveats,
     )
-    for part, share in shares:
+    for part in parts:
         if purge := batches[part.batch].purged:
-            subject = f"{share['records'].sum():,} records from {batches[part.batch].label}"
+            subject = f"{contributed[part.batch]:,} records from {batches[part.batch].label}"
             answer.purged.append(f"{subject} were purged by {purge.actor}: {purge.reason}")
     if not summary:
-        answer.records = listed(view, found, raw=raw)
+        answer.records = listed(view, parts, rows, raw=raw)
     if prove:
         if answer.purged:
             raise Refused(f"this value cannot be recomputed: {'; '.join(answer.purged)}")
-        if (again := recomputed(view, found, where)) != (total, count):
+        if (again := recomputed(view, by_part(parts, rows), where)) != (total, count):
             message = f"the stored value is {total} of {count} records, and its records give {again[0]} of {again[1]}"
-            if older := {part.zone_rules for part, _ in found if part.zone_rules} - {zones.VERSION}:
+            if older := {part.zone_rules for part in parts if part.zone_rules} - {zones.VERSION}:
                 message += f"; it went by the zone rules of tzdata {min(older)}, and {zones.VERSION} is installed"
             raise Damaged(message)
         answer.proved = True
     return answer
 
 
-def listed(view: View, retained: list[tuple[Part, pl.DataFrame]], *, raw: bool) -> pl.DataFrame:
+def by_part(parts: list[Part], rows: pl.DataFrame, column: str = "_batch") -> list[tuple[Part, pl.DataFrame]]:
+    each = rows.partition_by(column, as_dict=True)
+    return [(part, each[part.batch,]) for part in parts if (part.batch,) in each]
+
+
+def listed(view: View, parts: list[Part], rows: pl.DataFrame, *, raw: bool) -> pl.DataFrame:
     """Lineage columns, then `values`, the output row."""
-    values = pl.struct(pl.exclude(*ORIGIN))
-    frames = [LINEAGE.to_frame().with_columns(view.shape().select(values=values))]
-    for part, rows in retained:
-        frame = rows.select(**view.lineage(part), values=values)
-        frames.append(with_raw(view.context, frame, part.reading) if raw else frame)
-    return pl.concat(frames, how="diagonal")
+    records = rows.select(**view.lineage(parts), values=pl.struct(pl.exclude(*ORIGIN)))
+    if not raw or records.is_empty():
+        return records
+    return pl.concat(with_raw(view.context, own, part.reading) for part, own in by_part(parts, records, "batch"))
 
 
 def recomputed(view: View, retained: list[tuple[Part, pl.DataFrame]], where: Where) -> tuple[Decimal | None, int]:
     """The value from nothing but the named records' bytes and the version's retained rules."""
-    interpreter, shares = versions.Interpreter(view.contract), []
+    interpreter, shares = versions.Interpreter(view.contract), [view.tally(view.shape())]
     for part, rows in retained:
         outputs = interpreter.run(reread(view.context, part.reading, rows["_record"]))[0]
         shares.append(view.tally(outputs.filter(matching(where, view.shape().schema, view.contract, part))))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -15,6 +16,7 @@ from lab.lineage.sql.nodes import TOKEN, Table
 from lab.lineage.sql.query import ORIGIN
 from lab.lineage.sql.syntax import RESERVED, literal, name
 from lab.pipeline.results.view import LINEAGE, View
+from lab.store import merged
 from lab.store.entries import Part
 from lab.store.files import Files
 
@@ -40,11 +42,29 @@ class Scanner:
 
     def scan(self, files: Iterable[str]) -> str:
         """The files' rows, with `_file` the place of each file in the list, and `_row` that of each row in its file."""
+        files = list(files)
+        shares, loose = merged.locate(self.files, files)
+        if not shares:
+            return self._parquet(files)
+        places = [defaultdict[int, list[int]](list) for _ in shares]  # where the list has each source, if at all
+        for of_source, share in zip(places, shares.values(), strict=True):
+            for position, source in zip(*share, strict=True):
+                of_source[source].append(position)
+        lists = [[of_source[source] for source in range(max(of_source) + 1)] for of_source in places]
+        wanted, rows = f"{by_file(lists, 'BIGINT[][]')}[_source + 1]", self._parquet(shares)
+        query = f"SELECT * EXCLUDE (_file, _source), unnest({wanted}) AS _file FROM {rows}"
+        if loose:
+            rest = self._parquet(files[position] for position in loose)
+            query += f" UNION ALL BY NAME SELECT * REPLACE ({by_file(loose, 'BIGINT')} AS _file) FROM {rest}"
+        return f"({query})"
+
+    def _parquet(self, files: Iterable[str]) -> str:
         source = f"read_parquet([{', '.join(map(literal, self.patterns(files)))}], hive_partitioning = false)"
         # Read under other names, since a feed's own file_index or file_row_number would hide the reader's.
-        columns = {f"_c{n}": name(column) for n, column in enumerate(self.connection.sql(f"FROM {source}").columns)}
+        stored = self.connection.sql(f"FROM {source}").columns
+        columns = {f"_c{n}": name(column) for n, column in enumerate(stored)}
         own = ", ".join(f"{alias} AS {column}" for alias, column in columns.items())
-        place = "CAST(file_index AS BIGINT) AS _file, file_row_number AS _row"
+        place = "CAST(file_index AS BIGINT) AS _file" + ("" if "_source" in stored else ", file_row_number AS _row")
         return f"(SELECT {own}, {place} FROM {source} t({', '.join(columns)}))"
 
     def result(self, title: str, file: str, approximate: Sequence[str]) -> Table:
@@ -69,7 +89,7 @@ class Scanner:
         return f"memory.main.{RESERVED}_input{self._views}"
 
 
-def by_file(values: Sequence[str] | Sequence[int], dtype: str) -> str:
+def by_file(values: Sequence[object], dtype: str) -> str:
     """The value for each row's file. Unlike a join, this costs nothing in a query that does not use it."""
     return f"CAST(CAST({literal(json.dumps(values))} AS JSON) AS {dtype}[])[_file + 1]"
 

@@ -1,8 +1,9 @@
 """Reading results: one output version of one feed, as of one commit."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime
+from itertools import groupby
 from typing import TypedDict
 
 import polars as pl
@@ -13,7 +14,7 @@ from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.results.selection import Where, among, in_totals, matching, period_span
 from lab.store import entries as e
-from lab.store import segments
+from lab.store import merged, segments
 from lab.store.ledger import BEHIND, aware
 from lab.store.state import Feed, State, Version
 
@@ -63,6 +64,15 @@ def choose_publication(
     if not standing and (received_by or effective_on):
         raise NotFound(f"{feed.name} has no publication that was effective or received by then")
     return standing[-1] if standing else None
+
+
+def origin(part: e.Part) -> dict[str, pl.Expr]:
+    return {"_batch": pl.lit(part.batch), "_attempt": pl.lit(part.attempt)}
+
+
+def by_file(values: list[str]) -> pl.Expr:
+    """For rows that `merged.read` gave: the value that goes with each one's file."""
+    return pl.lit(pl.Series(values)).gather("_file")
 
 
 def unresolved(feed: Feed) -> list[str]:
@@ -163,7 +173,7 @@ class View:
     def left_out(self, where: Where | None = None) -> list[str]:
         """What a result over the selected rows lacks, because it was purged."""
         purged = replace(self, parts=self.purged)
-        parts = [part for part, _ in purged.shares(where)] if where and self.totalled_by(where) else purged.parts
+        parts = [part for part, _ in purged.counted(where)] if where and self.totalled_by(where) else purged.parts
         count = sum(part.counts.accepted for part in parts)
         names = ", ".join(self.context.state.batches[part.batch].label for part in parts[-NAMED:])
         names += f" and {len(parts) - NAMED:,} earlier batches" if len(parts) > NAMED else ""
@@ -214,9 +224,8 @@ class View:
         """A part's output rows that match, a file at a time, with their `ORIGIN`. Every reader of rows comes here."""
         shape = self.shape()
         wanted = matching(where, shape.schema, self.contract, part) & among(records)
-        origin = {"_batch": pl.lit(part.batch), "_attempt": pl.lit(part.attempt)}
         for frame in self.outputs(part, records):
-            yield frame.filter(wanted).select(*shape.columns, **origin)
+            yield frame.filter(wanted).select(*shape.columns, **origin(part))
 
     def no_rows(self, where: Where | None = None) -> pl.DataFrame:
         """The columns that `scan` gives. A selection that they cannot meet is refused, even with nothing to scan."""
@@ -231,15 +240,27 @@ class View:
         """Whether a selection picks whole totals, so that stored totals can answer for it."""
         return self.contract.totals is not None and set(where) <= set(versions.groups(self.contract))
 
-    def shares(self, where: Where) -> Iterator[tuple[e.Part, pl.DataFrame]]:
-        """Each part that adds to the selected totals, with what it adds. No record is read."""
-        span = period_span(where, self.contract)
-        for part in self.parts:
-            if span and not (part.periods and part.periods[0] <= span[1] and span[0] <= part.periods[1]):
-                continue
-            for totals in self.partial_totals(part):
-                if (share := totals.filter(in_totals(where, totals.schema, self.contract))).height:
-                    yield part, share
+    def shares(self, where: Where) -> pl.DataFrame:
+        """What each `_batch` adds to the selected totals. No record is read."""
+        none = versions.totals_of(self.shape(), self.contract)
+        if none is None:
+            raise LabError(f"output version {self.version.name} of {self.feed} declares no [totals]")
+        wanted, span = in_totals(where, none.schema, self.contract), period_span(where, self.contract)
+        parts = [
+            p for p in self.parts if not span or (p.periods and p.periods[0] <= span[1] and span[0] <= p.periods[1])
+        ]
+        found = (totals.filter(wanted) for totals in self.stored_totals(parts))
+        return pl.concat([none.with_columns(_batch=pl.lit("")), *found])
+
+    def stored_totals(self, parts: Sequence[e.Part]) -> Iterator[pl.DataFrame]:
+        if parts := [part for part in parts if part.totals and self.keeps_totals(part)]:
+            totals = merged.read(self.context.files, [str(part.totals) for part in parts])
+            yield totals.with_columns(_batch=by_file([part.batch for part in parts])).drop("_file")
+
+    def counted(self, where: Where) -> list[tuple[e.Part, int]]:
+        """Each part that adds to the selected totals, with how many rows."""
+        counts = dict(self.shares(where).group_by("_batch").agg(pl.col("records").sum()).rows())
+        return [(part, counts[part.batch]) for part in self.parts if part.batch in counts]
 
     def candidates(self, where: Where) -> list[tuple[e.Part, int | None]]:
         """The retained parts that may have matching rows, and how many if their totals tell."""
@@ -247,29 +268,56 @@ class View:
             return [
                 (part, None if where or part.outputs is not None else part.counts.accepted) for part in self.retained
             ]
-        shares = replace(self, parts=self.retained).shares(where)
-        return [(part, int(share["records"].sum())) for part, share in shares]
+        return [*replace(self, parts=self.retained).counted(where)]
 
-    def lineage(self, part: e.Part) -> Mapping[str, pl.Expr]:
-        received = self.context.state.batches[part.batch].received
+    def lineage(self, parts: Sequence[e.Part]) -> Mapping[str, pl.Expr]:
+        """For rows of these parts that have their `ORIGIN`."""
+        received = [self.context.state.batches[part.batch].received for part in parts]
+
+        def of_batch(values: list[str]) -> pl.Expr:
+            return pl.col("_batch").replace_strict([part.batch for part in parts], values, return_dtype=pl.String)
+
         return {
-            "artifact": pl.lit(received.artifact),
-            "file": pl.lit(received.file),
+            "artifact": of_batch([each.artifact for each in received]),
+            "file": of_batch([each.file for each in received]),
             "record": pl.col("_record"),
             "line": pl.col("_line"),
-            "batch": pl.lit(part.batch),
-            "attempt": pl.lit(part.attempt),
+            "batch": pl.col("_batch"),
+            "attempt": pl.col("_attempt"),
         }
+
+    def pieces(self, where: Where) -> Iterator[pl.DataFrame]:
+        """`scan` of every part, a file at a time, merged ones included. An empty piece comes first, so there is one."""
+
+        def home(part: e.Part) -> tuple[str | None, str | None]:
+            files = self.files(part, transformed=part.outputs is not None)
+            homes = {self.context.files.merged_into.get(file, (None,))[0] for file in files}
+            return homes.pop() if len(homes) == 1 else None, part.zone_rules
+
+        yield self.no_rows(where)
+        for (file, _), run in groupby((part for part, _ in self.candidates(where)), home):
+            parts = list(run)
+            if file and len(parts) > 1:
+                yield self._scan_merged(parts, where).collect()
+            else:
+                yield from (frame.collect() for part in parts for frame in self.scan(part, where))
+
+    def _scan_merged(self, parts: list[e.Part], where: Where) -> pl.LazyFrame:
+        shape, files, transformed = self.shape(), self.context.files, parts[0].outputs is not None
+        wanted = matching(where, shape.schema, self.contract, parts[0])
+        pieces = [(part, file) for part in parts for file in self.files(part, transformed=transformed)]
+        rows = merged.read(files, [file for _, file in pieces], lambda rows: rows.filter(wanted)).lazy()
+        batch, attempt = by_file([part.batch for part, _ in pieces]), by_file([part.attempt for part, _ in pieces])
+        rows = rows.select(*shape.columns, _batch=batch, _attempt=attempt)
+        if transformed or not (skipping := [part for part in parts if part.skipped]):
+            return rows
+        skipped = merged.read(files, [str(part.skipped) for part in skipping]).lazy()
+        skipped = skipped.select("_record", _batch=by_file([part.batch for part in skipping]))
+        return rows.join(skipped, on=["_batch", "_record"], how="anti", maintain_order="left")
 
     def traced(self, where: Where | None = None) -> pl.DataFrame:
         """Output rows with their `ORIGIN`."""
         return pl.concat(self.pieces(where or {}))
-
-    def pieces(self, where: Where) -> Iterator[pl.DataFrame]:
-        """The same rows, a file at a time. The first piece is empty, so that there is always one."""
-        yield self.no_rows(where)
-        for part, _ in self.candidates(where):
-            yield from (frame.collect() for frame in self.scan(part, where))
 
     def page(self, where: Where, offset: int, limit: int) -> pl.DataFrame:
         """Some of the same rows, without holding the others."""
@@ -294,20 +342,17 @@ class View:
         key = [pl.col(name).alias(f"key_{name}" if name in LINEAGE else name) for name in self.contract.key]
         frames = [versions.no_records(self.contract).select(key).hstack(LINEAGE.to_frame())]
         for part in self.retained:
-            frames += [frame.select(*key, **self.lineage(part)).collect() for frame in self.sources(part)]
+            rows = (frame.with_columns(**origin(part)) for frame in self.sources(part))
+            frames += [frame.select(*key, **self.lineage([part])).collect() for frame in rows]
         return pl.concat(frames)
 
     def partial_totals(self, part: e.Part) -> list[pl.DataFrame]:
-        return [segments.read(self.context.files, part.totals)] if part.totals and self.keeps_totals(part) else []
+        return [totals.drop("_batch") for totals in self.stored_totals([part])]
 
     def totals(self, where: Where | None = None) -> pl.DataFrame:
-        none = versions.totals_of(self.shape(), self.contract)
-        if none is None:
-            raise LabError(f"output version {self.version.name} of {self.feed} declares no [totals]")
-        if where and not self.totalled_by(where):
-            return versions.combined([none, self.tally(self.traced(where))], self.contract)
-        none = none.filter(in_totals(where or {}, none.schema, self.contract))
-        return versions.combined([none, *(share for _, share in self.shares(where or {}))], self.contract)
+        if where and self.contract.totals and not self.totalled_by(where):
+            return versions.combined([self.tally(self.traced(where))], self.contract)
+        return versions.combined([self.shares(where or {})], self.contract)
 
     def tally(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Some output rows' totals; in a version that has none, just their count."""

@@ -293,7 +293,9 @@ class Oracle:
         if not batch.rows or not low <= len(batch.rows) <= high or (len(amounts) > 1 and not any(amounts)):
             return True
         says_total = len(amounts) > 1 and "total" in str([*records[-1].values(), batch.rows[-1].undeclared]).lower()
-        return says_total and amounts[-1] == sum(amount or 0 for amount in amounts[:-1])
+        stated = [amount for amount in amounts if amount is not None]
+        unlikely_by_chance = len(stated) > 3 and sum(amount != 0 for amount in stated) > 2 and stated[-1] != 0
+        return bool(stated) and (says_total or unlikely_by_chance) and stated[-1] == sum(stated[:-1])
 
     def _leaves_survivors(self, batch: Batch, books: Books, gone: list[Batch]) -> bool:
         """With no key: whether another batch keeps a superseded record that the correction drops."""

@@ -1,0 +1,69 @@
+"""Merged files: many small tables of one kind as a single Parquet file, since opening a file costs more than its rows.
+
+A merged file has its sources' rows as they are stored, with `_source`, the place of each row's file among them, and
+`_row`, its place in that file. The sources stay, and no result depends on which of the two is read.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from io import BytesIO
+from typing import NamedTuple
+
+import polars as pl
+
+from lab.errors import Damaged
+from lab.store import segments
+from lab.store.files import Files
+
+
+class Share(NamedTuple):
+    """Some wanted files that one merged file holds."""
+
+    positions: list[int]  # in the list of wanted files
+    sources: list[int]  # their places in the merged file
+
+
+def joined(tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    numbered = (
+        table.with_columns(_source=pl.lit(place, pl.Int32), _row=pl.int_range(pl.len(), dtype=pl.Int64))
+        for place, table in enumerate(tables)
+    )
+    return pl.concat(numbered, how="diagonal")
+
+
+def as_stored(files: Files, file: str) -> pl.DataFrame:
+    return pl.read_parquet(BytesIO(files.read(file)))
+
+
+def locate(files: Files, wanted: Sequence[str]) -> tuple[dict[str, Share], list[int]]:
+    """The merged files that are worth reading, and the positions of the wanted files that are left."""
+    shares: defaultdict[str | None, Share] = defaultdict(lambda: Share([], []))
+    for position, file in enumerate(wanted):
+        home, place = files.merged_into.get(file, (None, 0))
+        shares[home].positions.append(position)
+        shares[home].sources.append(place)
+    worth = {home: share for home, share in shares.items() if home and len(share.positions) > 1}
+    return worth, sorted(n for home, share in shares.items() if home not in worth for n in share.positions)
+
+
+def scan(files: Files, wanted: Sequence[str]) -> Iterator[pl.LazyFrame]:
+    """The rows of some tables, as `segments.scan` gives them, with `_file` the position of each table in the list."""
+    shares, loose = locate(files, wanted)
+    for home, share in shares.items():
+        try:
+            rows = segments.with_positions(pl.scan_parquet(BytesIO(files.read(home))))
+        except Damaged:  # as when another process has just purged a batch that is not even wanted
+            loose += share.positions
+            continue
+        places = pl.LazyFrame([share.positions, share.sources], {"_file": pl.Int64, "_source": pl.Int32}, orient="col")
+        yield rows.join(places, on="_source", maintain_order="left").drop("_source")
+    for position in loose:
+        yield segments.scan(files, wanted[position]).with_columns(_file=pl.lit(position, pl.Int64))
+
+
+def read(
+    files: Files, wanted: Sequence[str], narrow: Callable[[pl.LazyFrame], pl.LazyFrame] = lambda rows: rows
+) -> pl.DataFrame:
+    """The same as one frame, in the order of the list, which must not be empty."""
+    rows = pl.concat((narrow(rows).collect() for rows in scan(files, wanted)), how="diagonal")
+    return rows if rows["_file"].is_sorted() else rows.sort("_file", maintain_order=True)
