@@ -58,7 +58,10 @@ CREDIT = _any(
 PAYMENTS = _any("payments?")  # money out beside "Receipts", and money in beside "Charges"
 KIND = _any("type kind typ art", "umsatzart buchungsart")
 SIDE = _any("side sign direction dc cd drcr crdr indicator sens richtung smer kierunek signo segno")
-NO_SIDE = _any("account category class code currency dept department group grade region team unit card country")
+NO_SIDE = _any(  # headers of columns whose two short values are no sign marks
+    "id key ref reference name payee supplier account category class code currency dept department group "
+    "grade region team unit card country"
+)
 
 # For cells, so these are searched by polars.
 PENDING = (
