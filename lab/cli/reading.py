@@ -160,8 +160,8 @@ def sql(
     if query.lower().endswith(".sql") and (len(query.split()) == 1 or os.path.isfile(query)):  # noqa: PTH113
         try:
             query = Path(query).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise LabError(f"{query} is not UTF-8 text") from None
+        except (OSError, UnicodeDecodeError) as error:
+            raise LabError(f"the file {query} cannot be read: {getattr(error, 'strerror', error)}") from None
     store = open_store()
     if explain:
         return explain_calculation(store.query(query, feed=feed, version=version, as_of=as_of), where, **asked)

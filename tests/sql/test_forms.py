@@ -96,6 +96,7 @@ def shop(tables):
         ("SELECT id AS x, list_transform([1], lambda x: x + id), tags.upper() FROM sales", "x = 6", "6", ""),
         ("SELECT DISTINCT shop FROM sales ORDER BY lower(shop) DESC LIMIT 50%", "true", "6", ""),
         ('SELECT "SHOP" AS "a ""b""", sum(id / 3) FROM Sales -- a note\n GROUP BY 1', "#1 = 'b'", "45", ""),
+        ("SELECT id > (SELECT count(*) FROM shops) AS late, count(*) FROM sales GROUP BY id > (SELECT count(*) FROM shops)", "late", "456", "123"),
         ("SELECT 1 AS one, NULL AS nothing", "true", "", ""),
     ],
 )  # fmt: skip

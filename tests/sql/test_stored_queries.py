@@ -200,6 +200,11 @@ def test_a_wrong_query_stores_nothing(store, batches, query, cause):
     assert store.commit == commit
 
 
+def test_an_unknown_table_is_met_with_those_that_there_are(store, batches):
+    with pytest.raises(lab.LabError, match=r"this store has sales, shops\. Say whose"):
+        store.sql("FROM totals")
+
+
 def test_a_confined_connection_reads_its_own_files_and_no_other(tmp_path):
     own, other, connection = tmp_path / "own.csv", tmp_path / "other.csv", engine.connect()
     for path in (own, other):

@@ -89,7 +89,7 @@ def write(folder: Path, subject: View | Calculation, where: Where, output: str |
         rows.write_parquet(writer.root / "rows.parquet")
         writer.put(DESCRIPTION, msgspec.json.format(msgspec.json.encode(value)))
         sources = {run.id: (writer.root / run.source).read_text(encoding="utf-8") for run in value.runs}
-        records = records.select("file", "line", "record", "values")
+        records = records.select("file", "line", "batch", "values")
         page = {"value": value, "rows": pl.DataFrame(value.rows), "sources": sources, "limit": RECORDS_SHOWN}
         report.render("value.html", writer.root / "index.html", records=records, **page)
         shutil.copyfile(report.TEMPLATES / "style.css", writer.root / "style.css")

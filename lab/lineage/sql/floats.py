@@ -30,7 +30,7 @@ def through_float(graph: Graph, node: Node, place: int) -> bool:
                 return True
         if any(_gives_float(graph, node.derivation, each) for each in _converted(part)):
             return True
-    return any(through_float(graph, subquery, 0) for subquery in graph.mentioned(json.dumps(formula)))
+    return any(through_float(graph, subquery, 0) for subquery in graph.mentioned(json.dumps(formula), "rows"))
 
 
 def _converted(part: Tree) -> list[Tree]:

@@ -154,8 +154,9 @@ class Graph:
     breaks_ties: bool = False  # whether some stage's answer depends on the order of equal rows
     kept: dict[int, str] = field(default_factory=dict)  # nodes whose rows are now in a table
 
-    def mentioned(self, sql: str) -> Iterator[Node]:
-        return (self.nodes[int(match[2])] for match in MENTION.finditer(sql))
+    def mentioned(self, sql: str, how: str | None = None) -> Iterator[Node]:
+        """The nodes that a text mentions; or only those that it mentions as "rows", or as "whole"."""
+        return (self.nodes[int(match[2])] for match in MENTION.finditer(sql) if how in (None, match[1]))
 
     def expand(self, sql: str, *, proving: bool = False) -> str:
         """A query that mentions nodes, as one that DuckDB can run."""

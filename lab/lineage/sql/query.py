@@ -154,14 +154,11 @@ class Query:
     @property
     def judging(self) -> list[str]:
         """The tables that conditions read: their rows chose others, and are in no value for that."""
-        in_values, found = self.root.below(), []
-        for node in in_values:
-            mentioned = [each for each in self.graph.mentioned(node.sql) if f"{each.whole}" in node.sql]
-            found += [leaf.table for each in mentioned for leaf in self._read_by(each) if leaf.table]
-        return list(dict.fromkeys(found))
-
-    def _read_by(self, node: Node) -> list[Node]:
-        return [node, *(each for child in set(self.graph.mentioned(node.sql)) for each in self._read_by(child))]
+        read = {each for node in self.root.below() for each in self.graph.mentioned(node.sql, "whole")}
+        for node in reversed(self.graph.nodes):  # a node mentions only earlier ones
+            if node in read:
+                read.update(self.graph.mentioned(node.sql))
+        return sorted({node.table for node in read if node.table})
 
     @cached_property
     def approximate(self) -> list[str]:

@@ -76,6 +76,7 @@ class Select:
         self.inner = scope.inside(self.found.text)
         self.aliases: dict[str, Tree] = {}
         self.names: list[str] = []
+        self.items: list[Tree] = []  # the select list, before its aliases and subqueries were followed
         self.formulas: list[Tree] = []  # the select list, then what only sorts or chooses rows
         self.places: dict[str, int] = {}
         for written in query["select_list"]:
@@ -87,6 +88,7 @@ class Select:
                 self.places.setdefault(self.names[-1].lower(), len(self.formulas))
                 if item["alias"]:
                     self.aliases[item["alias"].lower()] = formula
+                self.items.append(item | {"alias": ""})
                 self.formulas.append(formula)
         self.where = self._condition(query.get("where_clause"))
         self.keys, self.sets = self._grouping()
@@ -164,15 +166,19 @@ class Select:
             written = [each for each in self.formulas if self._varies(each) and not contains(each, is_aggregate)]
             sets = [list(range(len(written)))]
         else:
-            written = [
-                self._resolved(each) if (place := ordinal(each)) is None else self.formulas[place]
-                for each in self.query.get("group_expressions", [])
-            ]
+            written = [self._key(each) for each in self.query.get("group_expressions", [])]
             sets = self.query.get("group_sets", [])
         if contains(written, stages.is_unnest):
             raise Unsupported("UNNEST in GROUP BY", "Unnest in a subquery, and group its rows.")
         keys = [key for place, key in enumerate(written) if key not in written[:place]]
         return keys, [sorted({keys.index(written[place]) for place in each}) for each in sets]
+
+    def _key(self, tree: Tree) -> Tree:
+        """One that repeats an item of the select list is that item, so that a subquery in it is planned once."""
+        if (place := ordinal(tree)) is not None:
+            return self.formulas[place]
+        has_subquery = contains(tree, lambda part: part["class"] == "SUBQUERY")
+        return self.formulas[self.items.index(tree)] if has_subquery and tree in self.items else self._resolved(tree)
 
     def _varies(self, formula: Tree) -> bool:
         reads_column = contains(formula, lambda part: part["class"] == "COLUMN_REF")
@@ -181,7 +187,7 @@ class Select:
     def _subqueries(self, trees: Sequence[Tree]) -> list[Node]:
         """The subqueries whose rows go into these expressions' values."""
         text = " ".join(text_of(part) for part in expressions(list(trees)) if part["class"] == "SUBQUERY")
-        return list(dict.fromkeys(node for node in self.scope.graph.mentioned(text) if f"{node.rows})" in text))
+        return list(dict.fromkeys(self.scope.graph.mentioned(text, "rows")))
 
     def _having(self) -> Tree | None:
         """Outside an aggregate, an alias here hides a column that is not grouped by."""

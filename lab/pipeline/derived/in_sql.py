@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import polars as pl
 from duckdb import DuckDBPyConnection
 
-from lab.errors import ContractError, NotFound
+from lab.errors import ContractError
 from lab.lineage.sql import engine
 from lab.lineage.sql.nodes import TOKEN, Table
 from lab.lineage.sql.query import Query, read
@@ -65,8 +65,7 @@ def run(
         elif of_feed and source not in ctes:
             raise ContractError(f"{source} is a view with no lineage of its own; query the table {of_feed[0].name}")
         elif source not in ctes:
-            known = ", ".join([*state.feeds, *dict.fromkeys(entry.name for entry in runs(state))]) or "none"
-            raise NotFound(f"the query reads {source}, which is no feed or calculation; this store has {known}")
+            raise sql.no_table(state, source)
     with engine.failing_clearly():
         box = Sandbox(context, text, parameters, views, results)
         result = box.query.result()

@@ -173,6 +173,8 @@ class Catalogue:
                     found += [path] if self.add(path, query, places) else []
             if _looks_around(query):
                 self.add_all()
+            elif unknown := [path[0] for path in named if path not in found and _is_plain_name(path, ctes)]:
+                raise no_table(self.state, unknown[0])
             if not runs_as_written(query) and found and len(self.traceable) == len(found) and not given:
                 with suppress(ContractError):
                     return Query(self.connection, text, self.traceable).result()
@@ -192,6 +194,17 @@ class Catalogue:
 
 class NoSuchView(LabError):
     """A feed does not have this view yet."""
+
+
+def no_table(state: State, title: str) -> LabError:
+    known = ", ".join([*state.feeds, *dict.fromkeys(entry.name for entry in runs(state))]) or "none"
+    advice = f" Say whose, as in FEED.{title}." if title in VIEWS else ""
+    return LabError(f"the query reads {title}, which is no feed or calculation; this store has {known}.{advice}")
+
+
+def _is_plain_name(path: Path, ctes: set[str]) -> bool:
+    """As opposed to a CTE's, or a file's, which DuckDB would read."""
+    return len(path) == 1 and path[0] not in ctes and "." not in path[0]
 
 
 def _looks_around(query: Tree) -> bool:
