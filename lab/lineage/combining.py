@@ -1,7 +1,7 @@
 """The steps whose result depends on more than one row."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
@@ -174,8 +174,8 @@ class Window(Step):
             reads(self.columns),
         )
 
-    def spans(self) -> tuple[Span, ...] | None:
-        found = {(0, 0)}.union(*map(spans, self.columns.values()))
+    def spans(self, columns: Container[str]) -> tuple[Span, ...] | None:
+        found = {(0, 0)}.union(*(spans(value) for name, value in self.columns.items() if name in columns))
         return None if EVERY_ROW in found else tuple(sorted(found))
 
 

@@ -110,9 +110,19 @@ class _Execution:
         if first[0].eager:
             self.failure = first
 
-    def info(self, step: Step) -> StepInfo:
-        inputs, rows = tuple(parent.name for parent in step.inputs), self.rows.get(step.name)
-        return StepInfo(step.name, step.kind, inputs, rows, None if rows is None else step.spans())
+    def infos(self) -> list[StepInfo]:
+        """Working back from the outputs shows which of a window's columns are in a value, and which only chose rows."""
+        in_values: dict[str, set[str]] = {step.name: set() for step in self.order}
+        found = []
+        for step in reversed(self.order):
+            reads, inputs = self.reads.get(step.name, {}), tuple(parent.name for parent in step.inputs)
+            used = set(reads) if isinstance(step, Sink) or self.failure else in_values[step.name]
+            for side, column in (read for name in used for read in reads.get(name, ())):
+                in_values[inputs[side]].add(column)
+            rows = self.rows.get(step.name)
+            spans = () if rows is None else (step.spans(reads), step.spans(used))
+            found.append(StepInfo(step.name, step.kind, inputs, rows, *spans))
+        return found[::-1]
 
     def _attempt(self, step: Step, *, fuse: bool) -> bool:
         try:
@@ -172,7 +182,7 @@ class Run(Lineage):
     """A run's outputs and dead letters, by step name, and every question that Lineage answers."""
 
     def __init__(self, work: _Execution) -> None:
-        infos = [work.info(step) for step in work.order]
+        infos = work.infos()
         super().__init__(infos, work.tables)
         self.id = uuid.uuid4().hex[:12]
         self.options = work.options
@@ -211,7 +221,7 @@ class Run(Lineage):
         """Whether an output row comes out again when the steps are given only its contributors."""
         if output not in self.outputs:
             raise NotFound(f"there is no output {output}; the outputs are {', '.join(self.outputs)}")
-        behind = self.contributors(output, row, between=True)
+        behind = self.contributors(output, row, proving=True)
         given = {name: frame[behind.filter(source=name)["item"]] for name, frame in self.inputs.items()}
         end = next(step for step in self._order if step.name == output)
         return holds(execute([end], Options(), given, deliver=False).result, self.outputs[output].slice(row, 1))

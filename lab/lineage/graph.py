@@ -15,13 +15,18 @@ Rows = int | Iterable[int] | pl.Series
 
 @dataclass(frozen=True)
 class StepInfo:
-    """`rows` is the size of the step's output, and None if it did not finish. For `spans`, see `Step.spans`."""
+    """`rows` is the size of the step's output, and None if it did not finish.
+
+    A window has the `spans` of rows that it read, and the `value_spans` that went into a column of some output. None
+    stands for the whole partition.
+    """
 
     name: str
     kind: str
     inputs: tuple[str, ...] = ()
     rows: int | None = None
     spans: tuple[Span, ...] | None = None
+    value_spans: tuple[Span, ...] | None = None
 
 
 class Lineage:
@@ -69,10 +74,11 @@ class Lineage:
         columns = ["item", "step", "row", "outcome", "detail"]
         return ends.select(columns).unique().sort(columns).collect()
 
-    def contributors(self, step: str, rows: Rows, *, between: bool = False) -> pl.DataFrame:
+    def contributors(self, step: str, rows: Rows, *, proving: bool = False) -> pl.DataFrame:
         """The source items behind some rows of a step's output.
 
-        `between` adds the rows that a window's `shift` passed over. Without them it would not find the same row again.
+        `proving` adds what a window needs to give those rows again: rows that a `shift` passed over, and rows that it
+        read for a column that only chose rows.
         """
         wanted = {step: [self._rows(step, rows, "row")]}
         found = [pl.DataFrame(schema={"source": pl.String, "item": pl.UInt32})]
@@ -87,9 +93,10 @@ class Lineage:
             else:
                 table = self.tables[info.name]()
                 used = table.join(here, on="row", how="semi")
-                if info.spans:
-                    hull = [(min(first for first, _ in info.spans), max(last for _, last in info.spans))]
-                    used = pl.concat(_within(table, used, span) for span in (hull if between else info.spans))
+                spans = info.value_spans if self.steps[step].kind == "sink" and not proving else info.spans
+                if spans:
+                    hull = [(min(first for first, _ in spans), max(last for _, last in spans))]
+                    used = pl.concat(_within(table, used, span) for span in (hull if proving else spans))
                 elif info.kind == "window":
                     used = table.join(used, on="peers", how="semi")
                 parents = used.select("side", row="parent").collect().lazy()
@@ -165,10 +172,10 @@ class Lineage:
             same = here.with_columns(side=pl.lit(0, pl.UInt8), row="parent", outcome=outcome)
             return same.with_columns(detail=pl.lit(None, pl.String)).select(columns)
         crossed = here.join(table, on="parent")
-        if through and info.spans:
+        if through and info.value_spans:
             readers = crossed.drop("row").join(table.select("peers", "row", reader="place"), on="peers")
             distance = pl.col("place").cast(pl.Int64) - pl.col("reader")
-            crossed = readers.filter(pl.any_horizontal(distance.is_between(*span) for span in info.spans))
+            crossed = readers.filter(pl.any_horizontal(distance.is_between(*span) for span in info.value_spans))
         elif through and info.kind == "window":
             crossed = crossed.drop("row").unique(["item", "peers"]).join(table.select("peers", "row"), on="peers")
         return crossed.select(columns)

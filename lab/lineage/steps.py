@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -59,8 +59,8 @@ class Step:
         """The same, where the step may run in one query with a single consumer, and its own rows go unseen."""
         return self.plan(frames, consumers)
 
-    def spans(self) -> tuple[Span, ...] | None:
-        """For a window that reads less than its partition: which rows."""
+    def spans(self, columns: Container[str]) -> tuple[Span, ...] | None:
+        """For a window that reads less than its partition for these columns: which rows."""
         return None
 
 

@@ -37,3 +37,16 @@ def test_a_window_names_the_rows_that_it_read_and_no_other_row_changes_its_value
     assert all(run.prove("result", row) for row in range(ROWS.height))
     others_changed = ROWS.with_columns(v=pl.when(pl.int_range(7).is_in(items)).then(V).otherwise(V + 1000))
     assert windowed(others_changed).result["x"][2] == run.result["x"][2]
+
+
+def test_a_rank_that_only_chose_rows_is_in_no_value():
+    ranked = source("in", ROWS).window("w", "k", place=V.rank(descending=True)).filter("second", pl.col("place") == 2)
+    dropped = ranked.select("values", "v").run()
+    assert dropped.contributors("result", 0)["item"].to_list() == [4]
+    assert dropped.reached("in").filter(outcome="emitted")["item"].to_list() == [4]
+    assert dropped.prove("result", 0) and dropped.contributors("second", 0).height == 6
+    for kept in (
+        ranked,
+        ranked.apply("add", lambda row: {"n": row["place"]}, returns={"n": pl.Float64}).select("s", "n"),
+    ):
+        assert kept.run().contributors("result", 0).height == 6

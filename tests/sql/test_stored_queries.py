@@ -223,6 +223,14 @@ def test_every_type_comes_back_as_its_value(store, batches):
     assert made.explain({"i": "1 year 2 months"}, prove=True).count == 1
 
 
+def test_a_result_of_any_type_is_explained_and_traced(store, batches, command):
+    values = "'a'::BLOB, ['a'::BLOB], day::TIMESTAMP, day::TIMESTAMPTZ, TIME '10:00', md5(shop)::UUID, map([1], [shop])"
+    values += ", {'a': [id]}, NULL, 'nan'::DOUBLE, id::FLOAT / 3, to_json(id), [1, 2]::INT[2], '', true, id::UTINYINT"
+    store.calculate("types", sql=f"SELECT {values} FROM sales WHERE id = 4")
+    assert command("explain", "types", "--prove")[0]["count"] == 1
+    assert "types@1" in [result["name"] for result in command("trace", "sales", "id=4")[0]["results"]]
+
+
 @pytest.mark.parametrize("name", ["temp", "system", "memory", "main", "internal", "records"])
 def test_a_feed_may_have_a_name_that_duckdb_uses(store, deliver, name):
     batch = deliver(SALES.replace('"sales"', f'"{name}"'), "a.csv", HEADER + "1,a,5,2026-01-12\n")

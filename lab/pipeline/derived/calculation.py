@@ -20,7 +20,7 @@ from lab.pipeline.derived import contributors, in_sql, in_steps
 from lab.pipeline.derived.inputs import described
 from lab.pipeline.derived.picks import Inputs
 from lab.pipeline.derived.stored import Draft, Method, Parameter, Stored, caveats_of, runs
-from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, as_json, notices, table
+from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, notices, table
 from lab.pipeline.results.selection import Where, equal
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated
@@ -101,10 +101,10 @@ class Calculation:
         """The result rows that records of one input's batch reached; for one that reached none, where it stopped."""
         ends = self._method.reached(source, batch, records).unique()
         ends = ends.filter((pl.col("outcome") == "emitted") == (pl.col("outcome") == "emitted").any().over("record"))
-        rows = [
-            frame.select(step=pl.lit(name), row=pl.int_range(pl.len()), values=as_json(frame.columns))
-            for name, frame in self.outputs.items()
-        ]
+        rows = []
+        for name, frame in self.outputs.items():
+            numbers = ends.filter(step=name)["row"].drop_nulls().unique()
+            rows.append(numbers.to_frame().with_columns(step=pl.lit(name), values=_as_json(frame[numbers])))
         return ends.join(pl.concat(rows), on=["step", "row"], how="left").sort(pl.all())
 
     def explain(
@@ -179,6 +179,13 @@ class Calculation:
         if not isinstance(self._method, in_steps.InSteps):
             raise LabError(f"{self.id} is written in SQL, and has no steps; `explain` and `trace` give its lineage")
         return self._method
+
+
+def _as_json(rows: pl.DataFrame) -> pl.Series:
+    """JSON has no bytes, and only text for keys, so a column with bytes or a map is given as Python writes it."""
+    odd = [column for column in rows if re.search("Binary|Map", str(column.dtype))]
+    written = (pl.Series(each.name, [v if v is None else str(v) for v in each.to_list()], pl.String) for each in odd)
+    return rows.with_columns(written).to_struct().struct.json_encode()
 
 
 def matching_rows(result: pl.DataFrame, where: Where) -> pl.Series:

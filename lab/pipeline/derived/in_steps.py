@@ -98,7 +98,7 @@ class InSteps:
         stored = self.stored
 
         def proves() -> bool:
-            origins = self._origins(self.lineage.contributors(output, rows, between=True))
+            origins = self._origins(self.lineage.contributors(output, rows, proving=True))
             given = {source: from_bytes(*origin).drop(*IDENTITY, "_line") for source, origin in origins.items()}
             end = next(end for end in ends_of(stored.source, stored.definition) if end.name == output)
             return holds(execute([end], Options(), given).result, stored.read(f"output/{output}")[rows])
