@@ -148,9 +148,8 @@ class Money:
             found = set(marks.str.to_lowercase())
             has_sides = any({out.lower(), into.lower()} <= found and len(out) > 1 for out, into in MARK_PAIRS)
             has_sides |= (is_out & ~is_in).any() and (is_in & ~is_out).any()
-            is_mark = (
-                len(marks) == 2 and (marks.str.len_chars() <= 2).all() and not says.NO_SIDE.search(self._words[name])
-            )
+            has_two_marks = len(marks) == 2 and marks.str.len_chars().is_between(1, 2).all()
+            is_mark = has_two_marks and not says.NO_SIDE.search(self._words[name])
             if has_sides or is_mark or (self._names_sides(name) and len(marks) <= 3):
                 self.doubt = f"{name} may say which way {amount.name} goes; if so, declare it as its `sign`"
                 return None

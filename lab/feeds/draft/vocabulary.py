@@ -60,7 +60,7 @@ KIND = _any("type kind typ art", "umsatzart buchungsart")
 SIDE = _any("side sign direction dc cd drcr crdr indicator sens richtung smer kierunek signo segno")
 NO_SIDE = _any(  # headers of columns whose two short values are no sign marks
     "id key ref reference name payee supplier account category class code currency dept department group "
-    "grade region team unit card country"
+    "centre center grade region team unit card country"
 )
 
 # For cells, so these are searched by polars.
