@@ -52,6 +52,7 @@ def run(subject, *texts):
 def test_our_pipeline_withstands_a_seeded_slice(subject, first):
     plan = plans.Plan(subject, supply=Supply(size=6))
     assert list(plan.scenes) == list(plans.SCENES)
+    assert ("merged" in plan.kinds) == (subject == "lab-tiny")
     schedules = [*list(plan.enumerated())[first * 200 :: 400], *(plan.drawn(first, number) for number in range(6))]
     held, figure, broken = verdict.withstood(
         *verdict.raw([*plan.surveys, *campaign.run(subject, schedules)]), at_least=30

@@ -104,7 +104,7 @@ def _row(axes: "Axes", history: History, top: float) -> int:
             left, lane = running.pop(entry.action, (x, 0))
             outcome = {"reply": entry.text, "error": "error", "death": "dies"}.get(entry.kind)
             detail = " → ".join(filter(None, (faults.get(entry.action), outcome)))
-            x = max(x + 0.15, left + 0.14 + max(0.069 * len(str(action)), 0.056 * len(detail)))
+            x = max(x + 0.15, left + 0.14 + max(0.069 * len(str(action)), 0.06 * len(detail)))
             box(left, x, lane, str(action), detail, HARMED if action.fault else CALM)
             x += 0.06
         elif entry.kind in ("reading", "unreadable") and not running:

@@ -338,6 +338,7 @@ def _received(control: Path) -> Iterable[Row]:
 def _leaves(value: object, field: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
+            yield "merged", key  # only a merge names files by a mapping's keys
             yield from _leaves(item, key if key.isidentifier() and key != "file" else field)
     elif isinstance(value, list | tuple):
         for item in value:
