@@ -99,9 +99,10 @@ class Settler:
     def original(self, admission: Admitted, reading: Reading) -> Admitted | None:
         """In an event feed, the earlier batch that has the very same records."""
         batches, contract = self.context.state.batches, self.context.contract(reading.contract)
+        may_recur, ours = all_new(admission, contract), batches[admission.batch].control
         for earlier in self.earlier(admission):
-            recurs = dated_apart(batches[admission.batch].control, batches[earlier.batch].control)
-            if not (recurs and all_new(admission, contract)) and resaves(self.context, reading, self.reading(earlier)):
+            recurs = may_recur and dated_apart(ours, batches[earlier.batch].control)
+            if not recurs and resaves(self.context, reading, self.reading(earlier)):
                 return earlier
         return None
 
@@ -183,10 +184,12 @@ class Settler:
 
     def _holding(self, admission: Admitted) -> Holding:
         """The events that an earlier batch has in this version, or will have once it is filled."""
-        reading = self.reading(admission)
-        if self.version.part(admission) or admission.batch in self.context.state.purged:
+        if part := self.version.part(admission):
+            return Holding(self.context, self.context.state.readings[part.reading], part.skipped)
+        if admission.batch in self.context.state.purged:
             return self._claimed(admission)
         if admission.number not in self._unfilled:
+            reading = self.reading(admission)
             self._unfilled[admission.number] = Holding(self.context, reading, self.settle(admission, reading).skipped)
         return self._unfilled[admission.number]
 

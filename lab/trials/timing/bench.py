@@ -77,6 +77,6 @@ class Bench:
             for file in filter(None, (file for files in stored for file in files)):
                 store.context.files.path(file)
         else:
-            frames = (frame for part in view.parts for frame in view.outputs(part))
+            frames = (rows.drop("_batch", "_attempt") for rows in view.pieces({}))
             self._compared[key] = reconcile(expected, frames, view.totals(), private=True)
         self.reconciliations[name] = self._compared[key]

@@ -62,13 +62,22 @@ def timed(arguments: Sequence[object]) -> list[float]:
     return timed_command([sys.executable, "-c", *map(str, arguments)])
 
 
+def timed_lab(arguments: Sequence[object]) -> tuple[list[float], str]:
+    """The same of a `lab` command, with what it printed."""
+    return stopwatch([sys.executable, "-c", INGEST, *map(str, arguments)])
+
+
 def timed_command(words: Sequence[str], folder: str | None = None) -> list[float]:
+    return stopwatch(words, folder)[0]
+
+
+def stopwatch(words: Sequence[str], folder: str | None = None) -> tuple[list[float], str]:
     os.sync()  # so that no run pays for the writes of the one before
     command = [sys.executable, "-S", "-c", STOPWATCH, *words]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     if done.returncode:
         raise LabError(f"a timed process exited {done.returncode}: {done.stderr[-500:]}")
-    return [float(word) for word in done.stdout.split()]
+    return [float(word) for word in done.stdout.split()], done.stderr
 
 
 def peer_rows(subject: str, place: Path) -> Iterator[pl.DataFrame]:
