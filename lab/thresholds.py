@@ -12,7 +12,8 @@ BLOCK_CELLS = 5_000_000  # or cells,
 PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many
 LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
 LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
-MANY_ROWS = 50_000  # from here on, totals label each period once, not each row
+MANY_ROWS = 50_000  # from here on, totals are kept in a grid
+GRID_CELLS = 2_000_000  # the most groups that a grid has room for
 SMALL_FILE_ROWS = 20_000  # files up to this size are merged
 MERGE_BATCHES = 64  # so many batches at a time
 COMPARED_ROWS = 500_000  # of history, joined with new records at a time
@@ -30,6 +31,7 @@ TINY = {
     "LARGE_FILE_BYTES": 16,
     "LARGE_BLOCK_ROWS": 1,
     "MANY_ROWS": 1,
+    "GRID_CELLS": 6,
     "SMALL_FILE_ROWS": 5,
     "MERGE_BATCHES": 2,
     "COMPARED_ROWS": 6,

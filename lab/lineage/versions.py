@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from lab import thresholds, zones
+from lab import zones
 from lab.errors import ContractError
 from lab.expressions import scale_of
 from lab.lineage.combining import Aggregate
@@ -38,11 +38,8 @@ def total(
         raise ContractError(f"totals sum {sum}, which is {schema[sum]}; only integers and decimals add up exactly")
     keys = {name: pl.col(name) for name in by}
     day, amount = RESERVED + "day", RESERVED + "amount"
-    if period and isinstance(frame, pl.DataFrame) and (pieces := _by_period(frame, *period, timezone)):
-        each = {label: total(piece, by=by, period=None, timezone=timezone, sum=sum) for label, piece in pieces.items()}
-        return pl.concat(sums.insert_column(len(by), pl.lit(label).alias("period")) for label, sums in each.items())
     if period:
-        rows = rows.with_columns(_local_day(period[0], schema[period[0]], timezone).alias(day))
+        rows = rows.with_columns(local_day(period[0], schema[period[0]], timezone).alias(day))
         keys["period"] = _period_number(pl.col(day), period[1])
     rows = rows.with_columns(pl.col(sum).cast(pl.Decimal(38, scale_of(schema[sum]))).alias(amount))
     step = Aggregate("totals", (), keys, {"total": pl.col(amount).sum(), "records": pl.len()}, "skip")
@@ -59,34 +56,16 @@ def total(
     return totals.with_columns(labels.gather(numbers.search_sorted(totals["period"])).alias("period"))
 
 
-def _by_period(frame: pl.DataFrame, column: str, every: str, timezone: str) -> dict[str, pl.DataFrame]:
-    """Rows in order of time, cut where a period ends, so that none needs a period of its own; else nothing."""
-    times = frame[column]
-    # Where clocks go back at midnight the local day can too, so only UTC and plain dates are cut.
-    steady = times.dtype == pl.Date or (times.dtype == pl.Datetime("us", "UTC") and timezone == "UTC")
-    if frame.height < thresholds.MANY_ROWS or not steady or times.has_nulls() or not times.is_sorted():
-        return {}
-    pieces, step = {}, {"day": "1d", "month": "1mo", "quarter": "1q", "year": "1y"}[every]
-    for _ in range(frame.height // thresholds.MANY_ROWS + 1):
-        first = frame[column].head(1)
-        size = frame[column].search_sorted(first.dt.truncate(step).dt.offset_by(step)).item()
-        label = first.to_frame().select(period_label(column, times.dtype, every, timezone)).item()
-        pieces[label], frame = frame.head(size), frame.slice(size)
-        if frame.is_empty():
-            return pieces
-    return {}  # the periods are too short to be worth a query each
-
-
 def period_label(column: str, dtype: pl.DataType, every: str, timezone: str, *, by_polars: bool = False) -> pl.Expr:
     """Each row's period as `total` labels it, or as it did while it went `by_polars`' own rules for a zone."""
     if by_polars and isinstance(dtype, pl.Datetime):
         day = pl.col(column).dt.convert_time_zone(timezone).dt.date()
     else:
-        day = _local_day(column, dtype, timezone)
+        day = local_day(column, dtype, timezone)
     return _label(_period_number(day, every), every).alias("period")
 
 
-def _local_day(column: str, dtype: pl.DataType, timezone: str) -> pl.Expr:
+def local_day(column: str, dtype: pl.DataType, timezone: str) -> pl.Expr:
     if dtype == pl.Date:
         return pl.col(column)
     if not isinstance(dtype, pl.Datetime):

@@ -7,7 +7,7 @@ from pathlib import Path
 from lab.feeds.contract import Contract
 from lab.pipeline import keys
 from lab.pipeline.context import Context
-from lab.pipeline.identity import columns_of, dated_apart, lacking, paired, resaves
+from lab.pipeline.identity import columns_of, count_lacking, dated_apart, lacking, paired, resaves
 from lab.pipeline.settle import Settled, Settler, all_new
 from lab.pipeline.withdraw import closing, consequences, heirs, in_force, original_of, with_copies, withdrawals
 from lab.store import entries as e
@@ -127,7 +127,7 @@ def reissue(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iter
         earlier = settler.reading(theirs)
         if not spans(dates(context, reading, contract), dates(context, earlier, contract)):
             continue
-        if missing := lacking(context, earlier, reading).height:
+        if missing := count_lacking(context, earlier, reading):
             message = (
                 f"This file has the name and covers the dates of batch {old.id}, and lacks {missing:,} of its "
                 f"{earlier.valid:,} records, so it looks like a correction. If it is one, ingest it with --supersedes "

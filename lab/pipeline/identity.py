@@ -175,16 +175,19 @@ def narrow(
     near = [holding for holding in history if holding.may_hold(bounds)]
     if not any(holding.index for holding in near):
         return near, []
-    if reading.index:
-        ours = context.keys.index(reading.index)
-    else:
-        ours = keys.index_of([keys.hashes(segments.read(context.files, s.file), contract) for s in reading.segments])
+    ours = index_for(context, reading, contract)
     indexes = [holding.index for holding in near]
     common = context.keys.common(ours, (holding.index for holding in near if holding.index and not holding.purged))
     for read_as, alike in by_form(near):
         common |= common_with_purged(context, reading, contract, alike) if read_as else {}
     suspects = [holding for holding, index in zip(near, indexes, strict=True) if index is None or index in common]
     return suspects, list(common.values()) if all(indexes) else []
+
+
+def index_for(context: Context, reading: Reading, contract: Contract) -> keys.Hashes:
+    if reading.index:
+        return context.keys.index(reading.index)
+    return keys.index_of([keys.hashes(segments.read(context.files, s.file), contract) for s in reading.segments])
 
 
 def common_with_purged(
@@ -262,6 +265,15 @@ def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterato
     with ThreadPoolExecutor(2) as pool:
         while some := list(islice(frames, 2)):
             yield from pool.map(partial(keys.fingerprints, contract=contract), some)
+
+
+def count_lacking(context: Context, reading: Reading, other: Reading) -> int:
+    """How many records `lacking` would give, going by hashes alone. That is enough for a suspicion."""
+    if not (reading.segments and other.segments):
+        return reading.valid
+    ours, theirs = (pl.Series(index_for(context, each, context.contract(each.contract))) for each in (reading, other))
+    place, count = tallied(ours, [theirs])
+    return int((place >= count).sum())
 
 
 def lacking(context: Context, reading: Reading, other: Reading) -> pl.DataFrame:

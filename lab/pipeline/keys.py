@@ -33,16 +33,20 @@ def identity(contract: Contract) -> list[str]:
     return contract.key or sorted(contract.columns)
 
 
-def canonical(types: pl.Schema, columns: Iterable[str]) -> pl.Expr:
+def canonical(records: pl.DataFrame, columns: Iterable[str]) -> pl.Expr:
     """Text that is equal for two rows exactly when their typed values are, in any release of polars."""
-    cells = []
+    forms, values = [], []
     for name in columns:
-        if types[name] == pl.String:
-            cell = pl.concat_str(pl.col(name).str.len_bytes(), pl.col(name), separator=":")
+        cell, dtype = pl.col(name), records.schema[name]
+        if dtype == pl.String:
+            form, cells = "{}:{}", [cell.str.len_bytes(), cell]
         else:
-            cell = pl.col(name).to_physical().cast(pl.String)
-        cells.append(cell.fill_null("~"))
-    return pl.concat_str(cells, separator="|")
+            form, cells = "{}", [cell.cast(pl.String) if dtype in (pl.Float64, pl.Boolean) else cell.to_physical()]
+        if records[name].has_nulls():
+            form, cells = "{}", [pl.format(form, *cells).fill_null("~")]
+        forms.append(form)
+        values += cells
+    return pl.format("|".join(forms), *values)
 
 
 def sha256(text: pl.Expr) -> pl.Expr:
@@ -55,8 +59,8 @@ def digested(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
     return records.select(
         "_record",
         "_line",
-        _key=sha256(canonical(records.schema, identity(contract))),
-        _payload=sha256(canonical(records.schema, sorted(contract.columns))),
+        _key=sha256(canonical(records, identity(contract))),
+        _payload=sha256(canonical(records, sorted(contract.columns))),
     )
 
 
@@ -89,7 +93,7 @@ def sealed(digests: pl.DataFrame) -> Hashes:
 
 def lanes(records: pl.DataFrame, columns: Iterable[str]) -> Hashes:
     """Each record's SHA-256, as a row of four 64-bit numbers. binascii decodes the digits faster than polars does."""
-    digits = polars_hash.CryptographicHashingNameSpace(canonical(records.schema, columns)).sha2_256()
+    digits = polars_hash.CryptographicHashingNameSpace(canonical(records, columns)).sha2_256()
     table = records.select(digits.cast(pl.Binary).bin.reinterpret(dtype=pl.Array(pl.UInt64, 8))).to_series().to_numpy()
     return np.frombuffer(binascii.unhexlify(table.data), "<u8").reshape(-1, 4)
 
@@ -119,7 +123,7 @@ def hashes(records: pl.DataFrame, contract: Contract) -> Hashes:
     only = records.schema[key[0]] if len(contract.key) == 1 else None
     if only == pl.Int64:
         return records[key[0]].fill_null(0).to_numpy().view(np.uint64) * _ODD_MULTIPLIER
-    text = pl.col(key[0]).fill_null("") if only == pl.String else canonical(records.schema, key)
+    text = pl.col(key[0]).fill_null("") if only == pl.String else canonical(records, key)
     hashed = records.select(polars_hash.NonCryptographicHashingNameSpace(text).xxh3_64())
     return hashed.to_series().to_numpy()
 

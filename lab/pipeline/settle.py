@@ -38,8 +38,10 @@ class Settled:
     carried: list[tuple[Part, pl.DataFrame]] = field(default_factory=list)  # earlier parts, and the records kept
     incomplete: bool = False
 
-    @property
-    def counts(self) -> Counts:
+    def __post_init__(self) -> None:
+        self.counts = self._counted()
+
+    def _counted(self) -> Counts:
         found = dict(self.skipped["outcome"].value_counts().rows()) if self.skipped.height else {}
         return Counts(
             accepted=self.reading.valid - self.skipped.height,
@@ -51,7 +53,9 @@ class Settled:
 
     def skip(self, *marks: pl.DataFrame) -> None:
         """A record keeps the first outcome that it is given."""
-        self.skipped = skips.merged([self.skipped, *marks])
+        if any(frame.height for frame in marks):
+            self.skipped = skips.merged([self.skipped, *marks])
+            self.counts = self._counted()
 
 
 class Settler:

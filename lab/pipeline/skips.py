@@ -23,7 +23,9 @@ def merged(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     filled = [frame for frame in frames if frame.height]
     if not filled:
         return SKIPPED.to_frame()
-    return pl.concat(filled).unique("_record", keep="first").sort("_record")
+    rows = pl.concat(filled)
+    in_order = (rows["_record"].diff() > 0).all()
+    return rows if in_order else rows.unique("_record", keep="first").sort("_record")
 
 
 def load(files: Files, file: str | None) -> pl.DataFrame:

@@ -16,6 +16,7 @@ from lab.feeds.values import schema
 from lab.lineage.versions import load_transform, total
 from lab.pipeline import skips
 from lab.pipeline.context import Context
+from lab.pipeline.grid import Grid
 from lab.store import segments
 from lab.store.entries import Counts, Declared, Part, Reading, Segment
 from lab.store.state import Feed
@@ -60,7 +61,7 @@ def require_same(context: Context, declared: Declared, contract: Contract) -> No
 def target(context: Context, feed: Feed | None, contract: Contract, name: str | None) -> str:
     """The version that a delivery under this contract goes to. The first is bound only when a batch is applied."""
     if feed is None or feed.current is None:
-        Interpreter(contract).run(no_records(contract))
+        output_shape(contract)
         return require_name(name or FIRST)
     name = name or feed.current
     if name not in feed.versions:
@@ -69,14 +70,20 @@ def target(context: Context, feed: Feed | None, contract: Contract, name: str | 
     return name
 
 
+def output_shape(contract: Contract) -> pl.DataFrame:
+    """No rows, in the columns of a contract's output. A transformation or totals that cannot work are refused."""
+    outputs, _ = Interpreter(contract).run(no_records(contract))
+    totals_of(outputs, contract)
+    return outputs
+
+
 def declare(context: Context, contract: Contract, name: str, *, reread: bool = False) -> Declared:
-    outputs, _, _ = Interpreter(contract).run(no_records(contract))
     return Declared(
         feed=contract.name,
         version=require_name(name),
         fingerprint=fingerprint(contract),
         contract=context.retain(contract),
-        shape=segments.write(context.files, outputs),
+        shape=segments.write(context.files, output_shape(contract)),
         mode=contract.mode,
         reread=reread,
     )
@@ -152,6 +159,22 @@ def combined(partials: Iterable[pl.DataFrame], contract: Contract) -> pl.DataFra
     return frame.filter(pl.col("records") > 0).collect(engine="streaming")
 
 
+class Running:
+    """Totals that grow, a frame of output rows at a time."""
+
+    def __init__(self, contract: Contract) -> None:
+        self._contract, self._partials = contract, list[pl.DataFrame]()
+        self._grid = Grid(contract) if contract.totals else None
+
+    def add(self, outputs: pl.DataFrame) -> None:
+        if self._grid and not self._grid.add(outputs) and (sums := totals_of(outputs, self._contract)) is not None:
+            self._partials += [sums] if sums.height else []
+
+    def totals(self) -> pl.DataFrame | None:
+        partials = [*self._partials, *(self._grid.frames() if self._grid else ())]
+        return combined(partials, self._contract) if partials else None
+
+
 class Interpreter:
     """Runs a version's transformation and totals."""
 
@@ -159,37 +182,33 @@ class Interpreter:
         self.contract = contract
         source = contract.transform.source if contract.transform else None
         self._transformation = load_transform(source) if source else None
-        self._foreseen: dict[str, pl.DataFrame | None] = {}
+        self._foreseen, self._foreseen_in = Running(contract), list[Segment]()
 
-    def run(self, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame | None]:
-        """Outputs, the records that ended without one, and totals."""
-        outputs, ends = self._transformation.run(records) if self._transformation else (records, records.clear())
-        return outputs, ends, totals_of(outputs, self.contract)
+    def run(self, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Outputs, and the records that ended without one."""
+        return self._transformation.run(records) if self._transformation else (records, records.clear())
 
     def foresee(self, segment: Segment, records: pl.DataFrame) -> None:
-        """Total a segment while it is in memory, in the hope that all of it is new. A user's code must wait."""
+        """Total a segment while it is in memory, in the hope that the file is all new. A user's code must wait."""
         if self._transformation is None:
-            self._foreseen[segment.file] = totals_of(records, self.contract)
+            self._foreseen.add(records)
+            self._foreseen_in.append(segment)
 
     def part(self, context: Context, reading: Reading, skipped: pl.DataFrame, counts: Counts, attempt: str) -> Part:
         """Write the effect of a reading's records, less the skipped ones."""
-        files = context.files
-        outputs, ends, partials = [], [], []
-        for segment in reading.segments:
+        files, outputs, ends = context.files, [], []
+        as_foreseen = skipped.is_empty() and tuple(self._foreseen_in) == reading.segments
+        running = self._foreseen if as_foreseen else Running(self.contract)
+        for segment in () if as_foreseen else reading.segments:
             omitted = skipped.filter(pl.col("_record").is_between(segment.first, segment.last))
             if omitted.height == segment.records:
                 continue
-            if omitted.is_empty() and segment.file in self._foreseen:
-                partials.append(self._foreseen[segment.file])
-                continue
-            records = skips.without(segments.scan(files, segment.file), omitted).collect()
-            emitted, ended, partial = self.run(records)
-            partials.append(partial)
+            emitted, ended = self.run(skips.without(segments.scan(files, segment.file), omitted).collect())
+            running.add(emitted)
             if self._transformation:
                 outputs.append(segments.write_any(files, [emitted]))
                 ends.append(segments.write_any(files, [ended]))
-        summed = [partial for partial in partials if partial is not None and partial.height]
-        totals = combined(summed, self.contract) if summed else None
+        totals = running.totals()
         labels = pl.Series(dtype=pl.String) if totals is None else totals.get_column("period", default=pl.Series([]))
         return Part(
             batch=reading.batch,

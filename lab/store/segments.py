@@ -13,6 +13,7 @@ from lab import thresholds
 from lab.store.files import Files
 
 RECORD, LINE = pl.col("_record"), pl.col("_line")
+SAMPLE_ROWS = 20_000  # enough to tell whether a column's values repeat
 
 
 def with_offsets(frame: pl.DataFrame, first_row: int = 0) -> pl.DataFrame:
@@ -45,14 +46,16 @@ def write_records(files: Files, records: pl.DataFrame, key: Sequence[str]) -> st
     whole = frame.drop(offsets).select(pl.col(pl.Int64, pl.Date, pl.Datetime)).columns
     # A key of one column never repeats, so a dictionary and compression would gain little for their time.
     others = [name for name in frame.columns if name not in offsets + whole and [name] != list(key)]
+    sample = frame.head(SAMPLE_ROWS)
+    repeating = [name for name in others if sample[name].n_unique() < 0.75 * sample.height]
     # A column with nothing missing is written without a flag for each value.
     fields = (field.with_nullable(frame[field.name].has_nulls()) for field in table.schema)
     parquet.write_table(
         pa.table(table.columns, pa.schema(fields)),
         buffer,
         column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),
-        use_dictionary=others,
-        compression=dict.fromkeys(others, "zstd") | dict.fromkeys(offsets, "lz4"),
+        use_dictionary=repeating,
+        compression=dict.fromkeys(offsets + others, "lz4") | dict.fromkeys(repeating, "zstd"),
         max_rows_per_page=records.height,
         write_statistics=False,
     )

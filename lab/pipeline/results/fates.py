@@ -48,7 +48,7 @@ def locate(context: Context, reading: e.Reading, where: Where, place: pl.Expr) -
             return None
         files = list(digests.segments)
         if key is not None:
-            wanted = pl.col("_key") == key.select(keys.sha256(keys.canonical(key.schema, contract.key))).item()
+            wanted = pl.col("_key") == key.select(keys.sha256(keys.canonical(key, contract.key))).item()
     else:
         sought = None if key is None else keys.bounds_of(keys.leading(key, contract))
         held = zip(reading.segments, context.keys.bounds(reading)[1], strict=True)

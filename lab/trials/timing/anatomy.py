@@ -39,7 +39,7 @@ def stages(bench: Bench, corpus: Corpus) -> pl.DataFrame:
         files.keep(scratch, artifact)
     with stage("check the artifact again"):
         path = files.path(artifact)
-    chunks, keys, partials = iter(Reader(path, contract)), Keys(store.context, contract), []
+    chunks, keys, running = iter(Reader(path, contract)), Keys(store.context, contract), versions.Running(contract)
     stored: list[Segment] = []
     while True:
         with stage("parse and validate"):
@@ -53,12 +53,13 @@ def stages(bench: Bench, corpus: Corpus) -> pl.DataFrame:
                 Segment(file=segments.write_records(files, chunk.records, contract.key), records=0, first=0, last=0)
             )
         with stage("totals"):
-            partials.append(versions.totals_of(chunk.records, contract))
+            running.add(chunk.records)
     with stage("key ranges and index"):
         if (index := keys.index()) is not None:
             store.context.keys.put_index(index)
     with stage("totals"):
-        segments.write(files, versions.combined([p for p in partials if p is not None], contract))
+        if (totals := running.totals()) is not None:
+            segments.write(files, totals)
     shutil.rmtree(Path(store.location))
 
     one = bench.workload(corpus.part(1, 1))
