@@ -87,4 +87,4 @@ class Grid:
         (met,) = places.nonzero()
         labels = pl.DataFrame({"day": met + first}).cast(pl.Date).select(period_label("day", pl.Date(), every, "UTC"))
         places[met] = self._axes[-1].places(labels.to_series())
-        return places.take(days - first)
+        return np.asarray(places.take(days - first))
