@@ -257,10 +257,11 @@ class Model:
             yield world, "refused"
 
     def _publish(self, world: World, file: str) -> Outcomes:
-        """A snapshot is refused if it was published before the latest, or drops some of the latest's keys."""
+        """A snapshot is refused if it was published before the latest, or drops over a tenth of the latest's keys."""
+        latest = self.output(world, world.published[-1:]).counted.keys()
         if file in world.published:
             yield world, "applied" if file == world.published[-1] else "refused"
-        elif self.output(world, world.published[-1:]).counted.keys() - self.output(world, (file,)).counted.keys():
+        elif len(latest - self.output(world, (file,)).counted.keys()) * 10 > len(latest):
             yield world, "refused"
         else:
             yield world._replace(published=(*world.published, file)), "applied"

@@ -68,6 +68,7 @@ WRITTEN = (
     "deliver a; deliver b; deliver c; deliver late; read; withdraw b; query; purge c",
     "deliver a; deliver b; read; replay",
     "deliver a; replay; deliver c",
+    "publish q; publish p; publish q",
     "deliver a; deliver b; read; withdraw a; deliver a",
     "deliver a; replay; deliver conflict",
     "deliver a; deliver copy; read; withdraw a; deliver copy",
