@@ -114,7 +114,7 @@ def test_a_serialization_failure_is_retried(services, corpus):
         SET search_path = {schema};
         CREATE SEQUENCE tries;
         CREATE FUNCTION clash() RETURNS trigger LANGUAGE plpgsql AS
-            'BEGIN IF nextval(''tries'') % 2 = 1 THEN RAISE serialization_failure; END IF; RETURN NEW; END';
+            'BEGIN IF nextval(''{schema}.tries'') % 2 = 1 THEN RAISE serialization_failure; END IF; RETURN NEW; END';
         CREATE TRIGGER clash BEFORE INSERT ON commits FOR EACH ROW EXECUTE FUNCTION clash()
     """)
     assert store.ingest(corpus[0], corpus[1][0]).status == "applied"

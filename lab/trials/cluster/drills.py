@@ -196,8 +196,9 @@ def cut_off_files(services: Services, kind: Kind, workload: Workload) -> Result:
             store.check()
         with closing(store.broker(services.broker())) as queue:
             relay.cut = True
-            refused = raises(StoreError, partial(store.work, queue)) and store.totals(FEED).is_empty()
+            refused = raises(StoreError, partial(store.work, queue))
             relay.cut = False
+            refused &= store.totals(FEED).is_empty()
             store.recover(queue, older_than=timedelta(0))
             store.work(queue)
         result = judged(store, workload, relay.fired > 0)
