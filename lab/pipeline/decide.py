@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
 from lab.feeds.control import compare
-from lab.pipeline import correct, drift, policy, skips, versions
+from lab.pipeline import correct, policy, skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.correct import Correction
 from lab.pipeline.replay import bring
@@ -172,7 +172,7 @@ class Case:
             original = settler.feed.admissions[admission.repeats - 1].batch
             checks += [check for check in order if not check.rule.endswith("_reused")]
             return [*checks, Check("content", "note", f"These are the records of batch {original}.", original)]
-        checks += [*order, *drift.checks(state, settler.feed, settled.reading, contract)]
+        checks += [*order, *policy.drift(state, settler.feed, settled.reading, contract)]
         if contract.mode == "events":
             return self._event_checks(checks, settler, admission, settled)
         # A correction is measured against what readers see now, which is the batch that it supersedes.

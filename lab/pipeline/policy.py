@@ -10,13 +10,14 @@ from lab import zones
 from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
 from lab.feeds.reading import PROBLEMS
+from lab.feeds.values.times import ORDERS
 from lab.pipeline import skips
 from lab.pipeline.context import Context
 from lab.pipeline.identity import columns_of
 from lab.pipeline.results.view import View
 from lab.pipeline.settle import Settled, Settler
 from lab.store.entries import Admitted, Counts, Reading
-from lab.store.findings import Action, Check, verdict
+from lab.store.findings import Action, Check, ColumnMeasure, verdict
 from lab.store.state import Feed, State
 
 
@@ -119,6 +120,36 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract) -> 
         if number < newest and not (admission.corrects and contract.mode == "events"):
             message = f"This is sequence {number}, and {newest} is already applied (late = {late})."
             yield verdict("late_sequence", False, message, number, f"above {newest}", when_late)
+
+
+def drift(state: State, feed: Feed, reading: Reading, contract: Contract) -> Iterator[Check]:
+    """A file should be written as the feed's last ones were, where its contract leaves that open."""
+    for name, column in reading.measurements.columns.items():
+        if column.absent and name not in contract.policy.may_lack:
+            batch, last = next(_earlier(state, feed), ("", {}))
+            if name in last and not last[name].absent:
+                message = (
+                    f"the file has no column for {name}, which batch {batch} had. If it was renamed, add the new name "
+                    "to its `header`; if it comes and goes, list it in may_lack under [policy]"
+                )
+                yield Check("absent", "hold", message, f"no {name}", name)
+        if column.inferred:
+            inferences = ((batch, last[name].inferred) for batch, last in _earlier(state, feed) if name in last)
+            batch, before = next(((batch, each) for batch, each in inferences if each), ("", column.inferred))
+            if before != column.inferred:
+                setting = "date_order" if column.inferred in ORDERS else "decimal"
+                message = (
+                    f'{name} calls for {setting} = "{column.inferred}", and in batch {batch} it called for "{before}". '
+                    f"If the supplier has changed, release this batch; if not, set {setting} under [file]"
+                )
+                yield Check(setting, "hold", message, column.inferred, before)
+
+
+def _earlier(state: State, feed: Feed) -> Iterator[tuple[str, dict[str, ColumnMeasure]]]:
+    """The batches in force, the latest first, with their columns as the current version read them."""
+    for admission in reversed(feed.active.values()):
+        reading = state.readings[(feed.version().part(admission) or admission).reading]
+        yield admission.batch, reading.measurements.columns
 
 
 def replacement(settler: Settler, admission: Admitted, settled: Settled) -> Iterator[Check]:

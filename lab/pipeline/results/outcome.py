@@ -78,7 +78,7 @@ def decided(context: Context, decision: e.Decided, commit: int) -> Outcome:
             place = f", record {row['record']} (line {row['line']})" if row["record"] else ""
             outcome.reasons.append(f"{batch.received.file}{place}: {row['message']}")
     if decision.counts.set_aside:
-        outcome.reasons.append(f"`lab problems {batch.id}` lists every problem.")
+        outcome.reasons.append(f"`lab problems {batch.id}` lists the problems.")
     if outcome.refused:
         step = f" Decide with `lab release {batch.id}` or `lab discard`." if outcome.status == "held" else ""
         outcome.reasons.append(f"Nothing from this file was applied.{step}")
