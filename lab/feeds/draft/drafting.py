@@ -102,6 +102,7 @@ class Draft:
         self.guesses = self._guessed(short_too=False)
         odd = odd_rows.OddRows(self.rows, self.guesses, self._dates(), self._money_columns())
         self.labelled_ends = self.rows.filter(odd.labelled_ends & ~odd.doubtful)["_line"].to_list()
+        self.pending = self.rows.filter(odd.in_pending_section())["_line"].to_list()
         is_odd = odd.skipped | odd.doubtful
         self.odd = self.rows.clear() if is_odd.all() else self.rows.filter(odd.skipped)
         self.rows = self.rows if is_odd.all() else self.rows.filter(~is_odd)
@@ -274,6 +275,8 @@ class Draft:
         ]
         own = [each for each in currencies if not says.OTHER_NUMBER.search(self.words[each])]
         self.by += sorted(own, key=lambda each: abs(names.index(each) - names.index(name) - 0.4))[:1]
+        if self.pending:
+            return None, f"a section of pending rows, which come again once booked, begins on line {self.pending[0]}"
         return amount, money.doubt
 
     def _completed(self, amount: Amount, other: str) -> Column:

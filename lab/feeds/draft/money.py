@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 
 import polars as pl
 
@@ -38,12 +38,37 @@ class Money:
         self.doubt = ""
 
     def amount(self) -> Amount | None:
+        amount = self._evident()
+        fees = [
+            name for name, values in self._numbers.items() if says.FEE.search(self._words[name]) and values.abs().sum()
+        ]
+        if amount is None or not fees or {amount.name, amount.other} & set(fees):
+            return amount
+        return self._with_fee(amount, fees[0])
+
+    def _with_fee(self, amount: Amount, name: str) -> Amount | None:
+        """Some amounts include their fee and some do not. The balance tells which, on the rows that have one."""
+        fee = self._numbers[name].fill_null(0)
+        options = [amount]
+        if not amount.other:
+            how = "plus" if fee.sum() < 0 else "minus"
+            values = amount.values.fill_null(0)
+            options.append(Amount(amount.name, values + fee if how == "plus" else values - fee, name, how))
+        for option, moves in product(options, self._moves(amount.name, amount.other, name)):
+            if _mostly(((moves.abs() - option.values.abs()).abs() < _CLOSE).filter(fee != 0)):
+                return option
+        if says.NET.search(self._words[amount.name]):
+            return amount
+        self.doubt = f"{amount.name} may or may not include {name}; if not, join them by `minus` or `plus`"
+        return None
+
+    def _evident(self) -> Amount | None:
         """Named debits and credits; else what a running balance bears out; else the one that its header names."""
         pairs = list(self._pairs())
-        if named := next((pair for pair in pairs if self._side(pair.name) > 0 > self._side(pair.other or "")), None):
-            return named
+        if named := [pair for pair in pairs if self._side(pair.name) > 0 > self._side(pair.other or "")]:
+            return self._one_of(named)
         singles = sorted((self._signed(name) for name in self._numbers), key=lambda single: -self._rank(single.name))
-        for candidate in singles + pairs:
+        for candidate in pairs + singles:  # Pairs first: the balance mostly follows the busier side alone, too.
             # Either of two unnamed sides could be the credits, until the balance rises with one.
             if self._follower(candidate, (1,) if candidate.how else (1, -1)):
                 return candidate
@@ -62,6 +87,20 @@ class Money:
             return None
         return self._with_direction(best[0])
 
+    def _one_of(self, pairs: list[Amount]) -> Amount | None:
+        """A statement may give debits and credits twice: as they were paid, and in the currency of the account."""
+        own = [
+            pair
+            for pair in pairs
+            if not says.OTHER_NUMBER.search(f"{self._words[pair.name]} {self._words[pair.other or '']}")
+        ]
+        pairs = [pair for pair in pairs if self._follower(pair, (1, -1))] or own or pairs
+        rivals = [pair for pair in pairs if pair.name != pairs[0].name and pair.other != pairs[0].other]
+        if rivals and not any(pair.values.equals(pairs[0].values) for pair in rivals):
+            self.doubt = "several pairs of columns could be the amount; join one pair by `minus`"
+            return None
+        return pairs[0]
+
     def balances(self, amount: Amount | None) -> list[str]:
         """A column that is called a balance is a running one only beside an amount."""
         if amount is None and not self._numbers:
@@ -72,7 +111,8 @@ class Money:
 
     def _rank(self, name: str) -> int:
         words, values = self._words[name], self._numbers[name]
-        if says.OTHER_NUMBER.search(words) or 2 * values.null_count() > len(values):
+        is_idle = not values.abs().sum() and len(self._numbers) > 1
+        if says.OTHER_NUMBER.search(words) or 2 * values.null_count() > len(values) or is_idle:
             return -1
         if says.AMOUNT.search(words) or self._side(name):
             return 3 if says.PLAIN_AMOUNT.search(words) else 2

@@ -48,6 +48,13 @@ class OddRows:
         self.doubtful = ((self._has_amount & doubtful) | heads_a_table) & ~self.skipped
         self.labelled_ends = self._labelled & self._has_amount & (self._leads | self._trails) & ~self.skipped
 
+    def in_pending_section(self) -> pl.Series:
+        """Records below a heading such as "Pending", or above a first heading such as "Posted"."""
+        pending, booked = (self._says(each) & self._lone for each in (says.PENDING_HEADING, says.BOOKED_HEADING))
+        heading = pl.when(pl.lit(pending)).then(True).when(pl.lit(booked)).then(False)
+        section = pl.col("_heading").forward_fill().fill_null(~pl.col("_heading").backward_fill()).over("_sample")
+        return self._is_record & self._of_rows(section.fill_null(False), _heading=pl.select(heading).to_series())
+
     def _since(self, holds: pl.Series, *, reverse: bool = False) -> pl.Series:
         """For how many rows of its file this holds, up to each row."""
         return self._of_rows(pl.col("_holds").cum_sum(reverse=reverse).over("_sample"), _holds=holds)

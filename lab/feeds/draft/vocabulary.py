@@ -35,10 +35,14 @@ AMOUNT = _any(
 PLAIN_AMOUNT = _any(
     "amounts? amt importe? importo monto montant umsatz", "betrag bedrag belopp beløp beløb kwota castka"
 )
+NET = _any("net netto total")
+FEE = _any(
+    "fees? commissions? frais comision commissioni poplatek prowizja avgift gebyr комиссия", "gebuhr 手数料 手续费"
+)
 # Beside the amount of a statement: in another currency, a part of it, or no money at all.
 OTHER_NUMBER = _any(
     r"foreign local fx rate rates price unit qty quantity tax vat gst mwst btw fees? commission limit percent "
-    r"pct \w*kurs",
+    r"pct \w*kurs intl shipping insurance",
     "origin oorspr fremd urspr puvodni koers gebuhr exchange",
 )
 BALANCE = _any(
@@ -48,12 +52,12 @@ COUNTER = _any("no nr n row line index seq sl sr sno lp pos item")
 DEBIT = _any(
     r"debits? debet debito\w* dr out outflow withdraw\w* spent soll af debe cargos? dare uscite addebiti ut ud uttag "
     r"charges? expenses? saidas? terheles borc obciazeni\w*",
-    "belastung ausgang ausgabe lastschrift расход 出金 支出 支払 引出 출금",
+    "belastung ausgang ausgehend ausgabe lastschrift расход 出金 支出 支払 引出 출금",
 )
 CREDIT = _any(
     r"credits? kredit credito\w* cr in inflow deposits? received receipts? haben bij haber abonos? avere entrate "
     r"accrediti inn ind insattning income entradas? jovairas alacak uznani\w* lodgements?",
-    "gutschrift eingang einnahme приход 入金 收入 預り 預入 입금",
+    "gutschrift eingang eingehend einnahme приход 入金 收入 預り 預入 입금",
 )
 PAYMENTS = _any("payments?")  # money out beside "Receipts", and money in beside "Charges"
 KIND = _any("type kind typ art", "umsatzart buchungsart")
@@ -70,6 +74,8 @@ PENDING = (
 )
 BOOKED = r"(?i)\A(?:umsatz )?(?:ok|booked|posted|cleared|completed?|settled|gebucht|geboekt|bokført|bokförd)\z"
 VOID = r"(?i)\A(?:declined|failed|denied|reverted|cancell?ed|void(?:ed)?|rejected|expired|storniert|abgelehnt)\z"
+PENDING_HEADING = r"(?i)\A\W*(?:pending|uncleared|unposted|vorgemerkte|nicht gebuchte)\b"
+BOOKED_HEADING = r"(?i)\A\W*(?:posted|booked|cleared|gebuchte)\b"
 _TURNOVERS = "käive|apgrozījums|apyvarta"
 _AS_OF = r"(?: (?:as of|as at|as on|on|at|au|al|am|vom|per|em))?"
 # Each is a whole cell, with at most a date: a payee may well begin with such words.
