@@ -181,7 +181,8 @@ class Money:
         for name, cells in few.items():
             marks = cells.fill_null("").unique().sort()
             is_out, is_in = marks.str.contains(says.GOES_OUT), marks.str.contains(says.GOES_IN)
-            if (is_out ^ is_in).all() and is_out.any() and is_in.any() and says.KIND.search(self._words[name]):
+            is_telling = says.KIND.search(self._words[name]) or self._names_sides(name)
+            if (is_out ^ is_in).all() and is_out.any() and is_in.any() and is_telling:
                 sign = Sign(negative=marks.filter(is_out).to_list(), positive=marks.filter(is_in).to_list())
                 values = amount.values.zip_with(cells.is_in(sign.positive), -amount.values)
                 return Amount(amount.name, values, name, sign=sign)

@@ -52,12 +52,12 @@ COUNTER = _any("no nr n row line index seq sl sr sno lp pos item")
 DEBIT = _any(
     r"debits? debet debito\w* dr out outflow withdraw\w* spent soll af debe cargos? dare uscite addebiti ut ud uttag "
     r"charges? expenses? saidas? terheles borc obciazeni\w*",
-    "belastung ausgang ausgehend ausgabe lastschrift расход 出金 支出 支払 引出 출금",
+    "belastung ausgang ausgehend ausgabe lastschrift расход 出金 支出 支払 引出 借 출금",
 )
 CREDIT = _any(
     r"credits? kredit credito\w* cr in inflow deposits? received receipts? haben bij haber abonos? avere entrate "
     r"accrediti inn ind insattning income entradas? jovairas alacak uznani\w* lodgements?",
-    "gutschrift eingang eingehend einnahme приход 入金 收入 預り 預入 입금",
+    "gutschrift eingang eingehend einnahme приход 入金 收入 預り 預入 存入 贷 입금",
 )
 PAYMENTS = _any("payments?")  # money out beside "Receipts", and money in beside "Charges"
 KIND = _any("type kind typ art", "umsatzart buchungsart")
@@ -82,8 +82,8 @@ _AS_OF = r"(?: (?:as of|as at|as on|on|at|au|al|am|vom|per|em))?"
 BALANCE_ROW = rf"(?i)\A\W*(?:(?:{BALANCES}|{_TURNOVERS}){_AS_OF}|(?:balance|sald[oe]){_AS_OF} [0-9])[\W0-9]*\z"
 BALANCE_ALONE = r"(?i)\A\W*(?:balance|sald[oe])\W*\z"
 TOTAL_ALONE = rf"(?i)\A\W*(?:grand |net )?(?:{TOTALS})(?:\W*| for .*)\z"
-GOES_OUT = r"(?i)\b(?:debit|withdrawal|purchase|sale|sent|outgoing|expense|lastschrift|ausgang|belastung)\b|支出"
-GOES_IN = r"(?i)\b(?:credit|deposit|refund|return|received|incoming|income|gutschrift|eingang)\b|收入"
+GOES_OUT = r"(?i)\b(?:debit|dr|withdrawal|purchase|sale|sent|outgoing|expense|lastschrift|ausgang|belastung)\b|支出|借"
+GOES_IN = r"(?i)\b(?:credit|cr|deposit|refund|return|received|incoming|income|gutschrift|eingang)\b|收入|贷"
 
 
 def sign_of(marks: pl.Series, is_negative: pl.Series) -> Sign | None:
