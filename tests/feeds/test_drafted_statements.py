@@ -52,3 +52,12 @@ def test_a_statement_in_doubt_is_refused_or_gets_no_total(tmp_path, name):
     _, invalid, total, refusals = outcome(reader)
     assert invalid or refusals or total is None, text
     assert DOUBTFUL[name]["says"] in text
+
+
+def test_the_first_fee_after_a_draft_without_any_is_invalid(tmp_path):
+    header = "Date,Description,Amount,Fee\n"
+    text, _ = read_under_draft(tmp_path, header + "14/05/2026,Mill,-8.20,0.00\n16/05/2026,Heron,900.00,0.00\n")
+    later = tmp_path / "later.csv"
+    later.write_text(header + "15/06/2026,Mill,-4.10,0.00\n19/06/2026,Dale,-60.00,1.55\n")
+    problems = [problem for chunk in Reader(later, Contract.parse(text)) for problem in chunk.problems.to_dicts()]
+    assert [(problem["line"], problem["column"]) for problem in problems] == [(3, "fee")]

@@ -255,6 +255,10 @@ class Draft:
             self.left_out[name] = "it is a running balance"
         if amount is None:
             return None, money.doubt
+        for fee in (self.guesses[name] for name in money.fees(amount)):
+            if not fee.values.abs().sum():
+                fee.column = replace(fee.column, min=0, max=0)
+                fee.doubts.append("the amount may not include a fee, so draft again from the first file that has one")
         name, guess = amount.name, self.guesses[amount.name]
         if amount.other:
             guess.column = self._completed(amount, amount.other)

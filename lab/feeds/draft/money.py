@@ -39,12 +39,15 @@ class Money:
 
     def amount(self) -> Amount | None:
         amount = self._evident()
-        fees = [
-            name for name, values in self._numbers.items() if says.FEE.search(self._words[name]) and values.abs().sum()
-        ]
-        if amount is None or not fees or {amount.name, amount.other} & set(fees):
-            return amount
-        return self._with_fee(amount, fees[0])
+        charged = [name for name in self.fees(amount) if self._numbers[name].abs().sum()]
+        return self._with_fee(amount, charged[0]) if amount and charged else amount
+
+    def fees(self, amount: Amount | None) -> list[str]:
+        """The columns of fees that this amount may leave out."""
+        if amount is None or says.NET.search(self._words[amount.name]):
+            return []
+        others = (name for name in self._numbers if name not in (amount.name, amount.other))
+        return [name for name in others if says.FEE.search(self._words[name])]
 
     def _with_fee(self, amount: Amount, name: str) -> Amount | None:
         """Some amounts include their fee and some do not. The balance tells which, on the rows that have one."""
@@ -57,8 +60,6 @@ class Money:
         for option, moves in product(options, self._moves(amount.name, amount.other, name)):
             if _mostly(((moves.abs() - option.values.abs()).abs() < _CLOSE).filter(fee != 0)):
                 return option
-        if says.NET.search(self._words[amount.name]):
-            return amount
         self.doubt = f"{amount.name} may or may not include {name}; if not, join them by `minus` or `plus`"
         return None
 
