@@ -152,7 +152,7 @@ class Doubts:
             return []
         amount, after = pl.col(str(at)), pl.col(str(at + 1))
         is_divided = amount.str.contains(r"\A\D{0,2}[0-9]{1,3}\z") & after.str.contains(r"\A[0-9]{3}\.[0-9]+\)?\z")
-        short = block.rows.select("_line", amount, after).filter(amount.str.len_bytes() <= 7, after < ":", after >= "0")
+        short = block.rows.select("_line", amount, after).filter(after < ":").filter(amount.str.len_bytes() <= 7)
         if not (lines := short.filter(is_divided)["_line"].to_list()):
             return []
         others = block.rows.filter(~pl.col("_line").is_in(lines))

@@ -91,7 +91,9 @@ class Passing:
             return block  # A lone text can equal its header.
         # Numbers and most dates sort before letters, which rules out nearly every row at little cost.
         wordy = [(cell >= "A") | (cell < "$") for cell in typed if not any(name < "A" for name in names)]
-        rows = block.rows.filter(*(test.fill_null(True) for test in wordy)) if wordy else block.rows
+        rows = block.rows
+        for test in wordy:
+            rows = rows.filter(test.fill_null(True))
         if rows.is_empty():
             return block
         words = [name.lower() for name in names.union(*(source.names for source in sources.values()))]

@@ -19,7 +19,7 @@ from lab.store.entries import Reading
 from lab.store.findings import Control
 
 UNQUOTED = "this event was accepted before with other values, since purged."
-SEGMENTS_AT_ONCE = 4  # of new records: bounds memory when a large file repeats a large history
+SEGMENTS_AT_ONCE = 2  # of new records: bounds memory when a large file repeats a large history
 
 
 def columns_of(context: Context, reading: Reading, names: Iterable[str]) -> pl.DataFrame:
@@ -209,8 +209,10 @@ def paired(new: pl.DataFrame, contract: Contract, history: Sequence[Holding]) ->
         for old in registered(alike, bounds):
             old = old.rename({name: f"_was_{name}" for name in old.columns if name not in on})
             pairs = ours.lazy().join(old.lazy(), on=on, nulls_equal=True).collect()
-            each = pairs.partition_by("_was__holder", as_dict=True)
-            yield from ((alike[holder], rows) for (holder,), rows in sorted(each.items(), key=lambda item: item[0]))
+            pairs, start = pairs if pairs["_was__holder"].is_sorted() else pairs.sort("_was__holder"), 0
+            for count, holder in pairs["_was__holder"].rle().struct.unnest().rows():
+                yield alike[holder], pairs.slice(start, count)
+                start += count
 
 
 def sharing(context: Context, reading: Reading, history: Sequence[Holding]) -> Iterator[Holding]:
