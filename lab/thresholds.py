@@ -6,7 +6,7 @@ Read each as `thresholds.NAME` at the moment of use, so that `tiny` can send sma
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-BLOCK_BYTES = 24 << 20  # a file is parsed, and stored, in pieces of about this size
+BLOCK_BYTES = 16 << 20  # a file is parsed, and stored, in pieces of about this size
 BLOCK_ROWS = 800_000  # or of this many rows,
 BLOCK_CELLS = 5_000_000  # or cells,
 PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many

@@ -34,10 +34,12 @@ class TotalRows:
         self._lines: set[int] = set()
 
     def see(self, block: Block, chunk: Chunk) -> None:
-        amount = pl.col(self._name).to_physical().cast(pl.Int128).alias("amount")
+        amount = pl.col(self._name).to_physical().alias("amount")
         valid = chunk.records.select("_line", amount).drop_nulls()
         amounts = valid["amount"]
-        before = amounts.cum_sum() - amounts + pl.Series([self._net], dtype=pl.Int128)
+        largest = max(abs(each or 0) for each in valid.select(low=pl.min("amount"), high=pl.max("amount")).row(0))
+        amounts = amounts.cast(pl.Int64 if largest * len(amounts) + abs(self._net) < 2**63 else pl.Int128)
+        before = amounts.cum_sum() - amounts + pl.Series([self._net], dtype=amounts.dtype)
         equal = [at for at in (amounts == before).arg_true().head(END_ROWS) if self._count + at > 1 and amounts[at]]
         self._lines.update(line for line, found, labelled in _labelled(valid[equal], block) if labelled)
         self._count += len(amounts)

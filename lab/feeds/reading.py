@@ -1,8 +1,10 @@
 """An artifact to typed records, problems, measurements and checks, in one pass and in bounded memory."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import polars as pl
 from msgspec.structs import replace
@@ -21,6 +23,22 @@ from lab.feeds.values import schema
 from lab.store.findings import Check, Measurements
 
 __all__ = ["PROBLEMS", "Chunk", "Reader"]
+
+T = TypeVar("T")
+
+
+@contextmanager
+def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Make the next item in a thread while the caller works on this one. The thread has ended when the block has."""
+
+    def each() -> Iterator[T]:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+    with ThreadPoolExecutor(1) as pool:
+        yield each()
 
 
 class Reader:
@@ -58,13 +76,14 @@ class Reader:
         passing, doubts = Passing(contract, layout, parser), Doubts(contract, layout, parser, self._blocks_again)
         collection = Collection(contract, by_collection)
         self.checks += _layout_notes(layout, contract)
-        for block in passing.records(table.blocks):
-            chunk = parser.parse(block, tally.valid + tally.invalid + 1)
-            tally.add(chunk.records, chunk.invalid.height)
-            collection.add(chunk.records)
-            doubts.see(block, chunk)
-            del block
-            yield chunk
+        with ahead(table.blocks) as blocks:  # splitting the next block into cells goes on beside typing this one
+            for block in passing.records(blocks):
+                chunk = parser.parse(block, tally.valid + tally.invalid + 1)
+                tally.add(chunk.records, chunk.invalid.height)
+                collection.add(chunk.records)
+                doubts.see(block, chunk)
+                del block
+                yield chunk
         self.checks += [Check("structure", "pass"), *table.notes, *parser.checks(), *doubts.checks()]
         self.checks += passing.checks(tally.measurements(trailer.total if trailer else None))
         self.checks += tally.checks(watched_columns(contract), contract.policy.not_all_null, contract.policy.records)

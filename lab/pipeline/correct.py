@@ -174,7 +174,9 @@ def cut_short(settler: Settler, admission: e.Admitted, settled: Settled, others:
     }
     if not shorter:
         return None
-    starts = starts_ending_mid_line(context.files.path(batch.received.artifact), sorted({size for size, _ in shorter}))
+    # Not checked again: its reading has done that, and only a start with a suspect's own SHA-256 counts.
+    path = context.files.blobs.fetch(context.files.name(batch.received.artifact))
+    starts = starts_ending_mid_line(path, sorted({size for size, _ in shorter}))
     return next((shorter[start] for start in starts if start in shorter), None)
 
 

@@ -1,10 +1,10 @@
 """Which of a reading's records were delivered before, and whether they were the same then."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -263,10 +263,14 @@ def tallied(ours: pl.Series, theirs: Iterable[pl.Series]) -> tuple[NDArray[np.ui
 
 
 def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterator[pl.Series]:
-    """Hashing has one thread, so two frames are hashed at once."""
+    """Hashing a frame takes one thread, so two are hashed while the caller reads and compares."""
+    coming: deque[Future[pl.Series]] = deque()
     with ThreadPoolExecutor(2) as pool:
-        while some := list(islice(frames, 2)):
-            yield from pool.map(partial(keys.fingerprints, contract=contract), some)
+        for frame in frames:
+            coming.append(pool.submit(keys.fingerprints, frame, contract))
+            if len(coming) > 2:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)
 
 
 def count_lacking(context: Context, reading: Reading, other: Reading) -> int:

@@ -1,17 +1,14 @@
 """An artifact becomes a reading: typed segments, problems, measurements, and keys that the file itself repeats."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable
 
 import msgspec
 import polars as pl
 
 from lab import thresholds
 from lab.feeds.contract import Contract
-from lab.feeds.reading import Chunk, Reader
+from lab.feeds.reading import Chunk, Reader, ahead
 from lab.pipeline import keys, skips, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import progress
@@ -19,7 +16,6 @@ from lab.store import segments
 from lab.store.entries import Reading, Segment, Validated
 from lab.store.state import Batch
 
-T = TypeVar("T")
 Listener = Callable[[Segment, pl.DataFrame], None]
 
 
@@ -60,20 +56,6 @@ class Keys:
     def index(self) -> keys.Hashes | None:
         pieces, self._hashes = self._hashes, None
         return keys.index_of(pieces) if pieces else None
-
-
-@contextmanager
-def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """Make the next item in a thread while the caller works on this one. The thread has ended when the block has."""
-
-    def each() -> Iterator[T]:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
-
-    with ThreadPoolExecutor(1) as pool:
-        yield each()
 
 
 def detached(rows: pl.DataFrame) -> pl.DataFrame:
