@@ -52,7 +52,7 @@ CREATE MACRO quotient(amount, divisor, scale, rounding) AS
 
 def connect() -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False, "python_enable_replacements": False})
-    connection.execute("SET TimeZone = 'UTC'")
+    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")  # which would go to standard output
     return connection
 
 

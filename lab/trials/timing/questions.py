@@ -1,7 +1,8 @@
 """What SQL with lineage costs: an analyst's queries over the corpus, stored and explained, beside plain DuckDB."""
 
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -92,6 +93,11 @@ SHAPES = {
     ),
 }
 
+SPILLING = {
+    "distinct ids by account": f"SELECT account, count(DISTINCT event_id) AS ids FROM {FEED} GROUP BY ALL",
+    "a self-join": f"SELECT a.account, max(b.event_id) FROM {FEED} a JOIN {FEED} b USING (event_id) GROUP BY ALL",
+}
+
 
 def build(folder: Path, corpus: Corpus) -> Store:
     """A store with the corpus, and a feed that puts each of its accounts in one of fifty regions."""
@@ -162,6 +168,21 @@ class Questions:
 
     def memory(self, progress: Progress = lambda items, _: items) -> pl.DataFrame:
         """The peak of a fresh process that stores each query and explains one of its rows."""
-        shapes = progress(list(SHAPES.items()), "processes")
-        peaks = [(name, timed([EXPLAIN, self.store.location, shape.query])[2]) for name, shape in shapes]
-        return pl.DataFrame(peaks, ["shape", "peak_mib"], orient="row")
+        return peaks(self.store, {name: shape.query for name, shape in SHAPES.items()}, progress)
+
+
+def peaks(store: Store, queries: Mapping[str, str], progress: Progress) -> pl.DataFrame:
+    each = progress(list(queries.items()), "processes")
+    measured = [(name, timed([EXPLAIN, store.location, query])[2]) for name, query in each]
+    return pl.DataFrame(measured, ["shape", "peak_mib"], orient="row")
+
+
+def beyond_memory(folder: Path, corpus: Corpus, progress: Progress = lambda items, _: items) -> pl.DataFrame:
+    """The peaks of queries that must hold every id, on a corpus whose Parquet files alone may be over the bar."""
+    store = build(folder, corpus)
+    view = store.view(FEED)
+    files = (file for part in view.parts for file in view.files(part, transformed=False))
+    input_mib = sum(store.context.files.path(file).stat().st_size for file in files) / 2**20
+    measured = peaks(store, SPILLING, progress).with_columns(input_mib=input_mib)
+    shutil.rmtree(folder)
+    return measured
