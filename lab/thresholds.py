@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 BLOCK_BYTES = 16 << 20  # a file is parsed, and stored, in pieces of about this size
 BLOCK_ROWS = 800_000  # or of this many rows,
-BLOCK_CELLS = 5_000_000  # or cells,
+BLOCK_CELLS = 3_000_000  # or cells,
 PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many
 LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
 LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
@@ -19,6 +19,7 @@ MERGE_BATCHES = 64  # so many batches at a time
 COMPARED_ROWS = 500_000  # of history, joined with new records at a time
 CACHED_HASHES = 4_000_000  # the most that a process keeps of the indexes that it has read
 LONG_INDEX_HASHES = 1_000_000  # two indexes this long are walked side by side, not searched
+COMMITS_AT_ONCE = 2_000  # the ledger is read in pages of this many
 SQL_MEMORY = "600MiB"  # past this, DuckDB spills a stored query's work to disk
 TRACED_RECORDS = 250_000  # a trace follows this many records at a time
 
@@ -32,6 +33,7 @@ TINY = {
     "LARGE_BLOCK_ROWS": 1,
     "MANY_ROWS": 1,
     "GRID_CELLS": 6,
+    "COMMITS_AT_ONCE": 3,
     "SMALL_FILE_ROWS": 5,
     "MERGE_BATCHES": 2,
     "COMPARED_ROWS": 6,

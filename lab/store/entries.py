@@ -22,8 +22,8 @@ def totals_owner(batch: str) -> str:
     return f"totals of {batch}"
 
 
-class Value(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    pass
+class Value(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """A long ledger has millions of these and no cycle among them, so the garbage collector leaves them alone."""
 
 
 class Counts(Value, frozen=True, kw_only=True):

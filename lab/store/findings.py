@@ -22,7 +22,7 @@ class Control(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     snapshot: str | None = None
 
 
-class Check(Struct, frozen=True, omit_defaults=True):
+class Check(Struct, frozen=True, omit_defaults=True, gc=False):
     """One rule's verdict on one collection, with both sides of the comparison."""
 
     rule: str
@@ -37,7 +37,7 @@ def verdict(rule: str, passed: bool, message: str, found: object, expected: obje
     return Check(rule, "pass" if passed else action, "" if passed else message, str(found), str(expected))
 
 
-class ColumnMeasure(Struct, frozen=True, omit_defaults=True):
+class ColumnMeasure(Struct, frozen=True, omit_defaults=True, gc=False):
     """Counts over one column's valid records. `zeros` is None where the column is not a number."""
 
     nulls: int = 0
@@ -46,7 +46,7 @@ class ColumnMeasure(Struct, frozen=True, omit_defaults=True):
     inferred: str | None = None  # the decimal mark or date order that its cells called for, where none was declared
 
 
-class Measurements(Struct, frozen=True, omit_defaults=True):
+class Measurements(Struct, frozen=True, omit_defaults=True, gc=False):
     """A whole collection in figures. `total` is the exact sum of the summed column over valid records."""
 
     records: int = 0

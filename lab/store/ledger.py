@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 import msgspec
 import sqlalchemy as sa
 
+from lab import thresholds
 from lab.errors import Damaged, LabError, NotFound, Refused, StoreError
 from lab.store import database as tables
 from lab.store.database import Database
@@ -62,11 +63,14 @@ class Ledger:
     def refresh(self) -> State:
         """Read and verify the commits that this process has not seen."""
         known = self.state.head
-        head, rows = self.database.run(lambda c: (c.scalar(_HEAD), c.execute(_AFTER, {"known": known}).all()))
-        for number, digest, body in rows:
-            if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
-                raise self._damaged("does not match its digest")
-            self._advance(_decoder.decode(body), digest)
+        while True:
+            head, rows = self.database.run(self._next_page)
+            for number, digest, body in rows:
+                if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
+                    raise self._damaged("does not match its digest")
+                self._advance(_decoder.decode(body), digest)
+            if len(rows) < thresholds.COMMITS_AT_ONCE:
+                break
         if not isinstance(head, int) or head > self.state.head:
             raise self._damaged("is missing")
         if head < known:
@@ -164,6 +168,11 @@ class Ledger:
         if rows:
             self.append(rows)
         return self.refresh().head - head
+
+    def _next_page(self, connection: sa.Connection) -> tuple[object, Sequence[sa.Row[int, str, str]]]:
+        """The head as the ledger states it, and some commits that follow the state."""
+        page = _AFTER.limit(thresholds.COMMITS_AT_ONCE)
+        return connection.scalar(_HEAD), connection.execute(page, {"known": self.state.head}).all()
 
     def _commit(self, decide: Decide, watch: Callable[[State], object] | None, since: int) -> Commit | None:
         entries: Sequence[AnyEntry] | None = None
