@@ -174,8 +174,7 @@ def cut_short(settler: Settler, admission: e.Admitted, settled: Settled, others:
     }
     if not shorter:
         return None
-    # Not checked again: its reading has done that, and only a start with a suspect's own SHA-256 counts.
-    path = context.files.blobs.fetch(context.files.name(batch.received.artifact))
+    path = context.files.path(batch.received.artifact)
     starts = starts_ending_mid_line(path, sorted({size for size, _ in shorter}))
     return next((shorter[start] for start in starts if start in shorter), None)
 
