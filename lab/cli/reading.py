@@ -324,7 +324,7 @@ listing(
     "List a feed's output versions.",
     brief="output_version current complete receipts transformation",
 )
-listing("problems", "BATCH", "List every problem of every record of a batch.")
+listing("problems", "BATCH", "List the problems of a batch's records.")
 listing("checks", "BATCH", "List the rules behind a batch's latest decision.")
 listing("decisions", "BATCH", "List what was decided about a batch, by whom and why.")
 
