@@ -13,6 +13,7 @@ PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many
 LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
 LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
 MANY_ROWS = 50_000  # from here on, totals are kept in a grid
+RUN_KEYS = 50_000  # from here on, integer keys that nearly fill their range get no index
 GRID_CELLS = 2_000_000  # the most groups that a grid has room for
 SMALL_FILE_ROWS = 20_000  # files up to this size are merged
 MERGE_BATCHES = 64  # so many batches at a time
@@ -32,6 +33,7 @@ TINY = {
     "LARGE_FILE_BYTES": 16,
     "LARGE_BLOCK_ROWS": 1,
     "MANY_ROWS": 1,
+    "RUN_KEYS": 4,
     "GRID_CELLS": 6,
     "COMMITS_AT_ONCE": 3,
     "SMALL_FILE_ROWS": 5,

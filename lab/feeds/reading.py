@@ -1,5 +1,6 @@
 """An artifact to typed records, problems, measurements and checks, in one pass and in bounded memory."""
 
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -29,12 +30,12 @@ T = TypeVar("T")
 
 @contextmanager
 def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """Make the next item in a thread while the caller works on this one. The thread has ended when the block has."""
+    """Make the next two items in a thread while the caller works on one. The thread has ended when the block has."""
 
     def each() -> Iterator[T]:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
+        coming = deque(pool.submit(next, items, None) for _ in range(2))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, items, None))
             yield item
 
     with ThreadPoolExecutor(1) as pool:

@@ -238,18 +238,24 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
         return (f.filter(keys.within(keys.span(ranges), contract)).select(columns).collect() for f in frames)
 
     numbers = pl.concat(ours(["_record"]))
-    nth, held = np.zeros((2, numbers.height), np.uint32)
-    for read_as, alike in by_form(history) if numbers.height else ():
-        frames = (keys.digested_as(f, read_as) if read_as else f for f in ours(["_record", "_line", *contract.columns]))
-        prints = (
-            pl.concat(fingerprinted(frames, contract)).to_frame().with_row_index().sort("_key", maintain_order=True)
-        )
-        theirs = (f if read_as else f.filter(keys.within(bounds, contract)) for f in registered(alike, bounds))
-        order, (place, count) = prints["index"].to_numpy(), tallied(prints["_key"], fingerprinted(theirs, contract))
-        held[order] += count
-        # Records that purged types cannot hold share one fingerprint, but nothing in that form has it.
-        nth[order] = np.where(count > 0, place, nth[order])
-    return numbers.filter(nth < held)
+    repeated = np.zeros(numbers.height, bool)
+    for read_as, alike in by_form(history):
+        if repeated.all():
+            break
+        frames, theirs = ours(["_record", "_line", *contract.columns]), registered(alike, bounds)
+        if read_as:
+            frames = (keys.digested_as(frame, read_as) for frame in frames)
+        else:
+            sieve = keys.Sieve(contract.columns, numbers.height)
+            frames, theirs = (
+                map(sieve.show, frames),
+                (sieve.sift(f.filter(keys.within(bounds, contract))) for f in theirs),
+            )
+        prints = pl.concat(fingerprinted(frames, contract)).to_frame().with_row_index()
+        prints = prints.filter(~repeated).sort("_key", maintain_order=True)
+        place, count = tallied(prints["_key"], fingerprinted(theirs, contract))
+        repeated[prints["index"].filter(place < count).to_numpy()] = True
+    return numbers.filter(repeated)
 
 
 def tallied(ours: pl.Series, theirs: Iterable[pl.Series]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:

@@ -26,6 +26,7 @@ Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
 
 _bounds_decoder = msgspec.json.Decoder(list[Bounds])
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_INVERSE = np.uint64(pow(int(_ODD_MULTIPLIER), -1, 2**64))  # turns an integer key's hash back into the key
 
 
 def identity(contract: Contract) -> list[str]:
@@ -132,6 +133,17 @@ def index_of(pieces: Sequence[Hashes]) -> Hashes:
     return pl.concat(map(pl.Series, pieces), rechunk=False).sort().to_numpy()
 
 
+def is_run(pieces: Sequence[Hashes], bounds: Bounds) -> bool:
+    """Whether these hashes are of many integer keys, all different, that take up most of the numbers in their range."""
+    count = sum(map(len, pieces))
+    if bounds is None or count < thresholds.RUN_KEYS or bounds[1] - bounds[0] >= 1.5 * count:
+        return False
+    seen = np.zeros(bounds[1] - bounds[0] + 1, bool)
+    for piece in pieces:
+        seen[(piece * _INVERSE).view(np.int64) - bounds[0]] = True
+    return bool(np.count_nonzero(seen) == count)
+
+
 def among(needles: Hashes, index: Hashes) -> NDArray[np.bool_]:
     """Which of the needles a sorted, non-empty index holds."""
     found: NDArray[np.bool_] = index.take(index.searchsorted(needles), mode="clip") == needles
@@ -182,6 +194,26 @@ def span(each: Sequence[Bounds]) -> Bounds:
 
 def overlap(left: Bounds, right: Bounds) -> bool:
     return left is None or right is None or bool(left[0] <= right[1] and right[0] <= left[1])
+
+
+class Sieve:
+    """Keeps every row that equals one it was shown, and about a fifth of the rest.
+
+    It uses polars' own hash, which is quick, and may change between releases: a sieve is never stored.
+    """
+
+    def __init__(self, columns: Iterable[str], rows: int) -> None:
+        self._columns, self._shown = list(columns), np.zeros(1 << (4 * rows).bit_length(), bool)
+
+    def show(self, rows: pl.DataFrame) -> pl.DataFrame:
+        self._shown[self._places(rows)] = True
+        return rows
+
+    def sift(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return rows.filter(self._shown[self._places(rows)])
+
+    def _places(self, rows: pl.DataFrame) -> NDArray[np.int64]:
+        return rows.select(self._columns).hash_rows().to_numpy().view(np.int64) & (len(self._shown) - 1)
 
 
 class KeyIndex:

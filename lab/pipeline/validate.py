@@ -22,7 +22,8 @@ Listener = Callable[[Segment, pl.DataFrame], None]
 class Keys:
     """Follows the keys of a file. While they only rise they are unique, and their ranges are index enough.
 
-    With no key the same goes for a large file in order of date, either way round.
+    Ranges also do for a long run of numbers in any order, of which an index would rule out few; and for the dates of a
+    large file with no key, whose index would cost a good part of its load.
     """
 
     def __init__(self, context: Context, contract: Contract) -> None:
@@ -32,30 +33,31 @@ class Keys:
 
     def add(self, records: pl.DataFrame, earlier: list[Segment]) -> None:
         column = keys.leading(records, self._contract)
-        if self._hashes is None and self._is_ordered(column):
-            self.bounds.append(tuple(sorted((column[0], column[-1]))))
-            return
-        if self._hashes is None:
+        if self._hashes is None and not self._range_will_do(column):
             read = (segments.read(self._context.files, segment.file) for segment in earlier)
             self._hashes = [keys.hashes(frame, self._contract) for frame in read]
-        self._hashes.append(keys.hashes(records, self._contract))
-        self.bounds.append(keys.bounds_of(column))
+        if self._hashes is not None:
+            self._hashes.append(keys.hashes(records, self._contract))
+        is_rising = self._hashes is None and bool(self._contract.key)
+        self.bounds.append((column[0], column[-1]) if is_rising else keys.bounds_of(column))
 
-    def _is_ordered(self, column: pl.Series) -> bool:
+    def _range_will_do(self, column: pl.Series) -> bool:
         last = self.bounds[-1] if self.bounds else None
         if column.has_nulls():
             return False
         if not self._contract.key:
             is_large = bool(last) or len(column) > thresholds.SMALL_FILE_ROWS
-            in_order = column.is_sorted() or column.is_sorted(descending=True)
-            return is_large and in_order and keys.dating(self._contract) is not None
+            return is_large and keys.dating(self._contract) is not None
         if last and column[0] <= last[1]:
             return False
         return column.is_sorted() and bool((column[1:] != column[:-1]).all())
 
     def index(self) -> keys.Hashes | None:
         pieces, self._hashes = self._hashes, None
-        return keys.index_of(pieces) if pieces else None
+        is_numbered = [self._contract.columns[name].type for name in self._contract.key] == ["integer"]
+        if not pieces or (is_numbered and keys.is_run(pieces, keys.span(self.bounds))):
+            return None
+        return keys.index_of(pieces)
 
 
 def detached(rows: pl.DataFrame) -> pl.DataFrame:

@@ -77,6 +77,42 @@ def test_keys_are_compared_across_the_segments_of_large_files(store, tmp_path):
     assert counts(again) == ("applied", {"accepted": 1, "duplicates": 2})
 
 
+@pytest.mark.parametrize(
+    ("ids", "indexed"),
+    [
+        ([3, -2, 0, 1, -1, 2], False),
+        ([2**63 - n for n in (2, 4, 1, 3)], False),
+        ([3, -2, 0, 1, -1, 0], True),
+        ([3, -2, 0, 1, -1, 90], True),
+        ([2**63 - 1, 0, 1, -(2**63)], True),
+    ],
+)
+def test_a_run_of_numbers_in_any_order_needs_no_index_and_its_repeats_are_found(store, ids, indexed):
+    contract = Contract.parse('name = "run"\nkey = ["id"]\n[columns]\nid = {type = "integer"}')
+    with thresholds.tiny():
+        first = store.ingest(contract, pl.DataFrame({"id": ids}))
+        again = store.ingest(contract, pl.DataFrame({"id": [ids[2], 77, ids[0]]}))
+    assert bool(store.context.state.batches[first.batch].readings[0].index) == indexed
+    assert (first.accepted, again.accepted, again.duplicates) == (len(set(ids)), 1, 2)
+
+
+@pytest.mark.parametrize("colliding", [False, True])
+def test_large_files_with_no_key_or_order_are_compared_row_for_row(store, monkeypatch, colliding):
+    columns = 'day = {type = "date"}\nn = {type = "decimal", scale = 2}\nnote = {type = "text", required = false}'
+    contract = Contract.parse(f'name = "rows"\n[columns]\n{columns}\n[policy]\noverlap = "duplicate"')
+    if colliding:
+        monkeypatch.setattr(keys.Sieve, "_places", lambda self, rows: [0] * rows.height)
+
+    def send(numbers):
+        rows = [(f"2026-01-{n * 7 % 28 + 1:02}", str(n), "x" if n % 3 else None) for n in numbers]
+        return store.ingest(contract, pl.DataFrame(rows, ["day", "n", "note"], orient="row"))
+
+    with thresholds.tiny():
+        first, second = send([*range(1, 60), 50]), send([50, 50, 50, *range(90, 50, -1)])
+    assert store.context.state.batches[first.batch].readings[0].index is None
+    assert counts(second) == ("applied", {"accepted": 32, "duplicates": 11})
+
+
 def test_without_a_key_equal_rows_are_real_and_a_resaved_file_is_not(desk):
     desk.declare(key=False, policy='overlap = "new"')
     assert desk.send("x,A,4", "x,A,4", "y,A,1").accepted == 3
