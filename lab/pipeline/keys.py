@@ -5,6 +5,7 @@ Narrowing never decides anything: a match is confirmed on the values, or on thei
 
 import binascii
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import msgspec
@@ -14,6 +15,7 @@ import polars_hash
 from numpy.typing import NDArray
 
 from lab import thresholds
+from lab.errors import Damaged
 from lab.feeds.contract import Contract
 from lab.feeds.values import schema
 from lab.store import merged
@@ -239,12 +241,13 @@ class KeyIndex:
         return self._bounds[reading.bounds]
 
     def _stored_bounds(self, file: str) -> bytes:
-        if file not in self._files.merged_into:
-            return self._files.read(file)
-        home, place = self._files.merged_into[file]
-        if home not in self._merged_bounds:
-            self._merged_bounds[home] = merged.as_stored(self._files, home)["bounds"].to_list()
-        return self._merged_bounds[home][place]
+        if file in self._files.merged_into:
+            home, place = self._files.merged_into[file]
+            with suppress(Damaged):  # a merged file only repeats its sources
+                if home not in self._merged_bounds:
+                    self._merged_bounds[home] = merged.as_stored(self._files, home)["bounds"].to_list()
+                return self._merged_bounds[home][place]
+        return self._files.read(file)
 
     def bounds_table(self, file: str) -> pl.DataFrame:
         """This and `index_table` are the forms in which these files are merged."""
@@ -261,18 +264,22 @@ class KeyIndex:
 
     def common(self, ours: Hashes, files: Iterable[str]) -> dict[str, Hashes]:
         """For each of these indexes that shares any hash with ours, the shared ones."""
-        wanted, found = list(files), {}
+        wanted, found = list(files), dict[str, Hashes]()
         shares, loose = merged.locate(self._files, wanted)
-        for file in (wanted[position] for position in loose):
-            if (both := shared(ours, self._load(file, is_merged=False)[0])).size:
-                found[file] = both
         for home, share in shares.items():
-            index, sources = self._load(home, is_merged=True)
+            try:
+                index, sources = self._load(home, is_merged=True)
+            except Damaged:
+                loose += share.positions
+                continue
             if sources is not None and (both := shared(ours, index)).size:
                 met = among(index, both)
                 index, sources = index[met], sources[met]
                 each = ((wanted[position], index[sources == source]) for position, source in zip(*share, strict=True))
                 found |= {file: hashes for file, hashes in each if hashes.size}
+        for file in (wanted[position] for position in loose):
+            if (both := shared(ours, self._load(file, is_merged=False)[0])).size:
+                found[file] = both
         return found
 
     def _load(self, file: str, *, is_merged: bool) -> tuple[Hashes, Sources | None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import polars as pl
 
@@ -13,7 +14,13 @@ from lab.store import entries as e
 from lab.store import merged, segments
 from lab.store.state import Feed, State, Version
 
-Load = Callable[[str], pl.DataFrame]
+
+class Kind(NamedTuple):
+    """Files of one kind that may be small."""
+
+    files: list[str | None]
+    as_table: Callable[[str], pl.DataFrame]
+    searched_by: str | None = None  # the column that their merged file is sorted by, if it is searched as one
 
 
 def catch_up(context: Context, feed: Feed, name: str) -> None:
@@ -24,30 +31,29 @@ def catch_up(context: Context, feed: Feed, name: str) -> None:
             context.storage.persist(partial(merge, context, version))
 
 
-def kinds(context: Context, parts: list[e.Part]) -> Iterator[tuple[list[str | None], Load]]:
-    """Each kind of file that may be small, with the way to read one as a table."""
+def kinds(context: Context, parts: list[e.Part]) -> Iterator[Kind]:
     readings = [context.state.readings[part.reading] for part in parts]
     small = [(p, r) for p, r in zip(parts, readings, strict=True) if r.valid <= thresholds.SMALL_FILE_ROWS]
     parquet = partial(merged.as_stored, context.files)
-    yield [part.totals for part in parts], parquet
-    yield [reading.bounds for reading in readings], context.keys.bounds_table
-    yield [reading.index for _, reading in small], context.keys.index_table
-    yield [segment.file for _, reading in small for segment in reading.segments], parquet
-    yield [file for part, _ in small for file in part.outputs or ()], parquet
-    yield [part.skipped for part, _ in small], parquet
+    yield Kind([part.totals for part in parts], parquet)
+    yield Kind([reading.bounds for reading in readings], context.keys.bounds_table)
+    yield Kind([reading.index for _, reading in small], context.keys.index_table, searched_by="hash")
+    yield Kind([segment.file for _, reading in small for segment in reading.segments], parquet)
+    yield Kind([file for part, _ in small for file in part.outputs or ()], parquet)
+    yield Kind([part.skipped for part, _ in small], parquet)
 
 
 def merge(context: Context, version: Version) -> None:
     state, numbers = context.state, tuple(sorted(version.unmerged)[: thresholds.MERGE_BATCHES])
     parts = [part for number in numbers if (part := version.filled[number].own).batch not in state.purged]
     files = {}
-    for names, load in kinds(context, parts):
-        tables = ((name, load(name)) for name in dict.fromkeys(names) if name and name not in state.merged_into)
+    for names, as_table, searched_by in kinds(context, parts):
+        tables = ((name, as_table(name)) for name in dict.fromkeys(names) if name and name not in state.merged_into)
         sources = {name: table for name, table in tables if table.height <= thresholds.SMALL_FILE_ROWS}
         if len(sources) > 1:
             table = merged.joined(list(sources.values()))
-            if load == context.keys.index_table:  # to be searched as one
-                table = table.drop("_row").sort("hash", "_source")
+            if searched_by:
+                table = table.drop("_row").sort(searched_by, "_source")
             files[segments.write_as_is(context.files, table)] = tuple(sources)
 
     def decide(state: State) -> list[e.AnyEntry]:

@@ -94,3 +94,15 @@ def test_a_withdrawal_settles_again_only_the_batches_that_share_its_records(desk
     )
     store.withdraw(first.batch, **who)
     assert settled == [second.batch] and desk.totals()["A"] == 6
+
+
+def test_with_its_merged_files_lost_a_store_still_finds_repeats_and_reports_the_loss(desk, location, merging):
+    merging()
+    deliver(desk, range(1, 6))
+    homes = {home for home, _ in desk.store.context.state.merged_into.values()}
+    for home in homes:
+        (location / "files" / home).unlink()
+    desk.store = Store(location)
+    again = desk.send("k2,A,1", "k3,A,1", "new,A,1")
+    assert (again.accepted, again.duplicates, desk.totals()["A"]) == (1, 2, 7)
+    assert set(desk.store.check()["damaged"]) == homes

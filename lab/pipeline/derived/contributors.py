@@ -4,7 +4,7 @@ import polars as pl
 
 from lab.errors import Damaged
 from lab.pipeline.display import as_json
-from lab.pipeline.results.explain import reread, with_raw
+from lab.pipeline.results.explain import by_part, reread, with_raw
 from lab.pipeline.results.view import LINEAGE, ORIGIN, View
 from lab.pipeline.versions import Interpreter
 
@@ -31,9 +31,8 @@ def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[
         "publication": pl.lit(view.publication, pl.Int64),
     }
     values = as_json([name for name in view.shape().columns if name not in ORIGIN])
-    frames, by_batch = [], origin.partition_by("_batch", as_dict=True)
-    for part in holding(view, origin).parts:
-        wanted = by_batch[part.batch,]
+    frames = []
+    for part, wanted in by_part(view.parts, origin):
         rows = view.rows(part, {}, wanted["_record"]).with_columns(NTH)
         rows = rows.join(wanted, on=IDENTITY, how="semi", maintain_order="left")
         frame = rows.select(**named, **view.lineage([part]), values=values)
@@ -47,8 +46,8 @@ def from_bytes(view: View, origin: pl.DataFrame) -> pl.DataFrame:
     """The rows that `origin` names, with their IDENTITY and `_line`, parsed and transformed from the artifacts."""
     interpreter = Interpreter(view.contract)
     frames = [view.shape().with_columns(_batch=pl.lit("")).with_columns(NTH)]
-    for part in holding(view, origin).parts:
-        records = reread(view.context, part.reading, origin.filter(_batch=part.batch)["_record"])
+    for part, wanted in by_part(view.parts, origin):
+        records = reread(view.context, part.reading, wanted["_record"])
         rows = interpreter.run(records)[0].with_columns(_batch=pl.lit(part.batch)).with_columns(NTH)
-        frames.append(rows.join(origin, on=IDENTITY, how="semi", maintain_order="left").select(frames[0].columns))
+        frames.append(rows.join(wanted, on=IDENTITY, how="semi", maintain_order="left").select(frames[0].columns))
     return pl.concat(frames)

@@ -58,8 +58,8 @@ class History:
 
     def cpu_s(self, command: str) -> float:
         """Run one command in a new process. What it prints, or the store that it leaves, must be the oracle's."""
-        measure: Callable[[], float] = getattr(self, f"_{command}")
-        return measure()
+        measures = (self._totals, self._batches, self._explain, self._sql, self._ingest, self._withdraw)
+        return dict(zip(COMMANDS, measures, strict=True))[command]()
 
     def _totals(self) -> float:
         def found(lines: Lines) -> object:
