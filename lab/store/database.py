@@ -54,8 +54,9 @@ def sqlite_engine(path: Path) -> sa.Engine:
 
 
 class Database:
-    def __init__(self, engine: sa.Engine, schema: str | None = None) -> None:
-        self.engine, self.schema = engine, schema
+    def __init__(self, engine: sa.Engine, schema: str | None = None, *, folder: Path | None = None) -> None:
+        """A server's database has a `schema`, and SQLite's a `folder`."""
+        self.engine, self.schema, self.folder = engine, schema, folder
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:

@@ -3,6 +3,7 @@
 A writer decides against commit N and inserts N+1. The primary key arbitrates; the loser reads what it missed.
 """
 
+import errno
 import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from lab import thresholds
 from lab.errors import Damaged, LabError, NotFound, Refused, StoreError
 from lab.store import database as tables
 from lab.store.database import Database
+from lab.store.disk import sync
 from lab.store.entries import AnyEntry, Commit, Derived
 from lab.store.journal import Journal
 from lab.store.state import State
@@ -58,6 +60,7 @@ class Ledger:
         self._digest = ""
         self._since: int | None = None
         self._journalled = 0  # the journal is known to hold every commit up to this one
+        self._durable = 0  # every commit up to this one is known to outlast an outage
         self._up_to_date = False
 
     def refresh(self) -> State:
@@ -75,6 +78,8 @@ class Ledger:
             raise self._damaged("is missing")
         if head < known:
             raise Damaged(f"the ledger has gone back from commit {known} to {head}. {BEHIND}", file="ledger")
+        if self._durable < self.state.head:
+            self._make_durable()
         return self.state
 
     def as_of(self, moment: int | datetime | None) -> State:
@@ -173,6 +178,17 @@ class Ledger:
         """The head as the ledger states it, and some commits that follow the state."""
         page = _AFTER.limit(thresholds.COMMITS_AT_ONCE)
         return connection.scalar(_HEAD), connection.execute(page, {"known": self.state.head}).all()
+
+    def _make_durable(self) -> None:
+        """SQLite commits by deleting a file. If the writer dies before it syncs the folder, the commit shows, but an
+        outage would undo it. A commit reaches the journal only after that sync."""
+        if self.database.folder and not self.journal.holds(self.state.head):
+            try:
+                sync(self.database.folder)
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EINVAL):  # which read-only media answer
+                    raise
+        self._durable = self.state.head
 
     def _commit(self, decide: Decide, watch: Callable[[State], object] | None, since: int) -> Commit | None:
         entries: Sequence[AnyEntry] | None = None

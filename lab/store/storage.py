@@ -32,7 +32,7 @@ class Storage:
         blobs = Folder(folder / "files")
         if folder.is_file():
             raise StoreError(f"{location} is a file; a store is a folder")
-        database = Database(sqlite_engine(folder / LEDGER))
+        database = Database(sqlite_engine(folder / LEDGER), folder=folder)
 
         def has_ledger() -> bool:
             return (folder / LEDGER).exists() and database.exists()

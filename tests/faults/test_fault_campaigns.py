@@ -12,7 +12,7 @@ import pytest
 from lab.cli import main
 from lab.trials.faults import adapter, campaign, plans, runner, verdict
 from lab.trials.faults.checks import judge
-from lab.trials.faults.schedule import Supply, parse
+from lab.trials.faults.schedule import Schedule, Supply, parse
 from lab.trials.subjects.broken import BROKEN
 
 pytestmark = pytest.mark.usefixtures("watching")
@@ -58,6 +58,20 @@ def test_our_pipeline_withstands_a_seeded_slice(subject, first):
         *verdict.raw([*plan.surveys, *campaign.run(subject, schedules)]), at_least=30
     )
     assert held, (figure, broken.rows())
+
+
+@pytest.mark.parametrize("name", ["analysis", "replay", "withdrawal"])
+def test_a_retry_that_finds_its_work_done_makes_that_work_outlast_an_outage(name):
+    plan = plans.Plan("lab", supply=Supply(size=6), scenes=[name])
+    scene = plan.scenes[name]
+    last_sync = max(at for at, point in enumerate(scene.points) if str(point) == "before fsync store")
+    actions = (*scene.before, scene.action._replace(fault="kill", at=str(last_sync)), scene.action, plans.OUTAGE)
+    histories = campaign.run("lab", [Schedule(actions, seed, supply=plan.supply) for seed in range(2)], map=map)
+    assert [judge(history).verdict for history in histories] == ["pass"] * 2
+
+
+def test_a_feed_that_was_received_and_never_applied_is_queried_as_empty():
+    assert judge(*run("lab", "query; submit a; query")).verdict == "pass"
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from lab import thresholds
 from lab.api import Store
 from lab.errors import ContractError, NotFound, Refused, StoreError
 from lab.feeds.contract import Contract
+from lab.pipeline.results.sql import NoSuchView
 from lab.pipeline.results.view import View
 from lab.store.queue import Queue
 from lab.store.storage import LEDGER
@@ -193,9 +194,10 @@ class Ours:
         return _answer(lambda: self.store.calculate("query", sql=self.terms.sql))
 
     def query(self) -> str:
-        if self.feed not in self.store.feeds():
+        try:
+            rows = self.store.sql("FROM records", feed=self.feed)
+        except (NotFound, NoSuchView):  # nothing has been delivered, or nothing applied
             return answer_to_query([])
-        rows = self.store.sql("FROM records", feed=self.feed)
         return answer_to_query([as_amount(amount) for amount in rows[self.terms.amount]])
 
     def sweep(self) -> None:
