@@ -47,6 +47,7 @@ class Sweep(msgspec.Struct, forbid_unknown_fields=True):
 
 def notebooks(names: Sequence[str], profile: str, words: Words) -> Agenda:
     found = [catalogue.find(name) for name in names or catalogue.installed()]
+    found = [notebook for notebook in found if names or not notebook.settings.no_pack]
     chosen = [notebook for notebook in found if names or profile not in notebook.settings.skip]
     if not chosen:
         raise LabError("there is no notebook to run; name one by its path")

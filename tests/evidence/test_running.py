@@ -72,6 +72,7 @@ def test_a_notebook_can_stay_out_of_a_default_run(notebook, tmp_path, monkeypatc
     monkeypatch.setattr("lab.evidence.catalogue.NOTEBOOKS", tmp_path)
     notebook("01-first.ipynb", "", "")
     notebook("02-console.ipynb", "", "", skip=["smoke"])
+    notebook("03-never.ipynb", "", "", no_pack="it makes no claims")
     wanted = plan.notebooks([], "smoke", [])
     assert ([step.name for step in wanted.runs], wanted.skipped) == (["first"], ["console"])
     assert [step.name for step in plan.notebooks(["console"], "smoke", []).runs] == ["console"]

@@ -1,5 +1,6 @@
 """Histories and their verdicts, for people: as lines of text, or drawn."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+WIDTH = 7.5  # of a drawing, in inches
 LISTED_EVENTS = 10
 CALM, HARMED, READ, WRONG, MUTED = "#D6E8F5", "#FBE3B4", "#E6E9ED", "#B34700", "#57606A"
 
@@ -70,12 +72,12 @@ def draw(failures: Mapping[str, History], title: str) -> "Figure":
     """A row for each history under its caption: time runs to the right, up to the check that failed."""
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(7.6, 0.5 + 0.72 * len(failures)))
+    figure, axes = pyplot.subplots(figsize=(WIDTH + 0.1, 0.5 + 0.72 * len(failures)))
     top = 0.0
     for caption, history in failures.items():
         axes.text(0, top, caption, weight="bold", size=9, va="top")
         top += 0.5 + 0.62 * _row(axes, history, top + 0.3)
-    axes.set(xlim=(-0.02, 7.5), ylim=(top, -0.05), title=title)
+    axes.set(xlim=(-0.02, WIDTH), ylim=(top, -0.05), title=title)
     axes.axis("off")
     return figure
 
@@ -111,5 +113,6 @@ def _row(axes: "Axes", history: History, top: float) -> int:
             box(x, x + 0.45, 0, "read", "", READ)
             x += 0.51
     message = problem.message.partition(": ")[0] if problem.check == "recovers" else problem.message
-    axes.text(x + 0.04, top + 0.28, f"\N{BALLOT X} {problem.check}: {message}", color=WRONG, size=8.5, va="center")
+    said = textwrap.fill(f"\N{BALLOT X} {problem.check}: {message}", max(20, int((WIDTH - x) / 0.068)))
+    axes.text(x + 0.04, top + 0.28, said, color=WRONG, size=8.5, va="center")
     return lanes
