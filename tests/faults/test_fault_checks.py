@@ -80,6 +80,17 @@ def test_a_past_result_must_not_change():
     assert failed(history("deliver a", *answered(0), now, then)) == ["versions"]
 
 
+@pytest.mark.parametrize(
+    ("last", "recalled", "problems"),
+    [("purge a", {"A": 3, "B": 4}, []), ("purge a", {"A": 3}, ["versions"]), ("sweep", {"A": 3, "B": 4}, ["versions"])],
+)
+def test_a_past_result_may_lose_just_a_batch_that_was_both_withdrawn_and_purged(last, recalled, problems):
+    entries = *answered(0), *answered(1), reading(2, [A, B1, B2], {"A": 13, "B": 4}, mark=4)
+    entries += *answered(3, "done"), *answered(4, "done"), reading(5, [B1, B2])
+    then = Happening(5, "recalled", reading=Readout({"v1": Output([], recalled)}, mark=4))
+    assert failed(history(f"deliver a; deliver b; read; withdraw a; {last}", *entries, then)) == problems
+
+
 def test_purged_bytes_must_be_gone():
     entries = *answered(0), *answered(1, "done"), reading(2, [], {"A": 10}, retained=["a.csv"])
     assert failed(history("deliver a; purge a", *entries)) == ["purged"]

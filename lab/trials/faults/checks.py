@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from lab.trials.faults.damage import SLACK
-from lab.trials.faults.history import Happening, History, Id, Output, Readout, Workload
+from lab.trials.faults.history import Amount, Happening, History, Id, Output, Readout, Workload
 from lab.trials.faults.model import Expected, Model, World
 from lab.trials.faults.schedule import FAULTS, Action
 
@@ -196,7 +196,7 @@ def _out_of_order(workload: Workload, sent: list[str]) -> bool:
 def _worlds(history: History) -> Iterator[Violation]:
     """Replies and readings against the model. It stops at the first that no correct pipeline could have given."""
     model, actions = Model(history.workload), history.planned.actions
-    marked: dict[int | None, Readout] = {}
+    marked: dict[int | None, tuple[Readout, set[World]]] = {}
     outages = [number for number, action in enumerate(actions) if FAULTS.get(action.fault) == "power"]
     for index, entry in enumerate(history.entries):
         found: list[Finding] = []
@@ -209,19 +209,26 @@ def _worlds(history: History) -> Iterator[Violation]:
         elif entry.kind == "reply" and not model.reply(entry.action, entry.text):
             found = [("replies", f"`{actions[entry.action].plain}` must not have been answered with {entry.text!r}")]
         elif entry.kind == "reading" and entry.reading:
-            marked[entry.reading.mark] = entry.reading
             # A reader may see work that is not yet synced. If that was never acknowledged, an outage may undo it.
             may_be_undone = (model.open or model.abandoned) and any(outage > entry.action for outage in outages)
             found = _reading(model, entry.reading, binding=not may_be_undone)
+            marked[entry.reading.mark] = entry.reading, {possibility.world for possibility in model.possible}
         elif entry.kind == "recalled" and entry.reading:
-            then, now = marked.get(entry.reading.mark, Readout({})).versions, entry.reading.versions
-            changed = [
-                n for n in sorted({*then, *now}) if n not in then or n not in now or then[n].totals != now[n].totals
-            ]
-            found = [("versions", f"the totals of {name} at an earlier moment have changed") for name in changed]
+            found = list(_recalled(model, entry.reading, *marked.get(entry.reading.mark, (Readout({}), set()))))
         if found:
             yield from (Violation(check, entry.action, message, index) for check, message in found)
             return
+
+
+def _recalled(model: Model, now: Readout, then: Readout, worlds_then: set[World]) -> Iterator[Finding]:
+    """Earlier totals stay as they were read, less any batch that has since been both withdrawn and purged."""
+    erased = {world.withdrawn & world.purged for world, _ in model.possible} - {frozenset()}
+    without = [model.versions(world._replace(purged=files)) for world in worlds_then for files in erased]
+    for name in sorted({*then.versions, *now.versions}):
+        allowed = [_shown_totals(versions[name]) for versions in without if name in versions]
+        in_both = name in then.versions and name in now.versions
+        if not in_both or now.versions[name].totals not in [then.versions[name].totals, *allowed]:
+            yield "versions", f"the totals of {name} at an earlier moment have changed"
 
 
 def _reading(model: Model, reading: Readout, *, binding: bool) -> list[Finding]:
@@ -272,8 +279,12 @@ def _is_capture(output: Output, state: Expected) -> bool:
     """An export lists the events that can be shown. A calculation gives only their totals."""
     if output.events or output.totals is None:
         return Counter(output.events) == Counter(state.shown.keys())
-    totals = dict.fromkeys((account for _, account, _ in state.shown), 0)
-    return output.totals == {by: sum(amount for _, account, amount in state.shown if account == by) for by in totals}
+    return output.totals == _shown_totals(state)
+
+
+def _shown_totals(state: Expected) -> dict[str, Amount]:
+    accounts = {account for _, account, _ in state.shown}
+    return {by: sum(amount for _, account, amount in state.shown if account == by) for by in accounts}
 
 
 @lru_cache(16384)

@@ -66,6 +66,7 @@ WRITTEN = (
     "deliver a; deliver c; deliver conflict",
     "deliver a; deliver truncated",
     "deliver a; deliver b; deliver c; deliver late; read; withdraw b; query; purge c",
+    "deliver a; deliver b; read; withdraw a; purge a",
     "deliver a; deliver b; read; replay",
     "deliver a; replay; deliver c",
     "publish q; publish p; publish q",
