@@ -72,6 +72,6 @@ class Storage:
         condemned = self.state.condemned
         dead = {f"{file}.{n}" if n else file for file, marks in condemned.items() for n in range(len(marks))}
         names = [blob.name for blob in self.files.blobs.listing() if blob.name in dead] if dead else []
-        if names:
+        if dead:  # even if none is left, as whoever removed them may have died before syncing that
             self.files.blobs.delete(names)
         return len(names)

@@ -60,18 +60,21 @@ def test_our_pipeline_withstands_a_seeded_slice(subject, first):
     assert held, (figure, broken.rows())
 
 
-@pytest.mark.parametrize("name", ["analysis", "replay", "withdrawal"])
-def test_a_retry_that_finds_its_work_done_makes_that_work_outlast_an_outage(name):
+@pytest.mark.parametrize(
+    ("name", "folder"), [("analysis", "store"), ("replay", "store"), ("withdrawal", "store"), ("purge", "files")]
+)
+def test_a_retry_that_finds_its_work_done_makes_that_work_outlast_an_outage(name, folder):
     plan = plans.Plan("lab", supply=Supply(size=6), scenes=[name])
     scene = plan.scenes[name]
-    last_sync = max(at for at, point in enumerate(scene.points) if str(point) == "before fsync store")
+    last_sync = max(at for at, point in enumerate(scene.points) if str(point) == f"before fsync {folder}")
     actions = (*scene.before, scene.action._replace(fault="kill", at=str(last_sync)), scene.action, plans.OUTAGE)
     histories = campaign.run("lab", [Schedule(actions, seed, supply=plan.supply) for seed in range(2)], map=map)
     assert [judge(history).verdict for history in histories] == ["pass"] * 2
 
 
-def test_a_feed_that_was_received_and_never_applied_is_queried_as_empty():
-    assert judge(*run("lab", "query; submit a; query")).verdict == "pass"
+@pytest.mark.parametrize("schedule", ["query; submit a; query", "deliver a pause@work; supersede a; wake; deliver a"])
+def test_a_batch_that_is_received_and_not_yet_judged_can_be_queried_and_superseded(schedule):
+    assert judge(*run("lab", schedule)).verdict == "pass"
 
 
 @pytest.mark.parametrize(

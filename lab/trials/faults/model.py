@@ -240,10 +240,12 @@ class Model:
             after, correction = self._withdraw(world, old), self.output(world, (file,))
             overruled = {(batch, id) for batch in after.admitted for id in _conflicts(self.workload, batch, correction)}
             yield from self._admit(after._replace(aside=after.aside | overruled), file)
-        elif old in world.held | world.rejected:
-            yield from self._admit(world._replace(closed=world.closed | {old}, held=world.held - {old}), file)
         else:
-            yield world, "refused"
+            was_refused, is_arriving = old in world.held | world.rejected, Action("deliver", old) in self.open.values()
+            if was_refused or is_arriving:
+                yield from self._admit(world._replace(closed=world.closed | {old}, held=world.held - {old}), file)
+            if not was_refused:
+                yield world, "refused"
 
     def _discard(self, world: World, file: str) -> Outcomes:
         """A delivery that was cut off may have been received, or not."""

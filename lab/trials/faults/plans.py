@@ -91,6 +91,7 @@ WRITTEN = (
     "deliver a; deliver b quota@64; read; deliver b",
     "deliver a; deliver b quota@1500; read; deliver b",
     "deliver a; deliver b pause@ack; deliver b; wake",
+    "deliver a pause@work; supersede a; wake",
     "deliver a pause@0; deliver conflict pause@0; wake race@0",
     "submit a; dispatch; work pause@work; work; read; wake",
     "submit a; dispatch; work pause@work; recover; withdraw a; wake",
