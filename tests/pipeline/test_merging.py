@@ -100,8 +100,7 @@ def test_with_its_merged_files_lost_a_store_still_finds_repeats_and_reports_the_
     merging()
     deliver(desk, range(1, 6))
     homes = {home for home, _ in desk.store.context.state.merged_into.values()}
-    for home in homes:
-        (location / "files" / home).unlink()
+    desk.store.context.files.blobs.delete(list(homes))
     desk.store = Store(location)
     again = desk.send("k2,A,1", "k3,A,1", "new,A,1")
     assert (again.accepted, again.duplicates, desk.totals()["A"]) == (1, 2, 7)
