@@ -1,11 +1,8 @@
 """An artifact to typed records, problems, measurements and checks, in one pass and in bounded memory."""
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import polars as pl
 from msgspec.structs import replace
@@ -22,24 +19,9 @@ from lab.feeds.problems import MAX_VALUE_CHARS, PROBLEMS
 from lab.feeds.rules import own_rules
 from lab.feeds.values import schema
 from lab.store.findings import Check, Measurements
+from lab.threads import ahead
 
 __all__ = ["PROBLEMS", "Chunk", "Reader"]
-
-T = TypeVar("T")
-
-
-@contextmanager
-def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """Make the next two items in a thread while the caller works on one. The thread has ended when the block has."""
-
-    def each() -> Iterator[T]:
-        coming = deque(pool.submit(next, items, None) for _ in range(2))
-        while (item := coming.popleft().result()) is not None:
-            coming.append(pool.submit(next, items, None))
-            yield item
-
-    with ThreadPoolExecutor(1) as pool:
-        yield each()
 
 
 class Reader:

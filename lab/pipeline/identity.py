@@ -1,8 +1,7 @@
 """Which of a reading's records were delivered before, and whether they were the same then."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +16,7 @@ from lab.pipeline.context import Context
 from lab.store import merged, segments
 from lab.store.entries import Reading
 from lab.store.findings import Control
+from lab.threads import map_ahead
 
 UNQUOTED = "this event was accepted before with other values, since purged."
 SEGMENTS_AT_ONCE = 2  # of new records: bounds memory when a large file repeats a large history
@@ -242,17 +242,13 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
     for read_as, alike in by_form(history):
         if repeated.all():
             break
-        frames, theirs = ours(["_record", "_line", *contract.columns]), registered(alike, bounds)
-        if read_as:
-            frames = (keys.digested_as(frame, read_as) for frame in frames)
-        else:
-            sieve = keys.Sieve(contract.columns, numbers.height)
-            frames, theirs = (
-                map(sieve.show, frames),
-                (sieve.sift(f.filter(keys.within(bounds, contract))) for f in theirs),
-            )
+        frames, sieve = ours(["_record", "_line", *contract.columns]), keys.Sieve(contract.columns, numbers.height)
+        frames = (keys.digested_as(frame, read_as) for frame in frames) if read_as else map(sieve.show, frames)
         prints = pl.concat(fingerprinted(frames, contract)).to_frame().with_row_index()
         prints = prints.filter(~repeated).sort("_key", maintain_order=True)
+        theirs = registered(alike, bounds)
+        if not read_as:  # by now the sieve has been shown all our rows
+            theirs = (sieve.sift(frame.filter(keys.within(bounds, contract))) for frame in theirs)
         place, count = tallied(prints["_key"], fingerprinted(theirs, contract))
         repeated[prints["index"].filter(place < count).to_numpy()] = True
     return numbers.filter(repeated)
@@ -270,13 +266,8 @@ def tallied(ours: pl.Series, theirs: Iterable[pl.Series]) -> tuple[NDArray[np.ui
 
 def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterator[pl.Series]:
     """Hashing a frame takes one thread, so two are hashed while the caller reads and compares."""
-    coming: deque[Future[pl.Series]] = deque()
     with ThreadPoolExecutor(2) as pool:
-        for frame in frames:
-            coming.append(pool.submit(keys.fingerprints, frame, contract))
-            if len(coming) > 2:
-                yield coming.popleft().result()
-        yield from (future.result() for future in coming)
+        yield from map_ahead(pool, lambda frame: keys.fingerprints(frame, contract), frames, by=2)
 
 
 def count_lacking(context: Context, reading: Reading, other: Reading) -> int:

@@ -5,7 +5,7 @@ Narrowing never decides anything: a match is confirmed on the values, or on thei
 
 import binascii
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 import msgspec
@@ -15,7 +15,6 @@ import polars_hash
 from numpy.typing import NDArray
 
 from lab import thresholds
-from lab.errors import Damaged
 from lab.feeds.contract import Contract
 from lab.feeds.values import schema
 from lab.store import merged
@@ -121,12 +120,17 @@ def content_digest(sums: Iterable[Hashes]) -> str:
     return sum(sums, np.zeros(4, np.uint64)).astype("<u8").tobytes().hex()
 
 
+def is_numbered(contract: Contract) -> bool:
+    """Whether the key is one integer, whose hash can be turned back into it."""
+    return [contract.columns[name].type for name in contract.key] == ["integer"]
+
+
 def hashes(records: pl.DataFrame, contract: Contract) -> Hashes:
     key = identity(contract)
-    only = records.schema[key[0]] if len(contract.key) == 1 else None
-    if only == pl.Int64:
+    if is_numbered(contract):
         return records[key[0]].fill_null(0).to_numpy().view(np.uint64) * _ODD_MULTIPLIER
-    text = pl.col(key[0]).fill_null("") if only == pl.String else canonical(records, key)
+    is_named = len(contract.key) == 1 and records.schema[key[0]] == pl.String
+    text = pl.col(key[0]).fill_null("") if is_named else canonical(records, key)
     hashed = records.select(polars_hash.NonCryptographicHashingNameSpace(text).xxh3_64())
     return hashed.to_series().to_numpy()
 
@@ -135,10 +139,10 @@ def index_of(pieces: Sequence[Hashes]) -> Hashes:
     return pl.concat(map(pl.Series, pieces), rechunk=False).sort().to_numpy()
 
 
-def is_run(pieces: Sequence[Hashes], bounds: Bounds) -> bool:
+def is_run(pieces: Sequence[Hashes], bounds: Bounds, contract: Contract) -> bool:
     """Whether these hashes are of many integer keys, all different, that take up most of the numbers in their range."""
     count = sum(map(len, pieces))
-    if bounds is None or count < thresholds.RUN_KEYS or bounds[1] - bounds[0] >= 1.5 * count:
+    if not (is_numbered(contract) and bounds) or count < thresholds.RUN_KEYS or bounds[1] - bounds[0] >= 1.5 * count:
         return False
     seen = np.zeros(bounds[1] - bounds[0] + 1, bool)
     for piece in pieces:
@@ -241,13 +245,12 @@ class KeyIndex:
         return self._bounds[reading.bounds]
 
     def _stored_bounds(self, file: str) -> bytes:
-        if file in self._files.merged_into:
-            home, place = self._files.merged_into[file]
-            with suppress(Damaged):  # a merged file only repeats its sources
-                if home not in self._merged_bounds:
-                    self._merged_bounds[home] = merged.as_stored(self._files, home)["bounds"].to_list()
-                return self._merged_bounds[home][place]
-        return self._files.read(file)
+        home, place = self._files.merged_into.get(file, (None, 0))
+        if home and home not in self._merged_bounds:
+            table = merged.unless_lost(partial(merged.as_stored, self._files), home)
+            self._merged_bounds[home] = [] if table is None else table["bounds"].to_list()
+        each = self._merged_bounds.get(home or "")
+        return each[place] if each else self._files.read(file)
 
     def bounds_table(self, file: str) -> pl.DataFrame:
         """This and `index_table` are the forms in which these files are merged."""
@@ -265,21 +268,18 @@ class KeyIndex:
     def common(self, ours: Hashes, files: Iterable[str]) -> dict[str, Hashes]:
         """For each of these indexes that shares any hash with ours, the shared ones."""
         wanted, found = list(files), dict[str, Hashes]()
-        shares, loose = merged.locate(self._files, wanted)
-        for home, share in shares.items():
-            try:
-                index, sources = self._load(home, is_merged=True)
-            except Damaged:
-                loose += share.positions
+        for loaded, share in merged.locate(self._files, wanted, partial(self._load, is_merged=True)):
+            if loaded is None:
+                alone = (wanted[position] for position in share.positions)
+                each = ((file, shared(ours, self._load(file, is_merged=False)[0])) for file in alone)
+                found |= {file: hashes for file, hashes in each if hashes.size}
                 continue
+            index, sources = loaded
             if sources is not None and (both := shared(ours, index)).size:
                 met = among(index, both)
                 index, sources = index[met], sources[met]
                 each = ((wanted[position], index[sources == source]) for position, source in zip(*share, strict=True))
                 found |= {file: hashes for file, hashes in each if hashes.size}
-        for file in (wanted[position] for position in loose):
-            if (both := shared(ours, self._load(file, is_merged=False)[0])).size:
-                found[file] = both
         return found
 
     def _load(self, file: str, *, is_merged: bool) -> tuple[Hashes, Sources | None]:

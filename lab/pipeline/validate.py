@@ -8,13 +8,14 @@ import polars as pl
 
 from lab import thresholds
 from lab.feeds.contract import Contract
-from lab.feeds.reading import Chunk, Reader, ahead
+from lab.feeds.reading import Chunk, Reader
 from lab.pipeline import keys, skips, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import progress
 from lab.store import segments
 from lab.store.entries import Reading, Segment, Validated
 from lab.store.state import Batch
+from lab.threads import ahead
 
 Listener = Callable[[Segment, pl.DataFrame], None]
 
@@ -54,8 +55,7 @@ class Keys:
 
     def index(self) -> keys.Hashes | None:
         pieces, self._hashes = self._hashes, None
-        is_numbered = [self._contract.columns[name].type for name in self._contract.key] == ["integer"]
-        if not pieces or (is_numbered and keys.is_run(pieces, keys.span(self.bounds))):
+        if not pieces or keys.is_run(pieces, keys.span(self.bounds), self._contract):
             return None
         return keys.index_of(pieces)
 

@@ -7,13 +7,15 @@ A merged file has its sources' rows as they are stored, with `_source`, the plac
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from io import BytesIO
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import polars as pl
 
 from lab.errors import Damaged
 from lab.store import segments
 from lab.store.files import Files
+
+T = TypeVar("T")
 
 
 class Share(NamedTuple):
@@ -35,30 +37,40 @@ def as_stored(files: Files, file: str) -> pl.DataFrame:
     return pl.read_parquet(BytesIO(files.read(file)))
 
 
-def locate(files: Files, wanted: Sequence[str]) -> tuple[dict[str, Share], list[int]]:
-    """The merged files that are worth reading, and the positions of the wanted files that are left."""
+def unless_lost(load: Callable[[str], T], home: str) -> T | None:
+    """A merged file only repeats its sources. It may be gone because another process has just purged one of them."""
+    try:
+        return load(home)
+    except Damaged:
+        return None
+
+
+def locate(files: Files, wanted: Sequence[str], load: Callable[[str], T]) -> Iterator[tuple[T | None, Share]]:
+    """Each merged file that is worth reading, as `load` gives it; and last, with None, the files to read one by one."""
     shares: defaultdict[str | None, Share] = defaultdict(lambda: Share([], []))
     for position, file in enumerate(wanted):
         home, place = files.merged_into.get(file, (None, 0))
         shares[home].positions.append(position)
         shares[home].sources.append(place)
-    worth = {home: share for home, share in shares.items() if home and len(share.positions) > 1}
-    return worth, sorted(n for home, share in shares.items() if home not in worth for n in share.positions)
+    loose = []
+    for home, share in shares.items():
+        if home and len(share.positions) > 1 and (loaded := unless_lost(load, home)) is not None:
+            yield loaded, share
+        else:
+            loose += share.positions
+    yield None, Share(sorted(loose), [])
 
 
 def scan(files: Files, wanted: Sequence[str]) -> Iterator[pl.LazyFrame]:
     """The rows of some tables, as `segments.scan` gives them, with `_file` the position of each table in the list."""
-    shares, loose = locate(files, wanted)
-    for home, share in shares.items():
-        try:
-            rows = segments.with_positions(pl.scan_parquet(BytesIO(files.read(home))))
-        except Damaged:  # as when another process has just purged a batch that is not even wanted
-            loose += share.positions
+    for content, share in locate(files, wanted, files.read):
+        if content is None:
+            for position in share.positions:
+                yield segments.scan(files, wanted[position]).with_columns(_file=pl.lit(position, pl.Int64))
             continue
+        rows = segments.with_positions(pl.scan_parquet(BytesIO(content)))
         places = pl.LazyFrame([share.positions, share.sources], {"_file": pl.Int64, "_source": pl.Int32}, orient="col")
         yield rows.join(places, on="_source", maintain_order="left").drop("_source")
-    for position in loose:
-        yield segments.scan(files, wanted[position]).with_columns(_file=pl.lit(position, pl.Int64))
 
 
 def read(

@@ -104,4 +104,5 @@ def test_with_its_merged_files_lost_a_store_still_finds_repeats_and_reports_the_
     desk.store = Store(location)
     again = desk.send("k2,A,1", "k3,A,1", "new,A,1")
     assert (again.accepted, again.duplicates, desk.totals()["A"]) == (1, 2, 7)
+    assert desk.store.sql("SELECT count(*) FROM pay WHERE account = 'A'").item() == 7
     assert set(desk.store.check()["damaged"]) == homes

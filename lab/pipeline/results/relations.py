@@ -43,7 +43,8 @@ class Scanner:
     def scan(self, files: Iterable[str]) -> str:
         """The files' rows, with `_file` the place of each file in the list, and `_row` that of each row in its file."""
         files = list(files)
-        shares, loose = merged.locate(self.files, files)
+        *located, (_, (loose, _)) = merged.locate(self.files, files, self._checked)
+        shares = {home: share for home, share in located if home}
         if not shares:
             return self._parquet(files)
         places = [defaultdict[int, list[int]](list) for _ in shares]  # where the list has each source, if at all
@@ -57,6 +58,10 @@ class Scanner:
             rest = self._parquet(files[position] for position in loose)
             query += f" UNION ALL BY NAME SELECT * REPLACE ({by_file(loose, 'BIGINT')} AS _file) FROM {rest}"
         return f"({query})"
+
+    def _checked(self, file: str) -> str:
+        self.patterns([file])
+        return file
 
     def _parquet(self, files: Iterable[str]) -> str:
         source = f"read_parquet([{', '.join(map(literal, self.patterns(files)))}], hive_partitioning = false)"

@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from lab.threads import map_ahead
 from lab.trials.faults import runner
 from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
 from lab.trials.faults.history import Archive, History
@@ -152,7 +152,7 @@ def run(
         log = stack.enter_context(closing(TrialLog(journal, subject))) if journal else None
         known = [log.take(schedule) if log else None for schedule in schedules]
         missing = [schedule for schedule, history in zip(schedules, known, strict=True) if not history]
-        spread = map or partial(_ahead, stack.enter_context(ThreadPoolExecutor(_cores())))
+        spread = map or partial(map_ahead, stack.enter_context(ThreadPoolExecutor(_cores())), by=2 * _cores())
         fresh = iter(spread(Attempter(subject, options), missing))
         for schedule, history in zip(schedules, known, strict=True):
             if not history:
@@ -164,16 +164,6 @@ def run(
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _ahead(pool: ThreadPoolExecutor, function: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
-    """A `map` that keeps only a little ahead of its reader, who may stop early."""
-    pending: deque[Future[Any]] = deque()
-    for item in items:
-        pending.append(pool.submit(function, item))
-        if len(pending) > 2 * _cores():
-            yield pending.popleft().result()
-    yield from (future.result() for future in pending)
 
 
 class TrialLog:
