@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import polars as pl
 
+from lab import thresholds
 from lab.errors import Damaged
 from lab.store import segments
 from lab.store.files import Files
@@ -52,9 +53,9 @@ def locate(files: Files, wanted: Sequence[str], load: Callable[[str], T]) -> Ite
         home, place = files.merged_into.get(file, (None, 0))
         shares[home].positions.append(position)
         shares[home].sources.append(place)
-    loose = []
+    loose, enough = [], max(2, thresholds.MERGE_BATCHES // 8)  # fewer are read sooner by themselves
     for home, share in shares.items():
-        if home and len(share.positions) > 1 and (loaded := unless_lost(load, home)) is not None:
+        if home and len(share.positions) >= enough and (loaded := unless_lost(load, home)) is not None:
             yield loaded, share
         else:
             loose += share.positions

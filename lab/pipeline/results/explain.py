@@ -60,10 +60,13 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
     """A value that is made of whole totals is taken from the stored ones, which outlive a purge."""
     view.no_rows(where)
     batches, stored = view.context.state.batches, view.totalled_by(where)
-    rows = view.traced(where) if prove or not (stored and summary) else view.no_rows()
-    shares = view.shares(where) if stored else view.tally(rows)
-    counts = shares.group_by("_batch").agg(pl.col("records").sum()) if stored else rows["_batch"].value_counts()
-    contributed = dict(counts.rows())
+    if stored:
+        shares = view.shares(where)
+        contributed = dict(shares.group_by("_batch").agg(pl.col("records").sum()).rows())
+        rows = view.traced(where, view.only(contributed).retained) if prove or not summary else view.no_rows()
+    else:
+        rows = view.traced(where)
+        shares, contributed = view.tally(rows), dict(rows["_batch"].value_counts().rows())
     parts = [part for part in view.parts if part.batch in contributed]
 
     caveats = view.caveats + ([] if stored else view.purge_notice())

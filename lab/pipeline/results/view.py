@@ -286,8 +286,11 @@ class View:
             "attempt": pl.col("_attempt"),
         }
 
-    def pieces(self, where: Where) -> Iterator[pl.DataFrame]:
-        """`scan` of every part, a file at a time, merged ones included. An empty piece comes first, so there is one."""
+    def pieces(self, where: Where, holding: Sequence[e.Part] | None = None) -> Iterator[pl.DataFrame]:
+        """`scan` of every part, a file at a time, merged ones included. An empty piece comes first, so there is one.
+
+        A caller that already knows which parts hold matching rows gives them as `holding`.
+        """
 
         def home(part: e.Part) -> tuple[str | None, str | None]:
             files = self.files(part, transformed=part.outputs is not None)
@@ -295,7 +298,8 @@ class View:
             return homes.pop() if len(homes) == 1 else None, part.zone_rules
 
         yield self.no_rows(where)
-        for (file, _), run in groupby((part for part, _ in self.candidates(where)), home):
+        holding = [part for part, _ in self.candidates(where)] if holding is None else holding
+        for (file, _), run in groupby(holding, home):
             parts = list(run)
             if file and len(parts) > 1:
                 yield self._scan_merged(parts, where).collect()
@@ -315,9 +319,9 @@ class View:
         skipped = skipped.select("_record", _batch=by_file([part.batch for part in skipping]))
         return rows.join(skipped, on=["_batch", "_record"], how="anti", maintain_order="left")
 
-    def traced(self, where: Where | None = None) -> pl.DataFrame:
+    def traced(self, where: Where | None = None, holding: Sequence[e.Part] | None = None) -> pl.DataFrame:
         """Output rows with their `ORIGIN`."""
-        return pl.concat(self.pieces(where or {}))
+        return pl.concat(self.pieces(where or {}, holding))
 
     def page(self, where: Where, offset: int, limit: int) -> pl.DataFrame:
         """Some of the same rows, without holding the others."""
