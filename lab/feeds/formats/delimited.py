@@ -228,7 +228,9 @@ class _Splitter:
 
 
 def _numbered(frame: pl.DataFrame, line: int) -> pl.DataFrame:
-    return frame.hstack([pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True).alias("_line")])
+    """In one chunk, like its numbers: polars would otherwise join the chunks anew for every filter."""
+    lines = pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True)
+    return frame.rechunk().hstack([lines.alias("_line")])
 
 
 class _CarefulRows:
