@@ -33,6 +33,8 @@ CHECKS = {
 _VERDICTS: dict[object, Verdict] = {True: "pass", False: "fail", None: "unknown"}
 _VERDICTS |= {verdict: verdict for verdict in _VERDICTS.values()}
 
+TIMES = "\N{MULTIPLICATION SIGN}"
+
 
 def narrowed(table: pl.DataFrame, where: Mapping[str, Any]) -> pl.DataFrame:
     tests = (pl.col(column).eq_missing(pl.lit(value)) for column, value in where.items())
@@ -123,32 +125,38 @@ def rows(table: pl.DataFrame, *, expected: int) -> tuple[bool, str]:
 
 
 def median(
-    table: pl.DataFrame, *, column: str, unit: str = "", at_most: float | None = None, at_least: float | None = None
+    table: pl.DataFrame,
+    *,
+    column: str,
+    unit: str = "",
+    each: str = "run",
+    at_most: float | None = None,
+    at_least: float | None = None,
 ) -> tuple[bool | None, str]:
-    """The median of a measurement is within a bar."""
-    return _against(table[column], f" {unit}".rstrip(), "run", _Bar.of(at_most, at_least))
+    """The median of a measurement is within a bar. `each` says what a row is."""
+    return _against(table[column], unit if unit in ("", TIMES) else f" {unit}", each, _Bar.of(at_most, at_least))
 
 
 def median_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
     """The median of subject / baseline is within a bar, however wide its spread. Format 1 packs name this check."""
-    return _against(table[subject] / table[baseline], "\N{MULTIPLICATION SIGN}", "pair", _Bar.of(at_most, at_least))
+    return _against(table[subject] / table[baseline], TIMES, "pair", _Bar.of(at_most, at_least))
 
 
 def paired_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
     """Each row pairs two timings. The whole interval of their median ratio lies on one side of the bar."""
-    bar, times = _Bar.of(at_most, at_least), "\N{MULTIPLICATION SIGN}"
+    bar = _Bar.of(at_most, at_least)
     if unmeasured := _unmeasured((table[subject] / table[baseline]).cast(pl.Float64), "pair"):
         return None, unmeasured
     ratio, low, high, count = ratios.summarised(table, subject, baseline).row(0)
-    middle = f"{number(ratio)}{times} (median of {count:,} pair{'s' * (count > 1)}"
+    middle = f"{number(ratio)}{TIMES} (median of {count:,} pair{'s' * (count > 1)}"
     if low is None:
-        return None, f"{middle}, too few for an interval); {bar.said(times)}"
+        return None, f"{middle}, too few for an interval); {bar.said(TIMES)}"
     held = bar.met_by(low) if bar.met_by(low) == bar.met_by(high) else None
-    return held, f"{middle}, {ratios.CONFIDENCE:.0%} interval {number(low)} to {number(high)}); {bar.said(times)}"
+    return held, f"{middle}, {ratios.CONFIDENCE:.0%} interval {number(low)} to {number(high)}); {bar.said(TIMES)}"
 
 
 class _Bar(NamedTuple):
