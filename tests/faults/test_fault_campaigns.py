@@ -77,6 +77,12 @@ def test_a_batch_that_is_received_and_not_yet_judged_can_be_queried_and_supersed
     assert judge(*run("lab", schedule)).verdict == "pass"
 
 
+def test_a_correction_of_a_repeated_record_is_refused_until_its_first_delivery_goes():
+    (history,) = run("lab", "deliver b; deliver a; supersede a; read; withdraw b; supersede a")
+    replies = [entry.text for entry in history.entries if entry.kind == "reply"]
+    assert (judge(history).verdict, replies) == ("pass", ["applied", "applied", "refused", "done", "applied"])
+
+
 @pytest.mark.parametrize(
     ("sabotage", "schedule"),
     [

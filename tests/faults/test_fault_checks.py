@@ -148,6 +148,15 @@ def test_a_correction_has_one_right_result(schedule, right, wrong):
     assert verdicts == ["pass", "fail"]
 
 
+@pytest.mark.parametrize(
+    ("reply", "events", "found"),
+    [("refused", [A, B2], "pass"), ("applied", [CORRECTED, B2], "fail"), ("refused", [CORRECTED, B2], "fail")],
+)
+def test_a_correction_may_not_change_what_an_earlier_file_delivered(reply, events, found):
+    entries = *answered(0), *answered(1), *answered(2, reply), reading(3, events)
+    assert judge(history("deliver c; deliver a; supersede a", *entries)).verdict == found
+
+
 def test_a_broken_promise_is_kept_apart_from_one_never_made():
     entries = *answered(0), *killed(1), reading(2, [])
     cells = [

@@ -229,6 +229,15 @@ def test_a_corrections_record_stands_against_a_conflict_and_a_repeat(desk):
     assert desk.totals() == {"A": 110, "B": 2}
 
 
+def test_a_correction_of_a_repeated_record_waits_for_the_first_deliverys_own(desk, store, who):
+    first, second = desk.send("1,A,10", "2,A,20"), desk.send("2,A,20", "3,A,30")
+    refused = desk.send("2,A,25", "3,A,35", supersedes=second.batch)
+    assert (refused.status, desk.totals()) == ("rejected", {"A": 60})
+    assert f"--supersedes {first.batch}" in str(refused)
+    desk.send("1,A,10", "2,A,25", supersedes=first.batch)
+    assert (store.retry(refused.batch, **who).status, desk.totals()) == ("applied", {"A": 70})
+
+
 def test_a_held_correction_whose_message_comes_twice_is_still_one_when_retried(desk, store, who):
     desk.declare(key=False)
     wrong, path = desk.send("1,A,100"), desk.save("1,A,10")

@@ -233,10 +233,17 @@ class Model:
             yield world._replace(admitted=(*world.admitted, file), aside=aside), "applied"
 
     def _supersede(self, world: World, old: str, file: str) -> Outcomes:
-        """The correction's record stands, also where another batch repeated the one that it corrects."""
+        """The correction's record stands where a later batch repeated the one that it corrects.
+
+        A record that an earlier batch delivered is not its to change. It is then refused, and withdraws nothing.
+        """
         if world.is_applied(file):
             yield world, "applied"
         elif old in world.admitted:
+            earlier = self.output(world, world.admitted[: world.admitted.index(old)])
+            if _conflicts(self.workload, file, earlier):
+                yield world._replace(rejected=world.rejected | {file}), "refused"
+                return
             after, correction = self._withdraw(world, old), self.output(world, (file,))
             overruled = {(batch, id) for batch in after.admitted for id in _conflicts(self.workload, batch, correction)}
             yield from self._admit(after._replace(aside=after.aside | overruled), file)
