@@ -53,9 +53,10 @@ def scrubbed(frame: pl.DataFrame, scrubber: DataScrubber) -> pl.DataFrame:
 
 
 def write(frame: pl.DataFrame, path: Path) -> None:
+    """Each page is compressed alone, and the readings of fault trials are long and alike, so pages are large."""
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
-        frame.write_parquet(file, compression="zstd", compression_level=12, statistics=False)
+        frame.write_parquet(file, compression="zstd", compression_level=17, statistics=False, data_page_size=64 << 20)
 
 
 def as_csv(frame: pl.DataFrame) -> bytes:
