@@ -1,12 +1,15 @@
 """Each archive here was written by the release that introduced its format. Never write one again."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
 import polars as pl
+import pytest
 
 from lab import Store
+from lab.cli import main
 from lab.evidence.verify import verify
 
 HERE = Path(__file__).parent
@@ -52,3 +55,54 @@ def test_a_pack_of_format_1_verifies(tmp_path):
     shutil.unpack_archive(HERE / "pack-1.zip", tmp_path)
     result = verify(tmp_path)
     assert (result.problems, result.manifest.status) == ([], "complete")
+
+
+def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
+    """It has merged files, a correction, a withdrawal, a purge, calculations in SQL and in steps, and exports."""
+    shutil.unpack_archive(HERE / "store-2.zip", tmp_path)
+    store = Store(tmp_path, create=False)
+
+    def text(frame):
+        return frame.cast(pl.String).rows()
+
+    assert store.check().is_empty()
+    assert text(store.totals("pay")) == [
+        ("A", "2026-01", "26.00", "6"),
+        ("B", "2026-01", "240.00", "6"),
+        ("C", "2026-02", "7.00", "1"),
+    ]
+    assert text(store.totals("pay", as_of=12)["account", "total"]) == [("A", "6.75"), ("B", "60.00")]
+    assert text(store.totals("bank")) == [("97.00", "4")]
+    assert text(store.records("fx", {"account": "B"}, publication=1)) == [("B", "0.5000")]
+    assert store.explain("pay", {"account": "C"}, prove=True).records["file"].to_list() == ["mixed.csv"]
+    assert store.trace("pay", {"id": "a5"}).records["outcome"].to_list() == ["accepted", "duplicate"]
+    assert text(store.calculation("final").result) == [("261.75",)]
+    assert text(store.calculation("rounded").result) == [("39.88",)]  # each row was rounded, and a run never changes
+    assert text(store.calculation("months").result) == [("1", "24.75"), ("2", "237.00")]  # UTC's
+    for name in ("spent", "steps"):
+        answer = store.calculation(name).explain({"payee": "Tea"}, prove=True)
+        assert answer.proved and answer.records["line"].to_list() == [3, 4]
+    assert store.calculation("final").explain({}, prove=True).proved
+    assert store.exported("final.1").data == b'"paid"\n261.75\n'
+
+    # The first key was purged, the second is in a merged file, and the third was withdrawn.
+    rows = {"id": ["a1", "a2", "a4"], "account": ["A"] * 3, "amount": ["1.25", "2.25", "4.25"]}
+    times = pl.Series("at", [f"2026-01-0{day} 10:00" for day in (1, 2, 4)])
+    again = store.ingest(store.contract("pay"), pl.DataFrame(rows).with_columns(times))
+    assert (again.accepted, again.duplicates) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("total", [{"total": "7.00", "records": "1"}]),
+        ("keyless", [{"total": "97.00", "records": "4"}]),
+        ("query", [{"payee": "Tea", "paid": "2.00"}]),
+        ("steps", [{"payee": "Tea", "paid": "2.00"}]),
+        ("chain", [{"paid": "261.75"}]),
+    ],
+)
+def test_a_value_pack_of_format_1_verifies(tmp_path, capsys, name, rows):
+    shutil.unpack_archive(HERE / "value-packs-1.zip", tmp_path)
+    assert main(["verify", str(tmp_path / name), "--run-code", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"] == rows
