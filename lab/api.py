@@ -21,15 +21,18 @@ from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
 from lab.feeds.terms import EDITION
-from lab.pipeline import inbox, ingest, integrity, jobs, replay, retention, telemetry, withdraw
+from lab.pipeline import ingest, jobs, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, as_one
+from lab.pipeline.intake import inbox
+from lab.pipeline.intake.receive import Delivery, as_one
 from lab.pipeline.results import explain, outcome, tables
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
 from lab.pipeline.results.view import ORIGIN, Choice, View
-from lab.pipeline.withdraw import Authority
+from lab.pipeline.settling import replay, withdraw
+from lab.pipeline.settling.withdraw import Authority
+from lab.pipeline.upkeep import integrity, retention
 from lab.store.entries import Overlap
 from lab.store.findings import Control
 from lab.store.ledger import Clock, now
@@ -291,7 +294,7 @@ class Store:
         """
         from lab.pipeline.derived import calculation
 
-        source, state = calculation.Source.of(steps, sql, python), self.context.ledger.as_of(as_of)
+        source, state = calculation.SourceCode.of(steps, sql, python), self.context.ledger.as_of(as_of)
         return calculation.calculate(self.context, name, source, inputs or {}, dict(parameters or {}), state, options)
 
     def query(

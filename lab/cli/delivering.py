@@ -10,7 +10,7 @@ import click
 
 from lab.cli.memory import reuse_memory
 from lab.cli.options import (
-    Section,
+    CommandGroup,
     authority_options,
     open_store,
     scheduler_option,
@@ -24,9 +24,9 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     from lab.api import Store
     from lab.feeds.contract import Contract
-    from lab.pipeline.receive import Delivery
+    from lab.pipeline.intake.receive import Delivery
 
-section = Section("Delivering and deciding")
+section = CommandGroup("Delivering and deciding")
 
 delivery_arguments = together(
     click.argument("contract_file", metavar="CONTRACT", type=Path),
@@ -44,7 +44,7 @@ def deliveries(
     from lab.cluster.locations import look_up
     from lab.feeds.contract import Contract
     from lab.feeds.control import load_control
-    from lab.pipeline import inbox
+    from lab.pipeline.intake import inbox
 
     contract = Contract.load(contract_file)
     control = load_control(control_file) if control_file else None

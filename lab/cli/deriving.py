@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lab.cli.options import (
+    CommandGroup,
     Decorator,
-    Section,
     age,
     as_of_option,
     as_pairs,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from lab.pipeline.derived.export import Export
     from lab.pipeline.derived.picks import Pick
 
-section = Section("Calculations, exports and arrivals")
+section = CommandGroup("Calculations, exports and arrivals")
 
 
 def by_argument(*names: str, value: str, help: str) -> Decorator:

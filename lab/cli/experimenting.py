@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from lab.cli.options import Section, scheduler_option, together, wants_json
+from lab.cli.options import CommandGroup, scheduler_option, together, wants_json
 from lab.cli.printing import print_json, say, show, tell
 from lab.errors import LabError, NotFound
 
@@ -28,7 +28,7 @@ SUBJECTS = (
     "FILE.py:CLASS or MODULE:CLASS. With command/ before it, a class gets a new process for each operation."
 )
 
-section = Section("Experiments")
+section = CommandGroup("Experiments")
 
 run_options = together(
     click.option("-p", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."),

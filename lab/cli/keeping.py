@@ -10,13 +10,13 @@ from typing import Any
 import click
 
 from lab.cli.delivering import deliveries, delivery_arguments
-from lab.cli.options import Section, open_store, wants_json
+from lab.cli.options import CommandGroup, open_store, wants_json
 from lab.cli.printing import report, report_outcomes, say, show, tell
 from lab.errors import Damaged, LabError
 
 POLL_S = 1
 
-section = Section("Looking after a store")
+section = CommandGroup("Looking after a store")
 
 broker_option = click.option(
     "--broker", envvar="LAB_BROKER", metavar="URL", help="An amqp:// URL. Default: $LAB_BROKER, or the ledger's queue."
@@ -41,7 +41,7 @@ def check() -> int:
 @delivery_arguments
 def submit(contract_file: Path, files: Sequence[str], control: Path | None, supersedes: str | None) -> None:
     """Retain files and record a job for each, for `lab worker` to do."""
-    from lab.pipeline.receive import unless_unfinished
+    from lab.pipeline.intake.receive import unless_unfinished
 
     store, contract, found = deliveries(contract_file, files, control, supersedes)
     for delivery in found:

@@ -18,7 +18,7 @@ Handler: TypeAlias = Callable[..., Any]
 Decorator: TypeAlias = Callable[[Handler], Handler]
 
 
-class Section:
+class CommandGroup:
     """The commands under one heading of `lab --help` and of docs/commands.md."""
 
     def __init__(self, title: str) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lab.cli.options import (
-    Section,
+    CommandGroup,
     as_of_option,
     moment,
     open_store,
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 ROWS_SHOWN = 40
 
-section = Section("Reading")
+section = CommandGroup("Reading")
 
 choice_options = together(
     version_option,

@@ -12,8 +12,8 @@ from pika.adapters.thread_safe_connection import Channel
 from pika.spec import Basic
 
 from lab.errors import StoreError
-from lab.store.patience import Unreachable, patiently
 from lab.store.queue import MAX_DELIVERIES, Message
+from lab.store.retrying import Unreachable, patiently
 
 T = TypeVar("T")
 CONFIRM_S = 30

@@ -12,20 +12,22 @@ from typing import NamedTuple
 
 from distributed import Future
 
-from lab.cluster import rehearsal
-from lab.cluster.rehearsal import Rehearsal, Rehearsed, RehearsedCase
+from lab.cluster import speculation
+from lab.cluster.speculation import Rehearsal, Rehearsed, RehearsedCase
 from lab.cluster.workers import Scheduler, Workers, connected
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingest, replay
+from lab.pipeline import ingest
 from lab.pipeline.context import Context
-from lab.pipeline.receive import Delivery, Retained, receive, retain, unless_unfinished
+from lab.pipeline.intake import attempts
+from lab.pipeline.intake.receive import Delivery, Retained, receive, retain, unless_unfinished
 from lab.pipeline.results.outcome import Outcome
+from lab.pipeline.settling import replay
 from lab.store import entries as e
 from lab.store.ledger import Overtaken
 
 
-class Arrival(NamedTuple):
+class FetchedDelivery(NamedTuple):
     """A delivery whose attempt has not started. A worker is retaining it, unless it is on the caller's machine."""
 
     place: int
@@ -70,7 +72,7 @@ class Fanout:
         self.contract, self.deliveries, self.version = contract, deliveries, version
 
     def outcomes(self) -> Iterator[Outcome]:
-        arrivals, places = deque[Arrival](), deque(range(len(self.deliveries)))
+        arrivals, places = deque[FetchedDelivery](), deque(range(len(self.deliveries)))
         with turns(self.context, self.workers) as waiting:
             while places or arrivals or waiting:
                 for _ in range(min(len(places), self.workers.room() - len(arrivals) - len(waiting)) if places else 0):
@@ -80,20 +82,20 @@ class Fanout:
                 elif waiting:
                     yield from self.finish(waiting.popleft())
 
-    def fetch(self, place: int) -> Arrival:
+    def fetch(self, place: int) -> FetchedDelivery:
         delivery = self.deliveries[place]
         retained = self.workers.submit(place, retain, self.contract, delivery) if delivery.remote else None
-        return Arrival(place, self.context.state.head, retained)
+        return FetchedDelivery(place, self.context.state.head, retained)
 
-    def start(self, arrival: Arrival, earlier: Sequence[Turn]) -> Turn:
+    def start(self, arrival: FetchedDelivery, earlier: Sequence[Turn]) -> Turn:
         place, since, retained = arrival
         kept = self.workers.result(retained) if retained else None
         with self.context.ledger.writing(since):
             started = receive(self.context, self.contract, self.deliveries[place], self.version, "start", kept)
         assert isinstance(started, e.Started)
         try:
-            read = self.workers.submit(place, rehearsal.read, started)
-            compared = self.workers.submit(place, rehearsal.compare, started, read, [turn.read for turn in earlier])
+            read = self.workers.submit(place, speculation.read, started)
+            compared = self.workers.submit(place, speculation.compare, started, read, [turn.read for turn in earlier])
         except StoreError:
             self.context.ledger.record(e.Ended(attempt=started.attempt, outcome="failed: Abandoned"))
             raise
@@ -113,7 +115,7 @@ class Fanout:
             outcome.file = self.deliveries[turn.place].name
             yield outcome
 
-    def _can_start(self, arrival: Arrival, waiting: deque[Turn]) -> bool:
+    def _can_start(self, arrival: FetchedDelivery, waiting: deque[Turn]) -> bool:
         """Starting comes first, as it gives the workers more to do; but a finished turn does not wait for a fetch."""
         if arrival.retained is None or not waiting:
             return True
@@ -121,7 +123,7 @@ class Fanout:
             self.workers.wait_for_one([arrival.retained, waiting[0].rehearsed])
         return bool(arrival.retained.done())
 
-    def _admit(self, arrival: Arrival, waiting: deque[Turn]) -> Iterator[Outcome]:
+    def _admit(self, arrival: FetchedDelivery, waiting: deque[Turn]) -> Iterator[Outcome]:
         """Whatever keeps a delivery from starting, those before it are finished first, as in one process."""
         try:
             with unless_unfinished(self.deliveries[arrival.place]):
@@ -159,7 +161,7 @@ def fill(context: Context, scheduler: Scheduler, contract: Contract, version: st
             for _ in range(min(len(places), workers.room() - len(waiting))):
                 place, since = places.popleft(), context.state.head
                 started = context.storage.persist(partial(replay.begin, context, feed, version, due[place]))
-                future = workers.submit(place, rehearsal.replay, started)
+                future = workers.submit(place, speculation.replay, started)
                 waiting.append(Turn(place, since, started, future, future))
             turn = waiting.popleft()
             with (

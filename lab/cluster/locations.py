@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lab.errors import LabError, StoreError
-from lab.pipeline import inbox
+from lab.pipeline.intake import inbox
 from lab.store.ledger import Clock, now
 from lab.store.storage import Storage
 

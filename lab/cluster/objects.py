@@ -21,7 +21,7 @@ from lab.cluster import downloads
 from lab.errors import StoreError
 from lab.store.disk import Blob
 from lab.store.hashing import sha256_of
-from lab.store.patience import Unreachable, patience_s, patiently
+from lab.store.retrying import Unreachable, patience_s, patiently
 
 PIECE_BYTES = 8 << 20  # the most that one request carries
 PIECES_AT_ONCE = 4

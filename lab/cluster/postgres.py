@@ -15,7 +15,7 @@ from lab.cluster.objects import JOURNAL, Objects
 from lab.errors import StoreError
 from lab.store.database import Database
 from lab.store.ledger import Clock
-from lab.store.patience import Unreachable
+from lab.store.retrying import Unreachable
 from lab.store.storage import Storage
 
 # A peer that vanishes without a word is noticed within a minute. The URL may set these otherwise.

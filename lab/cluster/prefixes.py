@@ -9,12 +9,12 @@ import obstore
 
 from lab.cluster import objects
 from lab.errors import LabError
-from lab.pipeline.receive import Delivery
+from lab.pipeline.intake.receive import Delivery
 from lab.store.files import Unfinished
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedObject:
     """An object as it was listed. It names no credential, so any worker can be sent it."""
 
     bucket: str
@@ -58,4 +58,4 @@ def look_up(url: str) -> Delivery | list[Delivery]:
 
 
 def delivery(bucket: str, key: str, tag: str | None) -> Delivery:
-    return Delivery(Path(key), remote=Listed(bucket, key, tag))
+    return Delivery(Path(key), remote=ListedObject(bucket, key, tag))

@@ -18,7 +18,7 @@ from lab.errors import LabError, StoreError
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
 from lab.store.entries import Started
-from lab.store.patience import patiently
+from lab.store.retrying import patiently
 
 T = TypeVar("T")
 Scheduler: TypeAlias = Client | str

@@ -62,7 +62,7 @@ def _circumstances(manifest: PackManifest, run: NotebookRun) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedPack:
     """A pack as the index shows it."""
 
     name: str
@@ -76,7 +76,7 @@ class Listed:
     def judged(self, notebook: str) -> dict[str, Claim]:
         return {id: claim for run, id, claim in self.claims if run.notebook == notebook and claim.verdict != "not run"}
 
-    def gaps(self, packs: list["Listed"]) -> list[tuple[str, "Listed", list[Claim]]]:
+    def gaps(self, packs: list["ListedPack"]) -> list[tuple[str, "ListedPack", list[Claim]]]:
         """For each notebook that left something out: the newest pack that judged more of its claims, and those."""
         incomplete = [run.notebook for run, _, claim in self.claims if claim.verdict == "not run"]
         gaps = []
@@ -100,7 +100,7 @@ def index(folder: Path) -> list[dict[str, Any]]:
             claims = [(run, *claim) for run in manifest.runs for claim in model.findings(root, run).claims.items()]
         except (OSError, msgspec.DecodeError, LabError):
             continue  # `lab verify` says what is wrong with it; it must not stop a run from being sealed
-        packs.append(Listed(root.name, manifest, claims))
+        packs.append(ListedPack(root.name, manifest, claims))
     packs.sort(key=lambda pack: (pack.manifest.started.timestamp(), pack.name), reverse=True)
 
     # The first two pages are committed, so a run of one's own must leave them unchanged.

@@ -15,7 +15,7 @@ from lab.store.findings import Check, ColumnMeasure, Measurements, verdict
 EXACTLY = Context(prec=MAX_PREC)
 
 
-class Tally:
+class ColumnTally:
     """Counts and exact sums over valid records, gathered a chunk at a time."""
 
     def __init__(self, types: Mapping[str, pl.DataType], summed: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from hashlib import sha256
 import polars as pl
 
 from lab.feeds.formats.blocks import Block, Fault
-from lab.feeds.formats.layout import FORMULA_TEXT, Layout, Unreadable
+from lab.feeds.formats.layout import FORMULA_TEXT, Layout, UnreadableFile
 from lab.feeds.problems import Problems
 from lab.feeds.rules import Rule, column_rules
 from lab.feeds.terms import NUMERIC, Terms, fold, second
@@ -58,7 +58,7 @@ class Parser:
         named = [name for position in layout.undeclared if (name := fold(layout.header[position]))]
         if contract.file.unpivot and len(set(named)) < len(named):
             message = f"the header has a value of {contract.file.unpivot.names} more than once"
-            raise Unreadable("header", message, layout.line or None, header=layout.header)
+            raise UnreadableFile("header", message, layout.line or None, header=layout.header)
 
     def parse(self, block: Block, first_record: int) -> Chunk:
         cells = self._cells(block)

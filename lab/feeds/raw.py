@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lab.errors import LabError
 from lab.feeds.formats import objects
-from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.opening import format_of, open_table
 from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
 from lab.feeds.formats.streams import Lines, open_lines
@@ -23,7 +23,7 @@ def raw_records(path: str | Path, contract: Terms, lines: Sequence[int]) -> dict
     path = Path(path)
     try:
         return dict(_records(path, contract, sorted({line for line in lines if line > 0})))
-    except Unreadable as error:
+    except UnreadableFile as error:
         raise LabError(f"the records of {path.name} cannot be found: {error}") from None
 
 

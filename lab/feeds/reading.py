@@ -7,14 +7,14 @@ from pathlib import Path
 import polars as pl
 from msgspec.structs import replace
 
-from lab.feeds.checks import Collection, Tally, watched_columns
+from lab.feeds.checks import Collection, ColumnTally, watched_columns
 from lab.feeds.contract import Contract
-from lab.feeds.doubts import Doubts
 from lab.feeds.formats.blocks import Block, Table, listed
-from lab.feeds.formats.layout import Layout, Unreadable, extent
+from lab.feeds.formats.layout import Layout, UnreadableFile, extent
 from lab.feeds.formats.opening import open_table
+from lab.feeds.non_records import NonRecords, unskipped
 from lab.feeds.parsing import Chunk, Parser
-from lab.feeds.passing import Passing, unskipped
+from lab.feeds.plausibility import PlausibilityChecks
 from lab.feeds.problems import MAX_VALUE_CHARS, PROBLEMS
 from lab.feeds.rules import own_rules
 from lab.feeds.values import schema
@@ -39,7 +39,7 @@ class Reader:
 
     def __iter__(self) -> Iterator[Chunk]:
         contract, trailer = self.contract, self.contract.file.trailer
-        tally = Tally(schema(contract), [name for name in (contract.summed(), trailer and trailer.total) if name])
+        tally = ColumnTally(schema(contract), [name for name in (contract.summed(), trailer and trailer.total) if name])
         self.checks = []
         empty = pl.DataFrame(schema={"_record": pl.Int64, "_line": pl.Int64} | schema(contract))
         try:
@@ -47,16 +47,19 @@ class Reader:
                 if table.layout.undeclared and not contract.file.unpivot:
                     empty = empty.with_columns(_rest=pl.lit(None, pl.String))
                 yield from self._read(table, tally)
-        except Unreadable as error:
+        except UnreadableFile as error:
             self.checks.append(error.check)
             self.measurements = tally.measurements(contract.summed())
             yield Chunk(empty, empty, _problem(error))
 
-    def _read(self, table: Table, tally: Tally) -> Iterator[Chunk]:
+    def _read(self, table: Table, tally: ColumnTally) -> Iterator[Chunk]:
         contract, layout, trailer = self.contract, table.layout, self.contract.file.trailer
         by_record, by_collection = own_rules(contract)
         parser = Parser(contract, layout, by_record, self._blocks_again)
-        passing, doubts = Passing(contract, layout, parser), Doubts(contract, layout, parser, self._blocks_again)
+        passing, doubts = (
+            NonRecords(contract, layout, parser),
+            PlausibilityChecks(contract, layout, parser, self._blocks_again),
+        )
         collection = Collection(contract, by_collection)
         self.checks += _layout_notes(layout, contract)
         with ahead(table.blocks) as blocks:  # splitting the next block into cells goes on beside typing this one
@@ -75,7 +78,7 @@ class Reader:
         self.measurements = _described(tally.measurements(contract.summed()), contract, table, parser)
 
     def _blocks_again(self) -> Iterator[Block]:
-        with suppress(Unreadable), open_table(self.path, self.contract) as table:  # The first pass will report it.
+        with suppress(UnreadableFile), open_table(self.path, self.contract) as table:  # The first pass will report it.
             yield from (unskipped(block, self.contract, table.layout)[0] for block in table.blocks)
 
 
@@ -92,7 +95,7 @@ def _described(measured: Measurements, contract: Contract, table: Table, parser:
     return replace(measured, columns=columns, respelled=table.respelled or parser.respelled or zoned)
 
 
-def _problem(error: Unreadable) -> pl.DataFrame:
+def _problem(error: UnreadableFile) -> pl.DataFrame:
     """The header that was found may be a record, so it is shown here and not in the check."""
     value, message = None, error.check.message
     if cells := error.header[: extent(error.header)]:

@@ -93,7 +93,7 @@ class Column(Section, frozen=True):
         return self.minus or self.plus or (self.sign.header if self.sign else None)
 
 
-class Source(NamedTuple):
+class ColumnSource(NamedTuple):
     """A column of the file that the declared `column` reads. It is found by `position`, from 0, or by `names`."""
 
     column: str
@@ -178,7 +178,7 @@ class Terms(Section, frozen=True):
         said = {key: value for key, value in _without_defaults(self).items() if key != "edition"}
         return msgspec.json.encode(said | ({"edition": self.edition} if self.edition > 1 else {}))
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, ColumnSource]:
         """The columns that are sought in a file, under the names that their cells go by."""
         unpivot, sources = self.file.unpivot, {}
         for name, column in self.columns.items():
@@ -186,9 +186,9 @@ class Terms(Section, frozen=True):
                 continue
             for cells, header in ((name, column.header or name), (second(name), column.second_header)):
                 if isinstance(header, int):
-                    sources[cells] = Source(name, [], header - 1)
+                    sources[cells] = ColumnSource(name, [], header - 1)
                 elif header:
-                    sources[cells] = Source(name, [header] if isinstance(header, str) else header)
+                    sources[cells] = ColumnSource(name, [header] if isinstance(header, str) else header)
         return sources
 
     def summed(self) -> str | None:

@@ -11,7 +11,7 @@ import polars as pl
 from lab.errors import ContractError
 from lab.expressions import EVERY_ROW, STREAMED, Missing, Span, exact, operations, spans
 from lab.lineage.links import from_mask, from_parents, links
-from lab.lineage.steps import KEPT, LEFT, RESERVED, RIGHT, Plan, Reads, Seen, Step, reads
+from lab.lineage.steps import KEPT, LEFT, RESERVED, RIGHT, Reads, Seen, Step, StepPlan, reads
 
 Linked = tuple[int, Callable[[], pl.LazyFrame]]
 
@@ -39,10 +39,10 @@ class Join(Step):
             maintain_order="left_right" if in_order else "none",
         )
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         return self._plan(frames, in_order=True)
 
-    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         """Rows are named by position, and keeping their order costs time. Ahead of an aggregate that ignores it, they
         keep LEFT and RIGHT instead, by which both steps' links are put in order when they are asked for."""
         plan = self._plan(frames, in_order=True)
@@ -50,7 +50,7 @@ class Join(Step):
             return self._plan(frames, in_order=False)
         return plan
 
-    def _plan(self, frames: Sequence[pl.LazyFrame], *, in_order: bool) -> Plan:
+    def _plan(self, frames: Sequence[pl.LazyFrame], *, in_order: bool) -> StepPlan:
         left, right = frames
         matched = self.match(left.with_row_index(LEFT), right.with_row_index(RIGHT), in_order=in_order).cache()
         output = matched.drop(LEFT, RIGHT)
@@ -70,7 +70,7 @@ class Join(Step):
 
             return seen.tap.height, build
 
-        return Plan(output if in_order else matched, matched.select(LEFT, RIGHT), link, read)
+        return StepPlan(output if in_order else matched, matched.select(LEFT, RIGHT), link, read)
 
 
 @dataclass(eq=False)
@@ -125,7 +125,7 @@ class Aggregate(Step):
     def _keys(self, schema: pl.Schema) -> dict[str, pl.Expr]:
         return {name: exact(key, schema) for name, key in self.by.items()} or {KEPT: pl.lit(True)}
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         frame, names = frames[0].cache(), list(self.by)
         unordered = [LEFT, RIGHT] if LEFT in frame.collect_schema() else []  # see Join.plan_fused
 
@@ -146,7 +146,7 @@ class Aggregate(Step):
         keys = self._keys(frame.collect_schema())
         output = self.grouped(frame)
         tap = frame.with_columns(**keys).select(*keys, *unordered)
-        return Plan(output.sort(names) if names else output, tap, link, reads(self.by | self.columns))
+        return StepPlan(output.sort(names) if names else output, tap, link, reads(self.by | self.columns))
 
 
 @dataclass(eq=False)
@@ -160,14 +160,14 @@ class Window(Step):
     kind = "window"
     row_wise = False
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         schema = frames[0].collect_schema()
         keys = {f"{RESERVED}{n}": exact(key, schema) for n, key in enumerate(self.by.values())} or {KEPT: pl.lit(True)}
         frame = frames[0].with_row_index(LEFT).with_columns(**keys).cache()
         order = [*self.order_by, LEFT]
         values = {n: exact(e, schema, self.missing).over(list(keys), order_by=order) for n, e in self.columns.items()}
         place = pl.int_range(pl.len(), dtype=pl.UInt32).over(list(keys), order_by=order)
-        return Plan(
+        return StepPlan(
             frame.with_columns(**values).drop(LEFT, *keys),
             frame.select(parent=LEFT, row=LEFT, peers=pl.col(LEFT).min().over(list(keys)), place=place),
             lambda seen: (seen.tap.height, lambda: links(seen.tap.lazy()).with_columns(seen.tap["place"])),
@@ -180,7 +180,7 @@ class Window(Step):
 
 
 @dataclass(eq=False)
-class Queue(Step):
+class QueueStep(Step):
     """A bounded queue on the data's own clock, so that a run can be repeated.
 
     Rows arrive in order at the integer ticks in `arrival`. Between one tick and the next the consumer takes `drain`
@@ -195,7 +195,7 @@ class Queue(Step):
     row_wise = False
     eager = True
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         frame = frames[0].collect()
         ticks = frame.with_columns(self.arrival.alias(KEPT))[KEPT]
         if not ticks.dtype.is_integer() or ticks.has_nulls() or not ticks.is_sorted():
@@ -211,7 +211,7 @@ class Queue(Step):
             if len(waiting) > self.capacity:
                 kept[waiting.pop() if self.policy == "drop_newest" else waiting.popleft()] = False
         mask = pl.Series(kept, dtype=pl.Boolean)
-        return Plan(
+        return StepPlan(
             frame.filter(mask).lazy(),
             link=lambda seen: (int(mask.sum()), lambda: from_mask(mask, pl.lit("dropped_by_backpressure"))),
         )

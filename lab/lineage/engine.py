@@ -11,7 +11,7 @@ import polars as pl
 from lab.errors import ContractError, LabError, NotFound, Refused
 from lab.lineage.graph import Lineage, StepInfo
 from lab.lineage.records import Keeper, Options, hidden_columns, pieces, sample
-from lab.lineage.steps import LEFT, RESERVED, RIGHT, Branch, Plan, Reads, RowFailed, Seen, Sink, Source, Step
+from lab.lineage.steps import LEFT, RESERVED, RIGHT, Branch, Reads, RowFailed, Seen, Sink, Source, Step, StepPlan
 
 FAILURES = (Exception, pl.exceptions.PanicException)
 
@@ -75,7 +75,7 @@ class _Execution:
         self.order = ordered(ends)
         self.consumers = {s: [c for c in self.order for parent in c.inputs if parent is s] for s in self.order}
         self.keeper = Keeper(options)
-        self.pending: dict[Step, Plan] = {}
+        self.pending: dict[Step, StepPlan] = {}
         self.frames: dict[str, pl.DataFrame] = {}
         self.rows: dict[str, int] = {}
         self.reads: dict[str, Reads] = {}

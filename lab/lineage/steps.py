@@ -28,7 +28,7 @@ class Seen:
 
 
 @dataclass
-class Plan:
+class StepPlan:
     """A step's query. `tap` is collected in the same pass as `output`, so the two cannot disagree.
 
     `link` gives the number of rows out and the links. `reads` maps a column to the (input, column) pairs behind it;
@@ -52,10 +52,10 @@ class Step:
     barrier: ClassVar[bool] = False  # its output is collected at once
     eager: ClassVar[bool] = False  # it runs Python over collected input, so it is never run twice
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         raise NotImplementedError
 
-    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         """The same, where the step may run in one query with a single consumer, and its own rows go unseen."""
         return self.plan(frames, consumers)
 
@@ -81,10 +81,10 @@ class Map(Step):
     only: bool = False
     kind = "map"
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         schema = frames[0].collect_schema()
         output = frames[0].with_columns(**{name: exact(value, schema) for name, value in self.columns.items()})
-        return Plan(output.select(list(self.columns)) if self.only else output, reads=reads(self.columns))
+        return StepPlan(output.select(list(self.columns)) if self.only else output, reads=reads(self.columns))
 
 
 @dataclass(eq=False)
@@ -96,11 +96,11 @@ class Convert(Step):
     rate_required: bool = False
     kind = "convert"
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         schema = frames[0].collect_schema()
         amount, times, per = (exact(value, schema) for value in self.operands)
         value = converted(amount, times, per, schema, self.scale, self.rounding)
-        plan = Plan(frames[0].with_columns(value.alias(self.into)), reads=reads({self.into: value}))
+        plan = StepPlan(frames[0].with_columns(value.alias(self.into)), reads=reads({self.into: value}))
 
         def link(seen: Seen) -> tuple[int, None]:
             if lacking := seen.tap.item():
@@ -120,7 +120,7 @@ class Filter(Step):
     condition: pl.Expr
     kind = "filter"
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         marked = frames[0].with_columns(_condition(self.condition, frames[0]).alias(KEPT)).cache()
 
         def link(seen: Seen) -> tuple[int, Callable[[], pl.LazyFrame]]:
@@ -133,7 +133,7 @@ class Filter(Step):
 
             return int(kept.sum()), build
 
-        return Plan(marked.filter(KEPT).drop(KEPT), marked.select(KEPT), link)
+        return StepPlan(marked.filter(KEPT).drop(KEPT), marked.select(KEPT), link)
 
 
 @dataclass(eq=False)
@@ -143,7 +143,7 @@ class Route(Step):
     conditions: dict[str, pl.Expr]
     kind = "route"
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         labels = [pl.when(_condition(test, frames[0])).then(pl.lit(name)) for name, test in self.conditions.items()]
         marked = frames[0].with_columns(pl.coalesce(labels).alias(BRANCH)).cache()
         wired = [step.label for step in consumers if isinstance(step, Branch)]
@@ -155,7 +155,7 @@ class Route(Step):
             unwired = pl.lit("consumed_without_emission")
             return int(kept.sum()), lambda: from_mask(kept, outcome.otherwise(unwired), seen.tap[BRANCH])
 
-        return Plan(marked.filter(taken), marked.select(BRANCH), link, {BRANCH: set()})
+        return StepPlan(marked.filter(taken), marked.select(BRANCH), link, {BRANCH: set()})
 
 
 @dataclass(eq=False)
@@ -164,9 +164,9 @@ class Branch(Step):
     kind = "branch"
     barrier = True
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         mine = frames[0].with_row_index(LEFT).filter(pl.col(BRANCH) == self.label).cache()
-        return Plan(
+        return StepPlan(
             mine.drop(LEFT, BRANCH),
             mine.select(parent=LEFT),
             lambda seen: (seen.tap.height, lambda: links(seen.tap.lazy().with_row_index("row"))),
@@ -178,9 +178,9 @@ class Explode(Step):
     columns: tuple[str, ...]
     kind = "explode"
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         parts = frames[0].with_row_index(LEFT).explode(self.columns, empty_as_null=False, keep_nulls=False).cache()
-        return Plan(
+        return StepPlan(
             parts.drop(LEFT),
             parts.select(LEFT),
             lambda seen: (seen.tap.height, lambda: from_parents(seen.tap[LEFT], seen.rows_in[0], "an empty list")),
@@ -191,7 +191,7 @@ class Explode(Step):
 class Concat(Step):
     kind = "concat"
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         schema = frames[0].collect_schema()
         for step, frame in zip(self.inputs, frames, strict=True):
             if dict(found := frame.collect_schema()) != dict(schema):
@@ -203,7 +203,7 @@ class Concat(Step):
             return sum(seen.rows_in), lambda: links(stacked.with_row_index("row"))
 
         both = {name: {(side, name) for side in range(len(frames))} for name in schema}
-        return Plan(pl.concat(frame.select(schema.names()) for frame in frames), link=link, reads=both)
+        return StepPlan(pl.concat(frame.select(schema.names()) for frame in frames), link=link, reads=both)
 
 
 class RowFailed(Exception):
@@ -223,7 +223,7 @@ class Apply(Step):
     kind = "apply"
     eager = True
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
         frame = frames[0].collect()
         results: list[list[Any]] = []
         kept: list[bool] = []
@@ -248,7 +248,7 @@ class Apply(Step):
         outcome = (
             pl.when(pl.col("detail").is_null()).then(pl.lit("consumed_without_emission")).otherwise(pl.lit(failed))
         )
-        plan = Plan(
+        plan = StepPlan(
             frame.filter(mask).with_columns(made).lazy(),
             link=lambda seen: (len(results), lambda: from_mask(mask, outcome, detail)),
             reads={name: {(0, column) for column in frame.columns} for name in self.returns},
@@ -265,8 +265,8 @@ class Sink(Step):
     kind = "sink"
     row_wise = False
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> Plan:
-        return Plan(frames[0])
+    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
+        return StepPlan(frames[0])
 
 
 def _condition(test: pl.Expr, frame: pl.LazyFrame) -> pl.Expr:

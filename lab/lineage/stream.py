@@ -92,7 +92,7 @@ class Stream:
         _choice(name, "policy", policy, "block", "drop_newest", "drop_oldest")
         if capacity < 1 or drain < 1:
             raise ContractError(f"step {name}: capacity and drain must be at least 1")
-        return Stream(combining.Queue(name, self._from(name), capacity, policy, _expression(arrival), drain))
+        return Stream(combining.QueueStep(name, self._from(name), capacity, policy, _expression(arrival), drain))
 
     def join(
         self,

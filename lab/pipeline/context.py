@@ -5,7 +5,7 @@ import hashlib
 import polars as pl
 
 from lab.feeds.contract import Contract
-from lab.pipeline.keys import KeyIndex
+from lab.pipeline.settling.keys import KeyIndex
 from lab.store import segments
 from lab.store.state import State
 from lab.store.storage import Storage

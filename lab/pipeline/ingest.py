@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator
 
 from lab.errors import Refused
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, merge, retention, telemetry, versions
+from lab.pipeline import telemetry
 from lab.pipeline.context import Context
-from lab.pipeline.decide import Case
-from lab.pipeline.receive import Delivery, receive, unless_unfinished
+from lab.pipeline.intake import attempts
+from lab.pipeline.intake.receive import Delivery, receive, unless_unfinished
+from lab.pipeline.intake.validate import validate
 from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
-from lab.pipeline.validate import validate
-from lab.pipeline.withdraw import Authority
+from lab.pipeline.settling import versions
+from lab.pipeline.settling.decide import Case
+from lab.pipeline.settling.withdraw import Authority
+from lab.pipeline.upkeep import merge, retention
 from lab.store import entries as e
 
 

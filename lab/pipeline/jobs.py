@@ -11,12 +11,14 @@ from functools import partial
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, ingest, retention, telemetry
+from lab.pipeline import ingest, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.receive import Delivery, job, receive
+from lab.pipeline.intake import attempts
+from lab.pipeline.intake.receive import Delivery, job, receive
 from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
+from lab.pipeline.upkeep import retention
 from lab.store import entries as e
 from lab.store.queue import Queue
 from lab.store.state import State

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.schema import CreateTable
 
 from lab.errors import Damaged, StoreError
-from lab.store.patience import patiently
+from lab.store.retrying import patiently
 
 T = TypeVar("T")
 FORMAT = 2  # an earlier one is read as it is, and becomes this one with its next commit

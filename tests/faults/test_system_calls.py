@@ -12,9 +12,9 @@ import pytest
 
 from lab.trials.faults import adapter, campaign, runner, syscalls, timeline
 from lab.trials.faults.checks import judge
-from lab.trials.faults.nursery import Nursery
 from lab.trials.faults.schedule import parse
 from lab.trials.faults.trial import Order, Trial
+from lab.trials.faults.worker_pool import WorkerPool
 
 pytestmark = pytest.mark.usefixtures("watching")
 
@@ -118,7 +118,7 @@ def test_events_kept_outside_the_place_leave_an_outage_undecided(command, tmp_pa
 
 def test_where_calls_cannot_be_watched_a_trial_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr(platform, "machine", lambda: "riscv64")
-    nursery = Nursery(adapter.resolve("sqlite"), tmp_path)
+    nursery = WorkerPool(adapter.resolve("sqlite"), tmp_path)
     order = Order(parse("deliver a kill@3"), {}, {}, ".csv", {})
     try:
         (entry,) = Trial(order, adapter.Description((), frozenset(), ()), nursery, tmp_path, 1).run().entries

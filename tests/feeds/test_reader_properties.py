@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lab import thresholds
 from lab.feeds.formats import delimited
 from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
-from lab.feeds.passing import Passing
+from lab.feeds.non_records import NonRecords
 from lab.feeds.terms import Column, File, Terms
 from lab.feeds.values.cells import ValueReader
 
@@ -51,7 +51,7 @@ def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separato
     row = st.one_of(st.lists(cell, min_size=3, max_size=3), st.lists(cell, max_size=5), quoted).map(separator.join)
     lines = data.draw(st.lists(st.tuples(row, st.sampled_from(["\n", "\n", "\r\n", "\r", ""])), max_size=8))
     body = "".join(text + end for text, end in lines).removeprefix("\n")
-    no_footers = patch.object(Passing, "_lone_texts", return_value=0)
+    no_footers = patch.object(NonRecords, "_lone_texts", return_value=0)
     with patch.object(thresholds, "BLOCK_BYTES", size), no_footers:
         found = read(separator.join("abc") + "\n" + body, TEXTS)
     valid, invalid, open_quote = row_by_row(body, separator)

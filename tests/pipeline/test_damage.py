@@ -6,7 +6,7 @@ import pytest
 
 from lab import Damaged, LabError, Store, StoreError, thresholds
 from lab.cli import main
-from lab.pipeline import versions
+from lab.pipeline.settling import versions
 from lab.store import hashing
 
 pytestmark = pytest.mark.embedded

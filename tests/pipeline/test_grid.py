@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 from lab import Contract, thresholds
-from lab.pipeline import versions
-from lab.pipeline.grid import Grid
+from lab.pipeline.settling import versions
+from lab.pipeline.settling.grid import Grid
 
 TIMES = [(2025, 12, 31, 23, 59, 59), (2026, 1, 1), (1969, 12, 31, 23), (2026, 3, 31, 22), (2026, 4, 1), (9998, 12, 31)]
 AMOUNTS = [Decimal(text) for text in ("0.01", "-2.50", "4", "-4", "16", "32.99")]

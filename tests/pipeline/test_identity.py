@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from lab import Contract, ContractError, LabError, Store, thresholds
-from lab.pipeline import keys
+from lab.pipeline.settling import keys
 
 
 def counts(outcome):

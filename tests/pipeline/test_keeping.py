@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from lab import Contract, Damaged, Refused, Store
-from lab.pipeline import inbox
+from lab.pipeline.intake import inbox
 from lab.store import disk, files
 
 pytestmark = pytest.mark.embedded

@@ -3,7 +3,7 @@
 import pytest
 
 from lab import Store, thresholds
-from lab.pipeline.settle import Settler
+from lab.pipeline.settling.settle import Settler
 
 DOUBLE = """[transform]
 source = "def transform(records): return records.map('double', amount=pl.col('amount') * 2)"

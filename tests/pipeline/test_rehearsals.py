@@ -5,20 +5,21 @@ import random
 import pytest
 
 from lab import Store
-from lab.cluster import rehearsal
-from lab.pipeline import correct, ingest
-from lab.pipeline.receive import Delivery, receive
-from lab.pipeline.settle import Settler
+from lab.cluster import speculation
+from lab.pipeline import ingest
+from lab.pipeline.intake.receive import Delivery, receive
+from lab.pipeline.settling import correct
+from lab.pipeline.settling.settle import Settler
 
 
 def rehearsed(store, contract, paths):
     """A case for each file, all compared before the first is decided."""
     context = store.context
     started = [receive(context, contract, Delivery(path), None, "start") for path in paths]
-    read = [rehearsal.read(context, each) for each in started]
-    compared = [rehearsal.compare(context, each, read[n], read[:n]) for n, each in enumerate(started)]
+    read = [speculation.read(context, each) for each in started]
+    compared = [speculation.compare(context, each, read[n], read[:n]) for n, each in enumerate(started)]
     return [
-        rehearsal.RehearsedCase(context, each, contract, rehearsal.Rehearsed(context, contract, done), done.reading)
+        speculation.RehearsedCase(context, each, contract, speculation.Rehearsed(context, contract, done), done.reading)
         for each, done in zip(started, compared, strict=True)
     ]
 
@@ -67,7 +68,7 @@ def test_the_caller_reads_no_record_of_files_that_overlap_history_and_each_other
     cases = rehearsed(desk.store, contract, paths)
     monkeypatch.delattr(Settler, "settle")
     monkeypatch.delattr(correct, "cut_short")
-    monkeypatch.delattr("lab.pipeline.versions.Interpreter.part")
+    monkeypatch.delattr("lab.pipeline.settling.versions.Interpreter.part")
     assert [ingest.judge(case).duplicates for case in cases] == [1, 2]
     assert desk.totals() == {"A": 63}
 

@@ -7,7 +7,7 @@ import pytest
 
 from lab import Contract, thresholds
 from lab.feeds.values import schema
-from lab.pipeline.validate import detached
+from lab.pipeline.intake.validate import detached
 
 TYPES = ("text", "integer", "date", "timestamp", "boolean", "float")
 COLUMNS = "".join(f'"a.{kind}" = {{ type = "{kind}", required = false }}\n' for kind in TYPES)

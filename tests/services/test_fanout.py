@@ -9,7 +9,7 @@ import pytest
 
 from lab import Contract, ContractError, Store
 from lab.cli import main
-from lab.pipeline import versions
+from lab.pipeline.settling import versions
 
 FEED = "adjustments"
 TRANSFORM = """

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from lab.lineage.sql import engine
-from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import Query
 from lab.lineage.sql.trail import Trail
 
@@ -27,7 +27,7 @@ class Tables:
         return self
 
     def query(self, text, **parameters):
-        tables = {name: Table(name, f"all_{name}", frame.columns[:-1]) for name, frame in self.frames.items()}
+        tables = {name: InputTable(name, f"all_{name}", frame.columns[:-1]) for name, frame in self.frames.items()}
         return Query(self.connection, text, tables, parameters)
 
     def given(self, behind):

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from lab.trials.corpus import Corpus, contract
-from lab.trials.oracle import Delivery, Oracle, Unreadable, streaming, tally_files
+from lab.trials.oracle import ModelDelivery, Oracle, Unreadable, streaming, tally_files
 
 COLUMNS = """
 [columns]
@@ -31,15 +31,15 @@ def held(oracle):
 
 def test_a_repeat_has_one_effect_however_it_is_spelt():
     oracle = Oracle(KEYED)
-    assert oracle.deliver(file("1,5", "1,5.0", "2,7")) == Delivery("applied", 3, accepted=2, duplicates=1)
-    assert oracle.deliver(file(" 5.00 ,+1", header="Amount,ID")) == Delivery("duplicate", 1, duplicates=1)
+    assert oracle.deliver(file("1,5", "1,5.0", "2,7")) == ModelDelivery("applied", 3, accepted=2, duplicates=1)
+    assert oracle.deliver(file(" 5.00 ,+1", header="Amount,ID")) == ModelDelivery("duplicate", 1, duplicates=1)
     assert oracle.tally().totals == {(): (2, 12)}
 
 
 def test_a_changed_payload_withholds_its_whole_file():
     oracle = Oracle(KEYED)
     oracle.deliver(file("1,5"))
-    assert oracle.deliver(file("1,6", "2,7")) == Delivery("rejected", 2, conflicts=1, withheld=1)
+    assert oracle.deliver(file("1,6", "2,7")) == ModelDelivery("rejected", 2, conflicts=1, withheld=1)
     assert held(oracle) == [(1, 5)]
 
 
@@ -49,8 +49,8 @@ def test_rows_that_differ_only_in_an_undeclared_cell_are_all_conflicts():
 
 @pytest.mark.parametrize("row", ["2,1.005", "2,none", "2,", "2", "2,1,1", "2.5,1"])
 def test_invalid_records_are_set_aside_up_to_the_limit(row):
-    assert Oracle(LENIENT).deliver(file("1,5", row)) == Delivery("applied", 2, accepted=1, invalid=1)
-    assert Oracle(LENIENT).deliver(file("1,5", row, row)) == Delivery("rejected", 3, invalid=2, withheld=1)
+    assert Oracle(LENIENT).deliver(file("1,5", row)) == ModelDelivery("applied", 2, accepted=1, invalid=1)
+    assert Oracle(LENIENT).deliver(file("1,5", row, row)) == ModelDelivery("rejected", 3, invalid=2, withheld=1)
 
 
 def test_a_header_that_ends_with_a_comma_asks_for_no_further_cell():

@@ -9,8 +9,8 @@ from lab.errors import LabError, NotFound, StoreError
 from lab.evidence.console import finding, trail
 from lab.evidence.console.parts import Pages, Row, assignments, note, plain, title
 from lab.evidence.console.screen import Parts, Screen
-from lab.pipeline import versions
 from lab.pipeline.results.view import ORIGIN, View
+from lab.pipeline.settling import versions
 
 UNTOTALLED_BOXES = 4
 PLACE = ("file or batch", "line")

@@ -13,22 +13,32 @@ import polars as pl
 
 from lab.errors import LabError, Refused
 from lab.evidence import verify
-from lab.evidence.value.model import DESCRIPTION, FORMAT, Checked, Delivery, Input, Run, Value, shown, total_row
+from lab.evidence.value.model import (
+    DESCRIPTION,
+    FORMAT,
+    Checked,
+    PackedFile,
+    PackedInput,
+    PackedRun,
+    ValuePack,
+    shown,
+    total_row,
+)
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Reader
 from lab.lineage import Options
 from lab.lineage.engine import execute, holds
 from lab.lineage.sql import engine
-from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN, Query, read
 from lab.lineage.sql.syntax import RESERVED
-from lab.pipeline import versions
 from lab.pipeline.derived import in_sql
 from lab.pipeline.derived.calculation import matching_rows
 from lab.pipeline.derived.in_steps import ends_of
 from lab.pipeline.results import explain, sql
 from lab.pipeline.results.diff import unmatched
 from lab.pipeline.results.selection import Where, matching
+from lab.pipeline.settling import versions
 from lab.store.hashing import sha256_of
 
 
@@ -40,7 +50,7 @@ def check(root: Path, *, run_code: bool = False) -> Checked:
     if result.problems:
         return result
     try:
-        result.value = value = msgspec.json.decode((root / DESCRIPTION).read_bytes(), type=Value)
+        result.value = value = msgspec.json.decode((root / DESCRIPTION).read_bytes(), type=ValuePack)
         if value.format > FORMAT:
             raise LabError(f"{root} was written by a later release of lab; upgrade to check it")
         if not run_code and (code := next(_python_in(root, value), None)):
@@ -55,7 +65,7 @@ def check(root: Path, *, run_code: bool = False) -> Checked:
     return result
 
 
-def _python_in(root: Path, value: Value) -> Iterator[str]:
+def _python_in(root: Path, value: ValuePack) -> Iterator[str]:
     yield from (run.source for run in value.runs if run.definition.language != "sql")
     for used in value.inputs:
         for name in (used.contract, *(delivery.contract for delivery in used.deliveries)):
@@ -64,7 +74,7 @@ def _python_in(root: Path, value: Value) -> Iterator[str]:
                 yield name
 
 
-def _queried(run: Run, text: str, frames: dict[str, pl.DataFrame], wanted: pl.DataFrame | None) -> pl.DataFrame:
+def _queried(run: PackedRun, text: str, frames: dict[str, pl.DataFrame], wanted: pl.DataFrame | None) -> pl.DataFrame:
     """A query over frames, on a connection that can read nothing else. The `wanted` rows win ties."""
     parameters, inputs = run.definition.parameters, {}
     places = sql.places_by_name(read(text, parameters))
@@ -73,7 +83,7 @@ def _queried(run: Run, text: str, frames: dict[str, pl.DataFrame], wanted: pl.Da
         for number, (source, frame) in enumerate(frames.items()):
             rows, origin = f"{RESERVED}_frame{number}", ORIGIN if source in run.inputs else ()
             connection.register(rows, frame.with_columns(pl.int_range(pl.len()).alias(TOKEN)))
-            table = Table(source, rows, frame.drop(origin).columns, origin)
+            table = InputTable(source, rows, frame.drop(origin).columns, origin)
             feed = run.inputs[source].feed if origin else ""
             inputs[source] = in_sql.declared(connection, places[source][0], table, feed, rows)
         query = Query(connection, text, inputs, parameters)
@@ -81,7 +91,7 @@ def _queried(run: Run, text: str, frames: dict[str, pl.DataFrame], wanted: pl.Da
 
 
 class _Recomputing:
-    def __init__(self, root: Path, value: Value, result: Checked) -> None:
+    def __init__(self, root: Path, value: ValuePack, result: Checked) -> None:
         self.root, self.value, self.result = root, value, result
 
     def gives(self, rows: pl.DataFrame) -> bool:
@@ -108,7 +118,7 @@ class _Recomputing:
     def _contract(self, name: str) -> Contract:
         return Contract.decode((self.root / name).read_bytes())
 
-    def _rows(self, used: Input, where: Where) -> pl.DataFrame:
+    def _rows(self, used: PackedInput, where: Where) -> pl.DataFrame:
         """The selected output rows of an input. Each record that would be among them must have cause not to be."""
         contract = self._contract(used.contract)
         interpreter, none = versions.Interpreter(contract), versions.no_records(contract)
@@ -141,7 +151,7 @@ class _Recomputing:
                 )
         return pl.concat(rows)
 
-    def _read(self, delivery: Delivery, none: pl.DataFrame) -> tuple[pl.DataFrame, int]:
+    def _read(self, delivery: PackedFile, none: pl.DataFrame) -> tuple[pl.DataFrame, int]:
         """A file's valid records, and how many others it has."""
         if sha256_of(self.root / delivery.path) != delivery.sha256:
             self.result.problems.append(f"{delivery.path} is not the file that was supplied as {delivery.file}")

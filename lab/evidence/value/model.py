@@ -15,7 +15,7 @@ DESCRIPTION = "value.json"
 Name = Annotated[str, Meta(pattern=r"\A[a-z]+/\w[\w.-]*\Z")]
 
 
-class Delivery(Struct):
+class PackedFile(Struct):
     """One supplied file. `set_aside` has, by outcome, the numbers of its valid records that were not used."""
 
     file: str
@@ -27,23 +27,23 @@ class Delivery(Struct):
     decisions: list[dict[str, Any]]
 
 
-class Input(Struct):
+class PackedInput(Struct):
     feed: str
     version: str
     contract: Name
-    deliveries: list[Delivery]
+    deliveries: list[PackedFile]
 
 
-class Run(Struct):
+class PackedRun(Struct):
     """A calculation. Its `definition` names other runs, which come before it in the pack."""
 
     id: str
     source: Name
     definition: Definition
-    inputs: dict[str, Input]
+    inputs: dict[str, PackedInput]
 
 
-class Value(Struct):
+class ValuePack(Struct):
     """Either rows of the last of `runs`, or a `total` of one feed. rows.parquet has the value, and `rows` shows it."""
 
     format: int
@@ -52,12 +52,12 @@ class Value(Struct):
     commit: int
     rows: list[dict[str, str]]
     caveats: list[str]
-    runs: list[Run] = []
+    runs: list[PackedRun] = []
     output: str = ""
-    total: Input | None = None
+    total: PackedInput | None = None
 
     @property
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[PackedInput]:
         return [self.total] if self.total else [used for run in self.runs for used in run.inputs.values()]
 
 
@@ -67,7 +67,7 @@ class Checked:
 
     problems: list[str] = field(default_factory=list)
     unconfirmed: list[str] = field(default_factory=list)
-    value: Value | None = None
+    value: ValuePack | None = None
     accounts: list[dict[str, Any]] = field(default_factory=list)
 
 

@@ -13,13 +13,23 @@ from lab.errors import LabError, Refused
 from lab.evidence import pack, report
 from lab.evidence.model import DRAFT_SUFFIX
 from lab.evidence.value.checking import check
-from lab.evidence.value.model import DESCRIPTION, FORMAT, Checked, Delivery, Input, Run, Value, shown, total_row
-from lab.pipeline import skips
+from lab.evidence.value.model import (
+    DESCRIPTION,
+    FORMAT,
+    Checked,
+    PackedFile,
+    PackedInput,
+    PackedRun,
+    ValuePack,
+    shown,
+    total_row,
+)
 from lab.pipeline.derived.calculation import Calculation
 from lab.pipeline.derived.stored import Stored
 from lab.pipeline.results import explain, tables
 from lab.pipeline.results.selection import Where
 from lab.pipeline.results.view import View
+from lab.pipeline.settling import skips
 
 RECORDS_SHOWN = 200
 
@@ -27,7 +37,7 @@ RECORDS_SHOWN = 200
 class _Writer:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, PackedRun] = {}
 
     def put(self, name: str, content: bytes) -> str:
         (self.root / name).parent.mkdir(exist_ok=True)
@@ -37,7 +47,7 @@ class _Writer:
     def contract(self, view: View, sha256: str) -> str:
         return self.put(f"contracts/{sha256[:16]}.json", msgspec.json.format(view.context.files.read(sha256)))
 
-    def input(self, view: View) -> Input:
+    def input(self, view: View) -> PackedInput:
         context, deliveries = view.context, []
         for part in (part for part in view.parts if part.batch not in context.state.purged):
             received = context.state.batches[part.batch].received
@@ -49,9 +59,11 @@ class _Writer:
             decisions = json.loads(tables.decisions(context.state, part.batch).write_json())
             read_with = self.contract(view, context.state.readings[part.reading].contract)
             deliveries.append(
-                Delivery(received.file, part.batch, received.artifact, path, read_with, dict(aside.rows()), decisions)
+                PackedFile(received.file, part.batch, received.artifact, path, read_with, dict(aside.rows()), decisions)
             )
-        return Input(view.feed, view.version.name, self.contract(view, view.version.declared.contract), deliveries)
+        return PackedInput(
+            view.feed, view.version.name, self.contract(view, view.version.declared.contract), deliveries
+        )
 
     def run(self, stored: Stored) -> None:
         definition = msgspec.structs.replace(stored.definition, steps=[])
@@ -61,7 +73,7 @@ class _Writer:
             suffix = "sql" if definition.language == "sql" else "py"
             path = self.put(f"calculations/{len(self.runs) + 1}.{suffix}", stored.source.encode())
             inputs = {source: self.input(stored.view(source)) for source in definition.inputs}
-            self.runs[stored.entry.id] = Run(stored.entry.id, path, definition, inputs)
+            self.runs[stored.entry.id] = PackedRun(stored.entry.id, path, definition, inputs)
 
 
 def write(folder: Path, subject: View | Calculation, where: Where, output: str | None = None) -> Checked:
@@ -77,7 +89,7 @@ def write(folder: Path, subject: View | Calculation, where: Where, output: str |
                 raise Refused(f"this value cannot be recomputed: {'; '.join(found.purged)}")
             records, rows = pl.DataFrame(found.records), total_row(found.total, found.count)
             total = writer.input(subject.only(set(records["batch"])))
-            value = Value(FORMAT, subject.feed, asked, found.commit, shown(rows), found.caveats, total=total)
+            value = ValuePack(FORMAT, subject.feed, asked, found.commit, shown(rows), found.caveats, total=total)
             records = records.with_columns(pl.col("values").struct.json_encode())
         else:
             output = subject.stored.output_name(output)
@@ -85,7 +97,7 @@ def write(folder: Path, subject: View | Calculation, where: Where, output: str |
             records, rows = pl.DataFrame(answer.records), pl.DataFrame(answer.rows)
             writer.run(subject.stored)
             said, runs = [*answer.caveats, *answer.notes], list(writer.runs.values())
-            value = Value(FORMAT, subject.id, asked, answer.commit, shown(rows), said, runs, output)
+            value = ValuePack(FORMAT, subject.id, asked, answer.commit, shown(rows), said, runs, output)
         rows.write_parquet(writer.root / "rows.parquet")
         writer.put(DESCRIPTION, msgspec.json.format(msgspec.json.encode(value)))
         sources = {run.id: (writer.root / run.source).read_text(encoding="utf-8") for run in value.runs}

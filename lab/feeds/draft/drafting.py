@@ -18,9 +18,9 @@ from lab.feeds.draft.columns import Guess, as_text, guess_column, sized, under
 from lab.feeds.draft.header import Shape, guess_shape
 from lab.feeds.draft.money import Amount, Money
 from lab.feeds.draft.samples import Sample, fields_of, gathered, identifier, probe, take_sample
-from lab.feeds.draft.trial import Trial
+from lab.feeds.draft.trial import DraftResult
 from lab.feeds.formats.blocks import listed
-from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.opening import sheets_of
 from lab.feeds.formats.quoting import split_row
 from lab.feeds.terms import EXACT, NUMERIC, TEMPORAL, Column, File, Trailer, fold
@@ -49,7 +49,7 @@ def draft(*paths: str | Path, encoding: str = "utf-8", sheet: str | None = None)
     for _ in range(_TRIALS):  # Rows beyond a sample that the draft does not fit are taken into the next.
         samples = _samples(shapes, file, misfits)
         drafted = Draft(samples, names).text()
-        trials = [Trial(sample, Contract.parse(drafted)) for sample in samples]
+        trials = [DraftResult(sample, Contract.parse(drafted)) for sample in samples]
         partial = [(number, trial) for number, trial in enumerate(trials) if not trial.sample.whole]
         found = {(number, line) for number, trial in partial for line in trial.problems["line"]}
         if found <= misfits:
@@ -75,7 +75,7 @@ def _samples(shapes: dict[Path, Shape], file: File, also: Lines) -> list[Sample]
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except Unreadable as error:
+    except UnreadableFile as error:
         message = str(error)
         if error.check.rule == "encoding":
             message = f"{message.partition(';')[0]}; name its encoding, as --encoding cp1252 or --encoding utf-16 does"
@@ -311,7 +311,7 @@ class Draft:
         skipped: dict[str, str] = {}
         for (number,), odd in self.odd.group_by("_sample", maintain_order=True):
             sample = self.samples[number]
-            left = set(odd["_line"]) - Trial(sample, Contract.parse(drafted)).reader.passed_over
+            left = set(odd["_line"]) - DraftResult(sample, Contract.parse(drafted)).reader.passed_over
             dates = [
                 self.fields[name].positions[number] for name in self._dates() if number in self.fields[name].positions
             ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lab.feeds.formats import objects
 from lab.feeds.formats.delimited import Head
-from lab.feeds.formats.layout import HeadRow, Unreadable, check_width, extent, joined
+from lab.feeds.formats.layout import HeadRow, UnreadableFile, check_width, extent, joined
 from lab.feeds.formats.opening import format_of
 from lab.feeds.formats.streams import open_lines
 from lab.feeds.terms import EVERY_SHEET, File, Terms, fold
@@ -48,7 +48,7 @@ def guess_shape(path: Path, file: File) -> Shape:
     splits: dict[str | None, list[HeadRow]] = {}
     with open_lines(path, file.encoding) as text:
         if b"\0" in text.start and file.encoding == "utf-8":
-            raise Unreadable("encoding", "it holds NUL bytes, as text in utf-16 does")
+            raise UnreadableFile("encoding", "it holds NUL bytes, as text in utf-16 does")
         for row in islice(Head(text).rows(), 4 * _HEAD_ROWS):
             rows = splits.setdefault(row.separator, [])
             is_new = not rows or row.line > rows[-1].end
@@ -64,7 +64,9 @@ def _workbook_shape(path: Path, wanted: str | None) -> Shape:
     with opened(path) as book:
         sheets = [sheet for sheet in book.sheets if sheet.name == wanted or not (wanted or sheet.hidden)]
         if not sheets:
-            raise Unreadable("sheet", f"it has no sheet {wanted}, only {', '.join(each.name for each in book.sheets)}")
+            raise UnreadableFile(
+                "sheet", f"it has no sheet {wanted}, only {', '.join(each.name for each in book.sheets)}"
+            )
         shapes: dict[str, Shape] = {}
         sizes: dict[str, int] = {}
         for sheet in sheets:

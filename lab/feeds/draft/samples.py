@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from lab.feeds.draft.header import Shape
 from lab.feeds.formats.blocks import Fault
-from lab.feeds.formats.layout import FORMULA_TEXT, Unreadable
+from lab.feeds.formats.layout import FORMULA_TEXT, UnreadableFile
 from lab.feeds.formats.opening import open_table
 from lab.feeds.terms import Column, File, Header, Terms, fold
 
@@ -61,7 +61,7 @@ def probe(shape: Shape, file: File) -> Terms:
     """A contract that takes every column. They are numbers, so that a typed file's true numbers have one reading."""
     counts = Counter(map(fold, shape.header))
     if not shape.header:
-        raise Unreadable("header", "it has no rows")
+        raise UnreadableFile("header", "it has no rows")
     columns = {
         str(n): Column("float", header=text if text and counts[fold(text)] == 1 else n)
         for n, text in enumerate(shape.header, 1)

@@ -13,7 +13,7 @@ _SHOWN = 3
 _SHOWN_PASSED = 10
 
 
-class Trial:
+class DraftResult:
     def __init__(self, sample: Sample, contract: Contract) -> None:
         self.sample = sample
         self.reader = Reader(sample.path, contract.for_sheet(sample.file.sheet))

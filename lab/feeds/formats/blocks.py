@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from lab.feeds.formats.layout import MAX_FIELD_BYTES, Layout, Unreadable
+from lab.feeds.formats.layout import MAX_FIELD_BYTES, Layout, UnreadableFile
 from lab.store.findings import Check
 
 MAX_RANGES = 200
@@ -83,7 +83,9 @@ def finished(
         sizes = column.str.len_bytes()
         if (largest := sizes.arg_max()) is not None and sizes[largest] > MAX_FIELD_BYTES:
             line = rows["_line"][largest]
-            raise Unreadable("limit", f"a field on line {line} is over the limit of {MAX_FIELD_BYTES >> 20} MiB", line)
+            raise UnreadableFile(
+                "limit", f"a field on line {line} is over the limit of {MAX_FIELD_BYTES >> 20} MiB", line
+            )
     if all(column.has_nulls() for column in cells):
         faulty = pl.col("_line").is_in([fault.line for fault in faults])
         rows = rows.filter(pl.any_horizontal(pl.exclude("_line").is_not_null()) | faulty)

@@ -24,7 +24,7 @@ from lab.feeds.formats.layout import (
     HeaderSearch,
     HeadRow,
     Layout,
-    Unreadable,
+    UnreadableFile,
 )
 from lab.feeds.formats.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
 from lab.feeds.formats.streams import Lines
@@ -75,9 +75,11 @@ def open_delimited(text: Lines, contract: Terms) -> Table:
         table.blocks = _blocks(text, table, contract)
         return table
     if not text.start:
-        raise Unreadable("header", "the file is empty: it has no header and no records")
+        raise UnreadableFile("header", "the file is empty: it has no header and no records")
     if b"\0" in text.start:
-        raise Unreadable("encoding", 'the file holds NUL bytes; if it is text, try encoding = "utf-16-le" under [file]')
+        raise UnreadableFile(
+            "encoding", 'the file holds NUL bytes; if it is text, try encoding = "utf-16-le" under [file]'
+        )
     raise search.failure()
 
 
@@ -112,7 +114,7 @@ def _blocks(text: Lines, table: Table, contract: Terms) -> Iterator[Block]:
                 why = (
                     "; the file may be cut short" if text.exhausted else f" within {MAX_ROW_BYTES >> 20} MiB, the limit"
                 )
-                raise Unreadable("quote", f"a quote opens on line {line + used} and never closes{why}", line + used)
+                raise UnreadableFile("quote", f"a quote opens on line {line + used} and never closes{why}", line + used)
             text.put_back(rest)
             size *= 1 + growing
         line += used
@@ -257,7 +259,7 @@ class _CarefulRows:
                 return int(number)
             except Misquoted:
                 message = f"a quote opens on line {number} and never closes: the next quote is inside a later cell"
-                raise Unreadable("quote", message, number) from None
+                raise UnreadableFile("quote", message, number) from None
             self.rows.append(cells)
             self.starts.append(number)
             self.used.extend(range(number, number + count))

@@ -16,7 +16,7 @@ import polars as pl
 from lab import thresholds
 from lab.feeds.formats import blocks
 from lab.feeds.formats.blocks import Block, Fault
-from lab.feeds.formats.layout import Layout, Unreadable
+from lab.feeds.formats.layout import Layout, UnreadableFile
 from lab.feeds.terms import NUMERIC, Terms
 
 LOOKS_GROUPED = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
@@ -89,9 +89,9 @@ def damage(kind: str) -> Iterator[None]:
     """These libraries raise whatever their parsers meet, and their messages may quote the file."""
     try:
         yield
-    except (Unreadable, MemoryError):
+    except (UnreadableFile, MemoryError):
         raise
     except (Exception, pl.exceptions.PanicException) as error:
         if isinstance(error, OSError) and error.errno not in (None, 22):
             raise
-        raise Unreadable("format", f"the {kind} is damaged or cut short ({type(error).__name__})") from None
+        raise UnreadableFile("format", f"the {kind} is damaged or cut short ({type(error).__name__})") from None

@@ -15,7 +15,7 @@ import polars as pl
 
 from lab.feeds.formats.blocks import Block, Table
 from lab.feeds.formats.documents import Row, as_text, damage, numeric_positions, row_blocks
-from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, Unreadable, extent
+from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent
 from lab.feeds.formats.parquet import column_text, text_blocks
 from lab.feeds.formats.workbook import row_object
 from lab.feeds.terms import Terms
@@ -86,7 +86,7 @@ def sheet_rows(path: Path, contract: Terms) -> Iterator[tuple[Layout, Iterator[R
             if layout := search.find(map(_head_row, islice(rows, MAX_TITLE_ROWS + 1))):
                 found.append((layout, rows))
         if len(found) != 1:
-            raise Unreadable("sheet", f"{len(found)} sheets have the header") if found else search.failure()
+            raise UnreadableFile("sheet", f"{len(found)} sheets have the header") if found else search.failure()
         yield found[0]
 
 

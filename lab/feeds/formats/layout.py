@@ -18,7 +18,7 @@ FORMULA_TEXT = r'\A="(.*)"\z'  # how exports keep a spreadsheet from taking 007 
 _ROWS_COMPARED = 50
 
 
-class Unreadable(Exception):
+class UnreadableFile(Exception):
     """Reading cannot go on. The message enters the ledger, so it holds no cell; `header` is kept apart from it."""
 
     def __init__(
@@ -139,7 +139,7 @@ class HeaderSearch:
             message = (
                 f"the header has {self._spell(doubled)} more than once; choose one by position, as header = 2 does"
             )
-            raise Unreadable("header", message, line or None, header=header)
+            raise UnreadableFile("header", message, line or None, header=header)
         positions |= self._placed
         header += [""] * (max(positions.values()) + 1 - len(header))
         return Layout(header, positions, self._contract.file.min_fields or extent(header))
@@ -149,10 +149,10 @@ class HeaderSearch:
         """Whether some row had most of the columns."""
         return self._nearest is not None and 2 * self._nearest[0][0] > len(self._named)
 
-    def failure(self) -> Unreadable:
+    def failure(self) -> UnreadableFile:
         if self._nearest is None:
             columns = self._spell(self._missing({}) or self._sources)
-            return Unreadable("header", f"no row was found that holds {columns}", expected=columns)
+            return UnreadableFile("header", f"no row was found that holds {columns}", expected=columns)
         (found, _), lacking, header, line = self._nearest
         missing = self._spell(lacking)
         advice = "if a column was renamed, add the new name to its `header`"
@@ -161,7 +161,7 @@ class HeaderSearch:
             message = f"the header{where} lacks {missing}; {advice}, and if it comes and goes, set required = false"
         else:
             message = f"no header was found that holds {missing}; {advice}, and if there is none, set header_rows = 0"
-        return Unreadable("header", message, line or None, missing, header)
+        return UnreadableFile("header", message, line or None, missing, header)
 
     def _missing(self, positions: dict[str, int]) -> list[str]:
         """What a file cannot do without: a required column, and the rest of any column that it has a part of."""
@@ -216,4 +216,4 @@ def skipped_lines(contract: Terms, rows: Sequence[HeadRow]) -> set[int]:
 
 def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
-        raise Unreadable("limit", f"the file has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
+        raise UnreadableFile("limit", f"the file has {columns:,} columns; the limit is {MAX_COLUMNS:,}")

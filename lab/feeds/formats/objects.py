@@ -10,7 +10,7 @@ from typing import Any
 
 from lab.feeds.formats.blocks import Fault, Table
 from lab.feeds.formats.documents import Row, as_text, row_blocks
-from lab.feeds.formats.layout import MAX_ROW_BYTES, HeaderSearch, Unreadable, check_width
+from lab.feeds.formats.layout import MAX_ROW_BYTES, HeaderSearch, UnreadableFile, check_width
 from lab.feeds.formats.streams import Lines, open_lines
 from lab.feeds.terms import Terms, fold
 
@@ -19,7 +19,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 
 def is_json(start: bytes) -> bool:
     if re.match(rb'\s*\{[ \t]*[\r\n]\s*"', start):
-        raise Unreadable("format", "the file is one JSON object; expected an array of objects, or one on each line")
+        raise UnreadableFile("format", "the file is one JSON object; expected an array of objects, or one on each line")
     return bool(re.match(rb'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\]\s*\Z', start))
 
 
@@ -55,7 +55,7 @@ class _Array:
             if after == "]" and not self._next():
                 return
             if after != ",":
-                raise Unreadable("format", f"the JSON array is damaged or cut short after item {number}", number)
+                raise UnreadableFile("format", f"the JSON array is damaged or cut short after item {number}", number)
 
     def _more(self) -> bool:
         piece = next(self._pieces, None)
@@ -84,7 +84,7 @@ class _Array:
             except (ValueError, RecursionError):
                 if len(self._buffer) - self._at > MAX_ROW_BYTES or not self._more():
                     message = f"item {number} of the JSON array is damaged, cut short or over {MAX_ROW_BYTES >> 20} MiB"
-                    raise Unreadable("format", message, number) from None
+                    raise UnreadableFile("format", message, number) from None
             else:
                 return self._buffer[start : self._at]
 

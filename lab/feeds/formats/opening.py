@@ -8,7 +8,7 @@ from pathlib import Path
 from lab.feeds.formats import objects
 from lab.feeds.formats.blocks import Table
 from lab.feeds.formats.delimited import open_delimited
-from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.streams import container, open_lines, unread_format
 from lab.feeds.terms import Terms
 
@@ -62,7 +62,7 @@ def open_table(path: Path, contract: Terms) -> Iterator[Table]:
 
 def sheets_of(path: Path, contract: Terms) -> list[str | None]:
     """The sheet of each batch that a file makes. None is for a file with no sheets, or no need to name one."""
-    with suppress(Unreadable):  # Reading the file will say what is wrong with it.
+    with suppress(UnreadableFile):  # Reading the file will say what is wrong with it.
         if contract.file.sheet is not None and container(path) == "xlsx":
             from lab.feeds.formats.workbook import wanted_sheets
 

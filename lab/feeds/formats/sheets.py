@@ -18,7 +18,7 @@ from openpyxl.utils.cell import column_index_from_string, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
 from lab.feeds.formats.documents import damage
-from lab.feeds.formats.layout import Unreadable
+from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.streams import unread_format
 
 MAX_ROWS = 1 << 20
@@ -92,7 +92,7 @@ class Workbook:
                 if line <= before:
                     raise ValueError("rows are out of order")
                 if line > MAX_ROWS:
-                    raise Unreadable("limit", f"a sheet has more than the {MAX_ROWS:,} rows that xlsx allows")
+                    raise UnreadableFile("limit", f"a sheet has more than the {MAX_ROWS:,} rows that xlsx allows")
                 yield SheetRow(line, self._values(row), row.get("hidden") in _TRUE)
 
     def merged(self, sheet: Sheet) -> list[tuple[int, int, int, int]]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from lab.feeds.formats.layout import MAX_ROW_BYTES, Unreadable
+from lab.feeds.formats.layout import MAX_ROW_BYTES, UnreadableFile
 
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 32 << 20
@@ -34,8 +34,8 @@ _UNSUPPORTED = {
 }
 
 
-def unread_format(what: str) -> Unreadable:
-    return Unreadable(
+def unread_format(what: str) -> UnreadableFile:
+    return UnreadableFile(
         "format", f"the file is {what}, which is not read; expected delimited text, JSON, Parquet or xlsx"
     )
 
@@ -45,13 +45,13 @@ def _archive_errors() -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, UnicodeDecodeError):
-        raise Unreadable("format", "the compressed file is damaged or cut short; fetch it again") from None
+        raise UnreadableFile("format", "the compressed file is damaged or cut short; fetch it again") from None
 
 
 def _check_expansion(packed: int, unpacked: int) -> None:
     if unpacked > FREE_EXPANSION_BYTES + MAX_EXPANSION * packed:
         message = f"the file expands to over {MAX_EXPANSION} times its size, which is the limit; deliver it unpacked"
-        raise Unreadable("limit", message)
+        raise UnreadableFile("limit", message)
 
 
 def container(path: Path) -> str:
@@ -79,9 +79,9 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
         if not member.is_dir() and not any(part in junk or part[:2] == "._" for part in member.filename.split("/"))
     ]
     if len(members) != 1:
-        raise Unreadable("format", f"the zip holds {len(members)} files; expected one, so deliver each by itself")
+        raise UnreadableFile("format", f"the zip holds {len(members)} files; expected one, so deliver each by itself")
     if members[0].flag_bits & 1 or members[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise Unreadable(
+        raise UnreadableFile(
             "format", "the zip is encrypted, or packed by a method other than deflate; deliver it unpacked"
         )
     return archive.open(members[0])
@@ -133,7 +133,7 @@ class Lines:
             elif size < MAX_ROW_BYTES:
                 size *= 2
             else:
-                raise Unreadable("limit", f"line {line} is over the limit of {MAX_ROW_BYTES >> 20} MiB", line)
+                raise UnreadableFile("limit", f"line {line} is over the limit of {MAX_ROW_BYTES >> 20} MiB", line)
         block, self._pending = b"".join([heading, *parts[:-1], memoryview(last)[:cut]]), last[cut:]
         if not block.isascii():
             try:
@@ -175,10 +175,10 @@ class Lines:
         except UnicodeError:
             raise self._undecodable(None) from None
 
-    def _undecodable(self, line: int | None) -> Unreadable:
+    def _undecodable(self, line: int | None) -> UnreadableFile:
         where = f"line {line}" if line else "the file"
         advice = 'set the right encoding under [file], such as encoding = "cp1252", "utf-16" or "utf-8"'
-        return Unreadable("encoding", f"{where} is not {self._encoding} text; {advice}", line, self._encoding)
+        return UnreadableFile("encoding", f"{where} is not {self._encoding} text; {advice}", line, self._encoding)
 
 
 @contextmanager

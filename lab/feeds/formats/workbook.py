@@ -10,7 +10,7 @@ from typing import Any
 
 from lab.feeds.formats.blocks import Fault, Table, listed
 from lab.feeds.formats.documents import Row, as_json, as_text, damage, numeric_positions, row_blocks
-from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, Unreadable, extent
+from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent
 from lab.feeds.formats.sheets import Flawed, Masked, Sheet, SheetRow, Workbook
 from lab.feeds.terms import EVERY_SHEET, Terms
 from lab.store.findings import Check
@@ -59,11 +59,13 @@ def _chosen(book: Workbook, contract: Terms) -> tuple[Sheet, Layout]:
     if wanted in (None, EVERY_SHEET):
         sheets = [sheet for sheet in book.sheets if not sheet.hidden]
     elif not (sheets := [sheet for sheet in book.sheets if sheet.name == wanted]):
-        raise Unreadable("sheet", f'the workbook has no sheet "{wanted}"; set `sheet` under [file] to one that it has')
+        raise UnreadableFile(
+            "sheet", f'the workbook has no sheet "{wanted}"; set `sheet` under [file] to one that it has'
+        )
     found = _layouts(book, contract, sheets, search)
     if len(found) > 1:
         advice = f'name one with `sheet` under [file], or set sheet = "{EVERY_SHEET}" to make a batch of each'
-        raise Unreadable("sheet", f"{len(found)} sheets have the header; {advice}")
+        raise UnreadableFile("sheet", f"{len(found)} sheets have the header; {advice}")
     if not found:
         raise search.failure()
     return next(iter(found.items()))

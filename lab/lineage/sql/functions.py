@@ -30,13 +30,13 @@ NOT_REPEATABLE = "Its answer would not follow from its inputs alone."
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class Functions:
     aggregates: set[str]
     unrepeatable: set[str]
 
 
 @cache
-def catalogue() -> Catalogue:
+def catalogue() -> Functions:
     """DuckDB's own list. A macro is whatever the functions that it calls are."""
     listed = ask(
         "SELECT DISTINCT function_name, function_type, stability, macro_definition FROM duckdb_functions() "
@@ -52,7 +52,7 @@ def catalogue() -> Catalogue:
             aggregates.add(name)
         if called & (unrepeatable | ORDER_DEPENDENT) or re.search(r"\b(select|current_\w+)\b", body):
             unrepeatable.add(name)
-    return Catalogue(aggregates, unrepeatable)
+    return Functions(aggregates, unrepeatable)
 
 
 def is_aggregate(tree: Tree) -> bool:

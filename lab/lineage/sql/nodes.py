@@ -148,7 +148,7 @@ class Graph:
     """The nodes of one query, and the inputs that they may read."""
 
     connection: duckdb.DuckDBPyConnection
-    tables: Mapping[str, "Table"]
+    tables: Mapping[str, "InputTable"]
     origin_named: bool
     nodes: list[Node] = field(default_factory=list)
     breaks_ties: bool = False  # whether some stage's answer depends on the order of equal rows
@@ -192,7 +192,7 @@ def proof_of(node: Node) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class InputTable:
     """An input. `relation` has the `columns`, the `origin` columns that are there when named, and a TOKEN."""
 
     name: str

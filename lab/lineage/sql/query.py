@@ -13,7 +13,7 @@ from lab.lineage.sql import planner
 from lab.lineage.sql.engine import define_quotient, frame_of, portable
 from lab.lineage.sql.floats import is_float, through_float
 from lab.lineage.sql.functions import require_repeatable
-from lab.lineage.sql.nodes import TOKEN, Graph, Node, Scope, Table, same
+from lab.lineage.sql.nodes import TOKEN, Graph, InputTable, Node, Scope, same
 from lab.lineage.sql.stages import Sorting, ordered
 from lab.lineage.sql.syntax import (
     RESERVED,
@@ -71,7 +71,7 @@ class Query:
         self,
         connection: duckdb.DuckDBPyConnection,
         text: str,
-        tables: Mapping[str, Table],
+        tables: Mapping[str, InputTable],
         parameters: Parameters | None = None,
     ) -> None:
         self.connection, self.text, self.parameters = connection, text, dict(parameters or {})

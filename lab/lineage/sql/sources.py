@@ -25,7 +25,7 @@ JOINS = {"INNER": "", "LEFT": "LEFT", "RIGHT": "RIGHT", "FULL": "FULL", "OUTER":
 
 
 @dataclass
-class Source:
+class FromItem:
     """One table in a FROM clause. `hidden` are the columns after `names`, which a `*` leaves out."""
 
     node: Node
@@ -47,11 +47,11 @@ class Source:
 class From:
     text: str = ""
     judging: str = ""  # the same, but reading every row even in a proof
-    sources: list[Source] = field(default_factory=list)
+    sources: list[FromItem] = field(default_factory=list)
     star: list[Tree] = field(default_factory=list)  # a reference to each column that `*` gives
 
     @classmethod
-    def of(cls, source: Source) -> "From":
+    def of(cls, source: FromItem) -> "From":
         star = [column(source.alias, each) for each in source.names]
         return cls(source.text(source.node.rows), source.text(source.node.whole), [source], star)
 
@@ -76,7 +76,7 @@ def plan_from(table: Tree, scope: Scope) -> From:
     return _join(table, scope) if table["type"] == "JOIN" else From.of(_source(table, scope))
 
 
-def _source(table: Tree, scope: Scope) -> Source:
+def _source(table: Tree, scope: Scope) -> FromItem:
     alias, renamed, hidden = table["alias"], table.get("column_name_alias", []), ()
     match table["type"]:
         case "BASE_TABLE":
@@ -93,7 +93,7 @@ def _source(table: Tree, scope: Scope) -> Source:
             node = pivots.plan(table, scope.plan(everything), scope)
         case other:
             raise Unsupported(f"a table of the kind {other}")
-    return Source(node, alias or f"{RESERVED}_t{node.number}", distinct_names(node.names, renamed, scope), hidden)
+    return FromItem(node, alias or f"{RESERVED}_t{node.number}", distinct_names(node.names, renamed, scope), hidden)
 
 
 def distinct_names(names: Sequence[str], renamed: Sequence[str], scope: Scope) -> list[str]:
@@ -104,18 +104,18 @@ def distinct_names(names: Sequence[str], renamed: Sequence[str], scope: Scope) -
     return scope.graph.describe(f"FROM (SELECT {', '.join(f'0 AS {name(each)}' for each in names)})").columns
 
 
-def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> Source:
+def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> FromItem:
     path = table["qualified_name"]["path"]
     if len(path) == 1 and path[0].lower() in scope.ctes:
         node = scope.ctes[path[0].lower()]()
-        return Source(node, alias, distinct_names(node.names, renamed, scope))
+        return FromItem(node, alias, distinct_names(node.names, renamed, scope))
     if (found := scope.graph.tables.get(".".join(path).lower())) is None:
         raise ContractError(f"the query reads {'.'.join(path)}, which is no feed or calculation")
     hidden = found.origin if scope.graph.origin_named else ()
     values = [name(each) for each in (*found.columns, *hidden)]
     node = scope.add(found.columns, f"SELECT {select_list(values, TOKEN)} FROM {found.relation}")
     node.table, node.approximate = found.name, [found.columns.index(each) for each in found.approximate]
-    return Source(node, alias, distinct_names(node.names, renamed, scope), hidden)
+    return FromItem(node, alias, distinct_names(node.names, renamed, scope), hidden)
 
 
 def _constant(tree: Tree | list[Tree], what: str) -> None:

@@ -19,7 +19,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.derived import contributors, in_sql, in_steps
 from lab.pipeline.derived.inputs import described
 from lab.pipeline.derived.picks import Inputs
-from lab.pipeline.derived.stored import Draft, Method, Parameter, Stored, caveats_of, runs
+from lab.pipeline.derived.stored import Method, Parameter, Stored, UncommittedRun, caveats_of, runs
 from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, notices, table
 from lab.pipeline.results.selection import Where, equal
 from lab.store import segments
@@ -49,7 +49,7 @@ class CalculationExplanation(Shown):
 class Calculation:
     """One stored run. Nothing that the store takes in later changes it; only a purge of its records removes it."""
 
-    def __init__(self, context: Context, entry: Calculated, draft: Draft | None = None) -> None:
+    def __init__(self, context: Context, entry: Calculated, draft: UncommittedRun | None = None) -> None:
         self.stored = Stored(context, entry, draft)
         self.id, self.name, self.pinned = entry.id, entry.name, entry.pinned
         self.inputs = entry.inputs
@@ -193,14 +193,14 @@ def matching_rows(result: pl.DataFrame, where: Where) -> pl.Series:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceCode:
     """The text to retain. `function` names what to call in Python source; SQL has none."""
 
     text: str
     function: str | None = None
 
     @classmethod
-    def of(cls, steps: Steps | None, sql: str | None, python: str | None) -> "Source":
+    def of(cls, steps: Steps | None, sql: str | None, python: str | None) -> "SourceCode":
         if [steps, sql, python].count(None) != 2:
             raise LabError("give one of a function or file, sql=TEXT and python=TEXT")
         if steps is None:
@@ -219,7 +219,7 @@ class Source:
 def calculate(
     context: Context,
     name: str,
-    source: Source,
+    source: SourceCode,
     inputs: Inputs,
     parameters: dict[str, Parameter],
     state: State,

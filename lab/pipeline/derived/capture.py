@@ -11,7 +11,7 @@ import msgspec
 import polars as pl
 
 from lab.errors import LabError, NotFound
-from lab.feeds.checks import Tally
+from lab.feeds.checks import ColumnTally
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, send
 from lab.pipeline.derived.export import Export, status_of, stored
@@ -103,7 +103,9 @@ def require_sound(
         raise LabError(f"volume is the fewest and the most records to expect, not {volume}")
 
 
-def inspect(tally: Tally, total: str | None, volume: Sequence[int] | None, not_all_null: Sequence[str]) -> list[Check]:
+def inspect(
+    tally: ColumnTally, total: str | None, volume: Sequence[int] | None, not_all_null: Sequence[str]
+) -> list[Check]:
     """With no summed column, the rows are judged by their decimal and float columns."""
     fractional = [name for name, dtype in tally.types.items() if dtype.is_decimal() or dtype.is_float()]
     checks = tally.checks([total] if total else fractional, not_all_null, volume)
@@ -118,7 +120,7 @@ class Writer:
 
     def __init__(self, capture: Capture, total: str | None) -> None:
         self._capture = capture
-        self.tally = Tally(capture.types, [total] if total else [])
+        self.tally = ColumnTally(capture.types, [total] if total else [])
         self.batches: dict[str, None] = {}  # those with a record in it
         self.formulas = 0  # cells that were given an apostrophe
 

@@ -6,7 +6,7 @@ from lab.errors import Damaged
 from lab.pipeline.display import as_json
 from lab.pipeline.results.explain import by_part, reread, with_raw
 from lab.pipeline.results.view import LINEAGE, ORIGIN, View
-from lab.pipeline.versions import Interpreter
+from lab.pipeline.settling.versions import Interpreter
 
 # A transformation may make several rows of one record; `_nth` tells them apart.
 IDENTITY = ("_batch", "_record", "_nth")

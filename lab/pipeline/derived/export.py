@@ -15,11 +15,11 @@ from lab.pipeline.derived import send
 from lab.pipeline.derived.calculation import Calculation
 from lab.pipeline.derived.inputs import outdated
 from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, table
-from lab.pipeline.receive import require_file
+from lab.pipeline.intake.receive import require_file
 from lab.pipeline.results.selection import among
 from lab.pipeline.results.tables import of_checks
 from lab.pipeline.results.view import View
-from lab.pipeline.withdraw import Authority
+from lab.pipeline.settling.withdraw import Authority
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated, Exported, ExportEvent
 from lab.store.findings import Check

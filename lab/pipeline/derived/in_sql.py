@@ -10,7 +10,7 @@ from duckdb import DuckDBPyConnection
 
 from lab.errors import ContractError
 from lab.lineage.sql import engine
-from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import Query, read
 from lab.lineage.sql.syntax import name
 from lab.lineage.sql.trail import Trail
@@ -18,7 +18,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import NTH, from_bytes
 from lab.pipeline.derived.in_steps import InSteps
 from lab.pipeline.derived.picks import Inputs, pick_of, view_of
-from lab.pipeline.derived.stored import Behind, Definition, Draft, Method, Parameter, Stored, float_note, runs
+from lab.pipeline.derived.stored import Behind, Definition, Method, Parameter, Stored, UncommittedRun, float_note, runs
 from lab.pipeline.results import pruning, sql
 from lab.pipeline.results.relations import FeedRows, Scanner
 from lab.pipeline.results.view import View
@@ -39,7 +39,7 @@ def run(
     parameters: dict[str, Parameter],
     feed: str | None = None,
     version: str | None = None,
-) -> Draft:
+) -> UncommittedRun:
     """As in `lab sql`, `feed` is the one that `records` means, and `version` is an output version of that feed."""
     tree, default = read(text, parameters), sql.default_feed(state, feed, version)
     named = sql.mentions(tree)
@@ -74,10 +74,10 @@ def run(
     ids = {source: (stored.entry.id, output) for source, (stored, output) in results.items()}
     definition = Definition("", parameters, list(views), language="sql", results=ids)
     read_runs = {source: stored for source, (stored, _) in results.items()}
-    return Draft(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
+    return UncommittedRun(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
 
 
-def declared(connection: DuckDBPyConnection, path: sql.Path, table: Table, feed: str, rows: str) -> Table:
+def declared(connection: DuckDBPyConnection, path: sql.Path, table: InputTable, feed: str, rows: str) -> InputTable:
     """Give the query as written its view of an input. Under the name `records`, a `*` takes in the origin too."""
     if table.origin and path[-1] == "records" and path != (feed.lower(),):
         table = replace(table, columns=[*table.columns, *table.origin], origin=())

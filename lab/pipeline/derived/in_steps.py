@@ -16,7 +16,7 @@ from lab.lineage.steps import Step
 from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import IDENTITY, NTH, from_bytes
 from lab.pipeline.derived.picks import Inputs, Pick, pick_of, view_of
-from lab.pipeline.derived.stored import Behind, Definition, Draft, Parameter, Stored, float_note
+from lab.pipeline.derived.stored import Behind, Definition, Parameter, Stored, UncommittedRun, float_note
 from lab.pipeline.results.view import ORIGIN, View
 from lab.store import segments
 from lab.store.state import State
@@ -35,7 +35,7 @@ def run(
     inputs: Inputs,
     parameters: dict[str, Parameter],
     options: Options | None,
-) -> Draft:
+) -> UncommittedRun:
     views = {name: view_of(context, state, pick) for name, pick in _picks(source, function, inputs, parameters).items()}
     definition = Definition(function, parameters, list(views))
     ends = ends_of(source, definition)
@@ -48,7 +48,7 @@ def run(
     tables |= {f"dead/{step}": frame for step, frame in ran.dead_letters.items()}
     tables |= {f"links/{step}": packed(links()).collect() for step, links in ran.tables.items()}
     definition = msgspec.structs.replace(definition, steps=list(ran.steps.values()))
-    return Draft(source, definition, views, tables, _losses(ran))
+    return UncommittedRun(source, definition, views, tables, _losses(ran))
 
 
 def _picks(source: str, function: str, inputs: Inputs, parameters: Mapping[str, Parameter]) -> dict[str, Pick]:

@@ -32,7 +32,7 @@ class Definition(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Draft:
+class UncommittedRun:
     """A run that is not stored yet. Of `tables`, those under `output/` are its results."""
 
     source: str
@@ -79,7 +79,7 @@ def caveats_of(state: State, entry: Calculated) -> list[str]:
 class Stored:
     """With a `draft`, the run is only in memory, and is read from there."""
 
-    def __init__(self, context: Context, entry: Calculated, draft: Draft | None = None) -> None:
+    def __init__(self, context: Context, entry: Calculated, draft: UncommittedRun | None = None) -> None:
         self.context, self.entry, self._draft = context, entry, draft
 
     @property

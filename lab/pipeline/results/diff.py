@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from lab.errors import LabError, Refused
 from lab.expressions import scale_of
 from lab.lineage.versions import period_label
-from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.derived.export import Export, status_of
 from lab.pipeline.derived.inputs import read_at
 from lab.pipeline.display import COUNT, TEXT, Shown, table
 from lab.pipeline.results.selection import Where, in_totals
 from lab.pipeline.results.view import LINEAGE, ORIGIN, Choice, View
+from lab.pipeline.settling import versions
 from lab.store.entries import Counts, Derived, Exported, Part
 from lab.store.state import Batch
 

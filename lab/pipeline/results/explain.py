@@ -9,11 +9,11 @@ from lab import zones
 from lab.errors import Damaged, NotFound, Refused
 from lab.feeds.raw import raw_records
 from lab.feeds.reading import Reader
-from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
 from lab.pipeline.results.selection import Where, matching
 from lab.pipeline.results.view import ORIGIN, View
+from lab.pipeline.settling import versions
 from lab.store.entries import Part
 
 

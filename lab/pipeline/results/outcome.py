@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import polars as pl
 from msgspec.structs import asdict
 
-from lab.pipeline import skips
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
+from lab.pipeline.settling import skips
 from lab.store import entries as e
 from lab.store.state import Batch
 

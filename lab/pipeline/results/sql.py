@@ -12,7 +12,7 @@ from duckdb import DuckDBPyConnection
 from lab.errors import ContractError, LabError, Refused
 from lab.lineage.sql import engine
 from lab.lineage.sql.functions import GENERATORS
-from lab.lineage.sql.nodes import TOKEN, Table
+from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written
 from lab.lineage.sql.syntax import Tree, everything, function_name, name, parse, query_text
 from lab.pipeline.context import Context
@@ -99,7 +99,7 @@ class Catalogue:
         self.default = default_feed(state, feed, version)
         self.connection = engine.connect()
         self.scanner = Scanner(context.files, self.connection)
-        self.traceable: dict[str, Table] = {}
+        self.traceable: dict[str, InputTable] = {}
         self._views: dict[str, View] = {}
 
     def add_all(self) -> None:

@@ -10,14 +10,14 @@ import polars as pl
 
 from lab import thresholds
 from lab.errors import LabError, NotFound
-from lab.pipeline import versions
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, export
 from lab.pipeline.derived.inputs import outdated
 from lab.pipeline.display import COUNT, TEXT, Shown, as_json
-from lab.pipeline.results import fates
+from lab.pipeline.results import dispositions
 from lab.pipeline.results.selection import Where, among
 from lab.pipeline.results.view import View
+from lab.pipeline.settling import versions
 from lab.store.entries import Exported
 from lab.store.hashing import sha256_of
 from lab.store.state import Batch, Feed, State, Version
@@ -26,7 +26,7 @@ from lab.store.state import Batch, Feed, State, Version
 Chosen: TypeAlias = Mapping[str, pl.Series | None]
 
 SHORTEST_DIGEST = 8
-RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **fates.FATES})
+RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **dispositions.FATES})
 OUTCOMES = pl.Schema({"batch": TEXT, "file": TEXT, "within": TEXT, "outcome": TEXT, "records": COUNT})
 RESULTS = pl.Schema(
     {
@@ -120,7 +120,7 @@ def fates_of(
     ):
         windows = (pl.int_range(first, first + size, eager=True) for first in range(1, most + 1, size))
     for window in windows:
-        yield list(fates.Fates(context, state, batch, window, reasons).rows(wanted))
+        yield list(dispositions.Dispositions(context, state, batch, window, reasons).rows(wanted))
 
 
 def told(
@@ -189,10 +189,10 @@ def choose(
         if not batch.readings:
             unsearched[f"{batch.received.file} has not been read"] = None
             chosen |= {} if where else {batch.id: numbers}
-        found = [fates.POSITION.to_frame()]
+        found = [dispositions.POSITION.to_frame()]
         for reading in batch.readings:
             try:
-                positions = fates.locate(context, reading, where, place)
+                positions = dispositions.locate(context, reading, where, place)
             except LabError as error:  # another version's reading may have the column, or another type for it
                 if type(error) is not LabError:
                     raise
@@ -258,13 +258,13 @@ def in_derived(
         if each.feed == feed and batch.id in each.batches and version in (None, each.version)
     }
     if not used:
-        return fates.FATES.to_frame(), []
+        return dispositions.FATES.to_frame(), []
     distinct = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
 
     ends = calculation.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
     ends = ends if version is None else ends.filter(output_version=version)
     arrived = pl.col("outcome").is_in(["emitted", "purged"])
-    stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=fates.at_step())
+    stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=dispositions.at_step())
     name = pl.when(pl.col("step") != "result").then(pl.format("{} {}", "calculation", "step")).otherwise("calculation")
     status = pl.when(outcome="purged").then("outcome")
     calculated = ends.filter(arrived).with_columns(pl.col("row") + 1).sort("row", maintain_order=True)

@@ -10,9 +10,9 @@ import polars as pl
 
 from lab.errors import LabError, NotFound
 from lab.feeds.contract import Contract
-from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.results.selection import Where, among, in_totals, matching, period_span
+from lab.pipeline.settling import skips, versions
 from lab.store import entries as e
 from lab.store import merged, segments
 from lab.store.ledger import BEHIND, aware

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from lab.pipeline.telemetry.courier import flush, harmless
+from lab.pipeline.telemetry.sender import flush, harmless
 
 if TYPE_CHECKING:
     from lab.pipeline.context import Context

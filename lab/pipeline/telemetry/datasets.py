@@ -17,8 +17,8 @@ from openlineage.client.generated.schema_dataset import SchemaDatasetFacet, Sche
 
 from lab.feeds.values import schema as declared_schema
 from lab.lineage.versions import load_transform
-from lab.pipeline import versions
 from lab.pipeline.context import Context
+from lab.pipeline.settling import versions
 from lab.store import entries as e
 from lab.store import segments
 

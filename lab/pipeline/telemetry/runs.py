@@ -12,16 +12,16 @@ from openlineage.client.uuid import generate_static_uuid
 
 from lab.pipeline.context import Context
 from lab.pipeline.telemetry import datasets
-from lab.pipeline.telemetry.courier import GRACE_S, Courier
+from lab.pipeline.telemetry.sender import GRACE_S, BackgroundSender
 from lab.store import entries as e
 from lab.store.state import Attempt, State
 
 
 @cache
-def connection(pid: int) -> tuple[OpenLineageClient, Courier]:
+def connection(pid: int) -> tuple[OpenLineageClient, BackgroundSender]:
     """One for each process, as a fork has none of its parent's threads."""
     client = OpenLineageClient()
-    return client, Courier("OpenLineage", partial(client.close, GRACE_S))
+    return client, BackgroundSender("OpenLineage", partial(client.close, GRACE_S))
 
 
 def emit(made: Iterable[RunEvent]) -> None:

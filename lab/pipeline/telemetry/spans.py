@@ -11,7 +11,7 @@ from functools import cache
 from msgspec.structs import asdict
 from opentelemetry import trace
 
-from lab.pipeline.telemetry.courier import Courier
+from lab.pipeline.telemetry.sender import BackgroundSender
 from lab.store import entries as e
 
 # The open stages of this thread, outermost first, and the ids that they hand down.
@@ -37,7 +37,7 @@ def own_provider(pid: int) -> trace.TracerProvider:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     if "console" in exporters:
         provider.add_span_processor(BatchSpanProcessor(ConsoleSpanExporter(out=sys.stderr)))
-    Courier("OpenTelemetry", provider.force_flush)
+    BackgroundSender("OpenTelemetry", provider.force_flush)
     return provider
 
 

@@ -22,10 +22,10 @@ from lab.errors import LabError
 from lab.trials.faults import adapter
 from lab.trials.faults.adapter import Adapter, Description
 from lab.trials.faults.history import Happening, History, Readout
-from lab.trials.faults.nursery import Nursery
 from lab.trials.faults.schedule import Schedule
 from lab.trials.faults.supervisor import Supervisor
 from lab.trials.faults.trial import Order, Proceedings, Trial
+from lab.trials.faults.worker_pool import WorkerPool
 
 MEMORY = Path("/dev/shm")  # the power model needs no real fsync, and memory makes a trial several times cheaper
 
@@ -117,7 +117,7 @@ def serve(descriptor: int) -> None:
         TemporaryDirectory(prefix="lab-trials-", dir=parent, ignore_cleanup_errors=True) as temporary,
     ):
         subject, scratch = line.recv(), Path(temporary).resolve()
-        with closing(Nursery(subject, scratch)) as nursery:
+        with closing(WorkerPool(subject, scratch)) as nursery:
             try:
                 asked = Supervisor(nursery, scratch / "no" / "place", None, subject.patience).ask(
                     {"operation": "describe"}
@@ -133,6 +133,6 @@ def serve(descriptor: int) -> None:
                 line.poll(None)
 
 
-def _run(order: Order, description: Description, nursery: Nursery, scratch: Path, patience_s: float) -> Proceedings:
+def _run(order: Order, description: Description, nursery: WorkerPool, scratch: Path, patience_s: float) -> Proceedings:
     with TemporaryDirectory(prefix="lab-trial-", dir=scratch, ignore_cleanup_errors=True) as folder:
         return Trial(order, description, nursery, Path(folder), patience_s).run()

@@ -23,9 +23,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lab.trials.faults import syscalls
-from lab.trials.faults.nursery import Nursery, Worker
 from lab.trials.faults.power import Disk
 from lab.trials.faults.syscalls import Syscall
+from lab.trials.faults.worker_pool import Worker, WorkerPool
 
 CHANGES = ("create", "truncate", "write", "rename", "link", "unlink", "mkdir", "fsync", "sync")
 CLAIMS = ("lock", "share", "create", "mkdir", "link")  # the ways to take a lock, which a waiter tries again and again
@@ -84,7 +84,7 @@ class Task:
 
 
 class Supervisor:
-    def __init__(self, nursery: Nursery, place: Path, disk: Disk | None, patience_s: float) -> None:
+    def __init__(self, nursery: WorkerPool, place: Path, disk: Disk | None, patience_s: float) -> None:
         self.nursery, self.disk, self.patience_s = nursery, disk, patience_s
         self.place, self.scratch = str(place), f"{place.parents[1]}/"
         self.tasks: dict[Worker, Task | None] = {}  # each worker that has served this trial

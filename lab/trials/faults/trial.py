@@ -13,10 +13,10 @@ from lab.trials.faults import damage
 from lab.trials.faults.adapter import Description
 from lab.trials.faults.collector import DeadCollector
 from lab.trials.faults.history import Happening, Readout
-from lab.trials.faults.nursery import Nursery
 from lab.trials.faults.power import Disk
 from lab.trials.faults.schedule import FAULTS, Action, Schedule
 from lab.trials.faults.supervisor import ACKNOWLEDGEMENT, Point, Supervisor, Task
+from lab.trials.faults.worker_pool import WorkerPool
 
 ERRORS = {"full": errno.ENOSPC, "stays-full": errno.ENOSPC, "eio": errno.EIO, "stays-eio": errno.EIO}
 WATCHES_OF_A_POINT = 6  # `watch@all` reads at most so often at points that look alike
@@ -69,7 +69,7 @@ def is_due(at: str, points: list[Point]) -> bool:
 
 
 class Trial:
-    def __init__(self, order: Order, description: Description, nursery: Nursery, folder: Path, patience_s: float):
+    def __init__(self, order: Order, description: Description, nursery: WorkerPool, folder: Path, patience_s: float):
         self.order, self.description, self.nursery = order, description, nursery
         self.actions = order.schedule.actions
         self.inbox, self.place = folder / "inbox", folder / "place"

@@ -12,7 +12,7 @@ from lab.trials import corpus
 from lab.trials.faults.history import Event, Id, Workload, as_amount, as_id, as_text
 from lab.trials.faults.schedule import CORPUS, Supply
 from lab.trials.oracle import Record, Unreadable
-from lab.trials.oracle.reading import Feed
+from lab.trials.oracle.reading import FeedReader
 
 SIZES = range(3, 100_001)
 CONTRACT = "contract.toml"
@@ -91,7 +91,7 @@ def _drawn(seed: int, size: int) -> Inbox:
 @lru_cache(4)
 def _own(contract: str, given: tuple[tuple[str, bytes], ...]) -> Inbox:
     """Good files become `a`, `b` and `c` in turn. One that must be refused becomes `invalid` or `conflict`."""
-    feed = Feed(contract)
+    feed = FeedReader(contract)
     if not feed.key or not feed.totals or feed.replaces or feed.transforms:
         raise ValueError("the contract needs a key and totals, and can have neither a transformation nor `replace`")
     suffix = "".join(Path(given[0][0]).suffixes[-1:]) if given else ""
@@ -122,6 +122,6 @@ def _own(contract: str, given: tuple[tuple[str, bytes], ...]) -> Inbox:
     return Inbox(written, Workload(events, suffix=suffix).shared())
 
 
-def _event(feed: Feed, record: Record) -> Event:
+def _event(feed: FeedReader, record: Record) -> Event:
     key, account = ([record[name] for name in names] for names in (feed.key, feed.totals.get("by", [])))
     return as_id(key), as_text(account), as_amount(record[feed.totals["sum"]])

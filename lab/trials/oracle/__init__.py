@@ -4,9 +4,9 @@ It uses only the standard library and tzdata, and shares no code with the pipeli
 something. It knows less than the pipeline does, and raises `Unreadable` rather than guess.
 """
 
-from lab.trials.oracle.model import Delivery, Oracle, Transform
+from lab.trials.oracle.model import ModelDelivery, Oracle, Transform
 from lab.trials.oracle.reading import Record, Unreadable
 from lab.trials.oracle.streaming import tally_files
 from lab.trials.oracle.tally import Tally
 
-__all__ = ["Delivery", "Oracle", "Record", "Tally", "Transform", "Unreadable", "tally_files"]
+__all__ = ["ModelDelivery", "Oracle", "Record", "Tally", "Transform", "Unreadable", "tally_files"]

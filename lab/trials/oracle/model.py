@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lab.trials.oracle.reading import Feed, Record, Row, Unreadable
+from lab.trials.oracle.reading import FeedReader, ModelRecord, Record, Unreadable
 from lab.trials.oracle.tally import Tally
 
 Source = str | Path | bytes
@@ -18,7 +18,7 @@ Held = dict[Values, Values]  # by key; with no key, by the values and which occu
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ModelDelivery:
     status: str
     records: int
     accepted: int = 0
@@ -29,10 +29,10 @@ class Delivery:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class ModelBatch:
     data: bytes
     name: str | None
-    rows: list[Row]
+    rows: list[ModelRecord]
     overlap: str
     dated: object = None  # the business date or sequence that a control file gave
     corrects: bool = False
@@ -49,7 +49,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Sorting:
+class Outcomes:
     """A batch's valid records, sorted against what is already held."""
 
     new: Held
@@ -62,37 +62,37 @@ class Sorting:
 class Books:
     """The batches in force, and what they amount to."""
 
-    feed: Feed
-    batches: list[Batch] = field(default_factory=list)  # in order, less copies
-    copies: dict[Batch, Batch] = field(default_factory=dict)  # each with its original
+    feed: FeedReader
+    batches: list[ModelBatch] = field(default_factory=list)  # in order, less copies
+    copies: dict[ModelBatch, ModelBatch] = field(default_factory=dict)  # each with its original
     held: Held = field(default_factory=dict)
-    owners: dict[Values, Batch] = field(default_factory=dict)
-    aside: set[tuple[Batch, Values]] = field(default_factory=set)  # conflicts, which never count
+    owners: dict[Values, ModelBatch] = field(default_factory=dict)
+    aside: set[tuple[ModelBatch, Values]] = field(default_factory=set)  # conflicts, which never count
 
-    def find(self, data: bytes) -> Batch | None:
+    def find(self, data: bytes) -> ModelBatch | None:
         return next((batch for batch in (*reversed(self.batches), *self.copies) if batch.data == data), None)
 
-    def claims(self, batch: Batch) -> dict[Values, list[Values]]:
+    def claims(self, batch: ModelBatch) -> dict[Values, list[Values]]:
         places, claims = [list(self.feed.columns).index(name) for name in self.feed.key], defaultdict(list)
         for values in batch.valid:
             claims[tuple([values[place] for place in places])].append(values)
         return claims
 
-    def same_records(self, ours: Batch, theirs: Batch) -> bool:
+    def same_records(self, ours: ModelBatch, theirs: ModelBatch) -> bool:
         counted = set if self.feed.key else Counter
         return bool(ours.valid) and counted(ours.valid) == counted(theirs.valid)
 
-    def resaves(self, ours: Batch, theirs: Batch) -> bool:
+    def resaves(self, ours: ModelBatch, theirs: ModelBatch) -> bool:
         if self.feed.key and not self.feed.replaces:
             return self.same_records(ours, theirs)
         recurs = ours.overlap == "new" and ours.dated not in (None, theirs.dated) and not self.feed.replaces
         return bool(ours.valid) and ours.content == theirs.content and not recurs
 
-    def original(self, batch: Batch) -> Batch | None:
+    def original(self, batch: ModelBatch) -> ModelBatch | None:
         candidates = self.batches[-1:] if self.feed.replaces else self.batches
         return next((earlier for earlier in candidates if self.resaves(batch, earlier)), None)
 
-    def sort(self, batch: Batch, *, as_copy: bool = False) -> Sorting:
+    def sort(self, batch: ModelBatch, *, as_copy: bool = False) -> Outcomes:
         held = {} if self.feed.replaces or as_copy else self.held
         new: Held = {}
         contested = {}
@@ -109,9 +109,9 @@ class Books:
                 if (values, seen[values]) not in held:
                     new[values, seen[values]] = values
         new, conflicts = {} if as_copy else new, sum(contested.values())
-        return Sorting(new, len(batch.valid) - len(new) - conflicts, conflicts, frozenset(contested))
+        return Outcomes(new, len(batch.valid) - len(new) - conflicts, conflicts, frozenset(contested))
 
-    def add(self, batch: Batch, found: Sorting) -> None:
+    def add(self, batch: ModelBatch, found: Outcomes) -> None:
         self.batches.append(batch)
         if self.feed.replaces:
             self.held, self.owners = {}, {}
@@ -119,7 +119,7 @@ class Books:
         self.owners |= dict.fromkeys(found.new, batch)
         self.aside |= {(batch, key) for key in found.contested}
 
-    def family(self, batch: Batch) -> list[Batch]:
+    def family(self, batch: ModelBatch) -> list[ModelBatch]:
         """A batch and its copies, among them later batches that add nothing and have the same records."""
         later = self.batches[self.batches.index(batch) + 1 :] if batch in self.batches else []
         owning = set(self.owners.values())
@@ -127,7 +127,7 @@ class Books:
         family = [batch, *(each for each in idle if self.same_records(each, batch))]
         return [*family, *(copy for copy, original in self.copies.items() if original in family)]
 
-    def without(self, gone: Sequence[Batch], correction: Batch | None = None) -> "Books":
+    def without(self, gone: Sequence[ModelBatch], correction: ModelBatch | None = None) -> "Books":
         """The books once some batches are withdrawn. A correction keeps its own keys from being taken over."""
         copies = {copy: original for copy, original in self.copies.items() if copy not in gone}
         staying = [batch for batch in self.batches if batch not in gone]
@@ -150,7 +150,7 @@ class Books:
                     books.aside.add((batch, key))
         return books
 
-    def receipts(self) -> Counter[Batch]:
+    def receipts(self) -> Counter[ModelBatch]:
         return Counter(self.owners.values())
 
 
@@ -158,20 +158,20 @@ class Oracle:
     """One feed. The contract is TOML text or a `Path`; a source is a file's path or its bytes."""
 
     def __init__(self, contract: str | Path) -> None:
-        self.feed = Feed(contract)
+        self.feed = FeedReader(contract)
         self._books = Books(self.feed)
-        self._withdrawn: dict[bytes, Batch] = {}
+        self._withdrawn: dict[bytes, ModelBatch] = {}
         self._closed: set[bytes] = set()  # withdrawn, or superseded while refused; only a release applies these
         self._corrections: dict[bytes, bytes] = {}  # refused ones, each with what it is to supersede
-        self._published: list[Batch] = []
+        self._published: list[ModelBatch] = []
 
-    def deliver(self, source: Source, supersedes: Source | None = None, *, dated: object = None) -> Delivery:
+    def deliver(self, source: Source, supersedes: Source | None = None, *, dated: object = None) -> ModelDelivery:
         """Judge a file by the contract's policy, and apply it if it passes. `dated` is a control file's date."""
         return self._take(self._batch(source, None, dated), supersedes, released=False)
 
     def release(
         self, source: Source, overlap: str | None = None, supersedes: Source | None = None, *, dated: object = None
-    ) -> Delivery:
+    ) -> ModelDelivery:
         """Apply a file that somebody has vouched for. Its failed records are still set aside."""
         return self._take(self._batch(source, overlap, dated), supersedes, released=True)
 
@@ -192,11 +192,11 @@ class Oracle:
     def tally(self, transform: Transform | None = None) -> Tally:
         return Tally.of(self.feed, self.events(transform))
 
-    def _batch(self, source: Source, overlap: str | None, dated: object) -> Batch:
+    def _batch(self, source: Source, overlap: str | None, dated: object) -> ModelBatch:
         data, name = _bytes(source), None if isinstance(source, bytes) else Path(source).name
-        return Batch(data, name, self.feed.read(data), overlap or self.feed.policy.get("overlap", "hold"), dated)
+        return ModelBatch(data, name, self.feed.read(data), overlap or self.feed.policy.get("overlap", "hold"), dated)
 
-    def _close(self, gone: Iterable[Batch]) -> None:
+    def _close(self, gone: Iterable[ModelBatch]) -> None:
         for batch in gone:
             self._withdrawn[batch.data] = batch
             self._closed.add(batch.data)
@@ -208,7 +208,7 @@ class Oracle:
             named.append(data)
         return named
 
-    def _superseded(self, named: list[bytes]) -> list[Batch]:
+    def _superseded(self, named: list[bytes]) -> list[ModelBatch]:
         """Naming a copy names its original."""
         books, gone = self._books, []
         for batch in filter(None, map(books.find, named)):
@@ -217,7 +217,7 @@ class Oracle:
             gone += [each for each in books.batches if each.data == original.data]  # published more than once
         return gone
 
-    def _take(self, batch: Batch, supersedes: Source | None, released: bool) -> Delivery:
+    def _take(self, batch: ModelBatch, supersedes: Source | None, released: bool) -> ModelDelivery:
         feed, before, data = self.feed, self._books, batch.data
         if supersedes is not None:
             self._corrections[data] = _bytes(supersedes)
@@ -235,7 +235,7 @@ class Oracle:
         if known and same_delivery and (not feed.replaces or before.copies.get(known, known) is before.batches[-1]):
             conflicts = sum(len(c) for key, c in before.claims(known).items() if (known, key) in before.aside)
             conflicts = max(conflicts, before.sort(known, as_copy=True).conflicts)
-            return Delivery("duplicate", records, 0, len(batch.valid) - conflicts, invalid, conflicts)
+            return ModelDelivery("duplicate", records, 0, len(batch.valid) - conflicts, invalid, conflicts)
         handed_over = (books.receipts() - before.receipts()).total()
         if batch.overlap == "hold" and 0 < found.duplicates == handed_over:
             batch = replace(batch, overlap="duplicate")
@@ -243,7 +243,7 @@ class Oracle:
             repeats = found.duplicates if feed.key and not (feed.replaces and original) else 0
             if feed.replaces and original and feed.key:
                 repeats = books.sort(batch).duplicates
-            return Delivery(refusal, records, duplicates=repeats, withheld=valid - repeats, **failed)
+            return ModelDelivery(refusal, records, duplicates=repeats, withheld=valid - repeats, **failed)
 
         self._books = books
         if original:
@@ -257,10 +257,10 @@ class Oracle:
         for done in (data, *named):
             self._corrections.pop(done, None)
         status = "duplicate" if found.duplicates and not found.new and not batch.corrects else "applied"
-        return Delivery(status, records, len(found.new), found.duplicates, **failed)
+        return ModelDelivery(status, records, len(found.new), found.duplicates, **failed)
 
     def _refusal(
-        self, batch: Batch, found: Sorting, books: Books, gone: list[Batch], original: Batch | None
+        self, batch: ModelBatch, found: Outcomes, books: Books, gone: list[ModelBatch], original: ModelBatch | None
     ) -> str | None:
         feed, invalid = self.feed, len(batch.rows) - len(batch.valid)
         continues = not feed.replaces and any(_continues(batch, each) for each in books.batches)
@@ -285,7 +285,7 @@ class Oracle:
         reissues = any(_reissues(batch, each, feed) for each in books.batches)
         return "held" if returns or undecided or reissues or self._leaves_survivors(batch, books, gone) else None
 
-    def _odd(self, batch: Batch) -> bool:
+    def _odd(self, batch: ModelBatch) -> bool:
         """Whether the file is suspect in itself: by its size, by having only zeros, or by ending in its own total."""
         feed, records = self.feed, [row.record for row in batch.rows if row.record is not None]
         low, high = feed.policy.get("records", (1, len(batch.rows)))
@@ -297,7 +297,7 @@ class Oracle:
         unlikely_by_chance = len(stated) > 3 and sum(amount != 0 for amount in stated) > 2 and stated[-1] != 0
         return bool(stated) and (says_total or unlikely_by_chance) and stated[-1] == sum(stated[:-1])
 
-    def _leaves_survivors(self, batch: Batch, books: Books, gone: list[Batch]) -> bool:
+    def _leaves_survivors(self, batch: ModelBatch, books: Books, gone: list[ModelBatch]) -> bool:
         """With no key: whether another batch keeps a superseded record that the correction drops."""
         before, receipts = self._books, self._books.receipts()
         heirs = books.receipts() - receipts
@@ -313,13 +313,13 @@ def _bytes(source: Source) -> bytes:
     return source if isinstance(source, bytes) else Path(source).read_bytes()
 
 
-def _continues(batch: Batch, earlier: Batch) -> bool:
+def _continues(batch: ModelBatch, earlier: ModelBatch) -> bool:
     rest = batch.data[len(earlier.data) :]
     mid_line = earlier.data[-1:] not in b"\r\n" and rest[:1] not in b"\r\n"
     return batch.data.startswith(earlier.data) and mid_line
 
 
-def _reissues(batch: Batch, earlier: Batch, feed: Feed) -> bool:
+def _reissues(batch: ModelBatch, earlier: ModelBatch, feed: FeedReader) -> bool:
     if batch.name is None or batch.name != earlier.name or batch.dated not in (None, earlier.dated):
         return False
     dating = min((name for name, column in feed.columns.items() if column["type"] in ("date", "timestamp")), default="")
@@ -328,5 +328,5 @@ def _reissues(batch: Batch, earlier: Batch, feed: Feed) -> bool:
     return spans and bool(Counter(earlier.valid) - Counter(batch.valid))
 
 
-def _dates(batch: Batch, column: str) -> list[date]:
+def _dates(batch: ModelBatch, column: str) -> list[date]:
     return [row.record[column] for row in batch.rows if row.record and row.record.get(column)]

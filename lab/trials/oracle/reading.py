@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 from lab.trials.oracle.spelling import Unreadable as Unreadable
 from lab.trials.oracle.spelling import is_iso, moments, numbers
-from lab.trials.oracle.table import Line, Table, folded, read_table
+from lab.trials.oracle.table import DelimitedFile, Line, folded, read_table
 
 Record = dict[str, Any]
 Cells = tuple[str, str]  # a column's own cell, and the one with its other side or its sign
@@ -33,14 +33,14 @@ class Invalid(Exception):
     """A cell that breaks the contract however it is read."""
 
 
-class Row(NamedTuple):
+class ModelRecord(NamedTuple):
     """A record's typed values (None if it is invalid), and its cells in undeclared columns."""
 
     record: Record | None
     undeclared: tuple[str, ...] = ()
 
 
-class Feed:
+class FeedReader:
     """A contract, given as TOML text or as a `Path`."""
 
     def __init__(self, contract: str | Path) -> None:
@@ -69,7 +69,7 @@ class Feed:
         limit = str(self.policy.get("max_invalid", 0))
         return failed * 100 <= Decimal(limit[:-1]) * records if limit.endswith("%") else failed <= int(limit)
 
-    def read(self, data: bytes) -> list[Row]:
+    def read(self, data: bytes) -> list[ModelRecord]:
         unpivot = self.file.get("unpivot", {})
         sought = {name: _sought(name, column) for name, column in self.columns.items() if name not in unpivot.values()}
         table = read_table(data, self.file, [each for headers in sought.values() for each in headers])
@@ -84,7 +84,7 @@ class Feed:
             raise Unreadable(f"The oracle needs a header that names {name} once.")
         return found[0] if found else None
 
-    def _rows(self, table: Table, places: dict[str, list[int | None]]) -> Iterator[Row]:
+    def _rows(self, table: DelimitedFile, places: dict[str, list[int | None]]) -> Iterator[ModelRecord]:
         header, unpivot = table.header, self.file.get("unpivot", {})
         marks = self.file.get("decimal", "." if table.separator == "," else ".,")
         taken = {place for each in places.values() for place in each if place is not None}
@@ -98,17 +98,17 @@ class Feed:
             if unpivot and (ragged or any(cells[place] for place in others if not header[place])):
                 raise Unreadable("The oracle does not unpivot a row that does not fit its header.")
             if ragged:
-                yield Row(None)
+                yield ModelRecord(None)
                 continue
             declared = {name: _cells(cells, each) for name, each in places.items()}
             if not unpivot:
-                yield Row(self._record(declared, marks), tuple(cells[place] for place in others))
+                yield ModelRecord(self._record(declared, marks), tuple(cells[place] for place in others))
                 continue
             missing = ["", *self.columns[unpivot["values"]].get("null", [])]
             for place in others:
                 if cells[place] not in missing:
                     pair = {unpivot["names"]: (header[place], ""), unpivot["values"]: (cells[place], "")}
-                    yield Row(self._record(declared | pair, marks))
+                    yield ModelRecord(self._record(declared | pair, marks))
 
     def _without_closing(self, lines: list[Line], places: dict[str, list[int | None]]) -> list[Line]:
         """Leaves off the trailer, and lines of one text each that follow it or an empty row."""

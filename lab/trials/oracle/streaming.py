@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lab.trials.oracle.reading import Feed, Unreadable
+from lab.trials.oracle.reading import FeedReader, Unreadable
 from lab.trials.oracle.tally import SEPARATOR, Groups, Tally, add, digest
 
 BLOCK_BYTES = 1 << 17
@@ -35,7 +35,7 @@ def tally_files(contract: str | Path, paths: Iterable[str | Path], workers: int 
     planted duplicates or conflicts has none. With several `workers`, a calling script needs a `__main__` guard.
     """
     shares = [(contract, Path(path), share, workers) for path in paths for share in range(workers)]
-    nothing = Tally.of(Feed(contract), [])
+    nothing = Tally.of(FeedReader(contract), [])
     if workers == 1:
         return sum(map(_tally_share, shares), nothing)
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
@@ -66,7 +66,7 @@ def _blocks(file: BinaryIO, share: int, shares: int) -> Iterator[bytes]:
 
 def _tally_share(work: tuple[str | Path, Path, int, int]) -> Tally:
     contract, path, share, shares = work
-    feed = Feed(contract)
+    feed = FeedReader(contract)
     names, timed = list(feed.columns), feed.totals.get("period", {})
     if feed.file and set(feed.file) <= {"date_order", "decimal"} and not (feed.replaces or feed.transforms):
         return _tally_slowly(feed, path, share, shares)
@@ -105,7 +105,7 @@ def _tally_share(work: tuple[str | Path, Path, int, int]) -> Tally:
     return replace(Tally.of(feed, []), events=events, digest=hashed, totals=totals, lines=None)
 
 
-def _tally_slowly(feed: Feed, path: Path, share: int, shares: int) -> Tally:
+def _tally_slowly(feed: FeedReader, path: Path, share: int, shares: int) -> Tally:
     """For a file with other spellings, and a line for each record."""
     events = hashed = 0
     totals: Groups = {}
@@ -117,7 +117,7 @@ def _tally_slowly(feed: Feed, path: Path, share: int, shares: int) -> Tally:
     return replace(Tally.of(feed, []), events=events, digest=hashed, totals=totals, lines=None)
 
 
-def _tally_lines(feed: Feed, data: bytes, totals: Groups) -> Tally:
+def _tally_lines(feed: FeedReader, data: bytes, totals: Groups) -> Tally:
     """Goes through the ordinary reader, and also adds to `totals`."""
     tally = Tally.of(feed, [row.record for row in feed.read(data) if row.record is not None])
     for group, (count, total) in tally.totals.items():

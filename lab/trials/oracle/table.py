@@ -23,7 +23,7 @@ class Line(NamedTuple):
     after_gap: bool
 
 
-class Table(NamedTuple):
+class DelimitedFile(NamedTuple):
     separator: str
     header: list[str]
     lines: list[Line]
@@ -33,7 +33,7 @@ def folded(header: str) -> str:
     return " ".join(header.casefold().split())
 
 
-def read_table(data: bytes, file: dict[str, Any], sought: list[set[str] | int]) -> Table:
+def read_table(data: bytes, file: dict[str, Any], sought: list[set[str] | int]) -> DelimitedFile:
     """`file` is the contract's [file]. Each column is `sought` by its folded names, or by its position from 1."""
     try:
         text = _unpack(data).decode(file.get("encoding", "utf-8"))
@@ -42,7 +42,7 @@ def read_table(data: bytes, file: dict[str, Any], sought: list[set[str] | int]) 
     if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", text):
         raise Unreadable("The oracle does not read control characters.")
     written = [line.removeprefix("\ufeff") for line in io.StringIO(text, "")]
-    tables: list[Table] = []
+    tables: list[DelimitedFile] = []
     for separator in ",;\t|":
         with suppress(csv.Error):
             if separator == "," or separator in text:
@@ -68,7 +68,9 @@ def _found(header: list[str], sought: list[set[str] | int]) -> int:
     return sum(not names.isdisjoint(map(folded, header)) for names in sought if isinstance(names, set))
 
 
-def _headed(lines: list[Line], separator: str, file: dict[str, Any], sought: list[set[str] | int]) -> Iterator[Table]:
+def _headed(
+    lines: list[Line], separator: str, file: dict[str, Any], sought: list[set[str] | int]
+) -> Iterator[DelimitedFile]:
     size = file.get("header_rows", 1)
 
     def header_at(start: int) -> list[str]:
@@ -92,7 +94,7 @@ def _headed(lines: list[Line], separator: str, file: dict[str, Any], sought: lis
             return
     heading = [line.cells for line in lines[start : start + size]]
     body = [line for line in lines[start + size :] if line.cells not in heading and not is_skipped(line)]
-    yield Table(separator, header + [""] * (max(positions, default=0) - len(header)), body)
+    yield DelimitedFile(separator, header + [""] * (max(positions, default=0) - len(header)), body)
 
 
 def _unpack(data: bytes) -> bytes:

@@ -9,7 +9,7 @@ from decimal import MAX_PREC, Context, Decimal
 from functools import cached_property
 from typing import Any
 
-from lab.trials.oracle.reading import Feed, Record
+from lab.trials.oracle.reading import FeedReader, Record
 
 SEPARATOR, MISSING = "\x1f", "\x00"
 EXACT = Context(prec=MAX_PREC)
@@ -38,7 +38,7 @@ def digest(lines: Iterable[bytes]) -> int:
     return sum([first for (first,) in struct.iter_unpack(">Q24x", hashes)])
 
 
-def period(moment: date | None, feed: Feed) -> str:
+def period(moment: date | None, feed: FeedReader) -> str:
     if moment is None:
         return MISSING
     day = moment.astimezone(feed.zone).date() if isinstance(moment, datetime) else moment
@@ -69,7 +69,7 @@ class Tally:
     lines: list[str] | None = None
 
     @staticmethod
-    def of(feed: Feed, records: list[Record]) -> "Tally":
+    def of(feed: FeedReader, records: list[Record]) -> "Tally":
         by, timed = feed.totals.get("by", []), feed.totals.get("period")
         totals: Groups = {}
         for record in records if feed.totals else ():

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from lab.api import Store
 from lab.feeds.reading import Reader
-from lab.pipeline import versions
 from lab.pipeline.results.selection import Where, equal, matching
 from lab.pipeline.results.view import View
+from lab.pipeline.settling import versions
 from lab.store.files import Files
 
 Place = tuple[str, int]  # a file's name, and a record's number in it

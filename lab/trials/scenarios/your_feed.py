@@ -13,8 +13,8 @@ from lab.api import Store
 from lab.feeds.contract import Contract
 from lab.feeds.draft.drafting import draft
 from lab.feeds.terms import Totals
-from lab.pipeline import inbox
-from lab.pipeline.receive import require_file
+from lab.pipeline.intake import inbox
+from lab.pipeline.intake.receive import require_file
 
 STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
 PERIODS_A_YEAR = {"month": 12, "quarter": 4, "year": 1}

@@ -18,7 +18,7 @@ from lab.trials.subjects.sqlite_rows import Event, SqliteRows
 Database = sqlite3.Connection
 
 
-class Queued(SqliteRows):
+class QueuedSubject(SqliteRows):
     """Control: the row-at-a-time design, with a table of jobs and a record of attempts."""
 
     works_in = "lab.trials.subjects.sqlite_rows:SqliteRows.parse"
@@ -53,7 +53,7 @@ class Queued(SqliteRows):
         return super().read() | {"attempts": attempts}
 
 
-class AcknowledgeFirst(Queued):
+class AcknowledgeFirst(QueuedSubject):
     """The job is acknowledged before its commit."""
 
     def handle(self, file: Path) -> None:
@@ -61,7 +61,7 @@ class AcknowledgeFirst(Queued):
         self.deliver(file)
 
 
-class AttemptLast(Queued):
+class AttemptLast(QueuedSubject):
     """An attempt is recorded only once it has ended."""
 
     def deliver(self, file: Path) -> str:
@@ -307,7 +307,7 @@ class NoChecksum(Snapshot):
         pass
 
 
-CONTROLS = {"broken/control-queued": Queued, "broken/control-snapshot": Snapshot}
+CONTROLS = {"broken/control-queued": QueuedSubject, "broken/control-snapshot": Snapshot}
 BROKEN = {
     "broken/acknowledge-first": AcknowledgeFirst,
     "broken/separate-transactions": SeparateTransactions,

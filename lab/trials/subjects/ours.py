@@ -36,7 +36,7 @@ AT_ONCE = timedelta(0)
 Row = dict[str, Any]
 
 
-class Terms:
+class TrialContracts:
     """The trial's contract, which is the corpus's or the user's, and what the operations derive from it."""
 
     def __init__(self, text: str) -> None:
@@ -91,7 +91,7 @@ class Terms:
         }
 
 
-terms_of = cache(Terms)
+terms_of = cache(TrialContracts)
 
 
 class Faulty:

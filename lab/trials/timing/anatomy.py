@@ -11,8 +11,8 @@ import polars as pl
 
 from lab.api import Store
 from lab.feeds.reading import Reader
-from lab.pipeline import versions
-from lab.pipeline.validate import Keys
+from lab.pipeline.intake.validate import Keys
+from lab.pipeline.settling import versions
 from lab.store import segments
 from lab.store.entries import Segment
 from lab.trials.corpus import Corpus

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
 from lab.feeds.control import compare
-from lab.pipeline import correct, policy, skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.correct import Correction
-from lab.pipeline.replay import bring
-from lab.pipeline.settle import Settled, Settler
-from lab.pipeline.withdraw import Authority
+from lab.pipeline.settling import correct, policy, skips, versions
+from lab.pipeline.settling.correct import Correction
+from lab.pipeline.settling.replay import bring
+from lab.pipeline.settling.settle import Settled, Settler
+from lab.pipeline.settling.withdraw import Authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check

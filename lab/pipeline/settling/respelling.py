@@ -10,10 +10,10 @@ import polars as pl
 from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
-from lab.pipeline import identity, skips
 from lab.pipeline.context import Context
-from lab.pipeline.identity import Holding, columns_of
-from lab.pipeline.validate import validate
+from lab.pipeline.intake.validate import validate
+from lab.pipeline.settling import identity, skips
+from lab.pipeline.settling.identity import Holding, columns_of
 from lab.store.entries import Reading
 
 

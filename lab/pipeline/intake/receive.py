@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from lab.errors import ContractError, LabError, Refused
 from lab.feeds.contract import Contract
 from lab.feeds.formats.opening import sheets_of
-from lab.pipeline import attempts, telemetry, versions
+from lab.pipeline import telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
-from lab.pipeline.identity import dated_apart
+from lab.pipeline.intake import attempts
+from lab.pipeline.settling import versions
+from lab.pipeline.settling.identity import dated_apart
 from lab.store import entries as e
 from lab.store.files import Unfinished
 from lab.store.findings import Control

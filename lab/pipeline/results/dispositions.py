@@ -8,11 +8,11 @@ import polars as pl
 
 from lab.errors import LabError
 from lab.feeds.contract import Contract
-from lab.pipeline import keys, skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.identity import Holding, paired
 from lab.pipeline.results.outcome import problems_of
 from lab.pipeline.results.selection import Where, among, equal, typed
+from lab.pipeline.settling import keys, skips, versions
+from lab.pipeline.settling.identity import Holding, paired
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.state import Batch, Feed, State, Version
@@ -70,7 +70,7 @@ def _key(where: Where, schema: pl.Schema, contract: Contract) -> pl.DataFrame | 
 
 
 @dataclass
-class Fates:
+class Dispositions:
     """Some records of one batch, or with no `numbers`, all. Without `reasons` only the outcomes are worked out."""
 
     context: Context

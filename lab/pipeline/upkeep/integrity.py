@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import polars as pl
 
 from lab.errors import Damaged
-from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices, progress
-from lab.pipeline.identity import same_records
 from lab.pipeline.results.view import View
+from lab.pipeline.settling import skips, versions
+from lab.pipeline.settling.identity import same_records
 from lab.store.entries import Admitted, Filled, Part, Withdrawn
 from lab.store.ledger import BEHIND, Ledger
 from lab.store.state import Batch

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lab.feeds.contract import Contract
-from lab.pipeline import keys
 from lab.pipeline.context import Context
-from lab.pipeline.identity import columns_of, count_lacking, dated_apart, lacking, paired, resaves
-from lab.pipeline.settle import Settled, Settler, all_new
-from lab.pipeline.withdraw import closing, consequences, heirs, in_force, original_of, with_copies, withdrawals
+from lab.pipeline.settling import keys
+from lab.pipeline.settling.identity import columns_of, count_lacking, dated_apart, lacking, paired, resaves
+from lab.pipeline.settling.settle import Settled, Settler, all_new
+from lab.pipeline.settling.withdraw import closing, consequences, heirs, in_force, original_of, with_copies, withdrawals
 from lab.store import entries as e
 from lab.store.findings import Check
 from lab.store.state import WAITING, Batch, Feed

@@ -30,7 +30,7 @@ def open_days(calendar: Calendar) -> Callable[[date], bool]:
     return (lambda day: day not in closed) if calendar.every == "day" else closed.is_working_day
 
 
-class Schedule:
+class DeliveryCalendar:
     """An expected day is each open day, or the last open day of each week or month."""
 
     def __init__(self, calendar: Calendar, timezone: str) -> None:

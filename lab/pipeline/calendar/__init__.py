@@ -11,11 +11,11 @@ import polars as pl
 
 from lab.errors import LabError, NotFound, Refused
 from lab.feeds.contract import Contract
-from lab.pipeline import policy
+from lab.pipeline.calendar.schedule import DeliveryCalendar
 from lab.pipeline.context import Context
 from lab.pipeline.display import COUNT, DAY, TEXT, TIME, table
 from lab.pipeline.results.view import View
-from lab.pipeline.schedule import Schedule
+from lab.pipeline.settling import policy
 from lab.store.entries import Admitted
 from lab.store.ledger import aware
 from lab.store.state import Batch, State
@@ -52,7 +52,7 @@ class Watch:
     def __post_init__(self) -> None:
         self.zone, self.feed = zone(self.contract.timezone), self.state.feeds.get(self.contract.name)
         calendar = self.contract.calendar
-        self.schedule = Schedule(calendar, self.contract.timezone) if calendar else None
+        self.schedule = DeliveryCalendar(calendar, self.contract.timezone) if calendar else None
         self.column = calendar.effective if calendar else None
         self.admissions = {admission.batch: admission for admission in self.feed.admissions} if self.feed else {}
         self.dated: dict[str, Arrival] = {}
@@ -136,7 +136,7 @@ class Watch:
         batch = self.state.batches[admission.batch]
         return bool(admission.publication) or (not admission.repeats and batch.status == "applied")
 
-    def _by_expected_day(self, schedule: Schedule) -> dict[date, Arrival]:
+    def _by_expected_day(self, schedule: DeliveryCalendar) -> dict[date, Arrival]:
         """The first arrival for each day. A file that follows a gap also answers those of its days that it holds."""
         came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(self.arrivals())}
         for before, day in pairwise(sorted(came)):

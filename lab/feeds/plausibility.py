@@ -92,7 +92,7 @@ def _subtotals(rows: list[tuple[int, int, bool]], *, expected: bool) -> set[int]
     return set(lengths) if expected or sum(lengths.values()) > 1 else set()
 
 
-class Doubts:
+class PlausibilityChecks:
     """Is shown each block with its records. `again` gives the file's blocks anew."""
 
     def __init__(self, contract: Terms, layout: Layout, parser: Parser, again: Callable[[], Iterable[Block]]) -> None:

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from lab.errors import ContractError, LabError, Refused
 from lab.feeds.contract import Contract
-from lab.pipeline import attempts, merge, policy, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown, progress
-from lab.pipeline.settle import Settler
+from lab.pipeline.intake import attempts
+from lab.pipeline.settling import policy, versions
+from lab.pipeline.settling.settle import Settler
+from lab.pipeline.upkeep import merge
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.state import Feed, State

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from lab.errors import LabError, Refused
 from lab.pipeline.context import Context
-from lab.pipeline.identity import same_records
-from lab.pipeline.settle import Settler
+from lab.pipeline.settling.identity import same_records
+from lab.pipeline.settling.settle import Settler
 from lab.store import entries as e
 from lab.store.state import WAITING, Batch, Feed, State
 

@@ -14,9 +14,9 @@ from lab.feeds.contract import Contract
 from lab.feeds.terms import NUMERIC, TEMPORAL, Column
 from lab.feeds.values import schema
 from lab.lineage.versions import load_transform, total
-from lab.pipeline import skips
 from lab.pipeline.context import Context
-from lab.pipeline.grid import Grid
+from lab.pipeline.settling import skips
+from lab.pipeline.settling.grid import Grid
 from lab.store import segments
 from lab.store.entries import Counts, Declared, Part, Reading, Segment
 from lab.store.state import Feed

@@ -44,7 +44,7 @@ def _asleep(pid: int) -> bool:
     return not any(state in b"RD" for state in states)
 
 
-class Nursery:
+class WorkerPool:
     """Workers are reused until a fault takes them, because a fresh one costs more than a whole operation.
 
     A process has at most one nursery and no other children, since it adopts and kills whatever a worker leaves.

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from lab import thresholds
 from lab.feeds.contract import Contract
-from lab.pipeline import keys, skips, versions
 from lab.pipeline.context import Context
+from lab.pipeline.settling import keys, skips, versions
 from lab.store import merged, segments
 from lab.store.entries import Reading
 from lab.store.findings import Control

@@ -7,11 +7,11 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from lab.errors import LabError, NotFound
-from lab.pipeline import identity, keys, skips, versions
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.identity import Holding
-from lab.pipeline.withdraw import Authority
+from lab.pipeline.settling import identity, keys, skips, versions
+from lab.pipeline.settling.identity import Holding
+from lab.pipeline.settling.withdraw import Authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.disk import Blob

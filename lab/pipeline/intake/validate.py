@@ -9,9 +9,10 @@ import polars as pl
 from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.feeds.reading import Chunk, Reader
-from lab.pipeline import keys, skips, telemetry
+from lab.pipeline import telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import progress
+from lab.pipeline.settling import keys, skips
 from lab.store import segments
 from lab.store.entries import Reading, Segment, Validated
 from lab.store.state import Batch

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from lab.errors import Refused
 from lab.feeds.contract import Contract
 from lab.feeds.terms import Group
-from lab.pipeline import skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.identity import Holding, columns_of, dated_apart, sharing
-from lab.pipeline.respelling import known, resaves
-from lab.pipeline.validate import validate
+from lab.pipeline.intake.validate import validate
+from lab.pipeline.settling import skips, versions
+from lab.pipeline.settling.identity import Holding, columns_of, dated_apart, sharing
+from lab.pipeline.settling.respelling import known, resaves
 from lab.store import segments
 from lab.store.entries import Admitted, Counts, Filled, Part, Reading
 from lab.store.state import Feed, Version

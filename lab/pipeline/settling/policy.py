@@ -11,11 +11,11 @@ from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
 from lab.feeds.reading import PROBLEMS
 from lab.feeds.values.times import ORDERS
-from lab.pipeline import skips
 from lab.pipeline.context import Context
-from lab.pipeline.identity import columns_of
 from lab.pipeline.results.view import View
-from lab.pipeline.settle import Settled, Settler
+from lab.pipeline.settling import skips
+from lab.pipeline.settling.identity import columns_of
+from lab.pipeline.settling.settle import Settled, Settler
 from lab.store.entries import Admitted, Counts, Reading
 from lab.store.findings import Action, Check, ColumnMeasure, verdict
 from lab.store.state import Feed, State

@@ -13,12 +13,12 @@ import polars as pl
 from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
-from lab.pipeline import correct, respelling, skips, versions
 from lab.pipeline.context import Context
-from lab.pipeline.decide import Case
-from lab.pipeline.identity import Holding
-from lab.pipeline.settle import Settled, Settler, all_new
-from lab.pipeline.validate import validate
+from lab.pipeline.intake.validate import validate
+from lab.pipeline.settling import correct, respelling, skips, versions
+from lab.pipeline.settling.decide import Case
+from lab.pipeline.settling.identity import Holding
+from lab.pipeline.settling.settle import Settled, Settler, all_new
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check

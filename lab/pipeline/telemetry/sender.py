@@ -13,7 +13,7 @@ from threading import Event, Thread
 BACKLOG = 10_000
 GRACE_S = 2.0
 
-_couriers: list["Courier"] = []
+_couriers: list["BackgroundSender"] = []
 
 
 @cache
@@ -32,7 +32,7 @@ def harmless(destination: str) -> Iterator[None]:
         _warn_once(f"Reports to {destination} were lost ({type(error).__name__}). The store is not affected.")
 
 
-class Courier:
+class BackgroundSender:
     """One daemon thread for one destination. `drain` pushes out whatever that destination's client has buffered."""
 
     def __init__(self, destination: str, drain: Callable[[], object]) -> None:

@@ -9,7 +9,7 @@ from lab.errors import LabError, StoreError
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
 from lab.pipeline.display import notices
-from lab.pipeline.receive import Delivery, batch_for, by_sheet, require_file, unless_unfinished
+from lab.pipeline.intake.receive import Delivery, batch_for, by_sheet, require_file, unless_unfinished
 from lab.store.entries import APPLIED
 from lab.store.findings import Control
 from lab.store.hashing import mark, sha256_of

@@ -9,7 +9,7 @@ import polars as pl
 
 from lab.feeds.control import compare_count, compare_total
 from lab.feeds.formats.blocks import Block, listed
-from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, Layout, Unreadable, extent, to_skip
+from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, Layout, UnreadableFile, extent, to_skip
 from lab.feeds.formats.quoting import SEPARATORS
 from lab.feeds.parsing import Parser
 from lab.feeds.terms import NUMERIC, TEMPORAL, Terms, Trailer, fold
@@ -40,7 +40,7 @@ def unskipped(block: Block, contract: Terms, layout: Layout) -> tuple[Block, pl.
     return (block.only(block.rows.filter(~named)) if named.any() else block), texts["_line"].filter(named)
 
 
-class Passing:
+class NonRecords:
     """Takes such rows out of a file's blocks, and keeps their lines."""
 
     def __init__(self, contract: Terms, layout: Layout, parser: Parser) -> None:
@@ -117,7 +117,7 @@ class Passing:
             message = (
                 f"line {line} is a second header, with other columns or in another order; deliver each table alone"
             )
-            raise Unreadable("header", message, line, header=cells)
+            raise UnreadableFile("header", message, line, header=cells)
         return False
 
     def _may_close(self, block: Block) -> bool:

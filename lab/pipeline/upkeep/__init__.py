@@ -1,0 +1,1 @@
+"""Looking after a store: checking it, merging its small files, and deleting."""
