@@ -260,8 +260,9 @@ class _Exact:
             result = values.cast(pl.Int128).sum().cast(self.dtype(node))
         elif name == "Sum" and dtype.is_decimal() and not self.streamed:
             result = _within_38_digits(result, values, dtype)
-        known = values.null_count() == 0 if self.missing == "propagate" else values.count() > 0
-        return _tree(pl.when(known).then(result))
+        if self.missing == "skip":
+            return _tree(sum_present(values, result))
+        return _tree(pl.when(values.null_count() == 0).then(result))
 
     def rolling_sum(self, node: Node) -> Node:
         body, [values] = node["Function"], _operands(node)
@@ -305,6 +306,11 @@ class _Exact:
         inner = json.loads(json.dumps(node["Eval"]["evaluation"]).replace('"Element"', element))
         inner = _rewrite(inner, _Exact(pl.Schema({ELEMENT: dtype.inner}), self.missing, False).change)
         return {"Eval": node["Eval"] | {"evaluation": json.loads(json.dumps(inner).replace(element, '"Element"'))}}
+
+
+def sum_present(values: pl.Expr, total: pl.Expr | None = None) -> pl.Expr:
+    """The sum, or another `total`, of the values that are present. With none it is missing, where polars gives zero."""
+    return pl.when(values.count() > 0).then(values.sum() if total is None else total)
 
 
 def _unless(broken: pl.Expr, value: pl.Expr, message: str) -> pl.Expr:

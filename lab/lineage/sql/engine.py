@@ -11,7 +11,8 @@ from duckdb.sqltypes import DuckDBPyType
 
 from lab import thresholds
 from lab.errors import LabError
-from lab.lineage.sql.syntax import RESERVED, literal, name
+from lab.lineage.sql.syntax import RESERVED
+from lab.quoting import literal, quoted
 
 # Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
 AS_TEXT = {"interval", "uhugeint", "bignum", "bit", "time with time zone", "union", "variant", "enum", "geometry"}
@@ -99,7 +100,7 @@ def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
     types = relation.types
     if any(map(_needs_text, types)):
         named = enumerate(zip(relation.columns, types, strict=True), 1)
-        relation = relation.project(", ".join(f"{portable(f'#{n}', t)} AS {name(each)}" for n, (each, t) in named))
+        relation = relation.project(", ".join(f"{portable(f'#{n}', t)} AS {quoted(each)}" for n, (each, t) in named))
     frame: pl.DataFrame = relation.pl()
     for each, dtype in zip(frame.columns, types, strict=True):
         if dtype.id == "uhugeint":

@@ -13,20 +13,19 @@ from lab.lineage.sql.syntax import (
     expression,
     expressions,
     function_name,
-    literal,
-    name,
     parse,
     rewrite,
     table_text,
     text_of,
 )
+from lab.quoting import literal, quoted
 
 
 def plan(pivot: Tree, child: Node, scope: Scope) -> Node:
     if child.correlated or any(part["class"] == "SUBQUERY" for part in expressions(pivot | {"source": None})):
         raise Unsupported("a PIVOT or UNPIVOT that is correlated, or holds a subquery")
-    alias = name(pivot["source"]["alias"] or pivot["source"].get("table_name") or f"{RESERVED}_pivoted")
-    named = ", ".join(f"{each} AS {name(title)}" for each, title in zip(child.slots, child.names, strict=True))
+    alias = quoted(pivot["source"]["alias"] or pivot["source"].get("table_name") or f"{RESERVED}_pivoted")
+    named = ", ".join(f"{each} AS {quoted(title)}" for each, title in zip(child.slots, child.names, strict=True))
     rows = f"(SELECT {named}, {TOKEN} FROM {child.rows}) {alias}"
     bare = pivot | {"alias": "", "column_name_alias": []}
     return (_unpivot if pivot["unpivot_names"] else _pivot)(bare, child, rows, scope)
@@ -66,7 +65,7 @@ def _pivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
     token = struct(dict(zip(keys, columns, strict=False)))
     pivoted = f"(SELECT * EXCLUDE ({constant}) FROM {table}) t({', '.join(columns)})"
     sql = f"SELECT {select_list(columns, token)} FROM {pivoted}"
-    members = ", ".join([*(f"{name(each)} AS {key}" for key, each in keys.items()), TOKEN])
+    members = ", ".join([*(f"{quoted(each)} AS {key}" for key, each in keys.items()), TOKEN])
     edge = Matching(child, f"SELECT {members} FROM {rows}", {"true": list(keys)})
     node = scope.add(
         names, sql, edge, derivation=_made_from(child, names[: len(groups)], names, pivot["aggregates"], rows)
@@ -101,8 +100,8 @@ def _unpivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
 
     entries = rewrite(on["entries"], without_token)
     table = _over(pivot | {"pivots": [on | {"entries": entries}]}, rows)
-    token = struct({"own": TOKEN, "name": name(on["unpivot_names"][0])})
+    token = struct({"own": TOKEN, "name": quoted(on["unpivot_names"][0])})
     kept = [each for each in names if each in child.names or each in on["unpivot_names"]]
     moved = [column(each) for each in child.names if each not in names]
-    sql = f"SELECT {select_list(list(map(name, names)), token)} FROM {table}"
+    sql = f"SELECT {select_list(list(map(quoted, names)), token)} FROM {table}"
     return scope.add(names, sql, Held(child, ".own"), derivation=_made_from(child, kept, names, moved, rows))

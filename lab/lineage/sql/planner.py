@@ -9,17 +9,8 @@ from lab.lineage.sql.edges import Held
 from lab.lineage.sql.nodes import TOKEN, Derivation, Node, Scope, same, select_list, slot, slots, struct
 from lab.lineage.sql.select import Select, sorting_of
 from lab.lineage.sql.stages import Sorting, ordered, unnested
-from lab.lineage.sql.syntax import (
-    Tree,
-    Unsupported,
-    column,
-    everything,
-    expression,
-    name,
-    ordinal,
-    query_text,
-    text_of,
-)
+from lab.lineage.sql.syntax import Tree, Unsupported, column, everything, expression, ordinal, query_text, text_of
+from lab.quoting import quoted
 
 
 def plan(query: Tree, scope: Scope) -> Node:
@@ -66,8 +57,8 @@ def _recursive(query: Tree, renamed: Sequence[str], scope: Scope) -> Node:
         return scope.plan(query | children | {"type": "SET_OPERATION_NODE", "setop_type": "UNION"})
     if tables != {own.lower()} or query["key_targets"]:
         raise Unsupported(f"a recursive CTE that reads a table ({own})")
-    columns = f"({', '.join(map(name, renamed))})" if renamed else ""
-    rows = f"(WITH RECURSIVE {name(own)}{columns} AS ({query_text(query)}) FROM {name(own)})"
+    columns = f"({', '.join(map(quoted, renamed))})" if renamed else ""
+    rows = f"(WITH RECURSIVE {quoted(own)}{columns} AS ({query_text(query)}) FROM {quoted(own)})"
     names = scope.describe(f"FROM {rows}").columns
     listed = ", ".join(slots(len(names)))
     return scope.add(names, f"SELECT *, row_number() OVER (ORDER BY {listed}) AS {TOKEN} FROM {rows} t({listed})")

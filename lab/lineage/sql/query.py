@@ -15,16 +15,8 @@ from lab.lineage.sql.floats import is_float, through_float
 from lab.lineage.sql.functions import require_repeatable
 from lab.lineage.sql.nodes import TOKEN, Graph, InputTable, Node, Scope, same
 from lab.lineage.sql.stages import Sorting, ordered
-from lab.lineage.sql.syntax import (
-    RESERVED,
-    Tree,
-    Unsupported,
-    everything,
-    expression,
-    literal,
-    name,
-    parse,
-)
+from lab.lineage.sql.syntax import RESERVED, Tree, Unsupported, everything, expression, parse
+from lab.quoting import literal, quoted
 
 ORIGIN = ("_batch", "_record", "_line")
 Parameters = Mapping[str, str | int | bool]
@@ -108,7 +100,7 @@ class Query:
         return self.connection.sql(self.text, params=self.parameters or None)
 
     def _named(self, rows: str) -> str:
-        columns = (f"{each} AS {name(title)}" for each, title in zip(self.root.slots, self.root.names, strict=False))
+        columns = (f"{each} AS {quoted(title)}" for each, title in zip(self.root.slots, self.root.names, strict=False))
         return f"SELECT {', '.join(columns)} {rows}"
 
     def result(self) -> pl.DataFrame:

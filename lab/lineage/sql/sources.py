@@ -15,11 +15,11 @@ from lab.lineage.sql.syntax import (
     expression,
     expressions,
     function_name,
-    name,
     rewrite,
     table_text,
     text_of,
 )
+from lab.quoting import quoted
 
 JOINS = {"INNER": "", "LEFT": "LEFT", "RIGHT": "RIGHT", "FULL": "FULL", "OUTER": "FULL", "SEMI": "SEMI", "ANTI": "ANTI"}
 
@@ -38,9 +38,9 @@ class FromItem:
         return f"{RESERVED}_of{self.node.number}"
 
     def text(self, mention: str) -> str:
-        columns = [*map(name, (*self.names, *self.hidden)), self.token]
+        columns = [*map(quoted, (*self.names, *self.hidden)), self.token]
         values = ", ".join([*slots(len(columns) - 1), TOKEN])
-        return f"(SELECT {values} FROM {mention}) AS {name(self.alias)}({', '.join(columns)})"
+        return f"(SELECT {values} FROM {mention}) AS {quoted(self.alias)}({', '.join(columns)})"
 
 
 @dataclass
@@ -64,7 +64,7 @@ class From:
         return {each.lower() for source in self.sources for each in (*source.names, *source.hidden)}
 
     def tokens(self) -> list[str]:
-        return [f"{name(source.alias)}.{source.token}" for source in self.sources]
+        return [f"{quoted(source.alias)}.{source.token}" for source in self.sources]
 
     def reads(self) -> list[tuple[str, str, Node, int]]:
         return [(s.alias, each, s.node, place) for s in self.sources for place, each in enumerate(s.names)]
@@ -101,7 +101,7 @@ def distinct_names(names: Sequence[str], renamed: Sequence[str], scope: Scope) -
     names = [*renamed[: len(names)], *names[len(renamed) :]]
     if len({each.lower() for each in names}) == len(names):
         return names
-    return scope.graph.describe(f"FROM (SELECT {', '.join(f'0 AS {name(each)}' for each in names)})").columns
+    return scope.graph.describe(f"FROM (SELECT {', '.join(f'0 AS {quoted(each)}' for each in names)})").columns
 
 
 def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> FromItem:
@@ -112,7 +112,7 @@ def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> Fro
     if (found := scope.graph.tables.get(".".join(path).lower())) is None:
         raise ContractError(f"the query reads {'.'.join(path)}, which is no feed or calculation")
     hidden = found.origin if scope.graph.origin_named else ()
-    values = [name(each) for each in (*found.columns, *hidden)]
+    values = [quoted(each) for each in (*found.columns, *hidden)]
     node = scope.add(found.columns, f"SELECT {select_list(values, TOKEN)} FROM {found.relation}")
     node.table, node.approximate = found.name, [found.columns.index(each) for each in found.approximate]
     return FromItem(node, alias, distinct_names(node.names, renamed, scope), hidden)
@@ -151,7 +151,7 @@ def _join(join: Tree, scope: Scope) -> From:
     common = [each.lower() for each in join["using_columns"]]
     if way == "NATURAL":
         common = [_last(each) for each in left.star if _last(each) in map(_last, right.star)]
-    condition = f"USING ({', '.join(map(name, common))})" if common else ""
+    condition = f"USING ({', '.join(map(quoted, common))})" if common else ""
     if join["condition"]:
         condition = f"ON {text_of(with_subqueries(join['condition'], scope.inside(f'{left.text}, {right.text}')))}"
     word = f"{'ASOF' if way == 'ASOF' else ''} {JOINS[kind]} JOIN" if condition else "CROSS JOIN"
@@ -195,14 +195,14 @@ def expanded(item: Tree, found: From, scope: Scope) -> list[Tree]:
         for one in _columns(stars[0], found, scope)
     ]
     if item["alias"]:
-        names = scope.describe(f"SELECT {text_of(stars[0])} AS {name(item['alias'])} FROM {_blank(found)}").columns
+        names = scope.describe(f"SELECT {text_of(stars[0])} AS {quoted(item['alias'])} FROM {_blank(found)}").columns
         return [each | {"alias": alias} for each, alias in zip(each_in_place, names, strict=True)]
     return each_in_place
 
 
 def _blank(found: From) -> str:
     """A table with the names that `*` gives, for asking DuckDB which of them a pattern matches."""
-    return f"(SELECT {', '.join(f'0 AS {name(each)}' for each in dict.fromkeys(map(output_name, found.star)))})"
+    return f"(SELECT {', '.join(f'0 AS {quoted(each)}' for each in dict.fromkeys(map(output_name, found.star)))})"
 
 
 def _columns(star: Tree, found: From, scope: Scope) -> list[Tree]:

@@ -14,11 +14,11 @@ from lab.lineage.sql.syntax import (
     column,
     expressions,
     function_name,
-    name,
     parse,
     rewrite,
     text_of,
 )
+from lab.quoting import quoted
 
 
 def with_subqueries(tree: Any, scope: Scope, *, as_value: bool = False) -> Any:
@@ -28,7 +28,7 @@ def with_subqueries(tree: Any, scope: Scope, *, as_value: bool = False) -> Any:
         if part["class"] != "SUBQUERY":
             return None
         node = scope.plan(part["subquery"]["node"])
-        columns = ", ".join(f"{each} AS {name(title)}" for each, title in zip(node.slots, node.names, strict=False))
+        columns = ", ".join(f"{each} AS {quoted(title)}" for each, title in zip(node.slots, node.names, strict=False))
         query = parse(f"SELECT {columns} FROM {node.rows if as_value else node.whole}")
         return part | {"subquery": part["subquery"] | {"node": query}, "child": rewrite(part["child"], planned)}
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import duckdb
 
 from lab.errors import ContractError
+from lab.quoting import literal, quoted
 
 Tree: TypeAlias = dict[str, Any]
 
@@ -26,14 +27,6 @@ class Unsupported(ContractError):
 
     def __init__(self, construct: str, advice: str = "") -> None:
         super().__init__(f"the query uses {construct}. {advice or 'There is no rule for its lineage.'}")
-
-
-def name(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"'
-
-
-def literal(value: object) -> str:
-    return str(value) if isinstance(value, int) else "'" + str(value).replace("'", "''") + "'"
 
 
 @cache
@@ -125,7 +118,7 @@ def _text(serialised: str) -> str:
 def text_of(tree: Tree) -> str:
     """An expression as SQL, without its alias."""
     if tree["class"] == "COLUMN_REF":
-        return ".".join(map(name, tree["column_names"]))
+        return ".".join(map(quoted, tree["column_names"]))
     return query_text(parse("SELECT 1") | {"select_list": [tree | {"alias": ""}]}).removeprefix("SELECT ")
 
 

@@ -14,7 +14,8 @@ from lab.lineage.sql.engine import frame_of, portable
 from lab.lineage.sql.floats import is_float
 from lab.lineage.sql.nodes import TOKEN, Edge, Node, among, proof_of, same, select_list
 from lab.lineage.sql.query import Query
-from lab.lineage.sql.syntax import RESERVED, name
+from lab.lineage.sql.syntax import RESERVED
+from lab.quoting import quoted
 
 
 class Trail:
@@ -85,7 +86,7 @@ class Trail:
                 self.query.connection.register(f"{RESERVED}_given", given[node.table])
                 table = self.graph.tables[node.table]
                 columns = zip((*table.columns, *table.origin), node.types, strict=False)
-                values = [f"CAST({name(each)} AS {dtype})" for each, dtype in columns]
+                values = [f"CAST({quoted(each)} AS {dtype})" for each, dtype in columns]
                 query = among(f"(SELECT {select_list(values, TOKEN)} FROM {RESERVED}_given)", node.wanted)
             query = self.graph.expand(query, proving=True)
             self.query.connection.execute(f"CREATE OR REPLACE TEMP TABLE {node.proven} AS {query}")

@@ -12,7 +12,6 @@ from lab.errors import ContractError
 from lab.lineage.sql import engine
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import Query, read
-from lab.lineage.sql.syntax import name
 from lab.lineage.sql.trail import Trail
 from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import NTH, from_bytes
@@ -22,6 +21,7 @@ from lab.pipeline.derived.stored import Behind, Definition, Method, Parameter, S
 from lab.pipeline.results import pruning, sql
 from lab.pipeline.results.relations import FeedRows, Scanner
 from lab.pipeline.results.view import View
+from lab.quoting import quoted
 from lab.store.state import State
 
 OUTPUT = "result"
@@ -81,7 +81,7 @@ def declared(connection: DuckDBPyConnection, path: sql.Path, table: InputTable, 
     """Give the query as written its view of an input. Under the name `records`, a `*` takes in the origin too."""
     if table.origin and path[-1] == "records" and path != (feed.lower(),):
         table = replace(table, columns=[*table.columns, *table.origin], origin=())
-    sql.define(connection, path, f"SELECT {', '.join(map(name, table.columns))} FROM {rows}")
+    sql.define(connection, path, f"SELECT {', '.join(map(quoted, table.columns))} FROM {rows}")
     return table
 
 

@@ -10,44 +10,27 @@ from pathlib import Path
 from typing import BinaryIO, Literal, TypeAlias
 
 import polars as pl
-import polars.selectors as cs
 
 from lab.errors import LabError, Refused
+from lab.quoting import without_formulas
 from lab.store.disk import make_folder, removing, sync
 from lab.store.findings import Check, Control, verdict
 from lab.store.hashing import sha256_of
 
 Format: TypeAlias = Literal["csv", "parquet"]
 
-# Text that already has apostrophes before the sign gets one more, so that a recipient can always undo the change.
-FORMULA = r"^'*[\s\p{C}]*[=+\-@\uff1d\uff0b\uff0d\uff20]"
-NUMBER = r"^[+-]?[0-9]+(\.[0-9]+)?$"
 MAX_EVIDENCE_BYTES = 32 << 20
 ACCEPTED = ("applied", "duplicate", "accepted", "acknowledged", "ok", "success")
 
 
-def is_formula(text: pl.Expr) -> pl.Expr:
-    return text.str.contains(FORMULA) & ~text.str.contains(NUMBER)
-
-
-def as_text(name: str) -> pl.Expr:
-    text = pl.col(name)
-    return pl.when(is_formula(text)).then("'" + text).otherwise(text).alias(name)
-
-
 def write_csv(rows: pl.DataFrame, file: BinaryIO) -> int:
     """Add rows, and return how many cells were given an apostrophe to stop a spreadsheet from running them."""
-    rows = rows.with_columns((cs.categorical() | cs.enum()).cast(pl.String))
-    texts = [name for name, dtype in rows.schema.items() if dtype == pl.String]
-    changed = sum(rows.select(is_formula(pl.col(name)).sum()).item() for name in texts)
-    header = pl.DataFrame({"name": rows.columns}).select(as_text("name"))["name"]
-    rows = rows.with_columns(map(as_text, texts)).rename(dict(zip(rows.columns, header, strict=True)))
+    rows, changed = without_formulas(rows)
     try:
-        # All text is quoted, or a spreadsheet that splits at semicolons could find a formula inside a cell.
         rows.write_csv(file, include_header=file.tell() == 0, quote_style="non_numeric")
     except pl.exceptions.PolarsError as error:
         raise LabError(f"these rows cannot be written as csv ({error}); export them as parquet") from None
-    return int(changed)
+    return changed
 
 
 def require_free(folder: Path, files: Mapping[str, Path]) -> None:

@@ -14,8 +14,9 @@ import polars as pl
 
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN
-from lab.lineage.sql.syntax import RESERVED, literal, name
+from lab.lineage.sql.syntax import RESERVED
 from lab.pipeline.results.view import LINEAGE, View
+from lab.quoting import literal, quoted
 from lab.store import merged
 from lab.store.entries import Part
 from lab.store.files import Files
@@ -67,7 +68,7 @@ class Scanner:
         source = f"read_parquet([{', '.join(map(literal, self.patterns(files)))}], hive_partitioning = false)"
         # Read under other names, since a feed's own file_index or file_row_number would hide the reader's.
         stored = self.connection.sql(f"FROM {source}").columns
-        columns = {f"_c{n}": name(column) for n, column in enumerate(stored)}
+        columns = {f"_c{n}": quoted(column) for n, column in enumerate(stored)}
         own = ", ".join(f"{alias} AS {column}" for alias, column in columns.items())
         place = "CAST(file_index AS BIGINT) AS _file" + ("" if "_source" in stored else ", file_row_number AS _row")
         return f"(SELECT {own}, {place} FROM {source} t({', '.join(columns)}))"
@@ -77,7 +78,7 @@ class Scanner:
         source = f"read_parquet({literal(self.patterns([file])[0])}, hive_partitioning = false)"
         columns = self.connection.sql(f"FROM {source}").columns
         aliases = [f"_c{n}" for n in range(len(columns))]
-        own = ", ".join(f"{alias} AS {name(column)}" for alias, column in zip(aliases, columns, strict=True))
+        own = ", ".join(f"{alias} AS {quoted(column)}" for alias, column in zip(aliases, columns, strict=True))
         rows = self.view(f"SELECT {own}, file_row_number AS {TOKEN} FROM {source} t({', '.join(aliases)})")
         return InputTable(title, rows, columns, approximate=approximate)
 
@@ -140,11 +141,11 @@ class FeedRows:
     @cached_property
     def outputs(self) -> str:
         """A view of the output rows, with their ORIGIN and what their token is made of."""
-        columns = ", ".join([*map(name, self.columns), *ORIGIN, "_number", "_row"])
+        columns = ", ".join([*map(quoted, self.columns), *ORIGIN, "_number", "_row"])
         return self.scanner.view(f"SELECT {columns} FROM {self._rows(transformed=bool(self.shift))}")
 
     def select(self, *origin: str) -> str:
-        return f"SELECT {', '.join([*map(name, self.columns), *origin])} FROM {self.outputs}"
+        return f"SELECT {', '.join([*map(quoted, self.columns), *origin])} FROM {self.outputs}"
 
     def table(self, title: str) -> InputTable:
         token = "_number"
@@ -172,7 +173,7 @@ class FeedRows:
     def lineage(self) -> str:
         """A row for each receipt: its key, and where it came from."""
         view, taken = self.view, {*LINEAGE, "output_version", "transformation"}
-        key = {column: name(f"key_{column}" if column.lower() in taken else column) for column in view.contract.key}
+        key = {column: quoted(f"key_{column}" if column.lower() in taken else column) for column in view.contract.key}
         origin = [
             f"{literal(view.version.name)} AS output_version",
             f"{literal(view.version.declared.fingerprint)} AS transformation",
@@ -183,7 +184,7 @@ class FeedRows:
             columns = [*(f'"{n}" AS {alias}' for n, alias in enumerate(key.values())), *origin, *LINEAGE]
             return f"SELECT {', '.join(columns)} FROM {self.scanner.frame(none)}"
         columns = [
-            *(f"{name(column)} AS {alias}" for column, alias in key.items()),
+            *(f"{quoted(column)} AS {alias}" for column, alias in key.items()),
             *origin,
             "_artifact AS artifact, _name AS file, _record AS record, _line AS line",
             "_batch AS batch, _attempt AS attempt",

@@ -14,13 +14,14 @@ from lab.lineage.sql import engine
 from lab.lineage.sql.functions import GENERATORS
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written
-from lab.lineage.sql.syntax import Tree, everything, function_name, name, parse, query_text
+from lab.lineage.sql.syntax import Tree, everything, function_name, parse, query_text
 from lab.pipeline.context import Context
 from lab.pipeline.derived.stored import Stored, runs
 from lab.pipeline.display import notices
 from lab.pipeline.results import pruning, tables
 from lab.pipeline.results.relations import FeedRows, Scanner
 from lab.pipeline.results.view import View
+from lab.quoting import quoted
 from lab.store.state import Feed, State
 
 Path: TypeAlias = tuple[str, ...]  # a table's name with its schema, if it has one, in lower case
@@ -85,10 +86,10 @@ def default_feed(state: State, feed: str | None, version: str | None) -> Feed | 
 def define(connection: DuckDBPyConnection, path: Path, query: str) -> None:
     """A name without a schema is a temporary view, which no feed's schema can collide with."""
     if len(path) == 1:
-        connection.execute(f"CREATE OR REPLACE TEMP VIEW {name(path[0])} AS {query}")
+        connection.execute(f"CREATE OR REPLACE TEMP VIEW {quoted(path[0])} AS {query}")
         return
-    connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory.{name(path[-2])}")
-    connection.execute(f"CREATE OR REPLACE VIEW memory.{name(path[-2])}.{name(path[-1])} AS {query}")
+    connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory.{quoted(path[-2])}")
+    connection.execute(f"CREATE OR REPLACE VIEW memory.{quoted(path[-2])}.{quoted(path[-1])} AS {query}")
 
 
 class Catalogue:

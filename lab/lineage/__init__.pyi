@@ -1,0 +1,12 @@
+from .engine import Run as Run
+from .engine import StepFailed as StepFailed
+from .graph import Lineage as Lineage
+from .records import COMPLETE as COMPLETE
+from .records import FAST as FAST
+from .records import LineageSink as LineageSink
+from .records import LogSink as LogSink
+from .records import Options as Options
+from .records import ParquetSink as ParquetSink
+from .stream import Stream as Stream
+from .stream import run as run
+from .stream import source as source
