@@ -7,6 +7,7 @@ from pathlib import Path
 
 import grimp
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -66,3 +67,9 @@ def test_published_packs_verify_and_stay_small():
         result = verify(root)
         assert (result.problems, result.manifest.status, result.manifest.code.dirty) == ([], "complete", False)
         assert sum(path.stat().st_size for path in root.rglob("*") if path.is_file()) < 10_000_000
+
+
+def test_the_version_is_the_same_wherever_it_is_stated():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == version
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import distribution
 from typing import Any
 
 import matplotlib as mpl
@@ -134,14 +133,13 @@ def _add_fonts(texts: Iterable[Text]) -> None:
 
 @cache
 def _families_for(letters: frozenset[str]) -> list[str]:
-    """The Japanese font that is installed with this package comes first, then the machine's fonts."""
+    """The machine's fonts that have the letters which the usual font lacks."""
     usual = font_manager.get_font(font_manager.findfont(FONT))
     lacking = {letter for letter in letters if not usual.get_char_index(ord(letter))}
     if not lacking:
         return []
     families = []
-    japanese = distribution("matplotlib-fontja").locate_file("matplotlib_fontja/fonts/ipaexg.ttf")
-    for path in [str(japanese), *sorted(font_manager.findSystemFonts())]:
+    for path in sorted(font_manager.findSystemFonts()):
         with suppress(OSError, RuntimeError):  # a font that cannot be read, or has only bitmaps
             font = font_manager.get_font(path)
             if found := {letter for letter in lacking if font.get_char_index(ord(letter))}:
