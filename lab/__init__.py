@@ -1,21 +1,10 @@
-"""A laboratory for traceable data pipelines."""
+"""A laboratory for traceable data pipelines.
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+`__init__.pyi` lists the public names. Each is imported on first use, so a command pays only for the libraries it needs.
+"""
 
-from lab.errors import ContractError, Damaged, LabError, NotFound, Refused, StoreError
+import sqlite3  # noqa: F401  # before pyarrow, which under conda loads a libstdc++ that is too old for conda's SQLite
 
-if TYPE_CHECKING:
-    from lab.api import Store
-    from lab.feeds.contract import Contract
+import lazy_loader
 
-__all__ = ["Contract", "ContractError", "Damaged", "LabError", "NotFound", "Refused", "Store", "StoreError"]
-
-# Imported on first use, so that a command pays only for the libraries it needs.
-_HOMES = {"Contract": "lab.feeds.contract", "Store": "lab.api"}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lab' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,13 +11,13 @@ from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import polars as pl
-from msgspec import structs
+from msgspec import structs, to_builtins
 
-from lab.cluster.locations import look_up, needing_cluster, open_storage
-from lab.errors import LabError, NotFound
+from lab.cluster.locations import look_up, open_storage
+from lab.errors import LabError, NotFound, needing_cluster
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
 from lab.feeds.terms import EDITION
@@ -25,8 +25,9 @@ from lab.pipeline import ingest, jobs, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
 from lab.pipeline.intake import inbox
-from lab.pipeline.intake.receive import Delivery, as_one
+from lab.pipeline.intake.receive import Delivery, as_one, unless_unfinished
 from lab.pipeline.results import explain, outcome, tables
+from lab.pipeline.results.history import Application, account_for
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
 from lab.pipeline.results.view import ORIGIN, Choice, View
@@ -37,13 +38,13 @@ from lab.store.entries import Overlap
 from lab.store.findings import Control
 from lab.store.ledger import Clock, now
 from lab.store.queue import LedgerQueue, Queue
+from lab.store.state import Batch
 
 if TYPE_CHECKING:
     import duckdb
 
     from lab.cluster.broker import Broker
     from lab.cluster.copy import Copied
-    from lab.cluster.workers import Scheduler
     from lab.lineage import Options
     from lab.pipeline.derived.calculation import Calculation, Steps
     from lab.pipeline.derived.changes import Changes
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from lab.pipeline.derived.send import Format
     from lab.pipeline.results.diff import Difference
     from lab.pipeline.results.trace import Trace
+    from lab.scheduler import Scheduler
 
 ContractLike: TypeAlias = Contract | str | Path
 Source: TypeAlias = str | Path | pl.DataFrame | Delivery
@@ -75,7 +77,7 @@ def as_delivery(contract: Contract, source: Source, control: ControlLike, supers
             source = Path(stack.enter_context(TemporaryDirectory()), "frame.parquet")
             frame.rechunk().write_parquet(source)
         assert not isinstance(source, pl.DataFrame)
-        found = source if isinstance(source, Delivery) else look_up(source)
+        found = look_up(source)
         if not isinstance(found, Delivery):
             raise LabError(f"{source} is not a file. Nothing was changed. For a folder, use ingest_all.")
         yield as_one(found._replace(control=as_control(control) or found.control, supersedes=supersedes), contract)
@@ -112,7 +114,7 @@ class Store:
         with as_delivery(contract, source, control, supersedes) as delivery:
             return ingest.ingest(self.context, contract, delivery, version)
 
-    def deliveries(self, contract: ContractLike, paths: Iterable[str | Path]) -> list[Delivery]:
+    def deliveries(self, contract: ContractLike, paths: Iterable[str | Path | inbox.Found]) -> list[Delivery]:
         """The named files, and the complete deliveries in the named folders and object-store prefixes."""
         return inbox.deliveries(self.context.ledger.refresh(), as_contract(contract), map(look_up, paths))
 
@@ -385,6 +387,20 @@ class Store:
         """The contract that a version was declared with."""
         return self.context.contract(self.context.ledger.refresh().feed(feed).version(version).declared.contract)
 
+    def latest_contract(self, feed: str) -> Contract | None:
+        """The contract of the feed's latest attempt or job. It has the calendar, which is no part of a version."""
+        from lab.pipeline import calendar
+
+        return calendar.latest_contract(self.context, self.context.ledger.refresh(), feed)
+
+    def batch(self, batch: str) -> Batch:
+        """What has happened to one batch."""
+        return self.context.ledger.refresh().batch(batch)
+
+    def waiting(self) -> list[Batch]:
+        """The batches of all feeds that wait for a worker, a decision or a correction, oldest first."""
+        return [batch for batch in self.context.ledger.refresh().batches.values() if batch.waiting]
+
     def batches(self, feed: str) -> pl.DataFrame:
         return tables.batches(self.context.ledger.refresh(), feed)
 
@@ -401,12 +417,22 @@ class Store:
     def versions(self, feed: str) -> pl.DataFrame:
         return tables.versions(self.context, self.context.ledger.refresh(), feed)
 
+    def history(self, view: View) -> list[Application | Batch] | None:
+        """What was applied and withdrawn to give the latest results; None if no set of files accounts for them."""
+        return account_for(view)
+
     def artifact(self, batch: str) -> Path:
         """Where a batch's bytes are, as they were supplied. They have just been checked. Copy them; never edit them."""
-        found = self.context.ledger.refresh().batch(batch)
+        found = self.batch(batch)
         if found.purged:
             raise NotFound(f"{found.label} was purged by {found.purged.actor}: {found.purged.reason}")
         return self.context.files.path(found.received.artifact)
+
+    def supplied(self, reading: str, line: int) -> str:
+        """The record that starts on a line of a reading's artifact, as the text that was supplied."""
+        contract = self.context.contract(self.context.ledger.refresh().readings[reading].contract)
+        raw: bytes = explain.with_raw(self.context, pl.DataFrame({"line": [line]}), reading)["raw"].item()
+        return raw.decode(contract.file.encoding, "backslashreplace")
 
     def checks(self, batch: str) -> pl.DataFrame:
         return tables.checks(self.context.ledger.refresh(), batch)
@@ -415,12 +441,16 @@ class Store:
         return tables.decisions(self.context.ledger.refresh(), batch)
 
     def problems(self, batch: str) -> pl.DataFrame:
-        found = self.context.ledger.refresh().batch(batch)
+        return outcome.in_file_order(self.scan_problems(batch)).collect()
+
+    def scan_problems(self, batch: str) -> pl.LazyFrame:
+        """The same in no order, for a batch that has too many to hold."""
+        found = self.batch(batch)
         if found.purged:
             raise NotFound(
                 f"batch {batch} was purged, and its problems with it. `lab checks {batch}` has their counts."
             )
-        return outcome.in_file_order(outcome.problems_of(self.context, found)).collect()
+        return outcome.problems_of(self.context, found)
 
     def connect(
         self, feed: str | None = None, *, version: str | None = None, as_of: int | datetime | None = None
@@ -485,13 +515,27 @@ class Store:
         with as_delivery(contract, source, control, supersedes) as delivery:
             return jobs.submit(self.context, contract, delivery)
 
+    def submitting(self, contract: Contract, found: Sequence[Delivery]) -> Iterator[jobs.Submission]:
+        """Submit deliveries in order, giving each job as it is recorded."""
+        for delivery in found:
+            with unless_unfinished(delivery):
+                yield self.submit(contract, delivery, supersedes=delivery.supersedes)
+
+    def unsent(self) -> list[str]:
+        """The jobs whose notification is owed."""
+        return jobs.unsent(self.context)
+
     def dispatch(self, queue: Queue | None = None) -> list[str]:
         """Send the notifications that are owed. After a crash one may be sent twice."""
-        return jobs.dispatch(self.context, queue or self.queue())
+        return jobs.notify(self.context, queue or self.queue(), self.unsent())
 
     def work(self, queue: Queue | None = None) -> list[Outcome]:
         """Do jobs until no message waits. Then, if one of them failed to the last, raise its error."""
-        return list(jobs.work(self.context, queue or self.queue()))
+        return list(self.working(queue))
+
+    def working(self, queue: Queue | None = None) -> Iterator[Outcome]:
+        """The same, giving each outcome as it comes."""
+        return jobs.work(self.context, queue or self.queue())
 
     def recover(self, queue: Queue | None = None, *, older_than: timedelta = jobs.OVERDUE) -> jobs.Recovery:
         """Find work that was lost or interrupted, and notify for it again."""
@@ -500,6 +544,14 @@ class Store:
     def recover_ledger(self) -> int:
         """Bring a ledger that was restored from a backup up to date from the journal. Returns how many commits."""
         return self.context.ledger.roll_forward()
+
+    def commits(self, as_of: int | datetime | None = None) -> list[dict[str, Any]]:
+        """The ledger as it is stored, which docs/store-format.md describes."""
+        return [to_builtins(commit) for commit in self.context.ledger.as_of(as_of).commits]
+
+    def files(self) -> list[str]:
+        """The name of every stored file, orphans included."""
+        return sorted(blob.name for blob in self.context.files.blobs.listing())
 
     def orphans(self) -> pl.DataFrame:
         return retention.orphans(self.context)

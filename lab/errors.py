@@ -1,5 +1,7 @@
 """Refusals. Bad records and failed checks are data, and are never raised."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -35,3 +37,11 @@ class Refused(LabError):
     """The call was sound, and the state of the data does not allow it."""
 
     exit_status = 1
+
+
+@contextmanager
+def needing_cluster() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LabError(f"{error.name} is not installed; it comes with the `cluster` extra") from None

@@ -22,9 +22,7 @@ from lab.cli.printing import print_json, report, report_outcomes
 from lab.errors import LabError
 
 if TYPE_CHECKING:
-    from lab.api import Store
-    from lab.feeds.contract import Contract
-    from lab.pipeline.intake.receive import Delivery
+    from lab import Contract, Delivery, Store
 
 section = CommandGroup("Delivering and deciding")
 
@@ -41,10 +39,8 @@ def deliveries(
     contract_file: Path, files: Sequence[str], control_file: Path | None, supersedes: str | None
 ) -> tuple[Store, Contract, list[Delivery]]:
     """Check the whole call before the store is created."""
-    from lab.cluster.locations import look_up
-    from lab.feeds.contract import Contract
+    from lab import Contract, look_up
     from lab.feeds.control import load_control
-    from lab.pipeline.intake import inbox
 
     contract = Contract.load(contract_file)
     control = load_control(control_file) if control_file else None
@@ -52,14 +48,12 @@ def deliveries(
     if (control or supersedes) and (len(named) > 1 or isinstance(named[0], list)):
         raise LabError("--control and --supersedes each go with exactly one file")
     store = open_store(create=True)
-    found = inbox.deliveries(store.context.ledger.refresh(), contract, named)
+    found = store.deliveries(contract, named)
     if (control or supersedes) and len(found) > 1:
         raise LabError("--control and --supersedes each go with one sheet; name it with `sheet` under [file]")
-    return (
-        store,
-        contract,
-        [found[0]._replace(control=control, supersedes=supersedes)] if control or supersedes else found,
-    )
+    if control or supersedes:
+        found = [found[0]._replace(control=control, supersedes=supersedes)]
+    return store, contract, found
 
 
 @section.command(store=False)
@@ -90,10 +84,10 @@ def ingest(
     scheduler: str | None,
 ) -> int:
     """Receive, validate and apply files, or folders or object-store prefixes of them."""
-    from lab.store.hashing import foresee
+    from lab.hashing import start_early
 
     reuse_memory()
-    foresee(Path(files[0]))
+    start_early(Path(files[0]))
     store, contract, found = deliveries(contract_file, files, control, supersedes)
     return report_outcomes(store.ingesting(contract, found, version=version, scheduler=scheduler))
 

@@ -41,12 +41,9 @@ def check() -> int:
 @delivery_arguments
 def submit(contract_file: Path, files: Sequence[str], control: Path | None, supersedes: str | None) -> None:
     """Retain files and record a job for each, for `lab worker` to do."""
-    from lab.pipeline.intake.receive import unless_unfinished
-
     store, contract, found = deliveries(contract_file, files, control, supersedes)
-    for delivery in found:
-        with unless_unfinished(delivery):
-            report(store.submit(contract, delivery, supersedes=supersedes))
+    for submission in store.submitting(contract, found):
+        report(submission)
 
 
 @section.command()
@@ -54,14 +51,12 @@ def submit(contract_file: Path, files: Sequence[str], control: Path | None, supe
 @broker_option
 def worker(once: bool, broker: str | None) -> int:
     """Send the notifications that are owed, and do the jobs that they name."""
-    from lab.pipeline.jobs import work
-
     store = open_store()
     queue = store.broker(broker) if broker else store.queue()
 
     def drain() -> int:
         store.dispatch(queue)
-        return report_outcomes(work(store.context, queue))
+        return report_outcomes(store.working(queue))
 
     if once:
         return drain()

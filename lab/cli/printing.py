@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from datetime import date
 from decimal import Decimal
@@ -14,7 +15,7 @@ from lab.cli.options import wants_json
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab.pipeline.results.outcome import Outcome
+    from lab import Outcome
 
 ROWS_MEASURED = 10_000  # for column widths, so that a long table starts to print at once
 COUNTS = ("records", "accepted", "duplicates", "invalid", "conflicts", "withheld")
@@ -36,6 +37,11 @@ def say(text: object) -> None:
     """Print for people. Control characters from a file are shown, so that they cannot steer the terminal."""
     said = str(text)
     print(said if said.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in said))
+
+
+def warn(*caveats: str) -> None:
+    for caveat in caveats:
+        logging.getLogger("lab").warning(caveat)
 
 
 def tell(text: object, facts: Mapping[str, Any]) -> None:

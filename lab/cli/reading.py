@@ -26,16 +26,13 @@ from lab.cli.options import (
     wants_json,
     where_argument,
 )
-from lab.cli.printing import print_json, say, show, show_pieces, tell
+from lab.cli.printing import print_json, say, show, show_pieces, tell, warn
 from lab.errors import LabError
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab.api import Store
-    from lab.pipeline.derived.calculation import Calculation
-    from lab.pipeline.derived.changes import Changes
-    from lab.pipeline.results.view import Choice, View
+    from lab import Calculation, Changes, Choice, Store, View
 
 ROWS_SHOWN = 40
 
@@ -113,11 +110,10 @@ def is_calculation(store: Store, name: str) -> bool:
 
 def write_pack(folder: Path, subject: View | Calculation, where: dict[str, str], output: str | None) -> None:
     from lab.evidence.value.writing import write
-    from lab.pipeline.display import notices
 
     for said in write(folder, subject, where, output).unconfirmed:
-        notices.warning(f"The pack cannot bear this out: {said}")
-    notices.warning(f"{folder} holds whole source files. Open its index.html; `lab verify` checks it with no store.")
+        warn(f"The pack cannot bear this out: {said}")
+    warn(f"{folder} holds whole source files. Open its index.html; `lab verify` checks it with no store.")
 
 
 def explain_calculation(made: Calculation, where: dict[str, str], pack: Path | None, **options: Any) -> int:

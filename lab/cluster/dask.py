@@ -14,7 +14,7 @@ from distributed import Future
 
 from lab.cluster import speculation
 from lab.cluster.speculation import Rehearsal, Rehearsed, RehearsedCase
-from lab.cluster.workers import Scheduler, Workers, connected
+from lab.cluster.workers import Workers
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
 from lab.pipeline import ingest
@@ -23,6 +23,7 @@ from lab.pipeline.intake import attempts
 from lab.pipeline.intake.receive import Delivery, Retained, receive, retain, unless_unfinished
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settling import replay
+from lab.scheduler import Scheduler, connected
 from lab.store import entries as e
 from lab.store.ledger import Overtaken
 

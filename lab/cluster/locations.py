@@ -1,22 +1,13 @@
 """A store, or a delivery, is at a path or a URL. The cluster's libraries are imported only for a URL."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from lab.errors import LabError, StoreError
+from lab.errors import StoreError
+from lab.errors import needing_cluster as needing_cluster
 from lab.pipeline.intake import inbox
 from lab.store.ledger import Clock, now
 from lab.store.storage import Storage
-
-
-@contextmanager
-def needing_cluster() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise LabError(f"{error.name} is not installed; it comes with the `cluster` extra") from None
 
 
 def open_storage(location: str | Path, *, create: bool, clock: Clock = now) -> Storage:
@@ -30,8 +21,10 @@ def open_storage(location: str | Path, *, create: bool, clock: Clock = now) -> S
     return postgres.connect(str(location), create=create, clock=clock)
 
 
-def look_up(place: str | Path) -> inbox.Found:
-    """A delivered file, or all that is in a folder or under a prefix."""
+def look_up(place: str | Path | inbox.Found) -> inbox.Found:
+    """A delivered file, or all that is in a folder or under a prefix. No store is needed."""
+    if not isinstance(place, str | Path):
+        return place
     if not re.match(r"[a-z][a-z0-9+]*://", str(place)):
         return inbox.look_up(Path(place))
     with needing_cluster():

@@ -19,8 +19,8 @@ from obstore.store import ObjectStore, from_url
 
 from lab.cluster import downloads
 from lab.errors import StoreError
+from lab.hashing import sha256_of
 from lab.store.disk import Blob
-from lab.store.hashing import sha256_of
 from lab.store.retrying import Unreachable, patience_s, patiently
 
 PIECE_BYTES = 8 << 20  # the most that one request carries

@@ -1,27 +1,25 @@
 """A store's work on a Dask cluster. Dask carries ledger entries, and never a record or a password."""
 
-import logging
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from distributed import Client, Future, KilledWorker, wait
-from distributed.client import ClosedClientError
 
 from lab.cluster.locations import open_storage
 from lab.errors import LabError, StoreError
 from lab.pipeline.context import Context
-from lab.pipeline.display import notices
+from lab.scheduler import address_of, connected, reaching
 from lab.store.entries import Started
 from lab.store.retrying import patiently
 
+__all__ = ["Workers", "connected"]
+
 T = TypeVar("T")
-Scheduler: TypeAlias = Client | str
 AHEAD = 2  # batches in flight for each of the cluster's threads
 
 _opened = threading.local()
@@ -94,34 +92,3 @@ class Workers:
         if unfinished := [future for future in futures if not future.done()]:
             with suppress(StoreError), reaching(self._address):
                 self._client.cancel(unfinished)
-
-
-@contextmanager
-def reaching(address: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, CancelledError, ClosedClientError) as error:
-        raise StoreError(
-            f"the Dask scheduler at {address} cannot be reached, or has dropped this work. What was applied stays "
-            "applied. Repeating the call is safe, with a scheduler or without."
-        ) from error
-
-
-def address_of(client: Client) -> str:
-    return str(client.scheduler.address) if client.scheduler else "its address"
-
-
-@contextmanager
-def connected(scheduler: Scheduler) -> Iterator[Client]:
-    with ExitStack() as stack:
-        if not isinstance(client := scheduler, Client):
-            # Its client logs a traceback for each failure that `reaching` reports in a sentence.
-            for log in map(logging.getLogger, ("distributed", "distributed.client")):
-                stack.callback(log.setLevel, log.level)
-                log.setLevel(logging.CRITICAL)
-            with reaching(client):
-                client = stack.enter_context(Client(client, set_as_default=False))
-        with reaching(address_of(client)):
-            if not client.nthreads():
-                notices.warning("The Dask scheduler has no workers yet; waiting for one.")
-        yield client

@@ -52,9 +52,8 @@ def notify(context: Context, queue: Queue, items: list[str]) -> list[str]:
     return items
 
 
-def dispatch(context: Context, queue: Queue) -> list[str]:
-    jobs = context.ledger.refresh().jobs
-    return notify(context, queue, [work for work, job in jobs.items() if not (job.done or job.dispatched_at)])
+def unsent(context: Context) -> list[str]:
+    return [work for work, job in context.ledger.refresh().jobs.items() if not (job.done or job.dispatched_at)]
 
 
 def perform(context: Context, work: str) -> Outcome:

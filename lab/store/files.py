@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
-from lab import thresholds
+from lab import hashing, thresholds
 from lab.errors import Damaged, LabError
-from lab.store import hashing
+from lab.hashing import mark, sha256_of
 from lab.store.disk import Blobs, put, removing, sync
-from lab.store.hashing import mark, sha256_of
 
 
 class Unfinished(LabError):
@@ -54,7 +53,8 @@ class Files:
                 # Hashed beside the copying. The copy itself is checked against this hash before it is interpreted.
                 scratch.touch()
                 with ThreadPoolExecutor(1) as pool:
-                    hashed, copying = hashing.beside(source, before), pool.submit(shutil.copyfile, source, scratch)
+                    hashed = hashing.in_background(source, before)
+                    copying = pool.submit(shutil.copyfile, source, scratch)
                     while wait([copying], timeout=0.02).not_done:
                         sync(scratch)  # so that the disk keeps up, and little is left for the last sync
                     copying.result()

@@ -6,13 +6,11 @@ from functools import partial
 import ipywidgets as w
 import polars as pl
 
+from lab import Batch, Outcome
 from lab.errors import LabError, NotFound, StoreError
 from lab.evidence.console import chart, finding, trail
 from lab.evidence.console.parts import Row, bar, heading, note, plain, title
 from lab.evidence.console.screen import Parts, Screen, zone_of
-from lab.pipeline.calendar import latest_contract
-from lab.pipeline.results.outcome import Outcome
-from lab.store.state import Batch
 
 LISTED = ("batch", "file", "status", "received_at", "records", "accepted", "duplicates", "invalid", "conflicts")
 RELATIVES = {"copy_of": "is a copy of", "supersedes": "supersedes", "superseded_by": "is superseded by"}
@@ -28,8 +26,7 @@ def waiting(screen: Screen) -> Parts:
         {"feed": each.feed.name, "file": each.received.file, "status": each.status, "batch": each.id}
         | {"received_at": plain(each.received_at, zone[each.feed.name])}
         | {"why": ", ".join(dict.fromkeys(c.rule for c in each.checks if c.action in ("hold", "reject")))}
-        for each in reversed(store.context.state.batches.values())
-        if each.waiting
+        for each in reversed(store.waiting())
     ]
     try:
         due = store.due().filter(pl.col("status") != "ok")
@@ -71,14 +68,14 @@ def batches(screen: Screen) -> Parts:
 def batch(screen: Screen, id: str) -> Parts:
     store = screen.store
     row, checks = store.batches(screen.feed).filter(batch=id).row(0, named=True), store.checks(id)
-    found = store.context.state.batches[id]
+    found = store.batch(id)
     yield title(f"{row['file']} is {row['status']}" + (", and was purged" if row["purged"] else ""))
     yield note(f"Batch {id} of {screen.feed}, received {plain(row['received_at'], screen.zone)}")
     yield screen.table("Findings", checks.filter(pl.col("action") != "pass"))
     if found.waiting:
         yield decision(screen, found)
     for relation, words in RELATIVES.items():
-        if other := store.context.state.batches.get(row[relation]):
+        if other := row[relation] and store.batch(row[relation]):
             words = "would supersede" if relation == "supersedes" and found.waiting else words
             link = screen.notice.button("Open", partial(screen.go_to, batch, other.id))
             yield w.HBox([link, w.HTML(note(f"It {words} {other.label}.", "plain"))]).add_class("pick")
@@ -151,7 +148,7 @@ def differing_records(screen: Screen, id: str) -> Parts:
 
 def arrivals(screen: Screen) -> Parts:
     store = screen.store
-    contract = latest_contract(store.context, store.context.ledger.refresh(), screen.feed)
+    contract = store.latest_contract(screen.feed)
     yield title(f"Arrivals of {screen.feed}")
     if not (contract and contract.calendar):
         yield note("Its contract has no [calendar], so nothing is expected.")
@@ -170,11 +167,11 @@ def rejected(screen: Screen) -> Parts:
     named = rows.select("batch", "file", "status", "failed").rows()
     chosen = screen.menu("batch", [(f"{file} ({status}, {n:,} failed) {id}", id) for id, file, status, n in named])
     yield screen.controls(chosen)
-    yield from failed_records(screen, screen.store.context.state.batches[chosen.value])
+    yield from failed_records(screen, screen.store.batch(chosen.value))
 
 
 def failed_records(screen: Screen, found: Batch) -> Parts:
-    rejects = finding.Rejects(screen.store.context, found)
+    rejects = finding.Rejects(screen.store.scan_problems(found.id))
     kinds = [(f"{column or 'row'}: {rule} ({n:,})", (column, rule)) for column, rule, n in rejects.kinds.rows()]
     kind = screen.menu("problem", [("every problem", ()), *kinds])
     numbers = rejects.numbers(kind.value)

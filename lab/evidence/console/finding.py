@@ -7,11 +7,7 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from lab import zones
-from lab.pipeline.context import Context
-from lab.pipeline.results.outcome import problems_of
-from lab.pipeline.results.view import View
-from lab.store.state import Batch
+from lab import View, zones
 
 
 def ranks(schema: Mapping[str, pl.DataType], typed: Mapping[str, str], timezone: str) -> tuple[pl.Expr, pl.Expr]:
@@ -51,8 +47,8 @@ def matching_records(view: View, typed: Mapping[str, str], offset: int, limit: i
 class Rejects:
     """A batch's failed records, with all the problems of each. Those of the file as a whole come first."""
 
-    def __init__(self, context: Context, batch: Batch) -> None:
-        self._problems = problems_of(context, batch).with_columns(_record=pl.col("record").fill_null(0))
+    def __init__(self, problems: pl.LazyFrame) -> None:
+        self._problems = problems.with_columns(_record=pl.col("record").fill_null(0))
         counted = self._problems.group_by("column", "rule").len().sort("len", "column", "rule", descending=True)
         self.kinds = counted.collect(engine="streaming")
 

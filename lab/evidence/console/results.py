@@ -5,31 +5,31 @@ from functools import partial
 
 import polars as pl
 
+from lab import ORIGIN, View
 from lab.errors import LabError, NotFound, StoreError
 from lab.evidence.console import finding, trail
 from lab.evidence.console.parts import Pages, Row, assignments, note, plain, title
 from lab.evidence.console.screen import Parts, Screen
-from lab.pipeline.results.view import ORIGIN, View
-from lab.pipeline.settling import versions
 
 UNTOTALLED_BOXES = 4
 PLACE = ("file or batch", "line")
 
 
 def totals(screen: Screen) -> Parts:
-    feed = screen.store.context.ledger.refresh().feed(screen.feed)
-    yield title(f"Totals of {feed.name}")
-    if feed.current is None:
-        yield note(f"Nothing has been applied to {feed.name}.")
+    feed, versions = screen.feed, screen.store.versions(screen.feed)
+    yield title(f"Totals of {feed}")
+    if versions.is_empty():
+        yield note(f"Nothing has been applied to {feed}.")
         return
-    names = [(name + " (current)" * (name == feed.current), name) for name in feed.versions]
-    numbers = [(f"publication {a.publication}", a.publication) for a in reversed(feed.admissions) if a.publication]
-    version = screen.menu("version", names, feed.current)
+    current = versions.filter("current")["output_version"].item()
+    names = [(name + " (current)" * (name == current), name) for name in versions["output_version"]]
+    numbers = [(f"publication {n}", n) for n in screen.store.publications(feed)["publication"].reverse()]
+    version = screen.menu("version", names, current)
     publication = screen.menu("publication", [("latest publication", 0), *numbers])
     yield screen.controls(version, *([publication] if numbers else []))
 
-    view = screen.store.view(feed.name, version=version.value, publication=publication.value or None)
-    groups = versions.groups(view.contract) if view.contract.totals else searched_by(view)
+    view = screen.store.view(feed, version=version.value, publication=publication.value or None)
+    groups = view.groups if view.contract.totals else searched_by(view)
     yield screen.controls(*map(screen.box, groups))
     yield note(view.caveats + view.purge_notice(), "wary")
     if view.contract.totals:
@@ -45,7 +45,7 @@ def searched_by(view: View) -> list[str]:
 
 
 def total(screen: Screen, view: View, row: Row) -> Parts:
-    where = {name: row[name] for name in versions.groups(view.contract)}
+    where = {name: row[name] for name in view.groups}
     yield title(f"{plain(row['total']) or 'No total'} for {assignments(where, screen.zone) or 'all records'}")
     about = f"{view.feed} {view.version.name}, as of commit {view.commit}"
     yield note(about) + note(view.caveats + view.left_out(where), "wary")
@@ -57,13 +57,11 @@ def records(
     screen: Screen, name: str, view: View, fetch: Callable[[int, int], pl.DataFrame], count: int | None = None
 ) -> Pages:
     """Rows of a view, each beside its place in its file, and opening on its supplied bytes."""
-    batches = view.context.state.batches
     readings = {part.batch: part.reading for part in view.parts}
 
     def beside_origin(offset: int, limit: int) -> pl.DataFrame:
         rows = fetch(offset, limit)
-        files = pl.Series([batches[id].received.file for id in rows["_batch"]], dtype=pl.String)
-        origin = rows.select(file=files, record="_record", line="_line")
+        origin = rows.select(file=view.lineage(view.parts)["file"], record="_record", line="_line")
         return origin.hstack(rows.rename(lambda column: f"{column} " if column in origin.columns else column))
 
     def pick(row: Row) -> None:
@@ -86,7 +84,7 @@ def calculations(screen: Screen) -> Parts:
 
 def trace(screen: Screen) -> Parts:
     store, feed = screen.store, screen.feed
-    view = store.view(feed) if store.context.ledger.refresh().feed(feed).current else None
+    view = store.view(feed) if store.versions(feed).height else None
     key = list(view.contract.key) if view else []
     file, line = (screen.box(f"{name} " if name in key else name) for name in PLACE)
     yield title(f"Trace a record of {feed}")
@@ -98,7 +96,7 @@ def trace(screen: Screen) -> Parts:
     elif subject != feed and (number := line.value.strip()):
         if not number.isdecimal():
             raise LabError(f"A line is a number, and {number} is not one.")
-        label = store.context.state.batches[subject].label
+        label = store.batch(subject).label
         yield from trail.reach(screen, f"line {number} of {label}", store.trace(subject, line=int(number)))
 
 

@@ -12,7 +12,6 @@ import polars as pl
 from lab import zones
 from lab.api import Store
 from lab.evidence.console.parts import Notice, Pages, bar, heading, lines
-from lab.pipeline.calendar import latest_contract
 
 T = TypeVar("T")
 Parts: TypeAlias = Iterator[w.Widget | str]  # a string is HTML
@@ -20,7 +19,7 @@ Draw: TypeAlias = Callable[..., Parts]
 
 
 def zone_of(store: Store, feed: str) -> tzinfo:
-    contract = latest_contract(store.context, store.context.ledger.refresh(), feed) if feed else None
+    contract = store.latest_contract(feed) if feed else None
     return zones.zone(contract.timezone) if contract else UTC
 
 

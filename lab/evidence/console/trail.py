@@ -6,11 +6,10 @@ from functools import partial
 
 import polars as pl
 
+from lab import Trace
 from lab.evidence.console import finding
 from lab.evidence.console.parts import Row, assignments, bar, heading, note, plain, title, verbatim
 from lab.evidence.console.screen import Parts, Screen
-from lab.pipeline.results.explain import with_raw
-from lab.pipeline.results.trace import Trace
 
 RESULT_BOXES = 4
 ROW = "(number of the row)"
@@ -26,22 +25,20 @@ def readable(rows: pl.DataFrame, zone: tzinfo) -> pl.DataFrame:
 def source(
     screen: Screen, batch: str, reading: str | None, record: int | None, line: int | None, problems: Sequence[Row] = ()
 ) -> Parts:
-    context = screen.store.context
-    received = context.state.batches[batch].received
+    received = screen.store.batch(batch).received
     yield title(f"Line {line:,} of {received.file}" if line else received.file)
     for problem in problems:
         yield note(problem["message"], "bad") + (verbatim(problem["value"]) if problem["value"] else "")
     if not (reading and record and line):
         return  # a problem of the file as a whole
-    raw = with_raw(context, pl.DataFrame({"line": [line]}), reading)["raw"].item()
-    encoding = context.contract(context.state.readings[reading].contract).file.encoding
+    supplied = screen.store.supplied(reading, line)
     yield bar(screen.notice.button("Follow this record", partial(screen.go_to, followed, batch, record)))
-    yield heading("As supplied") + verbatim(raw.decode(encoding, "backslashreplace"))
+    yield heading("As supplied") + verbatim(supplied)
     yield note(f"Record {record:,} of batch {batch}. The file still has SHA-256 {received.artifact}.")
 
 
 def followed(screen: Screen, batch: str, record: int) -> Parts:
-    label = screen.store.context.state.batches[batch].label
+    label = screen.store.batch(batch).label
     yield from reach(screen, f"record {record:,} of {label}", screen.store.trace(batch, record=record))
 
 

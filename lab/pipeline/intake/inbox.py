@@ -8,11 +8,11 @@ from typing import TypeAlias
 from lab.errors import LabError, StoreError
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
+from lab.hashing import mark, sha256_of
 from lab.pipeline.display import notices
 from lab.pipeline.intake.receive import Delivery, batch_for, by_sheet, require_file, unless_unfinished
 from lab.store.entries import APPLIED
 from lab.store.findings import Control
-from lab.store.hashing import mark, sha256_of
 from lab.store.state import Feed, State
 
 CONTROL_SUFFIXES = (".control.json", ".ctl")

@@ -10,6 +10,7 @@ import polars as pl
 
 from lab import thresholds
 from lab.errors import LabError, NotFound
+from lab.hashing import sha256_of
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, export
 from lab.pipeline.derived.inputs import outdated
@@ -19,7 +20,6 @@ from lab.pipeline.results.selection import Where, among
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import versions
 from lab.store.entries import Exported
-from lab.store.hashing import sha256_of
 from lab.store.state import Batch, Feed, State, Version
 
 # Record numbers by batch. None stands for all of a batch's records.

@@ -152,6 +152,11 @@ class View:
         return self.admission.publication if self.admission else None
 
     @property
+    def groups(self) -> list[str]:
+        """The columns that name one total."""
+        return versions.groups(self.contract)
+
+    @property
     def caveats(self) -> list[str]:
         count = sum(part.counts.accepted for part in self.parts if not self.keeps_totals(part))
         notice = f"{count:,} records of {self.feed} have since been withdrawn and purged, and are in no total."
@@ -238,7 +243,7 @@ class View:
 
     def totalled_by(self, where: Where) -> bool:
         """Whether a selection picks whole totals, so that stored totals can answer for it."""
-        return self.contract.totals is not None and set(where) <= set(versions.groups(self.contract))
+        return self.contract.totals is not None and set(where) <= set(self.groups)
 
     def shares(self, where: Where) -> pl.DataFrame:
         """What each `_batch` adds to the selected totals. No record is read."""

@@ -1,0 +1,26 @@
+# `Store`, what its methods take and give, and what they raise.
+from .api import Store as Store
+from .cluster.locations import look_up as look_up
+from .errors import ContractError as ContractError
+from .errors import Damaged as Damaged
+from .errors import LabError as LabError
+from .errors import NotFound as NotFound
+from .errors import Refused as Refused
+from .errors import StoreError as StoreError
+from .feeds.contract import Contract as Contract
+from .pipeline.derived.calculation import Calculation as Calculation
+from .pipeline.derived.changes import Changes as Changes
+from .pipeline.derived.export import Export as Export
+from .pipeline.derived.picks import Pick as Pick
+from .pipeline.intake.receive import Delivery as Delivery
+from .pipeline.results.diff import Difference as Difference
+from .pipeline.results.explain import Explanation as Explanation
+from .pipeline.results.outcome import Outcome as Outcome
+from .pipeline.results.selection import Where as Where
+from .pipeline.results.sql import NoSuchView as NoSuchView
+from .pipeline.results.trace import Trace as Trace
+from .pipeline.results.view import ORIGIN as ORIGIN
+from .pipeline.results.view import Choice as Choice
+from .pipeline.results.view import View as View
+from .store.queue import Queue as Queue
+from .store.state import Batch as Batch
