@@ -13,7 +13,7 @@ def queue(services):
 
 
 def next_of(queue):
-    from lab.trials.cluster.drills import until
+    from lab.notebooks.drills import until
 
     found = []
     until(lambda: found.append(queue.receive()) or found[-1])
@@ -22,8 +22,7 @@ def next_of(queue):
 
 def test_a_message_that_keeps_failing_becomes_a_dead_letter(services, queue):
     import pika
-
-    from lab.trials.cluster.drills import until
+    from lab.notebooks.drills import until
 
     queue.send("job")
     for _ in range(MAX_DELIVERIES):

@@ -1,10 +1,10 @@
 import pytest
+from lab.notebooks.overview import overview
 
 import lab
 from lab.evidence.figures import png
 from lab.pipeline.results.view import View
 from lab.trials.audit import audit
-from lab.trials.scenarios.your_feed import overview
 
 COLUMNS = """
 name = "f"
