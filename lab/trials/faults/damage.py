@@ -1,6 +1,9 @@
-"""Harm done to stored files while the subject is at rest. Each function says what it did, or None if it could not."""
+"""Faults that need no system call held: harm to stored files, and a telemetry collector that is down."""
 
 import re
+import socket
+import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from random import Random
 
@@ -21,7 +24,7 @@ def stored(place: Path) -> dict[str, list[Path]]:
 
 
 def flip(paths: list[Path], chance: Random) -> str | None:
-    """Flip one bit. Zero bytes are passed over, since a small database is mostly padding."""
+    """Flip one bit, and say which. Zero bytes are passed over, since a small database is mostly padding."""
     if not (paths := [path for path in paths if path.is_file() and any(path.read_bytes())]):
         return None
     path = chance.choice(paths)
@@ -49,3 +52,31 @@ def tamper(place: Path, delivered: bytes, amount: object) -> str | None:
 def _overwrite(path: Path, content: bytes | bytearray) -> None:
     path.chmod(0o600)
     path.write_bytes(content)
+
+
+class DeadCollector:
+    """A loopback port of our own, which hangs up on callers or leaves them waiting."""
+
+    def __init__(self, *, stalls: bool) -> None:
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.called = threading.Event()
+        address = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+        self.environment = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": address,
+            "OPENLINEAGE_URL": address,
+            "no_proxy": "127.0.0.1",
+            "OTEL_BSP_SCHEDULE_DELAY": "5",
+        }
+        threading.Thread(target=self._listen, args=(stalls,), daemon=True).start()
+
+    def _listen(self, stalls: bool) -> None:
+        with ExitStack() as waiting, suppress(OSError):
+            while True:
+                caller = waiting.enter_context(self.listener.accept()[0])
+                self.called.set()
+                if not stalls:
+                    caller.close()
+
+    def close(self) -> None:
+        with self.listener, suppress(OSError):
+            self.listener.shutdown(socket.SHUT_RDWR)  # wakes the thread from accept

@@ -117,9 +117,9 @@ def serve(descriptor: int) -> None:
         TemporaryDirectory(prefix="lab-trials-", dir=parent, ignore_cleanup_errors=True) as temporary,
     ):
         subject, scratch = line.recv(), Path(temporary).resolve()
-        with closing(WorkerPool(subject, scratch)) as nursery:
+        with closing(WorkerPool(subject, scratch)) as pool:
             try:
-                asked = Supervisor(nursery, scratch / "no" / "place", None, subject.patience).ask(
+                asked = Supervisor(pool, scratch / "no" / "place", None, subject.patience).ask(
                     {"operation": "describe"}
                 )
                 if asked.error:
@@ -127,12 +127,12 @@ def serve(descriptor: int) -> None:
                 description = adapter.described(asked.value)
                 while True:
                     order = line.recv()
-                    line.send(_run(order, description, nursery, scratch, subject.patience) if order else description)
+                    line.send(_run(order, description, pool, scratch, subject.patience) if order else description)
             except LabError as error:
                 line.send(str(error))
                 line.poll(None)
 
 
-def _run(order: Order, description: Description, nursery: WorkerPool, scratch: Path, patience_s: float) -> Proceedings:
+def _run(order: Order, description: Description, pool: WorkerPool, scratch: Path, patience_s: float) -> Proceedings:
     with TemporaryDirectory(prefix="lab-trial-", dir=scratch, ignore_cleanup_errors=True) as folder:
-        return Trial(order, description, nursery, Path(folder), patience_s).run()
+        return Trial(order, description, pool, Path(folder), patience_s).run()

@@ -84,8 +84,8 @@ class Task:
 
 
 class Supervisor:
-    def __init__(self, nursery: WorkerPool, place: Path, disk: Disk | None, patience_s: float) -> None:
-        self.nursery, self.disk, self.patience_s = nursery, disk, patience_s
+    def __init__(self, pool: WorkerPool, place: Path, disk: Disk | None, patience_s: float) -> None:
+        self.pool, self.disk, self.patience_s = pool, disk, patience_s
         self.place, self.scratch = str(place), f"{place.parents[1]}/"
         self.tasks: dict[Worker, Task | None] = {}  # each worker that has served this trial
         self.named: set[str] = set()  # every file name that a call has used
@@ -93,9 +93,9 @@ class Supervisor:
 
     def assign(self, request: dict[str, Any], *, worker: Worker | None = None) -> Task:
         """A task that stands before its start."""
-        worker = worker or self.nursery.take()
-        if worker in self.nursery.idle:
-            self.nursery.idle.remove(worker)
+        worker = worker or self.pool.take()
+        if worker in self.pool.idle:
+            self.pool.idle.remove(worker)
         task = self.tasks[worker] = Task(worker, request)
         return task
 
@@ -103,13 +103,13 @@ class Supervisor:
         """Free the worker of a task that has its answer."""
         if task.worker in self.tasks:
             self.tasks[task.worker] = None
-            self.nursery.idle.append(task.worker)
+            self.pool.idle.append(task.worker)
             if task.quota_bytes is not None:
                 _limit_files(task.worker.pid, None)
 
     def kill(self, worker: Worker) -> str:
         del self.tasks[worker]
-        return self.nursery.kill(worker)
+        return self.pool.kill(worker)
 
     def release(self, task: Task, error: int = 0) -> None:
         """Let a task go on from its point, with the call there failing if `error` is given."""

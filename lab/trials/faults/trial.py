@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from lab.trials.faults import damage
 from lab.trials.faults.adapter import Description
-from lab.trials.faults.collector import DeadCollector
 from lab.trials.faults.history import Happening, Readout
 from lab.trials.faults.power import Disk
 from lab.trials.faults.schedule import FAULTS, Action, Schedule
@@ -69,15 +68,15 @@ def is_due(at: str, points: list[Point]) -> bool:
 
 
 class Trial:
-    def __init__(self, order: Order, description: Description, nursery: WorkerPool, folder: Path, patience_s: float):
-        self.order, self.description, self.nursery = order, description, nursery
+    def __init__(self, order: Order, description: Description, pool: WorkerPool, folder: Path, patience_s: float):
+        self.order, self.description, self.pool = order, description, pool
         self.actions = order.schedule.actions
         self.inbox, self.place = folder / "inbox", folder / "place"
         self.stack = ExitStack()
         self.disk: Disk | None = None
         if any(FAULTS.get(action.fault) == "power" for action in self.actions):
             self.disk = self.stack.enter_context(closing(Disk(self.place)))
-        self.supervisor = Supervisor(nursery, self.place, self.disk, patience_s)
+        self.supervisor = Supervisor(pool, self.place, self.disk, patience_s)
         self.operations: list[Operation] = []
         self.result = Proceedings([], {}, [])
         self.marks: list[int] = []
@@ -86,8 +85,8 @@ class Trial:
 
     def run(self) -> Proceedings:
         closing_number = len(self.actions)
-        if self.nursery.blind:
-            self.note(closing_number, "blind", f"system calls cannot be watched here: {self.nursery.blind}")
+        if self.pool.blind:
+            self.note(closing_number, "blind", f"system calls cannot be watched here: {self.pool.blind}")
             return self.result
         with self.stack:
             for number, action in enumerate(self.actions):
@@ -192,8 +191,9 @@ class Trial:
         if FAULTS.get(action.fault) == "notification":
             request["arguments"] = [action.fault]
         elif FAULTS.get(action.fault) == "telemetry":
-            self.collector = self.stack.enter_context(closing(DeadCollector(stalls=action.fault == "stall-telemetry")))
-            request["environment"], worker = self.collector.environment, self.nursery.fork()
+            self.collector = damage.DeadCollector(stalls=action.fault == "stall-telemetry")
+            self.stack.callback(self.collector.close)
+            request["environment"], worker = self.collector.environment, self.pool.fork()
         task = self.supervisor.assign(request, worker=worker)
         task.quota_bytes = int(action.at) if action.fault == "quota" else None
         self.operations.append(Operation(number, action, task))

@@ -47,7 +47,7 @@ def _asleep(pid: int) -> bool:
 class WorkerPool:
     """Workers are reused until a fault takes them, because a fresh one costs more than a whole operation.
 
-    A process has at most one nursery and no other children, since it adopts and kills whatever a worker leaves.
+    A process has at most one pool and no other children, since it adopts and kills whatever a worker leaves.
     """
 
     def __init__(self, adapter: Adapter, temporary: Path) -> None:

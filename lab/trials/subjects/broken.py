@@ -7,6 +7,7 @@ and stands the same trial as a control.
 import hashlib
 import json
 import os
+import re
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -308,27 +309,11 @@ class NoChecksum(Snapshot):
 
 
 CONTROLS = {"broken/control-queued": QueuedSubject, "broken/control-snapshot": Snapshot}
-BROKEN = {
-    "broken/acknowledge-first": AcknowledgeFirst,
-    "broken/separate-transactions": SeparateTransactions,
-    "broken/unversioned-receipt": UnversionedReceipt,
-    "broken/look-up-then-insert": LookUpThenInsert,
-    "broken/largest-id": LargestId,
-    "broken/no-receipts": NoReceipts,
-    "broken/commit-each-record": CommitEachRecord,
-    "broken/commit-in-chunks": CommitInChunks,
-    "broken/same-payload": SamePayload,
-    "broken/look-back": LookBack,
-    "broken/ignored-payload": IgnoredPayload,
-    "broken/latest-lineage": LatestLineage,
-    "broken/replay-in-place": ReplayInPlace,
-    "broken/swallowed-error": SwallowedError,
-    "broken/attempt-last": AttemptLast,
-    "broken/synchronous-off": SynchronousOff,
-    "broken/no-fsync": NoFsync,
-    "broken/no-folder-fsync": NoFolderFsync,
-    "broken/write-in-place": WriteInPlace,
-    "broken/no-checksum": NoChecksum,
+BROKEN = {  # NoFsync is broken/no-fsync
+    "broken/" + re.sub(r"\B(?=[A-Z])", "-", subject.__name__).lower(): subject
+    for base in (QueuedSubject, Unguarded, SqliteRows, Snapshot)
+    for subject in base.__subclasses__()
+    if subject.__module__ == __name__ and subject not in (QueuedSubject, Unguarded)
 }
 
 

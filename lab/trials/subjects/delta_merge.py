@@ -5,20 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, QueryBuilder
-from pyarrow import csv
+
+from lab.trials.subjects import arrow
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
-    """A `careful` load first drops repeats within the file, which a merge expects of its source."""
-    types = {
-        "event_id": pa.int64() if integer_ids else pa.string(),
-        "account": pa.string(),
-        "amount": pa.int64(),
-        "effective_at": pa.timestamp("us", "UTC"),
-    }
-    source = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types))
-    if careful:
-        source = source.group_by(source.column_names, use_threads=False).aggregate([])
+    source = arrow.read(file, integer_ids=integer_ids, distinct=careful)
     table = DeltaTable.create(place / "events", source.schema, mode="ignore")
     inserted = {name: f"s.{name}" for name in source.column_names}
     if last_of_v1(table) is not None:

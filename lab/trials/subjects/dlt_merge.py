@@ -10,20 +10,12 @@ os.environ["RUNTIME__DLTHUB_TELEMETRY"] = "false"
 import dlt
 import duckdb
 import pyarrow as pa
-from pyarrow import csv
+
+from lab.trials.subjects import arrow
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
-    """A `careful` load first drops repeats within the file, which a merge expects of its source."""
-    types = {
-        "event_id": pa.int64() if integer_ids else pa.string(),
-        "account": pa.string(),
-        "amount": pa.int64(),
-        "effective_at": pa.timestamp("us", "UTC"),
-    }
-    table = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=types))
-    if careful:
-        table = table.group_by(table.column_names, use_threads=False).aggregate([])
+    table = arrow.read(file, integer_ids=integer_ids, distinct=careful)
     destination = dlt.destinations.duckdb(str(place / "merged.duckdb"))
     pipeline = dlt.pipeline(
         "adjustments", pipelines_dir=str(place / "dlt"), destination=destination, dataset_name="feed"

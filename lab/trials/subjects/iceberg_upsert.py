@@ -4,16 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import csv
 from pyiceberg.catalog.sql import SqlCatalog
 
+from lab.trials.subjects import arrow
+
 TABLE = "feed.events"
-TYPES = {
-    "event_id": pa.int64(),
-    "account": pa.string(),
-    "amount": pa.int64(),
-    "effective_at": pa.timestamp("us", "UTC"),
-}
 
 
 class IcebergUpsert:
@@ -29,10 +24,9 @@ class IcebergUpsert:
 
     def deliver(self, file: Path) -> str:
         try:
-            source = csv.read_csv(file, convert_options=csv.ConvertOptions(column_types=TYPES))
+            source = arrow.read(file)
         except pa.ArrowInvalid:
             return "refused"
-        source = source.group_by(source.column_names, use_threads=False).aggregate([])  # upsert refuses repeated keys
         with self.catalog() as catalog:
             catalog.create_namespace_if_not_exists("feed")
             table = catalog.create_table_if_not_exists(TABLE, source.schema)

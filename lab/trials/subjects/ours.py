@@ -13,17 +13,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import polars as pl
 
-from lab import thresholds
-from lab.api import Store
-from lab.errors import ContractError, NotFound, Refused, StoreError
-from lab.feeds.contract import Contract
-from lab.pipeline.results.sql import NoSuchView
-from lab.pipeline.results.view import View
-from lab.store.queue import Queue
-from lab.store.storage import LEDGER
+from lab import Contract, ContractError, NoSuchView, NotFound, Queue, Refused, Store, StoreError, View, thresholds
+from lab.quoting import quoted
 from lab.trials import corpus
 from lab.trials.faults.history import Amount, as_amount, as_text
 from lab.trials.faults.model import answer_to_query
@@ -65,8 +58,8 @@ class TrialContracts:
 
     @property
     def sql(self) -> str:
-        columns = [*map(_quoted, self.by), f"sum({_quoted(self.amount)}) AS total"]
-        return f"SELECT {', '.join(columns)} FROM {_quoted(self.feed)} GROUP BY ALL"
+        columns = [*map(quoted, self.by), f"sum({quoted(self.amount)}) AS total"]
+        return f"SELECT {', '.join(columns)} FROM {quoted(self.feed)} GROUP BY ALL"
 
     def id(self, row: Row) -> list[object]:
         return [row[name] for name in self.key]
@@ -208,8 +201,7 @@ class Ours:
         if fault is None:
             self.store.dispatch(self.queue())
             return 0
-        jobs = self.store.context.ledger.refresh().jobs.values()
-        faulty = Faulty(self.queue(), fault, sum(not (job.done or job.dispatched_at) for job in jobs))
+        faulty = Faulty(self.queue(), fault, len(self.store.unsent()))
         sent = len(self.store.dispatch(faulty))
         return 0 if fault == "reorder" and sent < 2 else sent
 
@@ -227,7 +219,6 @@ class Ours:
         if not (store := self._existing()):
             return {"versions": {}}
         mark, feeds = store.commit, store.feeds()
-        state = store.context.state
         reading: dict[str, Any] = {"versions": {}, "attempts": [], "mark": mark, "repeats": [], "refused": []}
         for name in self._shown(store, mark):
             reading["versions"][name] = self.terms.output(store.view(self.feed, version=name))
@@ -238,9 +229,10 @@ class Ours:
         reading["exports"] = [{"events": self.terms.events(_received(control))} for control in controls]
         runs = [store.calculation(run) for run in store.calculations().filter(purged=False)["calculation"]]
         reading["calculations"] = [{"events": [], "totals": self.terms.totals(run.result)} for run in runs]
-        stored = {blob.name.partition(".")[0] for blob in store.context.files.blobs.listing()}
-        reading["retained"] = [b.received.file for b in state.batches.values() if b.received.artifact in stored]
-        for batch in state.batches.values():
+        stored = {name.partition(".")[0] for name in store.files()}
+        batches = [store.batch(batch) for feed in feeds for batch in store.batches(feed)["batch"]]
+        reading["retained"] = [b.received.file for b in batches if b.received.artifact in stored]
+        for batch in batches:
             file, tried = batch.received.file, [a for a in batch.attempts if a.started.operation != "replay"]
             reading["attempts"] += [file] * len(tried)
             reading["refused"] += [file] * (batch.status in ("held", "rejected"))
@@ -261,13 +253,14 @@ class Ours:
 
     def files(self) -> dict[str, list[Path]]:
         """Every kind of stored file, found by the field of the ledger that names it."""
-        files, state = self.store.context.files, self.store.context.ledger.refresh()
-        kinds = {"ledger": [ledger]} if (ledger := self.place / "store" / LEDGER).exists() else {}
-        named = state.named()
-        for kind, value in _leaves(msgspec.to_builtins(state.commits), ""):
+        folder, orphans = Path(self.store.location), set(self.store.orphans()["name"])
+        if not (ledger := folder / "ledger.sqlite").exists():  # a store on servers has no file to damage
+            return {}
+        kinds = {"ledger": [ledger]}
+        named = {name.partition(".")[0]: name for name in self.store.files() if name not in orphans}
+        for kind, value in _leaves(self.store.commits(), ""):
             if value in named:
-                named.remove(value)
-                kinds.setdefault(kind, []).append(files.blobs.fetch(files.name(value)))
+                kinds.setdefault(kind, []).append(folder / "files" / named.pop(value))
         return kinds
 
     def _existing(self) -> Store | None:
@@ -291,13 +284,16 @@ class Ours:
 
     def _batch(self, file: Path) -> str:
         artifact = hashlib.sha256(file.read_bytes()).hexdigest()
-        batches = self.store.context.ledger.refresh().deliveries.get((self.feed, artifact))
-        return batches[0].id if batches else "unknown"
+        if self.feed not in self.store.feeds():
+            return "unknown"
+        return next(iter(self.store.batches(self.feed).filter(artifact=artifact)["batch"]), "unknown")
 
     def _shown(self, store: Store, mark: int) -> list[str]:
         """A replay's version is shown once it is current. Until then, it is the replay's own business."""
-        feed = store.context.ledger.as_of(mark).feeds.get(self.feed)
-        return list(dict.fromkeys(("v1", feed.current))) if feed and feed.current else []
+        try:
+            return list(dict.fromkeys(("v1", store.view(self.feed, as_of=mark).version.name)))
+        except NotFound:  # nothing has been applied
+            return []
 
 
 class OursTiny(Ours):
@@ -314,10 +310,6 @@ def _stay_tiny() -> ExitStack:
     stack = ExitStack()
     stack.enter_context(thresholds.tiny())
     return stack
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def _answer(operation: Callable[[], object]) -> str:
