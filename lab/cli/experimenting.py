@@ -19,7 +19,7 @@ from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
     from lab.evidence.model import NotebookRun
-    from lab.evidence.plan import Agenda
+    from lab.evidence.plan import RunPlan
     from lab.trials.faults.checks import Judgement
     from lab.trials.faults.history import History
 
@@ -168,11 +168,11 @@ def packs(folder: Path | None) -> None:
     show(pl.DataFrame(collection.index(folder)))
 
 
-def execute(agenda: Agenda, out: Path | None, *, resumable: bool = False, cwd: Path | None = None) -> Path:
+def execute(plan: RunPlan, out: Path | None, *, resumable: bool = False, cwd: Path | None = None) -> Path:
     from lab.evidence import model, pack, report, runner
 
     def done(root: Path, run: NotebookRun, error: str | None) -> None:
-        claims = report.tally(model.findings(root, run).claims.values())
+        claims = report.tally(model.experiment(root, run).claims.values())
         seconds = int((run.ended - run.started).total_seconds()) if run.started and run.ended else None
         failure = f". FAILED: {error}" if error else ""
         facts = {"run": run.name, "claims": claims, "seconds": seconds, "error": error}
@@ -181,7 +181,7 @@ def execute(agenda: Agenda, out: Path | None, *, resumable: bool = False, cwd: P
     # A scheduler's stop signal should leave the same honest pack as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return runner.execute(agenda, (out or pack.default_folder()).resolve(), resumable=resumable, cwd=cwd, done=done)
+        return runner.execute(plan, (out or pack.default_folder()).resolve(), resumable=resumable, cwd=cwd, done=done)
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -288,12 +288,10 @@ def announced(histories: Iterable[History]) -> Iterator[tuple[History, Judgement
 @contextmanager
 def spreading(scheduler: str | None) -> Iterator[Any]:
     """A `map` over this Dask scheduler's workers, if one is named."""
-    from lab.cluster.locations import needing_cluster
-
     if not scheduler:
         yield None
         return
-    with needing_cluster():
-        from lab.cluster.workers import connected
+    from lab.scheduler import connected
+
     with connected(scheduler) as client:
         yield client.get_executor(pure=False).map

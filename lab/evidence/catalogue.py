@@ -13,10 +13,7 @@ import msgspec
 
 from lab.errors import LabError
 from lab.evidence.model import named
-
-PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the notebooks inside the package; a checkout has them beside it.
-NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
+from lab.notebooks import FOLDER
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,8 +54,10 @@ class Notebook:
 
     @property
     def source_sha256(self) -> str:
-        code = (cell.source for cell in read(self.path).cells if cell.cell_type == "code")
-        return hashlib.sha256("\0".join(code).encode()).hexdigest()
+        """Of its code cells, and of the modules beside it."""
+        code = [cell.source.encode() for cell in read(self.path).cells if cell.cell_type == "code"]
+        modules = [path.read_bytes() for path in sorted(self.path.parent.glob("*.py"))]
+        return hashlib.sha256(b"\0".join(code + modules)).hexdigest()
 
     def parameters(self, profile: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """The cell's own values are the smoke profile. Each larger profile changes some of the one before."""
@@ -78,11 +77,11 @@ def read(path: Path) -> Any:
 
 def example(name: str) -> Path:
     """A file that lies beside the notebooks, wherever they are installed and whatever the working directory."""
-    return NOTEBOOKS / name
+    return FOLDER / name
 
 
 def installed() -> dict[str, Path]:
-    return {_name(path): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+    return {_name(path): path for path in sorted(FOLDER.glob("*.ipynb"))}
 
 
 def find(name: str) -> Notebook:

@@ -7,13 +7,14 @@ offending rows, is optional. Checks need nothing from this package, so one in la
 
 from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 import duckdb
 import polars as pl
 
 from lab.errors import LabError
 from lab.evidence.model import Claim, Verdict
+from lab.quoting import quoted
 from lab.trials.timing import ratios
 
 CHECKS = {
@@ -56,7 +57,7 @@ def judge(claim: Claim, tables: Sequence[pl.DataFrame]) -> tuple[Verdict, str, p
 
 
 def reconciliation(columns: Sequence[str]) -> str:
-    names = ", ".join(_quoted(column) for column in columns)
+    names = ", ".join(quoted(column) for column in columns)
     return f"""\
 -- The rows that one side has more often than the other. None means that the tables are equal.
 SELECT 'found' AS only_in, * FROM (SELECT {names} FROM found EXCEPT ALL SELECT {names} FROM expected)
@@ -68,19 +69,13 @@ ORDER BY ALL;
 
 def standalone(paths: Sequence[str], columns: Sequence[str], where: Mapping[str, Any]) -> str:
     """The reconciliation as a script for a reader to run. `lab verify` never reads it."""
-    tests = [
-        f"{_quoted(name)} IS NOT DISTINCT FROM {duckdb.ConstantExpression(value)}" for name, value in where.items()
-    ]
+    tests = [f"{quoted(name)} IS NOT DISTINCT FROM {duckdb.ConstantExpression(value)}" for name, value in where.items()]
     clause = f" WHERE {' AND '.join(tests)}" if tests else ""
     views = [
         f"CREATE VIEW {side} AS FROM '{path}'{clause};\n"
         for side, path in zip(("found", "expected"), paths, strict=True)
     ]
     return "".join(["-- For DuckDB, started in the folder above this one.\n", *views, reconciliation(columns)])
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def equal(found: pl.DataFrame, expected: pl.DataFrame) -> tuple[bool, str, pl.DataFrame]:
@@ -96,11 +91,8 @@ def equal(found: pl.DataFrame, expected: pl.DataFrame) -> tuple[bool, str, pl.Da
         different = database.sql(reconciliation(found.columns)).pl()
     if different.height:
         extra = (different.to_series() == "found").sum()
-        return (
-            False,
-            f"{extra:,} unexpected and {different.height - extra:,} missing of {_rows(expected.height)}",
-            different,
-        )
+        missing = different.height - extra
+        return False, f"{extra:,} unexpected and {missing:,} missing of {_rows(expected.height)}", different
     size = found["rows"].sum() if found.columns == ["rows", "sha256"] else found.height
     return True, f"{_rows(int(size))} compared, none different", different
 
@@ -134,21 +126,21 @@ def median(
     at_least: float | None = None,
 ) -> tuple[bool | None, str]:
     """The median of a measurement is within a bar. `each` says what a row is."""
-    return _against(table[column], unit if unit in ("", TIMES) else f" {unit}", each, _Bar.of(at_most, at_least))
+    return _against(table[column], unit if unit in ("", TIMES) else f" {unit}", each, _Bar(at_most, at_least))
 
 
 def median_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
     """The median of subject / baseline is within a bar, however wide its spread. Format 1 packs name this check."""
-    return _against(table[subject] / table[baseline], TIMES, "pair", _Bar.of(at_most, at_least))
+    return _against(table[subject] / table[baseline], TIMES, "pair", _Bar(at_most, at_least))
 
 
 def paired_ratio(
     table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
 ) -> tuple[bool | None, str]:
     """Each row pairs two timings. The whole interval of their median ratio lies on one side of the bar."""
-    bar = _Bar.of(at_most, at_least)
+    bar = _Bar(at_most, at_least)
     if unmeasured := _unmeasured((table[subject] / table[baseline]).cast(pl.Float64), "pair"):
         return None, unmeasured
     ratio, low, high, count = ratios.summarised(table, subject, baseline).row(0)
@@ -159,16 +151,12 @@ def paired_ratio(
     return held, f"{middle}, {ratios.CONFIDENCE:.0%} interval {number(low)} to {number(high)}); {bar.said(TIMES)}"
 
 
-class _Bar(NamedTuple):
-    side: str
-    limit: float
-
-    @classmethod
-    def of(cls, at_most: float | None, at_least: float | None) -> "_Bar":
-        given = [cls(side, limit) for side, limit in (("most", at_most), ("least", at_least)) if limit is not None]
+class _Bar:
+    def __init__(self, at_most: float | None, at_least: float | None) -> None:
+        given = [(side, limit) for side, limit in (("most", at_most), ("least", at_least)) if limit is not None]
         if len(given) != 1:
             raise LabError("give one bar: at_most or at_least")
-        return given[0]
+        self.side, self.limit = given[0]
 
     def met_by(self, value: float) -> bool:
         return value <= self.limit if self.side == "most" else value >= self.limit

@@ -1,13 +1,10 @@
 """Many packs at once: the index of their folder, and one table from all their runs."""
 
 import json
-import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import polars as pl
 
 from lab.errors import LabError, NotFound
@@ -28,7 +25,7 @@ def load(table: str, *places: str | Path, notebook: str | None = None) -> pl.Dat
     for root in dict.fromkeys(root.resolve() for place in places or ["evidence"] for root in _packs_at(Path(place))):
         manifest = model.manifest(root)
         for run in (run for run in manifest.runs if notebook in (None, run.notebook)):
-            saved = model.findings(root, run).tables
+            saved = model.experiment(root, run).tables
             others |= saved.keys()
             if table in saved:
                 rows = tables.read(root / run.name / saved[table].path(table))
@@ -91,20 +88,20 @@ class ListedPack:
 
 def index(folder: Path) -> list[dict[str, Any]]:
     """List the sealed packs, newest first, and rewrite the folder's index unless the files there are the user's own."""
-    from lab.evidence import report
+    from lab.evidence import provenance, report
 
     packs = []
     for root in (sums.parent for sums in folder.glob("*/SHA256SUMS")):
         try:
             manifest = model.manifest(root)
-            claims = [(run, *claim) for run in manifest.runs for claim in model.findings(root, run).claims.items()]
-        except (OSError, msgspec.DecodeError, LabError):
+            claims = [(run, *claim) for run in manifest.runs for claim in model.experiment(root, run).claims.items()]
+        except (OSError, ValueError, LabError):
             continue  # `lab verify` says what is wrong with it; it must not stop a run from being sealed
         packs.append(ListedPack(root.name, manifest, claims))
     packs.sort(key=lambda pack: (pack.manifest.started.timestamp(), pack.name), reverse=True)
 
     # The first two pages are committed, so a run of one's own must leave them unchanged.
-    published = [pack for pack in packs if not _ignored(folder / pack.name)]
+    published = [pack for pack in packs if not provenance.git(folder, "check-ignore", f"./{pack.name}/SHA256SUMS")]
     pages = [("packs.html", "index.html", published), ("packs.md", "README.md", published)]
     if len(published) < len(packs) or (folder / "all.html").exists():
         pages.append(("packs.html", "all.html", packs))
@@ -117,8 +114,3 @@ def index(folder: Path) -> list[dict[str, Any]]:
         | {"notebooks": ", ".join(pack.notebooks)}
         for pack in packs
     ]
-
-
-def _ignored(root: Path) -> bool:
-    asked = ["git", "check-ignore", "--quiet", "--", f"./{root.name}/SHA256SUMS"]
-    return bool(shutil.which("git")) and subprocess.run(asked, cwd=root.parent, capture_output=True).returncode == 0

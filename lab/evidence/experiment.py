@@ -5,6 +5,7 @@ $LAB_EVIDENCE or ./evidence.
 """
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,8 +15,9 @@ import polars as pl
 
 from lab.errors import LabError, Refused
 from lab.evidence import checks, tables
-from lab.evidence.model import Cases, Claim, Findings, Kind, SavedTable, named, plain, write_json
+from lab.evidence.model import Cases, Claim, Kind, SavedExperiment, SavedTable, named, plain, write_json
 from lab.evidence.scrub import DataScrubber
+from lab.notebooks import FOLDER
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,7 +49,7 @@ class Experiment:
     ) -> None:
         from lab.evidence import figures
 
-        self._findings = Findings(named(name), question, private)
+        self._record = SavedExperiment(named(name), question, private)
         self._scrubber = DataScrubber()
         self._temporary = TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
         self.scratch = Path(self._temporary.name, "scratch")
@@ -61,6 +63,7 @@ class Experiment:
             from lab.evidence import pack
 
             self._own_pack = pack.OwnPack(name, question, parameters, self._folder)
+        self._keep_modules()
         self._save()
         figures.use_style()
 
@@ -71,7 +74,7 @@ class Experiment:
 
     def observe(self, name: str, frame: pl.DataFrame, *, public: bool = False) -> pl.DataFrame:
         """Keep rows that the same parameters must give again, in any order. Returns the frame."""
-        self._keep(name, "observations", tables.fingerprint(frame) if self._findings.private and not public else frame)
+        self._keep(name, "observations", tables.fingerprint(frame) if self._record.private and not public else frame)
         return frame
 
     def timings(self, name: str, frame: pl.DataFrame) -> pl.DataFrame:
@@ -84,7 +87,7 @@ class Experiment:
 
         The report has only the columns in `show`. If one is `verdict`, each claim on the table links to its rows.
         """
-        if self._findings.private:
+        if self._record.private:
             self._keep(name, "histories", tables.fingerprint(frame))
         else:
             self._keep(name, "histories", frame, shown=None if show is None else frame.select(show).columns)
@@ -105,7 +108,7 @@ class Experiment:
         With `cases`, a cell links to the rows of that saved table whose column `row` holds the name of the cell's row,
         and whose column `column` holds the name of its column.
         """
-        if self._findings.private:
+        if self._record.private:
             return frame
         if cases:
             columns = self._saved(cases, f"table {name}").columns
@@ -134,7 +137,7 @@ class Experiment:
         settings = self._scrubber.value(plain(settings))
         claim = Claim(prose(statement), "unknown", "", prose(scope), check, names, narrowed, settings, bar)
         self._judge(named(id), claim)
-        self._findings.claims[id] = claim
+        self._record.claims[id] = claim
         self._save()
         return claim
 
@@ -144,7 +147,7 @@ class Experiment:
 
     def not_run(self, id: str, statement: str, reason: str) -> Claim:
         claim = Claim(self._scrubber.prose(statement), "not run", self._scrubber.text(reason))
-        self._findings.claims[named(id)] = claim
+        self._record.claims[named(id)] = claim
         self._save()
         return claim
 
@@ -155,26 +158,26 @@ class Experiment:
 
         from lab.evidence import figures
 
-        if not self._findings.private:
+        if not self._record.private:
             figures.rewrite_text(figure, self._scrubber.prose)
         image = figures.png(figure)
-        if not self._findings.private:
+        if not self._record.private:
             path = self._folder / "figures" / f"{named(name)}.png"
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(image)
             for kind in ("svg", "pdf"):
                 path.with_suffix(f".{kind}").write_bytes(figures.vector(figure, kind))
-            self._findings.figures[name] = figures.title(figure) or name
-            self._findings.legible_from_px[name] = figures.legible_from_px(figure)
+            self._record.figures[name] = figures.title(figure) or name
+            self._record.legible_from_px[name] = figures.legible_from_px(figure)
             self._save()
         pyplot.close(figure)
         display(Image(image, width=760))
 
     def limits(self, limits: Iterable[str]) -> None:
         """Say what the experiment does not show, in the notebook and in the report."""
-        self._findings.limits = [self._scrubber.prose(limit) for limit in limits]
+        self._record.limits = [self._scrubber.prose(limit) for limit in limits]
         self._save()
-        print("\n".join(f"- {limit}" for limit in self._findings.limits))
+        print("\n".join(f"- {limit}" for limit in self._record.limits))
 
     def progress(self, items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
         """Iterate with a bar in JupyterLab or on the terminal of `lab run`, and with no output anywhere else."""
@@ -190,12 +193,13 @@ class Experiment:
 
     def finish(self) -> None:
         """Close the record. A notebook that never gets here is a failed run."""
-        for id, claim in self._findings.claims.items():
+        for id, claim in self._record.claims.items():
             if claim.check:
                 self._judge(id, claim)  # a table may have been replaced since
-        self._findings.finished = True
+        self._record.finished = True
+        self._keep_modules()
         self._save()
-        failed = [f"{id} ({claim.figure})" for id, claim in self._findings.claims.items() if claim.verdict == "fail"]
+        failed = [f"{id} ({claim.figure})" for id, claim in self._record.claims.items() if claim.verdict == "fail"]
         error = f"{len(failed)} of the claims failed: {'; '.join(failed)}" if failed else None
         if self._own_pack:
             self.pack = self._own_pack.seal(error)
@@ -204,27 +208,32 @@ class Experiment:
             raise Refused(error)
 
     def _keep(self, name: str, kind: Kind, frame: pl.DataFrame, **how_shown: Any) -> None:
-        if (earlier := self._findings.tables.get(named(name))) and earlier.kind != kind:
+        if (earlier := self._record.tables.get(named(name))) and earlier.kind != kind:
             raise LabError(f"{name} already names one of the {earlier.kind}; give this table another name")
         path = self._folder / kind / f"{name}.parquet"
         frame = tables.portable(frame)
         kept = tables.scrubbed(frame, self._scrubber)
         tables.write(kept, path)
         digest = tables.digest(tables.read(path))
-        self._findings.tables[name] = SavedTable(
-            kind, kept.height, digest, scrubbed=not kept.equals(frame), **how_shown
-        )
+        self._record.tables[name] = SavedTable(kind, kept.height, digest, scrubbed=not kept.equals(frame), **how_shown)
         self._save()
 
+    def _keep_modules(self) -> None:
+        """Copy the modules that were imported from beside the notebook. A private run keeps none of the user's."""
+        folders = [FOLDER] if self._record.private else [FOLDER, Path(os.environ.get("LAB_NOTEBOOKS", FOLDER))]
+        imported = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
+        for path in (path for folder in folders for path in folder.glob("*.py") if str(path) in imported):
+            (self._folder / path.name).write_text(self._scrubber.prose(path.read_text("utf-8")), "utf-8")
+
     def _saved(self, name: str, reader: str) -> pl.DataFrame:
-        kept = self._findings.tables
+        kept = self._record.tables
         if name not in kept:
             raise LabError(f"{reader} reads {name}, which was not saved; there are: {', '.join(kept)}")
         return tables.read(self._folder / kept[name].path(name))
 
     def _judge(self, id: str, claim: Claim) -> None:
         frames = [self._saved(name, f"claim {id}") for name in claim.of]
-        paths = [self._findings.tables[name].path(name) for name in claim.of]
+        paths = [self._record.tables[name].path(name) for name in claim.of]
         claim.verdict, claim.figure, offending = checks.judge(claim, frames)
         result = self._folder / "checks" / f"{id}.parquet"
         result.unlink(missing_ok=True)
@@ -236,4 +245,4 @@ class Experiment:
                 result.with_suffix(".sql").write_text(query, encoding="utf-8")
 
     def _save(self) -> None:
-        write_json(self._folder / "experiment.json", self._findings)
+        write_json(self._folder / "experiment.json", self._record)

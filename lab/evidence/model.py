@@ -1,5 +1,6 @@
 """What a pack says about itself. A pack may be a stranger's, so every name that becomes a path is constrained."""
 
+import json
 import math
 import re
 from datetime import datetime
@@ -25,6 +26,7 @@ MEDIA_TYPES = {
     ".parquet": "application/vnd.apache.parquet",
     ".pdf": "application/pdf",
     ".png": "image/png",
+    ".py": "text/x-python",
     ".sql": "application/sql",
     ".svg": "image/svg+xml",
 }
@@ -81,7 +83,7 @@ class Claim(Struct, omit_defaults=True):
         return f"{self.verdict.upper()}: {self.statement}\n{self.figure}"
 
 
-class Findings(Struct):
+class SavedExperiment(Struct):
     """One notebook's experiment.json, saved after every step so that a crash loses nothing before it."""
 
     name: Name
@@ -154,15 +156,15 @@ def manifest(root: Path) -> PackManifest:
     return _read_json(root / "manifest.json", PackManifest)
 
 
-def findings(root: Path, run: NotebookRun) -> Findings:
+def experiment(root: Path, run: NotebookRun) -> SavedExperiment:
     """A notebook that failed before it made an Experiment has found nothing."""
     path = root / run.name / "experiment.json"
-    return _read_json(path, Findings) if path.exists() else Findings(run.notebook, run.name)
+    return _read_json(path, SavedExperiment) if path.exists() else SavedExperiment(run.notebook, run.name)
 
 
 def plain(value: object) -> Any:
     """A value as it comes back from a pack: tuples as lists, dates and paths as text."""
-    return _from_json(msgspec.json.decode(_encoded(value)))
+    return json.loads(_encoded(value), object_hook=_from_json)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -172,7 +174,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def _read_json(path: Path, kind: type[T]) -> T:
-    return msgspec.convert(_from_json(msgspec.json.decode(path.read_bytes())), kind)
+    return msgspec.convert(json.loads(path.read_bytes(), object_hook=_from_json), kind)
 
 
 def _encoded(value: object) -> bytes:
@@ -191,12 +193,8 @@ def _for_json(value: Any) -> Any:
     return value
 
 
-def _from_json(value: Any) -> Any:
-    match value:
-        case {"float": "inf" | "-inf" | "nan" as word, **others} if not others:
-            return float(word)
-        case dict():
-            return {key: _from_json(item) for key, item in value.items()}
-        case list():
-            return [_from_json(item) for item in value]
-    return value
+def _from_json(value: dict[str, Any]) -> Any:
+    return float(value["float"]) if value in ({"float": "inf"}, {"float": "-inf"}, {"float": "nan"}) else value
+
+
+findings = experiment

@@ -1,48 +1,27 @@
 """Writing a pack. It is a pack once SHA256SUMS, which comes last, is there; after that nothing changes it."""
 
 import atexit
-import hashlib
 import os
-import platform
 import secrets
 import shutil
-import sqlite3
-import subprocess
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import nbformat
-import psutil
-from packaging.requirements import Requirement
 
-from lab.evidence import collection, crate, report, transcript
-from lab.evidence.catalogue import PACKAGE
-from lab.evidence.model import (
-    DRAFT_SUFFIX,
-    FORMAT,
-    Code,
-    Machine,
-    NotebookRun,
-    PackManifest,
-    findings,
-    plain,
-    write_json,
-)
+from lab.evidence import collection, provenance, report, transcript
+from lab.evidence.model import DRAFT_SUFFIX, FORMAT, NotebookRun, PackManifest, experiment, plain, write_json
 from lab.evidence.scrub import Scrubber
-from lab.store.hashing import sha256_of
-
-DISTRIBUTION = "traceable-lab"
+from lab.hashing import sha256_of
 
 
 def default_folder() -> Path:
     """JupyterLab starts a kernel in the notebook's folder, and packs belong beside that, not in it."""
     here = Path.cwd()
-    return Path(
-        os.environ.get("LAB_EVIDENCE") or (here.parent if here.name == "notebooks" else here) / "evidence"
-    ).resolve()
+    project = here.parent if here.name == "notebooks" else here
+    return Path(os.environ.get("LAB_EVIDENCE") or project / "evidence").resolve()
 
 
 def now() -> datetime:
@@ -54,7 +33,8 @@ def new_id() -> str:
 
 
 def begin(profile: str) -> PackManifest:
-    return PackManifest(FORMAT, new_id(), profile, now(), _code(), _machine(), _packages())
+    origin = provenance.code(), provenance.machine(), provenance.packages()
+    return PackManifest(FORMAT, new_id(), profile, now(), *origin)
 
 
 def planned(name: str, notebook: str, parameters: dict[str, Any]) -> NotebookRun:
@@ -66,7 +46,7 @@ def planned(name: str, notebook: str, parameters: dict[str, Any]) -> NotebookRun
 
 def close_run(root: Path, run: NotebookRun, parameters: dict[str, Any], notebook: Any, error: str | None) -> None:
     """Keep the executed notebook, cleaned, and record how the run ended."""
-    found = findings(root, run)
+    found = experiment(root, run)
     if (root / run.name / "experiment.json").exists():
         _keep_parameters(run, parameters, private=found.private)
     if error is None and not found.finished:
@@ -90,7 +70,7 @@ def seal(root: Path, manifest: PackManifest) -> None:
     manifest.status = "failed" if any(run.error for run in manifest.runs) else "complete"
     write_json(root / "manifest.json", manifest)
     report.write(root, manifest)
-    write_json(root / "ro-crate-metadata.json", crate.describe(manifest, _hashes(root)))
+    provenance.write_crate(root, manifest, _hashes(root))
     write_sums(root)
     collection.index(root.parent)
 
@@ -128,7 +108,7 @@ class OwnPack:
         self._manifest.id, self._run.error = new_id(), None
         root = self._out / self._manifest.id
         shutil.copytree(self._folder, root / self._run.name)
-        notebook = self._recorder.notebook(private=findings(root, self._run).private)
+        notebook = self._recorder.notebook(private=experiment(root, self._run).private)
         close_run(root, self._run, self._parameters, notebook, error)
         seal(root, self._manifest)
         return root
@@ -148,38 +128,3 @@ def _hashes(root: Path) -> dict[str, str]:
         draft.unlink()
     names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
     return {name: sha256_of(root / name) for name in names}
-
-
-def _code() -> Code:
-    sources = sorted(
-        path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*") if path.suffix in (".py", ".sql")
-    )
-    digest = hashlib.sha256("".join(f"{sha256_of(PACKAGE / name)}  {name}\n" for name in sources).encode()).hexdigest()
-    commit = dirty = None
-    # Only the package's own checkout counts: a wheel may well be installed inside some other repository.
-    if (PACKAGE.parent / ".git").exists() and shutil.which("git"):
-        commit = _git("rev-parse", "HEAD") or None
-        dirty = bool(_git("status", "--porcelain", "--", ".", ":!evidence")) if commit else None
-    return Code(metadata.version(DISTRIBUTION), digest, commit, dirty)
-
-
-def _git(*arguments: str) -> str:
-    done = subprocess.run(
-        ["git", "--no-optional-locks", *arguments], cwd=PACKAGE.parent, capture_output=True, text=True
-    )
-    return done.stdout.strip() if done.returncode == 0 else ""
-
-
-def _machine() -> Machine:
-    info = Path("/proc/cpuinfo")
-    models = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    processor = models[0].partition(":")[2].strip() if models else platform.processor()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Machine(platform.system(), platform.machine(), processor, cores, psutil.virtual_memory().total)
-
-
-def _packages() -> dict[str, str]:
-    """Versions of what the project declares, and not a list of whatever else the user has installed."""
-    wanted = {Requirement(line).name.lower() for line in metadata.requires(DISTRIBUTION) or []}
-    found = {name: package.version for name in sorted(wanted) for package in metadata.distributions(name=name)}
-    return {"python": platform.python_version(), "sqlite": sqlite3.sqlite_version} | found

@@ -17,7 +17,7 @@ from lab.evidence.catalogue import Notebook
 from lab.evidence.model import PackManifest, plain
 
 MAX_RUNS = 999
-Words = Sequence[Sequence[str]]  # the NAME VALUE pairs of -p
+NameValuePairs = Sequence[Sequence[str]]  # the NAME VALUE pairs of -p
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class PlannedRun:
 
 
 @dataclass(frozen=True)
-class Agenda:
+class RunPlan:
     profile: str
     runs: list[PlannedRun]
     skipped: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Sweep(msgspec.Struct, forbid_unknown_fields=True):
     profile: Literal["smoke", "standard", "large"] | None = None
 
 
-def notebooks(names: Sequence[str], profile: str, words: Words) -> Agenda:
+def notebooks(names: Sequence[str], profile: str, words: NameValuePairs) -> RunPlan:
     found = [catalogue.find(name) for name in names or catalogue.installed()]
     found = [notebook for notebook in found if names or not notebook.settings.no_pack]
     chosen = [notebook for notebook in found if names or profile not in notebook.settings.skip]
@@ -55,10 +55,10 @@ def notebooks(names: Sequence[str], profile: str, words: Words) -> Agenda:
         raise LabError("two of the notebooks have one name; to run a notebook several times, use --sweep")
     catalogue.refuse_unknown([name for name, _ in words], [name for notebook in chosen for name in notebook.defaults])
     runs = [PlannedRun(each.name, each, each.parameters(profile, _typed(words, each))) for each in chosen]
-    return Agenda(profile, runs, [notebook.name for notebook in found if notebook not in chosen])
+    return RunPlan(profile, runs, [notebook.name for notebook in found if notebook not in chosen])
 
 
-def sweep(path: Path, profile: str | None, words: Words) -> Agenda:
+def sweep(path: Path, profile: str | None, words: NameValuePairs) -> RunPlan:
     try:
         wanted = msgspec.convert(yaml.safe_load(path.read_bytes()), Sweep)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
@@ -77,10 +77,10 @@ def sweep(path: Path, profile: str | None, words: Words) -> Agenda:
         given = fixed | dict(zip(wanted.grid, point, strict=True))
         given = {name: _checked(name, value, notebook.defaults[name]) for name, value in given.items()}
         runs.append(PlannedRun(f"{notebook.name[:76]}-{number:03}", notebook, notebook.parameters(profile, given)))
-    return Agenda(profile, runs)
+    return RunPlan(profile, runs)
 
 
-def again(manifest: PackManifest, own: Sequence[str], words: Words, *, isolated: bool) -> Agenda:
+def again(manifest: PackManifest, own: Sequence[str], words: NameValuePairs, *, isolated: bool) -> RunPlan:
     """The pack's runs on this installation's notebooks, or the user's `own`; never on the notebooks inside the pack.
 
     If they are to run `isolated`, in an empty folder, no word from the pack can name a file of the user's.
@@ -91,38 +91,39 @@ def again(manifest: PackManifest, own: Sequence[str], words: Words, *, isolated:
         if run.notebook not in known:
             raise LabError(f"the pack ran a notebook {run.notebook} that is not installed; give it with --notebook")
         notebook = Notebook.load(known[run.notebook])
-        catalogue.refuse_unknown(run.parameters, notebook.defaults)
+        # A parameter that the notebook has lost since is left out, and the comparison says so.
+        recorded = {name: value for name, value in run.parameters.items() if name in notebook.defaults}
         given, swept = _typed(words, notebook), manifest.varied(run)
         if flattened := sorted(given.keys() & swept.keys()):
             raise LabError(f"the pack is a sweep over {flattened[0]}, so -p cannot give it; use --sweep FILE")
         usual = [plain(notebook.parameters(profile, {})) for profile in ("smoke", "standard", "large")]
-        for name, value in run.parameters.items():
+        for name, value in recorded.items():
             # A subject is a file only if it has a suffix, so the subject `lab` is not the folder ./lab.
-            inert = _inert(value, may_name_file=not isolated and "subject" not in name)
-            trusted = name not in run.withheld and (inert or any(value == each[name] for each in usual))
+            harmless = _harmless(value, may_name_file=not isolated and "subject" not in name)
+            trusted = name not in run.withheld and (harmless or any(value == each[name] for each in usual))
             if not trusted and name not in given:
                 how = "--sweep FILE" if name in swept else f"-p {name} VALUE"
                 raise LabError(
                     f"{run.name} ran with {name} = {value!r}. A path, address or command is never taken from a pack; "
                     f"give it again with {how}"
                 )
-        runs.append(PlannedRun(run.name, notebook, notebook.defaults | run.parameters | given))
+        runs.append(PlannedRun(run.name, notebook, notebook.defaults | recorded | given))
     catalogue.refuse_unknown([name for name, _ in words], [name for run in runs for name in run.parameters])
-    return Agenda(manifest.profile, runs, manifest.skipped)
+    return RunPlan(manifest.profile, runs, manifest.skipped)
 
 
-def _inert(value: Any, *, may_name_file: bool) -> bool:
+def _harmless(value: Any, *, may_name_file: bool) -> bool:
     """Numbers, and names like broken/NAME that lead to no file here, point a notebook at no store or program."""
     if isinstance(value, list | dict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return all(_inert(item, may_name_file=may_name_file) for item in items)
+        return all(_harmless(item, may_name_file=may_name_file) for item in items)
     if not isinstance(value, str) or not value:
         return True
     name = re.fullmatch(r"([\w-]{1,80})(/[\w-]{1,80})?", value)
     return name is not None and not (may_name_file and Path(name[1]).exists())
 
 
-def _typed(words: Words, notebook: Notebook) -> dict[str, Any]:
+def _typed(words: NameValuePairs, notebook: Notebook) -> dict[str, Any]:
     """Read each value as the type of its default. A list is given in brackets, or by repeating -p."""
     values: dict[str, Any] = {}
     for name, word in words:

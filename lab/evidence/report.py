@@ -19,7 +19,7 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup, escape
 
 from lab.evidence import catalogue, checks, model, tables
-from lab.evidence.model import Cases, Claim, Findings, NotebookRun, PackManifest, Verdict
+from lab.evidence.model import Cases, Claim, NotebookRun, PackManifest, SavedExperiment, Verdict
 
 TEMPLATES = Path(__file__).with_name("templates")
 CSV_BYTES = 2_000_000  # a larger table is kept as Parquet alone
@@ -61,19 +61,15 @@ class CaseList:
 
 
 @dataclass(frozen=True)
-class Chapter:
-    """One run, as the templates see it. `varied` holds the parameters that tell it from others of its notebook."""
+class RunSection:
+    """One run, as the templates see it."""
 
     folder: Path
     run: NotebookRun
-    found: Findings
-    varied: dict[str, Any]
+    found: SavedExperiment
 
     def has(self, path: str) -> bool:
         return (self.folder / path).exists()
-
-    def text(self, path: str) -> str:
-        return (self.folder / path).read_text(encoding="utf-8")
 
     def frame(self, path: str) -> pl.DataFrame:
         return tables.read(self.folder / path)
@@ -118,21 +114,21 @@ class Chapter:
 
 
 def write(root: Path, manifest: PackManifest) -> None:
-    chapters = [Chapter(root / run.name, run, model.findings(root, run), manifest.varied(run)) for run in manifest.runs]
-    for chapter in chapters:
-        for name, table in chapter.found.tables.items():
-            if table.shown != [] and len(content := tables.as_csv(chapter.shown(name))) <= CSV_BYTES:
-                (chapter.folder / table.path(name)).with_suffix(".csv").write_bytes(content)
-        if chapter.found.tables:
-            render("data.html", chapter.folder / "data.html", s=chapter)
-        if chapter.cases:
-            render("cases.html", chapter.folder / "cases.html", s=chapter)
-        if chapter.has("notebook.ipynb"):
-            cells = catalogue.read(chapter.folder / "notebook.ipynb").cells
-            render("notebook.html", chapter.folder / "notebook.html", s=chapter, cells=cells)
-    claims = [claim for chapter in chapters for claim in chapter.found.claims.values()]
+    sections = [RunSection(root / run.name, run, model.experiment(root, run)) for run in manifest.runs]
+    for section in sections:
+        for name, table in section.found.tables.items():
+            if table.shown != [] and len(content := tables.as_csv(section.shown(name))) <= CSV_BYTES:
+                (section.folder / table.path(name)).with_suffix(".csv").write_bytes(content)
+        if section.found.tables:
+            render("data.html", section.folder / "data.html", s=section)
+        if section.cases:
+            render("cases.html", section.folder / "cases.html", s=section)
+        if section.has("notebook.ipynb"):
+            cells = catalogue.read(section.folder / "notebook.ipynb").cells
+            render("notebook.html", section.folder / "notebook.html", s=section, cells=cells)
+    claims = [claim for section in sections for claim in section.found.claims.values()]
     for template, page in (("index.html", "index.html"), ("pack.md", "README.md")):
-        render(template, root / page, manifest=manifest, sections=chapters, claims=claims)
+        render(template, root / page, manifest=manifest, sections=sections, claims=claims)
     shutil.copyfile(TEMPLATES / "style.css", root / "style.css")
 
 

@@ -1,4 +1,4 @@
-"""Runs an agenda through papermill into one pack, a fresh kernel for each notebook."""
+"""Runs a plan through papermill into one pack, a fresh kernel for each notebook."""
 
 import fcntl
 import hashlib
@@ -7,27 +7,25 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
-from lab.errors import LabError
 from lab.evidence import catalogue, model, pack
 from lab.evidence.model import NotebookRun, PackManifest
-from lab.evidence.plan import Agenda, PlannedRun
+from lab.evidence.plan import PlannedRun, RunPlan
 
 RESUME = f"resume{model.DRAFT_SUFFIX}"  # in an unsealed pack: which work it is the beginning of
 
 
 def execute(
-    agenda: Agenda,
+    plan: RunPlan,
     out: Path,
     *,
     resumable: bool = False,
@@ -39,14 +37,24 @@ def execute(
     An interruption seals the pack as failed, unless it is `resumable`: then the same call later takes it up again,
     as it does after a kill, provided that the code, packages and machine are the same.
     """
-    manifest = pack.begin(agenda.profile)
-    manifest.skipped = agenda.skipped
-    for planned in agenda.runs:
+    manifest = pack.begin(plan.profile)
+    manifest.skipped = plan.skipped
+    for planned in plan.runs:
         manifest.runs.append(pack.planned(planned.name, planned.notebook.name, planned.parameters))
         manifest.runs[-1].source_sha256 = planned.notebook.source_sha256
-    with _opened(out, manifest, _work(agenda, manifest) if resumable else None) as (root, manifest):
+    identity = _identity(plan, manifest) if resumable else None
+    with ExitStack() as locks:
+        if root := _unfinished(out, identity, locks):
+            manifest = model.manifest(root)
+        else:
+            root = out / manifest.id
+            root.mkdir(parents=True)
+            _lock(root, locks)
+            model.write_json(root / "manifest.json", manifest)
+            if identity:
+                (root / RESUME).write_text(identity)
         try:
-            for planned, run in zip(agenda.runs, manifest.runs, strict=True):
+            for planned, run in zip(plan.runs, manifest.runs, strict=True):
                 error = run.error
                 if run.ended is None:
                     error = _run(planned, run, root, cwd)
@@ -62,25 +70,15 @@ def execute(
     return root
 
 
-@contextmanager
-def _opened(out: Path, manifest: PackManifest, work: str | None) -> Iterator[tuple[Path, PackManifest]]:
-    """An unfinished pack of the same `work`, or a new one. The lock keeps a second process off a live one."""
-    with ExitStack() as stack:
-        for path in sorted(out.glob(f"*/{RESUME}"), reverse=True) if work else []:
-            with suppress(msgspec.DecodeError, LabError, OSError):
-                if path.read_text() == work:
-                    _lock(path.parent, stack)
-                    if path.exists():  # its owner may have sealed it just now
-                        root, manifest = path.parent, model.manifest(path.parent)
-                        break
-        else:
-            root = out / manifest.id
-            root.mkdir(parents=True)
-            _lock(root, stack)
-            model.write_json(root / "manifest.json", manifest)
-            if work:
-                (root / RESUME).write_text(work)
-        yield root, manifest
+def _unfinished(out: Path, identity: str | None, locks: ExitStack) -> Path | None:
+    """An unfinished pack of the same work. Its lock keeps a second process off one that is still being written."""
+    for path in sorted(out.glob(f"*/{RESUME}"), reverse=True):
+        with suppress(OSError):
+            if path.read_text() == identity:
+                _lock(path.parent, locks)
+                if path.exists():  # its owner may have sealed it just now
+                    return path.parent
+    return None
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
@@ -89,9 +87,9 @@ def _lock(folder: Path, stack: ExitStack) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _work(agenda: Agenda, manifest: PackManifest) -> str:
+def _identity(plan: RunPlan, manifest: PackManifest) -> str:
     """From the parameters as given: the manifest's are scrubbed, so two files of one name look alike there."""
-    runs = [(run.name, run.parameters, run.notebook.source_sha256) for run in agenda.runs]
+    runs = [(run.name, run.parameters, run.notebook.source_sha256) for run in plan.runs]
     work = manifest.profile, manifest.code.sha256, manifest.packages, manifest.machine, runs
     return hashlib.sha256(repr(work).encode()).hexdigest()
 
@@ -109,7 +107,9 @@ def _run(planned: PlannedRun, run: NotebookRun, root: Path, cwd: Path | None) ->
     # The kernel's temporary files go in here too, so that they are removed even if it is killed.
     with TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True) as temporary:
         output = Path(temporary, "executed.ipynb")
-        environment = {"LAB_RUN": str(folder.resolve()), "TMPDIR": temporary}
+        beside = str(planned.notebook.path.parent)
+        environment = {"LAB_RUN": str(folder.resolve()), "LAB_NOTEBOOKS": beside, "TMPDIR": temporary}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [beside, os.environ.get("PYTHONPATH")]))
         environment["LAB_TERMINAL"] = os.ttyname(sys.stderr.fileno()) if terminal else ""
         try:
             papermill.execute_notebook(

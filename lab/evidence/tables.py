@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import re
 from pathlib import Path
 
 import polars as pl
@@ -12,10 +11,10 @@ from pyarrow import parquet
 
 from lab.errors import LabError
 from lab.evidence.scrub import DataScrubber
+from lab.quoting import without_formulas
 
 MAX_CELLS = 20_000_000
 MAX_BYTES = 256_000_000
-FORMULA = r"^[=+@\t\r-]"
 
 
 def digest(frame: pl.DataFrame) -> str:
@@ -66,8 +65,7 @@ def as_csv(frame: pl.DataFrame) -> bytes:
             None if value is None else json.dumps(value, default=str, ensure_ascii=False) for value in column.to_list()
         ]
         frame = frame.with_columns(pl.Series(column.name, cells, pl.String))
-    frame = frame.with_columns(cs.string().str.replace(FORMULA, "'$0"))
-    return frame.rename(lambda name: re.sub(FORMULA, r"'\g<0>", name)).write_csv(include_bom=True).encode()
+    return without_formulas(frame)[0].write_csv(include_bom=True, quote_style="non_numeric").encode()
 
 
 def read(path: Path) -> pl.DataFrame:

@@ -10,8 +10,8 @@ import msgspec
 
 from lab.errors import LabError
 from lab.evidence import checks, model, report, tables
-from lab.evidence.model import Claim, Findings, NotebookRun, PackManifest
-from lab.store.hashing import sha256_of
+from lab.evidence.model import Claim, NotebookRun, PackManifest, SavedExperiment
+from lab.hashing import sha256_of
 
 MAX_BYTES = 512_000_000
 _LITTER = {".DS_Store", ".ipynb_checkpoints"}  # left by merely looking at a pack
@@ -44,12 +44,12 @@ def verify(root: Path) -> Verification:
         result.problems += [f"{name} holds findings that manifest.json leaves out" for name in sorted(unlisted)]
         reports = {name: (root / name).read_text(encoding="utf-8") for name in ("index.html", "README.md")}
         for run in manifest.runs:
-            found = model.findings(root, run)
+            found = model.experiment(root, run)
             result.problems += _rederive(root, run, found, result.claims)
             for id, claim in found.claims.items():
                 stale = [name for name, text in reports.items() if not report.states(name, text, run, id, claim)]
                 result.problems += [f"{name} does not show claim {run.name}/{id} as recorded" for name in stale]
-    except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
+    except (ValueError, FileNotFoundError) as error:
         result.problems.append(f"the pack's own description cannot be read: {error}")
     return result
 
@@ -100,7 +100,7 @@ def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
             yield prefix + path.name, status
 
 
-def _rederive(root: Path, run: NotebookRun, found: Findings, claims: dict[str, Claim]) -> Iterator[str]:
+def _rederive(root: Path, run: NotebookRun, found: SavedExperiment, claims: dict[str, Claim]) -> Iterator[str]:
     frames = {}
     for name, table in found.tables.items():
         try:

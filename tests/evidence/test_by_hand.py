@@ -9,11 +9,12 @@ import nbformat
 import polars as pl
 import pytest
 from jupyter_client.manager import start_new_kernel
+from lab.notebooks.overview import overview
+from matplotlib import font_manager
 
 import lab
 from lab.evidence import catalogue, figures
 from lab.evidence.verify import verify
-from lab.trials.scenarios.your_feed import overview
 
 CONTRACT = """
 name = "pay"
@@ -159,13 +160,15 @@ def test_the_tour_survives_edits_and_repeats_and_its_pack_has_the_last_run_with_
     assert "figures/correction.svg" in (pack / "tour/notebook.html").read_text()
 
 
-def test_a_plot_shows_an_empty_month_as_a_gap_and_japanese_names_as_written(tmp_path):
+def test_a_plot_shows_an_empty_month_as_a_gap_and_names_in_other_scripts_as_written(tmp_path, monkeypatch):
+    name, font = "\N{SCRIPT SMALL G} Ltd", font_manager.findfont("STIXGeneral")  # a letter that the usual font lacks
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [str(font)])
     store, contract = lab.Store(tmp_path), lab.Contract.parse(CONTRACT)
     days = ["2026-01-05", "2026-02-05", "2026-04-05"]
-    store.ingest(contract, pl.DataFrame({"id": [1, 2, 3], "payee": "山田商事", "paid": days, "amount": "1.00"}))
+    store.ingest(contract, pl.DataFrame({"id": [1, 2, 3], "payee": name, "paid": days, "amount": "1.00"}))
     figure = overview(store.batches("pay"), store.totals("pay"), contract)
     with warnings.catch_warnings(action="error"):  # matplotlib warns of each letter that it draws as a box
-        assert figures.png(figure) and b"IPAexGothic" in figures.vector(figure, "pdf")
+        assert figures.png(figure) and b"STIXGeneral" in figures.vector(figure, "pdf")
     axes = figure.axes[0]
     drawn = [(axes.xaxis.get_major_formatter()(x), f"{y:g}") for x, y in axes.lines[0].get_xydata()]
     assert drawn == [("2026-01", "1"), ("2026-02", "1"), ("2026-03", "nan"), ("2026-04", "1")]

@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 from rocrate.rocrate import ROCrate
 
 from lab.cli import main
+from lab.evidence import tables
 
 
 def lab(capsys, *words):
@@ -123,6 +124,8 @@ def test_figures_are_also_pdf_and_tables_csv_in_which_text_stays_text(pack):
     trials = pl.read_csv(pack / "sums/histories/trials.csv")
     assert trials.row(0) == ("pass", '["kill"]', "lab trial lab 'deliver a'")
     assert trials["replay"][1] == "'=lab trial lab read"
+    amounts = tables.as_csv(pl.DataFrame({"amount": [" =1+1", "-5.00"]})).decode("utf-8-sig")
+    assert amounts.splitlines()[1:] == ['"\' =1+1"', '"-5.00"']
 
 
 def test_every_link_leads_somewhere_in_the_pack_or_its_folder(pack):

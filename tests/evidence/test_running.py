@@ -69,7 +69,7 @@ def test_values_take_the_type_of_their_default_and_profiles_build_on_each_other(
 
 
 def test_a_notebook_can_stay_out_of_a_default_run(notebook, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.evidence.catalogue.NOTEBOOKS", tmp_path)
+    monkeypatch.setattr("lab.evidence.catalogue.FOLDER", tmp_path)
     notebook("01-first.ipynb", "", "")
     notebook("02-console.ipynb", "", "", skip=["smoke"])
     notebook("03-never.ipynb", "", "", no_pack="it makes no claims")
@@ -185,3 +185,16 @@ def test_a_killed_run_names_no_folder_and_is_not_resumed_for_another_file_of_tha
     Path("stop").unlink()
     assert main(["run", "--sweep", "sweep.yaml", "-p", "file", "yours/jan.csv"]) == 0
     assert len(list(Path("evidence").glob("*/manifest.json"))) == 2
+
+
+def test_a_module_beside_a_notebook_is_imported_from_any_folder_and_carried_if_it_was_used(notebook):
+    Path("study").mkdir()
+    Path("study/dice.py").write_text("SIDES = 6\n")
+    Path("study/diary.py").write_text("")
+    source = SUBJECTS.replace("[limit]", "[__import__('dice').SIDES]")
+    path = notebook("study/subjects.ipynb", "subject = 'lab'\nretired = 1", source)
+    assert main(["run", path]) == 0
+    (pack,) = Path("evidence").glob("*/")
+    assert {path.name: path.read_text() for path in pack.glob("subjects/*.py")} == {"dice.py": "SIDES = 6\n"}
+    notebook(path, "subject = 'lab'", source)
+    assert main(["reproduce", str(pack), "--notebook", path]) == 0
