@@ -204,8 +204,8 @@ def test_the_usual_variables_switch_both_on(store):
     with HTTPServer(("127.0.0.1", 0), Collector) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        patient = "lab.pipeline.telemetry.flush(60)"  # a busy machine may need more than the grace at exit
-        ingest_in_a_process(patient, OTEL_EXPORTER_OTLP_ENDPOINT=address, OPENLINEAGE_URL=address)
+        flush = "lab.pipeline.telemetry.flush(60)"  # a busy machine may need more than the grace at exit
+        ingest_in_a_process(flush, OTEL_EXPORTER_OTLP_ENDPOINT=address, OPENLINEAGE_URL=address)
         server.shutdown()
     assert story([json.loads(body) for path, body in posted if path == "/api/v1/lineage"]) == ["START 1", "COMPLETE 1"]
     requests = (ExportTraceServiceRequest.FromString(body) for path, body in posted if path == "/v1/traces")

@@ -52,7 +52,7 @@ def first(deliver):
     return deliver("a.csv", "1,A,10.00", "", "2,A,-4.00", "3,B,7.00")
 
 
-def fates(trace, *columns):
+def dispositions(trace, *columns):
     return trace.records.select(columns or ("file", "record", "within", "outcome", "reason")).rows()
 
 
@@ -68,7 +68,7 @@ def test_a_record_is_traced_to_totals_calculations_and_exports_in_every_version(
     store.replay(with_steps("filter('credits', pl.col('amount') > 0)"), "v2")
 
     debit = store.trace("pay", {"id": 2})
-    assert fates(debit, "line", "within", "outcome", "reason") == [
+    assert dispositions(debit, "line", "within", "outcome", "reason") == [
         (4, "v1", "accepted", None),
         (4, "v2", "filtered_out", "at step credits"),
     ]
@@ -81,7 +81,12 @@ def test_a_record_is_traced_to_totals_calculations_and_exports_in_every_version(
     ]
     assert json.loads(debit.results["values"][1]) == {"account": "A", "total": "6.00", "records": 2}
     credit = store.trace("pay", {"id": 1})
-    assert fates(credit, "line", "within", "outcome", "reason")[-1] == (2, "debts@1", "filtered_out", "at step owing")
+    assert dispositions(credit, "line", "within", "outcome", "reason")[-1] == (
+        2,
+        "debts@1",
+        "filtered_out",
+        "at step owing",
+    )
     assert reached(store.trace("pay", {"id": 1}, version="v2")) == [
         ("records", "pay", "v2", 1),
         ("total", "pay", "v2", 1),
@@ -93,7 +98,9 @@ def test_a_record_is_found_by_batch_name_bytes_or_digest_and_by_number_or_line(s
     digest = store.batches("pay")["artifact"][0]
     for subject in (first, "a.csv", tmp_path / "moved.csv", digest, digest[:8]):
         assert (
-            fates(store.trace(subject, line=4), "record") == fates(store.trace(subject, record=2), "record") == [(2,)]
+            dispositions(store.trace(subject, line=4), "record")
+            == dispositions(store.trace(subject, record=2), "record")
+            == [(2,)]
         )
     whole = store.trace("a.csv", summary=True)
     assert (whole.records, whole.outcomes.select("outcome", "records").rows()) == (None, [("accepted", 3)])
@@ -103,7 +110,7 @@ def test_a_record_is_found_by_batch_name_bytes_or_digest_and_by_number_or_line(s
 def test_a_record_that_reached_nothing_says_why(store, deliver, first):
     second = deliver("b.csv", "2,A,-4", "3,B,70", "4,A,x", "5,C,1", "5,C,1.0", "6,short")
     trace = store.trace(second)
-    assert fates(trace, "outcome", "original_batch", "original_record") == [
+    assert dispositions(trace, "outcome", "original_batch", "original_record") == [
         ("duplicate", first, 2),
         ("conflict", first, 3),
         ("invalid", None, None),
@@ -115,7 +122,7 @@ def test_a_record_that_reached_nothing_says_why(store, deliver, first):
     assert reasons[0] == "repeats record 2 of a.csv"
     assert "amount 7.00 and now has 70.00" in reasons[1]
     assert reasons[2] == store.problems(second).filter(record=3)["message"].item()
-    assert fates(store.trace("pay", {"id": 4}), "outcome") == [("invalid",)]
+    assert dispositions(store.trace("pay", {"id": 4}), "outcome") == [("invalid",)]
     assert store.trace(second, record=[1, 2, 3]).results.is_empty()
 
 
@@ -123,10 +130,10 @@ def test_a_refused_batch_is_traced_as_it_was_counted(store, deliver, first):
     held = deliver("b.csv", "1,A,10", "3,B,70", "4,A,x", "5,C,1", contract=PAY + "records = [9, 99]")
     deliver("c.csv", "5,C,1")
     assert store.batches("pay").select("duplicates", "conflicts", "invalid", "withheld").row(1) == (1, 1, 1, 1)
-    assert fates(store.trace(held), "outcome") == [("duplicate",), ("conflict",), ("invalid",), ("withheld",)]
-    assert fates(store.trace(held, record=4))[0][-1].startswith("its batch was held (")
+    assert dispositions(store.trace(held), "outcome") == [("duplicate",), ("conflict",), ("invalid",), ("withheld",)]
+    assert dispositions(store.trace(held, record=4))[0][-1].startswith("its batch was held (")
     store.discard(held, **WHO)
-    assert fates(store.trace(held, record=4))[0][-1] == "its batch was discarded by ops: wrong file"
+    assert dispositions(store.trace(held, record=4))[0][-1] == "its batch was discarded by ops: wrong file"
 
 
 def test_a_withdrawn_record_still_names_the_exports_it_left_in(store, deliver, first):
@@ -135,29 +142,32 @@ def test_a_withdrawn_record_still_names_the_exports_it_left_in(store, deliver, f
     before = store.commit
     store.withdraw(first, **WHO)
     trace = store.trace(first, record=1)
-    assert fates(trace)[0][3:] == (
+    assert dispositions(trace)[0][3:] == (
         "withdrawn",
         f"withdrawn by ops: wrong file. As of commit {before} its batch still counted.",
     )
     assert reached(trace) == [("export", "pay.1", "v1", 1)]
-    assert fates(store.trace("pay", {"id": 3}), "file", "outcome") == [("a.csv", "withdrawn"), ("b.csv", "accepted")]
+    assert dispositions(store.trace("pay", {"id": 3}), "file", "outcome") == [
+        ("a.csv", "withdrawn"),
+        ("b.csv", "accepted"),
+    ]
     assert store.trace(first, record=1, as_of=before - 1).results["kind"].to_list() == ["records", "total"]
 
 
 def test_pending_unprocessed_and_purged_records_are_told_apart(store, deliver, first, tmp_path):
     deliver("b.csv", "3,B,7", "4,B,1")
     store.replay(with_steps("map('double', amount=pl.col('amount') * 2)"), "v2", limit=1)
-    assert fates(store.trace("pay", {"account": "A"}, version="v2"), "outcome") == [("accepted",), ("pending",)]
-    assert fates(store.trace("b.csv", record=2))[1][3:] == ("pending", "not yet replayed into v2")
+    assert dispositions(store.trace("pay", {"account": "A"}, version="v2"), "outcome") == [("accepted",), ("pending",)]
+    assert dispositions(store.trace("b.csv", record=2))[1][3:] == ("pending", "not yet replayed into v2")
 
     (tmp_path / "c.csv").write_text("id,account,amount\n9,Z,1\n")
     store.submit(lab.Contract.parse(PAY), tmp_path / "c.csv")
-    assert fates(store.trace("c.csv"), "record", "outcome") == [(None, "not yet processed")]
+    assert dispositions(store.trace("c.csv"), "record", "outcome") == [(None, "not yet processed")]
     with pytest.raises(lab.NotFound, match=r"c\.csv has not been read"):
         store.trace("pay", {"id": 9})
 
     store.purge("pay", batches=[first], **WHO)
-    assert fates(store.trace("pay", {"id": 3}, version="v1")) == [
+    assert dispositions(store.trace("pay", {"id": 3}, version="v1")) == [
         ("a.csv", 3, None, "purged", "purged by ops: wrong file"),
         ("b.csv", 1, "v1", "duplicate", "repeats record 3 of a.csv"),
     ]
@@ -170,7 +180,7 @@ def test_a_kept_value_reaches_later_publications_and_a_repeat_reaches_none(store
     deliver("again.csv", "2,B,2", "1,A,1", contract=RATES)
     deliver("tue.csv", "1,A,x", "2,B,3", contract=RATES)
     trace = store.trace("rates", {"id": 1})
-    assert fates(trace, "file", "outcome", "original_record") == [
+    assert dispositions(trace, "file", "outcome", "original_record") == [
         ("mon.csv", "accepted", None),
         ("again.csv", "duplicate", 1),
         ("tue.csv", "invalid", None),
@@ -184,7 +194,7 @@ def test_records_with_no_key_and_no_totals_are_traced(store, deliver):
     deliver("a.csv", "1,A,1", "2,A,1", contract=bare)
     deliver("b.csv", "2,A,1", "2,A,1", contract=bare)
     trace = store.trace("b.csv")
-    assert fates(trace, "outcome", "reason") == [("duplicate", "repeats record 2 of a.csv"), ("accepted", None)]
+    assert dispositions(trace, "outcome", "reason") == [("duplicate", "repeats record 2 of a.csv"), ("accepted", None)]
     assert reached(trace) == [("records", "bare", "v1", 1)]
 
 

@@ -13,7 +13,7 @@ from pika.spec import Basic
 
 from lab.errors import StoreError
 from lab.store.queue import MAX_DELIVERIES, Message
-from lab.store.retrying import Unreachable, patiently
+from lab.store.retrying import Unreachable, retried
 
 T = TypeVar("T")
 CONFIRM_S = 30
@@ -83,7 +83,7 @@ class Broker:
                 self._request(lambda channel: answer(channel, tag))
 
     def _repeated(self, request: Callable[[Channel], T]) -> T:
-        return patiently(lambda: self._request(request))
+        return retried(lambda: self._request(request))
 
     def _request(self, request: Callable[[Channel], T]) -> T:
         try:

@@ -1,7 +1,7 @@
 """Many batches over Dask, with the very results that one process would give.
 
-Workers fetch, retain and rehearse the batches side by side. The caller commits the start of each attempt, and later
-its decision, in the order given.
+Workers fetch, retain, read and compare the batches side by side. The caller commits the start of each attempt, and
+later its decision, in the order given.
 """
 
 from collections import deque
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from distributed import Future
 
 from lab.cluster import speculation
-from lab.cluster.speculation import Rehearsal, Rehearsed, RehearsedCase
+from lab.cluster.speculation import ReusingInterpreter, SpeculatedCase, Speculation
 from lab.cluster.workers import Workers
 from lab.errors import Damaged, LabError, StoreError
 from lab.feeds.contract import Contract
@@ -37,13 +37,13 @@ class FetchedDelivery(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """A started attempt whose rehearsal is under way."""
+    """A started attempt that workers are reading and comparing."""
 
     place: int
     since: int
     started: e.Started
-    read: Future[Rehearsal | None]
-    rehearsed: Future[Rehearsal | None]
+    read: Future[Speculation | None]
+    compared: Future[Speculation | None]
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def turns(context: Context, workers: Workers) -> Iterator[deque[Turn]]:
     finally:
         with suppress(LabError, OSError):
             context.ledger.record(*(e.Ended(attempt=t.started.attempt, outcome="failed: Abandoned") for t in waiting))
-        workers.cancel([future for turn in waiting for future in (turn.read, turn.rehearsed)])
+        workers.cancel([future for turn in waiting for future in (turn.read, turn.compared)])
 
 
 class Fanout:
@@ -106,9 +106,9 @@ class Fanout:
         context, contract = self.context, self.contract
         try:
             with context.ledger.writing(turn.since), attempts.running(context, turn.started):
-                done = self.workers.result(turn.rehearsed) or Rehearsal()
-                interpreter = Rehearsed(context, contract, done)
-                case = RehearsedCase(context, turn.started, contract, interpreter, done.reading, self.version is None)
+                done = self.workers.result(turn.compared) or Speculation()
+                interpreter = ReusingInterpreter(context, contract, done)
+                case = SpeculatedCase(context, turn.started, contract, interpreter, done.reading, self.version is None)
                 outcome = ingest.judge(case)
         except (Overtaken, Damaged):  # perhaps by a sweep or a new version; if not, this will say so again
             yield from self._alone(turn.place)
@@ -120,8 +120,8 @@ class Fanout:
         """Starting comes first, as it gives the workers more to do; but a finished turn does not wait for a fetch."""
         if arrival.retained is None or not waiting:
             return True
-        if not (arrival.retained.done() or waiting[0].rehearsed.done()):
-            self.workers.wait_for_one([arrival.retained, waiting[0].rehearsed])
+        if not (arrival.retained.done() or waiting[0].compared.done()):
+            self.workers.wait_for_one([arrival.retained, waiting[0].compared])
         return bool(arrival.retained.done())
 
     def _admit(self, arrival: FetchedDelivery, waiting: deque[Turn]) -> Iterator[Outcome]:
@@ -170,7 +170,7 @@ def fill(context: Context, scheduler: Scheduler, contract: Contract, version: st
                 context.ledger.writing(turn.since),
                 attempts.running(context, turn.started),
             ):
-                done = workers.result(turn.rehearsed) or Rehearsal()
-                interpreter = Rehearsed(context, contract, done)
+                done = workers.result(turn.compared) or Speculation()
+                interpreter = ReusingInterpreter(context, contract, done)
                 gained += replay.fill(context, turn.started, due[turn.place], done.reading, interpreter)
     return gained

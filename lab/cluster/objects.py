@@ -21,7 +21,7 @@ from lab.cluster import downloads
 from lab.errors import StoreError
 from lab.hashing import sha256_of
 from lab.store.disk import Blob
-from lab.store.retrying import Unreachable, patience_s, patiently
+from lab.store.retrying import Unreachable, retried, retry_limit_s
 
 PIECE_BYTES = 8 << 20  # the most that one request carries
 PIECES_AT_ONCE = 4
@@ -43,13 +43,13 @@ def client_for(url: str, *, bulk: bool = False) -> ObjectStore:
     if bulk:  # giving any option discards those in the environment, so they are given again
         variables = {name: f"{'AWS' if url.startswith('s3') else 'AZURE'}_{name.upper()}" for name in CLIENT_OPTIONS}
         options = {name: os.environ[variable] for name, variable in variables.items() if variable in os.environ}
-        options["timeout"] = timedelta(seconds=max(BULK_S, patience_s()))
+        options["timeout"] = timedelta(seconds=max(BULK_S, retry_limit_s()))
     return from_url(
         url,
         retry_config={
             "max_retries": 1000,
             # Requests are not signed again when they are retried, and a signature lasts five minutes.
-            "retry_timeout": timedelta(seconds=min(patience_s(), 240)),
+            "retry_timeout": timedelta(seconds=min(retry_limit_s(), 240)),
             "backoff": {"max_backoff": timedelta(seconds=2)},
         },
         client_options=options,
@@ -157,7 +157,7 @@ class Objects:
     def fetch(self, name: str) -> Path:
         """Always from the object store, so that a replaced or purged blob is never hidden by a copy."""
         with requests(self.url):
-            return patiently(lambda: download(self._remote, self._bulk, self._folder + name))
+            return retried(lambda: download(self._remote, self._bulk, self._folder + name))
 
     def exists(self, name: str) -> bool:
         with requests(self.url), suppress(FileNotFoundError):

@@ -29,7 +29,7 @@ SELECT -- A writer that stalls between its INSERT and its COMMIT would hold up a
        -- An acknowledged commit must survive a crash, whatever the server's default.
        set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)
 """
-PASSING = (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected)
+TRANSIENT = (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected)
 CREATION_LOCK = 0x6C6162
 
 home = sa.Table(
@@ -78,7 +78,7 @@ def engine_for(url: sa.URL, schema: str) -> sa.Engine:
         cause = " ".join(str(error).split())
         connecting = failure.connection is None and isinstance(error, psycopg.OperationalError)
         # SQLAlchemy also calls an interrupt a disconnection.
-        if connecting or (failure.is_disconnect and isinstance(error, psycopg.Error)) or isinstance(error, PASSING):
+        if connecting or (failure.is_disconnect and isinstance(error, psycopg.Error)) or isinstance(error, TRANSIENT):
             raise Unreachable(f"the ledger cannot be reached: {cause.rstrip('.')}. Repeating the call is safe.")
         if isinstance(error, psycopg.errors.InsufficientPrivilege | psycopg.errors.ReadOnlySqlTransaction):
             raise StoreError(f"the ledger refused this role: {cause}. Nothing was committed.")

@@ -1,4 +1,4 @@
-"""Rehearsing a batch: a worker does ahead of its turn what the decision will need, and the decision takes what fits.
+"""Speculation: a worker does ahead of its turn what the decision will need, and the decision takes what fits.
 
 A worker cannot know what will be decided about the batches that are ahead of its own, so it assumes that they will be
 applied. The decision checks every assumption, and does the work itself where one has failed.
@@ -15,9 +15,11 @@ from msgspec.structs import replace
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
 from lab.pipeline.intake.validate import validate
-from lab.pipeline.settling import correct, respelling, skips, versions
+from lab.pipeline.settling import respelling, signs, skips, versions
 from lab.pipeline.settling.decide import Case
 from lab.pipeline.settling.identity import Holding
+from lab.pipeline.settling.modes import settler_for
+from lab.pipeline.settling.modes.events import EventSettler
 from lab.pipeline.settling.settle import Settled, Settler, all_new
 from lab.store import entries as e
 from lab.store import segments
@@ -54,7 +56,7 @@ class Basis(NamedTuple):
         return self.relied_on <= whole
 
 
-class Rehearsal(NamedTuple):
+class Speculation(NamedTuple):
     """All that crosses the network: ledger entries and the names of stored files, but no record."""
 
     reading: e.Reading | None = None
@@ -69,48 +71,61 @@ def is_all_new(contract: Contract) -> bool:
     return not contract.key and contract.policy.overlap == "new"
 
 
-class Rehearsed(versions.Interpreter):
-    """Gives the rehearsed effect if that leaves out exactly the right records."""
+class ReusingInterpreter(versions.Interpreter):
+    """Gives the speculated effect if that leaves out exactly the right records."""
 
-    def __init__(self, context: Context, contract: Contract, rehearsal: Rehearsal) -> None:
+    def __init__(self, context: Context, contract: Contract, speculation: Speculation) -> None:
         super().__init__(contract)
-        self._files, self.rehearsal = context.files, rehearsal
+        self._files, self.speculation = context.files, speculation
 
     @cached_property
     def skipped(self) -> pl.DataFrame:
-        return skips.load(self._files, self.rehearsal.skipped)
+        return skips.load(self._files, self.speculation.skipped)
 
     def part(
         self, context: Context, reading: e.Reading, skipped: pl.DataFrame, counts: e.Counts, attempt: str
     ) -> e.Part:
-        ready = self.rehearsal.part
+        ready = self.speculation.part
         if ready and ready.reading == reading.id and skipped.equals(self.skipped):
             return replace(ready, counts=counts, attempt=attempt)
         return super().part(context, reading, skipped, counts, attempt)
 
 
-@dataclass
-class RehearsedCase(Case):
-    interpreter: Rehearsed
+class ReusingSettler(EventSettler):
+    """Gives the speculated outcomes if the history that they assumed has come about."""
 
-    def settle(self, settler: Settler, admission: e.Admitted, reading: e.Reading, failed: pl.DataFrame) -> Settled:
-        if not self._fits(settler, admission):
-            return super().settle(settler, admission, reading, failed)
-        problems = [segments.read(self.context.files, file) for file in self.interpreter.rehearsal.problems if file]
-        return Settled(reading, self.interpreter.skipped, problems)
+    def __init__(self, context: Context, feed: Feed, version: str, interpreter: ReusingInterpreter) -> None:
+        super().__init__(context, feed, version, interpreter)
+        self._done, self._reusing = interpreter.speculation, interpreter
 
-    def continuation(self, settler: Settler, admission: e.Admitted, settled: Settled) -> list[Check]:
-        if self.interpreter.rehearsal.continues_none and self._fits(settler, admission):
+    def settle(self, admission: e.Admitted, reading: e.Reading, unreferenced: pl.DataFrame | None = None) -> Settled:
+        if not self._fits(admission, reading):
+            return super().settle(admission, reading, unreferenced)
+        problems = [segments.read(self.context.files, file) for file in self._done.problems if file]
+        return Settled(reading, self._reusing.skipped, problems)
+
+    def continuation(self, admission: e.Admitted, settled: Settled) -> list[Check]:
+        if self._done.continues_none and self._fits(admission, settled.reading):
             return []
-        return super().continuation(settler, admission, settled)
+        return super().continuation(admission, settled)
 
-    def _fits(self, settler: Settler, admission: e.Admitted) -> bool:
-        basis = self.interpreter.rehearsal.basis
+    def _fits(self, admission: e.Admitted, reading: e.Reading) -> bool:
+        basis = self._done.basis
         is_ordinary = not (admission.corrects or admission.repeats or admission.unreferenced)
-        return is_ordinary and basis is not None and basis.holds(settler)
+        return is_ordinary and reading == self._done.reading and basis is not None and basis.holds(self)
 
 
-class Foreseeing(Settler):
+@dataclass
+class SpeculatedCase(Case):
+    interpreter: ReusingInterpreter
+
+    def settler(self, feed: Feed) -> Settler:
+        if self.interpreter.speculation.basis is None:
+            return super().settler(feed)
+        return ReusingSettler(self.context, feed, self.started.version, self.interpreter)
+
+
+class SpeculativeSettler(EventSettler):
     """Compares a batch with history, and then with each reading that is ahead of it.
 
     Those have not been settled, so a record may be in several. The first that has it is the one that will hold it.
@@ -135,22 +150,22 @@ class Foreseeing(Settler):
         return marks, problems
 
 
-def read(context: Context, started: e.Started) -> Rehearsal:
+def read(context: Context, started: e.Started) -> Speculation:
     """Parse and validate a delivery, and total it as though no other batch had any of its records."""
     contract, batch = context.contract(started.contract), context.state.batches[started.batch]
     if batch.purged or batch.done:
-        return Rehearsal()
+        return Speculation()
     interpreter = versions.Interpreter(contract)
-    reading = validate(context, batch, contract, interpreter.foresee)
+    reading = validate(context, batch, contract, interpreter.total_early)
     if contract.transform:  # a user's code sees no record before it is accepted
-        return Rehearsal(reading)
+        return Speculation(reading)
     part = interpreter.part(context, reading, skips.load(context.files, reading.repeats), e.Counts(), started.attempt)
-    return Rehearsal(reading, part.skipped, part)
+    return Speculation(reading, part.skipped, part)
 
 
 def compare(
-    context: Context, started: e.Started, own: Rehearsal | None, earlier: Sequence[Rehearsal | None]
-) -> Rehearsal | None:
+    context: Context, started: e.Started, own: Speculation | None, earlier: Sequence[Speculation | None]
+) -> Speculation | None:
     """Settle a delivery that has been read, as it will be once the earlier ones are applied."""
     state, files = context.state, context.files
     contract, batch = context.contract(started.contract), state.batches[started.batch]
@@ -166,30 +181,32 @@ def compare(
         len(feed.admissions), len(feed.active), len(state.purged), frozenset(r.id for r in ahead), frozenset()
     )
 
-    settler = Foreseeing(context, feed, started.version, ahead)
+    settler = SpeculativeSettler(context, feed, started.version, ahead)
     admission = e.Admitted(feed=feed.name, number=len(feed.admissions) + 1, batch=batch.id, reading=reading.id)
     settled = settler.settle(admission, reading)
     counts, part = settled.counts, own.part
     if part:
-        part = Rehearsed(context, contract, own).part(context, reading, settled.skipped, counts, started.attempt)
-    return Rehearsal(
+        part = ReusingInterpreter(context, contract, own).part(
+            context, reading, settled.skipped, counts, started.attempt
+        )
+    return Speculation(
         reading,
         part.skipped if part else segments.write_any(files, [settled.skipped]),
         part,
         basis._replace(relied_on=frozenset(settler.relied_on)),
         tuple(segments.write_any(files, [rows]) for rows in settled.problems),
-        continues_none=not correct.cut_short(settler, admission, settled, batch.feed.batches),
+        continues_none=not signs.cut_short(settler, admission, settled, batch.feed.batches),
     )
 
 
-def replay(context: Context, started: e.Started) -> Rehearsal:
+def replay(context: Context, started: e.Started) -> Speculation:
     contract, batch = context.contract(started.contract), context.state.batches[started.batch]
     if batch.admission is None or batch.purged:
-        return Rehearsal()
-    reading = Settler(context, batch.feed.fork(), started.version).reading(batch.admission, afresh=True)
+        return Speculation()
+    reading = settler_for(context, batch.feed.fork(), started.version).reading(batch.admission, afresh=True)
     if batch.part is None:
-        return Rehearsal(reading)
+        return Speculation(reading)
     # A new version nearly always leaves out the records that the current one does.
     skipped = skips.load(context.files, batch.part.skipped)
     part = versions.Interpreter(contract).part(context, reading, skipped, e.Counts(), "")
-    return Rehearsal(reading, part.skipped, part)
+    return Speculation(reading, part.skipped, part)

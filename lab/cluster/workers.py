@@ -15,7 +15,7 @@ from lab.errors import LabError, StoreError
 from lab.pipeline.context import Context
 from lab.scheduler import address_of, connected, reaching
 from lab.store.entries import Started
-from lab.store.retrying import patiently
+from lab.store.retrying import retried
 
 __all__ = ["Workers", "connected"]
 
@@ -37,7 +37,7 @@ class Caller(NamedTuple):
 def on_worker(caller: Caller, work: Callable[..., T], *arguments: Any) -> T | None:
     """None if the work was refused. The message may quote a record, which Dask would log; the caller will meet it."""
     if getattr(_opened, "call", None) != caller.call:
-        _opened.context = Context(patiently(partial(open_storage, caller.location, create=False)))
+        _opened.context = Context(retried(partial(open_storage, caller.location, create=False)))
         _opened.call = caller.call
     context: Context = _opened.context
     with context.ledger.writing():

@@ -44,7 +44,7 @@ def judge(case: Case) -> Outcome:
     """Carry a started attempt through to its decision."""
     context, batch = case.context, case.batch
     if not (case.reading or batch.purged or batch.done):
-        case.reading = validate(context, batch, case.contract, case.interpreter.foresee)
+        case.reading = validate(context, batch, case.contract, case.interpreter.total_early)
     with telemetry.stage("apply"):
         commit = context.ledger.commit(case.decide, watch=case.watch)
     assert commit

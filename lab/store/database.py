@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.schema import CreateTable
 
 from lab.errors import Damaged, StoreError
-from lab.store.retrying import patiently
+from lab.store.retrying import retried
 
 T = TypeVar("T")
 FORMAT = 2  # an earlier one is read as it is, and becomes this one with its next commit
@@ -79,7 +79,7 @@ class Database:
             with self.transaction() as connection:
                 return statements(connection)
 
-        return patiently(once)
+        return retried(once)
 
     def exists(self) -> bool:
         """Whether a store has been made here. One of a newer format is refused."""

@@ -54,3 +54,4 @@ class Measurements(Struct, frozen=True, omit_defaults=True, gc=False):
     total: str | None = None
     columns: dict[str, ColumnMeasure] = {}
     respelled: bool = False  # the first edition of the reading rules may have given some record other values
+    currency: str | None = None  # a digest of the currency sign or code in the summed column's cells, if they have one

@@ -8,13 +8,6 @@ def kind(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def workload(services, tmp_path_factory):
-    from lab.trials.cluster.drills import Workload
-
-    return Workload.overlapping(tmp_path_factory.mktemp("deliveries"), files=4, records=40)
-
-
 @pytest.fixture(scope="module")
 def client(services):
     from lab.trials.cluster.services import dask

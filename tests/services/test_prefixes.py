@@ -103,8 +103,9 @@ def test_each_sheet_of_a_workbook_is_a_batch(services, supplier, scheduler, tmp_
 def test_over_dask_the_caller_neither_fetches_nor_compares_a_delivery(services, supplier, client, monkeypatch):
     for number in range(6):
         supplier.put(f"{number}.csv", *range(2 * number + 1))
-    for name in ("cluster.prefixes.Listed.fetch", "pipeline.settle.Settler.settle", "pipeline.correct.cut_short"):
-        monkeypatch.delattr(f"lab.{name}")
+    monkeypatch.delattr("lab.cluster.prefixes.ListedObject.fetch")
+    monkeypatch.delattr("lab.pipeline.settling.settle.Settler.settle")
+    monkeypatch.delattr("lab.pipeline.settling.signs.cut_short")
     outcomes = Store(services.location("s3")).ingest_all(PAY, supplier.url, scheduler=client)
     assert [(each.accepted, each.duplicates) for each in outcomes] == [(1, 0), (2, 1), (2, 3), (2, 5), (2, 7), (2, 9)]
 

@@ -17,7 +17,7 @@ from lab.store import entries as e
 from lab.store import segments
 from lab.store.state import Batch, Feed, State, Version
 
-FATES = pl.Schema(
+DISPOSITION = pl.Schema(
     {
         "record": pl.Int64(),
         "line": pl.Int64(),

@@ -1,5 +1,6 @@
 """From a total to the records, bytes, rules and attempts behind it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 
@@ -95,7 +96,7 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
     if prove:
         if answer.purged:
             raise Refused(f"this value cannot be recomputed: {'; '.join(answer.purged)}")
-        if (again := recomputed(view, by_part(parts, rows), where)) != (total, count):
+        if (again := recomputed(view, rows, where)) != (total, count):
             message = f"the stored value is {total} of {count} records, and its records give {again[0]} of {again[1]}"
             if older := {part.zone_rules for part in parts if part.zone_rules} - {zones.VERSION}:
                 message += f"; it went by the zone rules of tzdata {min(older)}, and {zones.VERSION} is installed"
@@ -117,10 +118,18 @@ def listed(view: View, parts: list[Part], rows: pl.DataFrame, *, raw: bool) -> p
     return pl.concat(with_raw(view.context, own, part.reading) for part, own in by_part(parts, records, "batch"))
 
 
-def recomputed(view: View, retained: list[tuple[Part, pl.DataFrame]], where: Where) -> tuple[Decimal | None, int]:
-    """The value from nothing but the named records' bytes and the version's retained rules."""
-    interpreter, shares = versions.Interpreter(view.contract), [view.tally(view.shape())]
-    for part, rows in retained:
-        outputs = interpreter.run(reread(view.context, part.reading, rows["_record"]))[0]
+def from_bytes(view: View, origin: pl.DataFrame) -> Iterator[tuple[Part, pl.DataFrame]]:
+    """The outputs of the records that `origin` names by `_batch` and `_record`, a part at a time.
+
+    They come from nothing but the artifacts' bytes and the version's retained rules.
+    """
+    interpreter = versions.Interpreter(view.contract)
+    for part, wanted in by_part(view.parts, origin):
+        yield part, interpreter.run(reread(view.context, part.reading, wanted["_record"]))[0]
+
+
+def recomputed(view: View, rows: pl.DataFrame, where: Where) -> tuple[Decimal | None, int]:
+    shares = [view.tally(view.shape())]
+    for part, outputs in from_bytes(view, rows):
         shares.append(view.tally(outputs.filter(matching(where, view.shape().schema, view.contract, part))))
     return summed(shares)

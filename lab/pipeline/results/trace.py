@@ -26,7 +26,7 @@ from lab.store.state import Batch, Feed, State, Version
 Chosen: TypeAlias = Mapping[str, pl.Series | None]
 
 SHORTEST_DIGEST = 8
-RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **dispositions.FATES})
+RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **dispositions.DISPOSITION})
 OUTCOMES = pl.Schema({"batch": TEXT, "file": TEXT, "within": TEXT, "outcome": TEXT, "records": COUNT})
 RESULTS = pl.Schema(
     {
@@ -87,7 +87,7 @@ def trace(
         results += reached
         names = {name.partition(" ")[0] for rows in reached for name in rows["name"]}
         caveats += [said for made in sorted(names) for said in outdated(context.state, state.derived[made])]
-        found = fates_of(context, state, batch, numbers, wanted[batch.received.feed], reasons=not summary)
+        found = dispositions_of(context, state, batch, numbers, wanted[batch.received.feed], reasons=not summary)
         outcomes = told(batch, found, stops, None if summary else each or ends.append)
         counts.append(outcomes)
         if outcomes.is_empty():
@@ -103,7 +103,7 @@ def trace(
     )
 
 
-def fates_of(
+def dispositions_of(
     context: Context, state: State, batch: Batch, numbers: pl.Series | None, wanted: list[Version], *, reasons: bool
 ) -> Iterator[list[pl.DataFrame]]:
     """What became of the records, so many at a time: a frame for each version, or one if the batch is not applied."""
@@ -258,7 +258,7 @@ def in_derived(
         if each.feed == feed and batch.id in each.batches and version in (None, each.version)
     }
     if not used:
-        return dispositions.FATES.to_frame(), []
+        return dispositions.DISPOSITION.to_frame(), []
     distinct = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
 
     ends = calculation.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))

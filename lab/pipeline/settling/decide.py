@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from lab.feeds.contract import Contract
 from lab.feeds.control import compare
 from lab.pipeline.context import Context
-from lab.pipeline.settling import correct, policy, skips, versions
+from lab.pipeline.settling import policy, skips, versions
 from lab.pipeline.settling.correct import Correction
+from lab.pipeline.settling.modes import settler_for
 from lab.pipeline.settling.replay import bring
 from lab.pipeline.settling.settle import Settled, Settler
 from lab.pipeline.settling.withdraw import Authority
@@ -70,18 +71,14 @@ class Case:
         effect, decision = self._judge(feed, self.reading)
         return [*first_version, *effect, decision] if effect else [decision]
 
-    def settle(self, settler: Settler, admission: e.Admitted, reading: e.Reading, failed: pl.DataFrame) -> Settled:
-        """This and `continuation` read the batch's records and bytes, so a cluster has them rehearsed."""
-        return settler.settle(admission, reading, failed)
-
-    def continuation(self, settler: Settler, admission: e.Admitted, settled: Settled) -> list[Check]:
-        return list(correct.continuation(settler, admission, settled))
+    def settler(self, feed: Feed) -> Settler:
+        return settler_for(self.context, feed, self.started.version, self.interpreter)
 
     def _repeat(self, feed: Feed) -> list[e.AnyEntry]:
         """A batch that is already applied changes nothing, unless the version that it is sent to still lacks it."""
         started, admission = self.started, self.batch.admission
         assert admission
-        settler = Settler(self.context, feed, started.version, self.interpreter)
+        settler = self.settler(feed)
         before = settler.version.part(admission)
         counts = before.counts if before else self.batch.counts or e.Counts()
         if settler.version.has(admission) or self.batch.purged:
@@ -100,10 +97,10 @@ class Case:
         if correction:
             correction.make_room(feed, admission, self.authority.actor if self.authority else None)
 
-        settler = Settler(context, feed, self.started.version, self.interpreter)
-        if original := self._original(settler, admission, reading):
+        settler = self.settler(feed)
+        if original := settler.copy_of(admission, reading):
             admission = replace(admission, repeats=original.number)
-        settled = self.settle(settler, admission, reading, unreferenced)
+        settled = settler.settle(admission, reading, unreferenced)
         counts = settled.counts.repeating(settled.counts.accepted) if original else settled.counts
         if not admission.overlap and 0 < counts.duplicates == correction.handed_over:
             admission = replace(admission, overlap="duplicate")  # it repeats only what it supersedes
@@ -151,14 +148,6 @@ class Case:
             effective=policy.latest_day(context, reading, contract) or batch.control.business_date,
         )
 
-    def _original(self, settler: Settler, admission: e.Admitted, reading: e.Reading) -> e.Admitted | None:
-        """What the batch is a copy of: any batch of an event feed, or a replacement feed's latest publication."""
-        if self.contract.mode == "events":
-            return None if admission.corrects else settler.original(admission, reading)
-        published = settler.feed.published()
-        same = published and not admission.unreferenced and policy.same_content(settler, published, reading)
-        return published if same else None
-
     def _checks(self, settler: Settler, admission: e.Admitted, settled: Settled) -> list[Check]:
         state, contract, batch = self.context.state, self.contract, self.batch
         checks = [policy.tolerance(contract, settled.counts)]
@@ -173,32 +162,7 @@ class Case:
             checks += [check for check in order if not check.rule.endswith("_reused")]
             return [*checks, Check("content", "note", f"These are the records of batch {original}.", original)]
         checks += [*order, *policy.drift(state, settler.feed, settled.reading, contract)]
-        if contract.mode == "events":
-            return self._event_checks(checks, settler, admission, settled)
-        # A correction is measured against what readers see now, which is the batch that it supersedes.
-        seen = batch.feed if batch.feed.current else settler.feed
-        checks += policy.replacement(Settler(self.context, seen, settler.version.name), admission, settled)
-        if kept := sum(rows.height for _, rows in settled.carried):
-            checks.append(Check("on_failure", "note", f"{kept:,} keys keep their previous values.", str(kept)))
-        return checks
-
-    def _event_checks(
-        self, checks: list[Check], settler: Settler, admission: e.Admitted, settled: Settled
-    ) -> list[Check]:
-        counts, keyless = settled.counts, not self.contract.key
-        if not (admission.corrects or self.batch.retired):
-            checks += correct.returns_withdrawn(settler, admission, settled.reading)
-        signs = self.continuation(settler, admission, settled)
-        if signs and counts.set_aside == counts.conflicts == 1:  # the cut line, which is no fault of this file
-            checks = [
-                replace(c, action="hold") if (c.rule, c.action) == ("max_invalid", "reject") else c for c in checks
-            ]
-        if keyless and not signs:
-            signs += correct.reissue(settler, admission, settled.reading)
-        unanswered = [sign for sign in signs if sign.rule not in self.waived]
-        if keyless and not admission.overlap and not unanswered:
-            signs.append(policy.overlap(counts))
-        return [*checks, *signs]
+        return settler.checks(admission, settled, checks, self.waived)
 
     def _refusal(self, reading: e.Reading, checks: list[Check], *, applied_before: bool) -> e.Status | None:
         if any(check.action == "reject" for check in (*reading.checks, *checks)):

@@ -15,7 +15,6 @@ from lab.pipeline.context import Context
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import skips
 from lab.pipeline.settling.identity import columns_of
-from lab.pipeline.settling.settle import Settled, Settler
 from lab.store.entries import Admitted, Counts, Reading
 from lab.store.findings import Action, Check, ColumnMeasure, verdict
 from lab.store.state import Feed, State
@@ -150,34 +149,3 @@ def _earlier(state: State, feed: Feed) -> Iterator[tuple[str, dict[str, ColumnMe
     for admission in reversed(feed.active.values()):
         reading = state.readings[(feed.version().part(admission) or admission).reading]
         yield admission.batch, reading.measurements.columns
-
-
-def replacement(settler: Settler, admission: Admitted, settled: Settled) -> Iterator[Check]:
-    """A replacement must not quietly go back in time, or lose much of what is published."""
-    feed, state, key = settler.feed, settler.context.state, settler.contract.key
-    same = [a.publication for a in feed.admissions if a.publication and same_content(settler, a, settled.reading)]
-    if same and not state.batches[admission.batch].stands:
-        message = f"These records are those of publication {same[-1]}, not the latest. A release publishes them again."
-        yield Check("earlier_publication", "hold", message, str(same[-1]))
-    if (published := feed.published()) is None:
-        return
-    filled = settler.version.filled.get(published.number)
-    if key and filled and not any(part.batch in state.purged for part in filled.parts):
-        before = pl.concat(held.select(key) for _, held in settler.previous(admission.number))
-        after = [settler.receipts(settled.reading, settled.skipped), *(kept for _, kept in settled.carried)]
-        had, dropped = before.height, before.join(pl.concat(after), on=key, how="anti").height
-    else:
-        rows = state.readings[published.reading].measurements.records
-        had = sum(part.counts.accepted for part in filled.parts) if filled else rows
-        dropped = max(0, had - settled.counts.accepted)
-    message = f"This would drop {dropped:,} of {had:,} published {'keys' if key else 'rows'}, which is over a tenth."
-    yield verdict("shrinkage", dropped * 10 <= had, message, dropped, f"at most {had // 10}")
-
-
-def same_content(settler: Settler, admission: Admitted, reading: Reading) -> bool:
-    """Whether an admission has exactly a reading's records."""
-    theirs = settler.context.state.readings[(settler.version.part(admission) or admission).reading]
-    same_failures = theirs.measurements.invalid == reading.measurements.invalid
-    if admission.keep:  # which records failed decides which values are kept
-        same_failures = theirs.invalid == reading.invalid
-    return reading.content is not None and theirs.content == reading.content and same_failures

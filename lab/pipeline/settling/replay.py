@@ -12,6 +12,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.display import Shown, progress
 from lab.pipeline.intake import attempts
 from lab.pipeline.settling import policy, versions
+from lab.pipeline.settling.modes import settler_for
 from lab.pipeline.settling.settle import Settler
 from lab.pipeline.upkeep import merge
 from lab.store import entries as e
@@ -112,7 +113,7 @@ def begin(context: Context, feed: Feed, version: str, admission: e.Admitted) -> 
 def attempt(context: Context, feed: Feed, version: str, admission: e.Admitted, limit: int | None) -> int:
     started = begin(context, feed, version, admission)
     with attempts.running(context, started):
-        reading = Settler(context, feed.fork(), version).reading(admission, afresh=True)
+        reading = settler_for(context, feed.fork(), version).reading(admission, afresh=True)
         return fill(context, started, admission, reading, limit=limit)
 
 
@@ -129,7 +130,7 @@ def fill(
 
     def decide(_: State) -> list[e.AnyEntry]:
         nonlocal gained
-        settler, gained = Settler(context, feed.fork(), started.version, interpreter), 0
+        settler, gained = settler_for(context, feed.fork(), started.version, interpreter), 0
         if admission.number not in feed.active or settler.version.has(admission):
             return [e.Ended(attempt=started.attempt, outcome="duplicate")]
         earlier = settler.version.part(admission)

@@ -182,24 +182,24 @@ class Interpreter:
         self.contract = contract
         source = contract.transform.source if contract.transform else None
         self._transformation = load_transform(source) if source else None
-        self._foreseen, self._foreseen_in = Running(contract), list[Segment]()
+        self._early, self._early_segments = Running(contract), list[Segment]()
 
     def run(self, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Outputs, and the records that ended without one."""
         return self._transformation.run(records) if self._transformation else (records, records.clear())
 
-    def foresee(self, segment: Segment, records: pl.DataFrame) -> None:
+    def total_early(self, segment: Segment, records: pl.DataFrame) -> None:
         """Total a segment while it is in memory, in the hope that the file is all new. A user's code must wait."""
         if self._transformation is None:
-            self._foreseen.add(records)
-            self._foreseen_in.append(segment)
+            self._early.add(records)
+            self._early_segments.append(segment)
 
     def part(self, context: Context, reading: Reading, skipped: pl.DataFrame, counts: Counts, attempt: str) -> Part:
         """Write the effect of a reading's records, less the skipped ones."""
         files, outputs, ends = context.files, [], []
-        as_foreseen = skipped.is_empty() and tuple(self._foreseen_in) == reading.segments
-        running = self._foreseen if as_foreseen else Running(self.contract)
-        for segment in () if as_foreseen else reading.segments:
+        totalled_early = skipped.is_empty() and tuple(self._early_segments) == reading.segments
+        running = self._early if totalled_early else Running(self.contract)
+        for segment in () if totalled_early else reading.segments:
             omitted = skipped.filter(pl.col("_record").is_between(segment.first, segment.last))
             if omitted.height == segment.records:
                 continue

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lab.errors import LabError, Refused
 from lab.pipeline.context import Context
 from lab.pipeline.settling.identity import same_records
-from lab.pipeline.settling.settle import Settler
+from lab.pipeline.settling.modes import settler_for
 from lab.store import entries as e
 from lab.store.state import WAITING, Batch, Feed, State
 
@@ -78,7 +78,7 @@ def withdrawals(
         entries.append(e.Withdrawn(feed=feed.name, batch=batch.id, actor=actor, reason=reason))
         feed.apply(entries[-1])
     for version in feed.versions:
-        entries += Settler(context, feed, version, incoming=incoming).restate(first, gone)
+        entries += settler_for(context, feed, version, incoming=incoming).restate(first, gone)
     return entries
 
 

@@ -25,9 +25,9 @@ def connection(pid: int) -> tuple[OpenLineageClient, BackgroundSender]:
 
 
 def emit(made: Iterable[RunEvent]) -> None:
-    client, courier = connection(os.getpid())
+    client, sender = connection(os.getpid())
     for event in made:
-        courier.send(partial(client.emit, event))
+        sender.send(partial(client.emit, event))
 
 
 def events(context: Context, commit: e.Commit) -> Iterator[RunEvent]:

@@ -13,7 +13,7 @@ from threading import Event, Thread
 BACKLOG = 10_000
 GRACE_S = 2.0
 
-_couriers: list["BackgroundSender"] = []
+_senders: list["BackgroundSender"] = []
 
 
 @cache
@@ -39,7 +39,7 @@ class BackgroundSender:
         self.destination, self.drain, self.pid = destination, drain, os.getpid()
         self._tasks: Queue[Callable[[], object]] = Queue(BACKLOG)
         Thread(target=self._run, name=f"lab-{destination}", daemon=True).start()
-        _couriers.append(self)
+        _senders.append(self)
 
     def send(self, task: Callable[[], object]) -> None:
         with harmless(self.destination):
@@ -55,11 +55,11 @@ class BackgroundSender:
 def flush(timeout_s: float = GRACE_S) -> bool:
     """For the end of a process: wait until every report has been sent or has failed. False at the timeout."""
     deadline = time.monotonic() + timeout_s
-    marks = {courier: Event() for courier in _couriers if courier.pid == os.getpid()}
-    for courier, mark in marks.items():
-        courier.send(courier.drain)
-        courier.send(mark.set)
-    late = [courier for courier, mark in marks.items() if not mark.wait(max(0, deadline - time.monotonic()))]
-    for courier in late:
-        _warn_once(f"{courier.destination} did not take every report in time. The store is not affected.")
+    marks = {sender: Event() for sender in _senders if sender.pid == os.getpid()}
+    for sender, mark in marks.items():
+        sender.send(sender.drain)
+        sender.send(mark.set)
+    late = [sender for sender, mark in marks.items() if not mark.wait(max(0, deadline - time.monotonic()))]
+    for sender in late:
+        _warn_once(f"{sender.destination} did not take every report in time. The store is not affected.")
     return not late

@@ -8,18 +8,20 @@ from lab import Store
 from lab.cluster import speculation
 from lab.pipeline import ingest
 from lab.pipeline.intake.receive import Delivery, receive
-from lab.pipeline.settling import correct
+from lab.pipeline.settling import signs
 from lab.pipeline.settling.settle import Settler
 
 
-def rehearsed(store, contract, paths):
+def speculated(store, contract, paths):
     """A case for each file, all compared before the first is decided."""
     context = store.context
     started = [receive(context, contract, Delivery(path), None, "start") for path in paths]
     read = [speculation.read(context, each) for each in started]
     compared = [speculation.compare(context, each, read[n], read[:n]) for n, each in enumerate(started)]
     return [
-        speculation.RehearsedCase(context, each, contract, speculation.Rehearsed(context, contract, done), done.reading)
+        speculation.SpeculatedCase(
+            context, each, contract, speculation.ReusingInterpreter(context, contract, done), done.reading
+        )
         for each, done in zip(started, compared, strict=True)
     ]
 
@@ -43,7 +45,7 @@ TERMS = {
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("terms", TERMS)
-def test_rehearsed_batches_end_as_plain_ones_do(desk, tmp_path, terms, seed):
+def test_speculated_batches_end_as_plain_ones_do(desk, tmp_path, terms, seed):
     contract, draw = desk.declare(**TERMS[terms]), random.Random(f"{terms}{seed}")
 
     def row():
@@ -55,7 +57,7 @@ def test_rehearsed_batches_end_as_plain_ones_do(desk, tmp_path, terms, seed):
     alone = Store(tmp_path / "alone")
     alone.ingest_all(contract, paths)
     for some in (paths[:2], paths[2:]):
-        for case in rehearsed(desk.store, contract, some):
+        for case in speculated(desk.store, contract, some):
             ingest.judge(case)
     assert everything(desk.store) == everything(alone)
 
@@ -65,20 +67,20 @@ def test_the_caller_reads_no_record_of_files_that_overlap_history_and_each_other
     contract = desk.declare(key=key, policy="" if key else 'overlap = "duplicate"')
     desk.send("1,A,1", "2,A,2")
     paths = [desk.save("2,A,2", "3,A,4", "4,A,8"), desk.save("2,A,2", "3,A,4", "5,A,16", "6,A,32")]
-    cases = rehearsed(desk.store, contract, paths)
+    cases = speculated(desk.store, contract, paths)
     monkeypatch.delattr(Settler, "settle")
-    monkeypatch.delattr(correct, "cut_short")
+    monkeypatch.delattr(signs, "cut_short")
     monkeypatch.delattr("lab.pipeline.settling.versions.Interpreter.part")
     assert [ingest.judge(case).duplicates for case in cases] == [1, 2]
     assert desk.totals() == {"A": 63}
 
 
-def test_a_rehearsal_is_dropped_if_another_writer_changes_history_meanwhile(desk, who):
+def test_a_speculation_is_dropped_if_another_writer_changes_history_meanwhile(desk, who):
     first = desk.send("1,A,1", "2,A,2")
-    (case,) = rehearsed(desk.store, desk.contract, [desk.save("2,A,2", "3,A,4")])
+    (case,) = speculated(desk.store, desk.contract, [desk.save("2,A,2", "3,A,4")])
     desk.store.withdraw(first.batch, **who)
     assert ingest.judge(case).accepted == 2
-    (case,) = rehearsed(desk.store, desk.contract, [desk.save("4,A,8", "5,A,16")])
+    (case,) = speculated(desk.store, desk.contract, [desk.save("4,A,8", "5,A,16")])
     desk.send("5,A,16")
     assert (ingest.judge(case).accepted, desk.totals()) == (1, {"A": 30})
 
@@ -87,5 +89,5 @@ def test_a_file_that_continues_one_just_ahead_of_it_is_held(desk):
     contract = desk.declare(key=False, policy='overlap = "duplicate"')
     whole = desk.save("1,2026-01-15,A,1", "2,2026-01-15,A,25", header="id,day,account,amount")
     (cut := desk.folder / "cut.csv").write_bytes(whole.read_bytes()[:-2])
-    outcomes = [ingest.judge(case) for case in rehearsed(desk.store, contract, [cut, whole])]
+    outcomes = [ingest.judge(case) for case in speculated(desk.store, contract, [cut, whole])]
     assert ([each.status for each in outcomes], "cut short" in outcomes[1].reasons[0]) == (["applied", "held"], True)
