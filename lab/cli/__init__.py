@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 import click
 
-from lab.cli import delivering, deriving, experimenting, keeping, reading
+from lab.cli import delivering, deriving, keeping, reading, trials
 from lab.errors import LabError
 
-SECTIONS = [delivering.section, reading.section, deriving.section, keeping.section, experimenting.section]
+SECTIONS = [delivering.section, reading.section, deriving.section, keeping.section, trials.section]
 
 
 class BySection(click.Group):

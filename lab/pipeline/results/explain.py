@@ -8,6 +8,7 @@ import polars as pl
 
 from lab import zones
 from lab.errors import Damaged, NotFound, Refused
+from lab.expressions import sum_present
 from lab.feeds.raw import raw_records
 from lab.feeds.reading import Reader
 from lab.pipeline.context import Context
@@ -53,8 +54,8 @@ def reread(context: Context, reading: str, numbers: pl.Series) -> pl.DataFrame:
 
 
 def summed(partials: list[pl.DataFrame]) -> tuple[Decimal | None, int]:
-    frame, total = pl.concat(partial.select("total", "records") for partial in partials), pl.col("total")
-    return frame.select(pl.when(total.count() > 0).then(total.sum()), pl.col("records").sum()).row(0)
+    frame = pl.concat(partial.select("total", "records") for partial in partials)
+    return frame.select(sum_present(pl.col("total")), pl.col("records").sum()).row(0)
 
 
 def explain(view: View, where: Where, *, summary: bool = False, raw: bool = False, prove: bool = False) -> Explanation:

@@ -10,6 +10,7 @@ import polars as pl
 
 from lab import thresholds
 from lab.errors import LabError, NotFound
+from lab.expressions import sum_present
 from lab.hashing import sha256_of
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, export
@@ -146,7 +147,7 @@ def told(
 
 def added_up(rows: pl.DataFrame) -> pl.DataFrame:
     """One row for those that differ only in `records`. A count that is unknown stays so."""
-    total = pl.when(pl.col("records").count() > 0).then(pl.col("records").sum())
+    total = sum_present(pl.col("records"))
     return rows.group_by(pl.exclude("records"), maintain_order=True).agg(total).select(rows.columns)
 
 
@@ -259,7 +260,7 @@ def in_derived(
     }
     if not used:
         return dispositions.DISPOSITION.to_frame(), []
-    distinct = pl.when(pl.col("record").count() > 0).then(pl.col("record").n_unique().cast(COUNT))
+    distinct = sum_present(pl.col("record"), pl.col("record").n_unique().cast(COUNT))
 
     ends = calculation.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
     ends = ends if version is None else ends.filter(output_version=version)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lab import zones
 from lab.errors import ContractError, LabError
+from lab.expressions import sum_present
 from lab.feeds.contract import Contract
 from lab.feeds.terms import NUMERIC, TEMPORAL, Column
 from lab.feeds.values import schema
@@ -152,7 +153,7 @@ def totals_of(outputs: pl.DataFrame, contract: Contract) -> pl.DataFrame | None:
 def combined(partials: Iterable[pl.DataFrame], contract: Contract) -> pl.DataFrame:
     """Partial totals added up. A total of nothing but missing values stays missing."""
     frame = pl.concat(partials).lazy()
-    sums = pl.when(pl.col("total").count() > 0).then(pl.col("total").sum()), pl.col("records").sum()
+    sums = sum_present(pl.col("total")), pl.col("records").sum()
     by = groups(contract)
     frame = frame.group_by(by).agg(sums).sort(by, nulls_last=True) if by else frame.select(sums)
     # The streaming engine raises where a decimal sum would wrap; the other one does not.
