@@ -30,7 +30,7 @@ from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
     from lab.pipeline.derived.export import Export
-    from lab.pipeline.derived.picks import Pick
+    from lab.pipeline.derived.inputs import Pick
 
 section = CommandGroup("Calculations, exports and arrivals")
 

@@ -10,7 +10,7 @@ import polars as pl
 
 from lab.errors import ContractError, LabError, NotFound, Refused
 from lab.lineage.graph import Lineage, StepInfo
-from lab.lineage.records import Keeper, Options, hidden_columns, pieces, sample
+from lab.lineage.records import LineageTables, Options, hidden_columns, pieces, sample
 from lab.lineage.steps import LEFT, RESERVED, RIGHT, Branch, Reads, RowFailed, Seen, Sink, Source, Step, StepPlan
 
 FAILURES = (Exception, pl.exceptions.PanicException)
@@ -74,7 +74,7 @@ class _Execution:
         self.options, self.deliver = options, deliver
         self.order = ordered(ends)
         self.consumers = {s: [c for c in self.order for parent in c.inputs if parent is s] for s in self.order}
-        self.keeper = Keeper(options)
+        self.held = LineageTables(options)
         self.pending: dict[Step, StepPlan] = {}
         self.frames: dict[str, pl.DataFrame] = {}
         self.rows: dict[str, int] = {}
@@ -171,7 +171,7 @@ class _Execution:
                 builders[step.name] = max(sum(rows_in), rows[step.name]), build
             if plan.dead_letters is not None:
                 self.dead_letters[step.name] = plan.dead_letters
-        self.tables |= {name: self.keeper.keep(*builder) for name, builder in builders.items()}
+        self.tables |= {name: self.held.keep(*builder) for name, builder in builders.items()}
         self.frames[last.name], self.rows = output, rows
 
 
@@ -189,8 +189,8 @@ class Run(Lineage):
         self.dead_letters = work.dead_letters
         self.outputs = {s.name: work.frames[s.name] for s in infos if s.kind == "sink" and s.rows is not None}
         self.inputs = {name: work.frames[name] for name in self.sources}
-        self.spilled = work.keeper.spilled
-        self._order, self._reads, self._keeper = work.order, work.reads, work.keeper
+        self.spilled = work.held.spilled
+        self._order, self._reads, self._held = work.order, work.reads, work.held
         self._frames = work.frames if work.options.snapshots else {}
 
     @property
@@ -243,7 +243,7 @@ class Run(Lineage):
         sampled = {name: sample(frame, keys[name], self.options) for name, frame in self.inputs.items()}
         hidden = hidden_columns(self, self._reads, self.options) if self.options.snapshots else {}
         made = pieces(self, sampled, self._frames, hidden, self.options)
-        return [self._keeper.keep(piece.height, piece.lazy) for piece in made]
+        return [self._held.keep(piece.height, piece.lazy) for piece in made]
 
     def __repr__(self) -> str:
         return repr(self.draw())

@@ -96,7 +96,7 @@ FAST = Options(sample_every=100, intermediate=False)
 COMPLETE = Options(snapshots=True)
 
 
-class Keeper:
+class LineageTables:
     """Holds tables of lineage. Spilled ones are whole, and their folder is removed when the run is forgotten."""
 
     def __init__(self, options: Options) -> None:

@@ -1,13 +1,14 @@
 """An output version's transformation: steps that look at one record at a time."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import polars as pl
 
 from lab.errors import ContractError
-from lab.lineage.authored import build, load_function
 from lab.lineage.engine import Run, execute, ordered
 from lab.lineage.records import Options
+from lab.lineage.source_text import build, load_function
 from lab.lineage.steps import Convert, Step
 
 POSITION = ("_record", "_line")
@@ -65,7 +66,8 @@ def _origins(run: Run) -> pl.Series:
     return origin
 
 
-def load(source: str) -> Transformation:
+@lru_cache(maxsize=32)
+def load_transform(source: str) -> Transformation:
     """The steps of the `transform(records)` that `source` defines, if they can be kept up batch by batch."""
     function = load_function(source, "transform")
     end, *more = build(lambda records: function(records), "transform", [SOURCE])

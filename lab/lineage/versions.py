@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 @lru_cache(maxsize=32)
 def load_transform(source: str) -> Transformation:
     """The steps of the `transform(records)` that `source` defines. A feed without one never loads the engine."""
-    from lab.lineage.transformation import load
+    from lab.lineage.transformation import load_transform
 
-    return load(source)
+    return load_transform(source)
 
 
 def total(

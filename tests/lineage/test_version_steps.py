@@ -5,7 +5,8 @@ import polars as pl
 import pytest
 
 from lab.errors import ContractError
-from lab.lineage.versions import load_transform, period_label, total
+from lab.lineage.transformation import load_transform
+from lab.lineage.versions import period_label, total
 
 RECORDS = pl.DataFrame(
     {"_record": [1, 2, 3], "_line": [2, 4, 5], "tags": ["a b", "", "c"], "amount": [10, -5, 7]},

@@ -144,7 +144,7 @@ class Query:
         return list(dict.fromkeys(node.table for node in self.graph.nodes if node.table))
 
     @property
-    def judging(self) -> list[str]:
+    def read_by_conditions(self) -> list[str]:
         """The tables that conditions read: their rows chose others, and are in no value for that."""
         read = {each for node in self.root.below() for each in self.graph.mentioned(node.sql, "whole")}
         for node in reversed(self.graph.nodes):  # a node mentions only earlier ones

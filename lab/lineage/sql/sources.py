@@ -46,7 +46,7 @@ class FromItem:
 @dataclass
 class From:
     text: str = ""
-    judging: str = ""  # the same, but reading every row even in a proof
+    whole: str = ""  # the same, but reading every row even in a proof
     sources: list[FromItem] = field(default_factory=list)
     star: list[Tree] = field(default_factory=list)  # a reference to each column that `*` gives
 
@@ -155,13 +155,13 @@ def _join(join: Tree, scope: Scope) -> From:
     if join["condition"]:
         condition = f"ON {text_of(with_subqueries(join['condition'], scope.inside(f'{left.text}, {right.text}')))}"
     word = f"{'ASOF' if way == 'ASOF' else ''} {JOINS[kind]} JOIN" if condition else "CROSS JOIN"
-    judging = f"({left.judging} {word} {right.judging} {condition})"
+    whole = f"({left.whole} {word} {right.whole} {condition})"
     if kind in ("SEMI", "ANTI"):
-        return From(f"({left.text} {word} {right.judging} {condition})", judging, left.sources, left.star)
+        return From(f"({left.text} {word} {right.whole} {condition})", whole, left.sources, left.star)
     # The column that USING makes of two stands where the left one did.
     star = [_merged(each, right, kind) if _last(each) in common else each for each in left.star]
     star += [each for each in right.star if _last(each) not in common]
-    return From(f"({left.text} {word} {right.text} {condition})", judging, left.sources + right.sources, star)
+    return From(f"({left.text} {word} {right.text} {condition})", whole, left.sources + right.sources, star)
 
 
 def _last(reference: Tree) -> str:

@@ -14,12 +14,11 @@ import polars as pl
 
 from lab.errors import ContractError, Damaged, LabError, NotFound
 from lab.lineage import Lineage, Options
-from lab.lineage.authored import source_of
+from lab.lineage.source_text import source_of
 from lab.pipeline.context import Context
 from lab.pipeline.derived import contributors, in_sql, in_steps
-from lab.pipeline.derived.inputs import described
-from lab.pipeline.derived.picks import Inputs
-from lab.pipeline.derived.stored import Method, Parameter, Stored, UncommittedRun, caveats_of, runs
+from lab.pipeline.derived.inputs import Inputs, described
+from lab.pipeline.derived.stored import Parameter, Stored, caveats_of, runs
 from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, notices, table
 from lab.pipeline.results.selection import Where, equal
 from lab.store import segments
@@ -46,47 +45,29 @@ class CalculationExplanation(Shown):
     records: pl.DataFrame | None = None
 
 
-class Calculation:
+class Calculation(Stored):
     """One stored run. Nothing that the store takes in later changes it; only a purge of its records removes it."""
 
-    def __init__(self, context: Context, entry: Calculated, draft: UncommittedRun | None = None) -> None:
-        self.stored = Stored(context, entry, draft)
-        self.id, self.name, self.pinned = entry.id, entry.name, entry.pinned
-        self.inputs = entry.inputs
-
     @property
-    def caveats(self) -> list[str]:
-        """What the result lacked when it was made, and what has been corrected since."""
-        return self.stored.caveats
-
-    @property
-    def source(self) -> str:
-        return self.stored.source
+    def stored(self) -> Stored:
+        return self
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return self.stored.definition.parameters
-
-    @property
-    def purged(self) -> list[str]:
-        """The purges that took this result with them."""
-        return self.stored.purged
+        return self.definition.parameters
 
     @property
     def outputs(self) -> dict[str, pl.DataFrame]:
-        return {name: self.output(name) for name in self.stored.names("output")}
+        return {name: self.output(name) for name in self.names("output")}
 
     @property
     def result(self) -> pl.DataFrame:
         """The only output, or the one named `result`."""
         return self.output()
 
-    def output(self, name: str | None = None) -> pl.DataFrame:
-        return self.stored.read(f"output/{self.stored.output_name(name)}")
-
     @property
     def dead_letters(self) -> dict[str, pl.DataFrame]:
-        return {name: self.stored.read(f"dead/{name}") for name in self.stored.names("dead")}
+        return {name: self.read(f"dead/{name}") for name in self.names("dead")}
 
     @property
     def lineage(self) -> Lineage:
@@ -136,19 +117,19 @@ class Calculation:
         prove: bool = False,
     ) -> CalculationExplanation:
         """The same for rows by their numbers, from 0."""
-        answer, batches = self._nothing_explained(), self.stored.context.state.batches
-        behind = self._method.behind(self.stored.output_name(output), rows)
-        views = [contributors.holding(view, origin) for view, origin in behind.origins.values()]
-        answer.rows, answer.notes = self.output(output)[rows], behind.notes
-        answer.count = sum(origin.height for _, origin in behind.origins.values())
+        answer, batches = self._nothing_explained(), self.context.state.batches
+        found = self._method.contributors(self.output_name(output), rows)
+        views = [view.only(set(origin["_batch"].unique())) for view, origin in found.origins.values()]
+        answer.rows, answer.notes = self.output(output)[rows], found.notes
+        answer.count = sum(origin.height for _, origin in found.origins.values())
         answer.artifacts = list(dict.fromkeys(batches[p.batch].received.artifact for view in views for p in view.parts))
         answer.corrections = list(dict.fromkeys(said for view in views for said in view.corrections()))
         if not summary:
             none = contributors.LISTED.to_frame().with_columns(**({"raw": pl.lit(None, pl.Binary)} if raw else {}))
-            listed = (contributors.listed(source, *origin, raw=raw) for source, origin in behind.origins.items())
+            listed = (contributors.listed(source, *origin, raw=raw) for source, origin in found.origins.items())
             answer.records = pl.concat([none, *(frame for frames in listed for frame in frames)])
         if prove:
-            if not behind.proves():
+            if not found.proves():
                 raise Damaged(
                     f"the retained source, given only the {answer.count:,} records named, does not give these rows of "
                     f"{self.id} again. A step that reads a clock, a file or other state cannot be recomputed."
@@ -164,15 +145,15 @@ class Calculation:
         return f"<pre>{escape(chr(10).join(self._heading()))}</pre>{''.join(frames)}"
 
     def _heading(self) -> list[str]:
-        return [f"{self.id}, as of commit {self.pinned}", *described(self.stored.entry), *self.caveats, *self.purged]
+        return [f"{self.id}, as of commit {self.pinned}", *described(self.entry), *self.caveats, *self.purged]
 
     def _nothing_explained(self) -> CalculationExplanation:
-        source, inputs = hashlib.sha256(self.source.encode()).hexdigest(), described(self.stored.entry)
+        source, inputs = hashlib.sha256(self.source.encode()).hexdigest(), described(self.entry)
         return CalculationExplanation(self.id, source, self.pinned, inputs, self.caveats, self.purged)
 
     @cached_property
-    def _method(self) -> Method:
-        return in_sql.method_of(self.stored)
+    def _method(self) -> in_sql.InSql | in_steps.InSteps:
+        return in_sql.method_of(self)
 
     @property
     def _steps(self) -> in_steps.InSteps:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -14,12 +15,12 @@ from lab.errors import LabError, NotFound
 from lab.feeds.checks import ColumnTally
 from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, send
-from lab.pipeline.derived.export import Export, status_of, stored
-from lab.pipeline.derived.spill import Spill
+from lab.pipeline.derived.export import Export, status_of
 from lab.pipeline.derived.stored import runs
 from lab.pipeline.results.selection import Where, in_totals
 from lab.pipeline.results.view import ORIGIN, Choice, View, unresolved
 from lab.store import segments
+from lab.store.disk import removing
 from lab.store.entries import AnyEntry, Exported, Input
 from lab.store.files import Files
 from lab.store.findings import Check, Control
@@ -63,16 +64,8 @@ def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
         rows = view.totals()
         rows = rows.filter(in_totals(where, rows.schema, view.contract))
         gaps = [caveat for caveat in view.caveats if caveat not in view.waiting]
-        return Capture(
-            "totals",
-            *about,
-            rows.schema,
-            [(rows, rows.drop("total"))],
-            gaps,
-            view.waiting,
-            "total",
-            effective=effective,
-        )
+        pieces: Iterable[tuple[pl.DataFrame, pl.DataFrame]] = [(rows, rows.drop("total"))]
+        return Capture("totals", *about, rows.schema, pieces, gaps, view.waiting, "total", effective=effective)
     types, notes = view.no_rows(where).drop(ORIGIN).schema, view.waiting + view.left_out(where)
     summed = view.contract.totals.sum if view.contract.totals else None
     pieces = ((rows.drop(ORIGIN), rows.select("_batch", "_record")) for rows in view.pieces(where))
@@ -82,13 +75,11 @@ def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
 def of_calculation(context: Context, state: State, name: str, where: Where, output: str | None) -> Capture:
     made = calculation.find(context, state, name)
     rows = made.output(output)
-    names = list(made.outputs)
-    output = output or (names[0] if len(names) == 1 else "result")
+    output = made.output_name(output)
     chosen = calculation.matching_rows(rows, where)
-    origin, entry = pl.DataFrame({"row": chosen.cast(pl.Int64)}), runs(state, name)[-1]
     waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
-    gaps, notes = list(entry.caveats), list(dict.fromkeys([*entry.notes, *waiting]))
-    pieces = [(rows[chosen], origin)]
+    gaps, notes = list(made.entry.caveats), list(dict.fromkeys([*made.entry.notes, *waiting]))
+    pieces = [(rows[chosen], pl.DataFrame({"row": chosen.cast(pl.Int64)}))]
     return Capture("result", made.id, state.head, made.inputs, rows.schema, pieces, gaps, notes, output=output)
 
 
@@ -113,6 +104,23 @@ def inspect(
         message = f"{total} is missing in {missing:,} of {tally.valid:,} rows, which the total leaves out"
         checks.append(Check("missing", "hold", message, str(missing), "0"))
     return checks
+
+
+class Spill(ExitStack):
+    """A Parquet file that is written from pieces. They wait in the store, so a sweep or purge finds any left behind."""
+
+    def __init__(self, files: Files) -> None:
+        super().__init__()
+        self._files = files
+        self._pieces: list[Path] = []
+
+    def add(self, rows: pl.DataFrame) -> None:
+        if rows.height or not self._pieces:  # the first gives the columns
+            self._pieces.append(self.enter_context(removing(self._files.blobs.scratch())))
+            rows.write_ipc(self._pieces[-1], compression="lz4")
+
+    def write(self, path: Path) -> None:
+        pl.scan_ipc(self._pieces, glob=False).sink_parquet(path)
 
 
 class Writer:
@@ -186,7 +194,7 @@ def prepare(
         batches = context.state.derived[capture.source].batches
 
     def decide(state: State) -> list[AnyEntry]:
-        earlier = [entry for entry in stored(state) if entry.name == series]
+        earlier = [entry for _, entry in state.log(Exported) if entry.name == series]
         identity = f"{series}.{len(earlier) + 1}"
         # A discarded export never left, so it must not show as a gap at the recipient.
         numbers = (entry.control.sequence or 0 for entry in earlier if status_of(state, entry) != "discarded")

@@ -18,11 +18,6 @@ LISTED = pl.Schema(
 )
 
 
-def holding(view: View, origin: pl.DataFrame) -> View:
-    """The parts that have some of these rows."""
-    return view.only(set(origin["_batch"].unique()))
-
-
 def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[pl.DataFrame]:
     named = {
         "input": pl.lit(source),

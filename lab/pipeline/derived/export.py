@@ -200,7 +200,10 @@ class Export:
             yield from (rows.filter(among(numbers)).select("_record", "_row") for rows in pieces)
 
     def __repr__(self) -> str:
-        return "\n".join(dict.fromkeys([describe(self._entry, self.status), *self.reasons, *self.caveats]))
+        total = f", total {self.control.total}" if self.control.total else ""
+        origin = f"from the {self._entry.kind} of {self.source} as of commit {self.pinned}"
+        heading = f"{self.id} is {self.status}: {self.control.records:,} rows{total}, {origin}"
+        return "\n".join(dict.fromkeys([heading, *self.reasons, *self.caveats]))
 
     def _holds(self) -> list[str]:
         """What a release would have to answer."""
@@ -248,19 +251,6 @@ def with_groups(view: View, numbers: pl.Series | None, groups: pl.DataFrame) -> 
             label = period_label(period.column, rows.schema[period.column], period.every, view.contract.timezone)
             rows = rows.with_columns(period=label)
         yield rows.join(groups, on=keys, nulls_equal=True) if keys else rows.join(groups, how="cross")
-
-
-def describe(entry: Exported, status: str) -> str:
-    control = entry.control
-    total = f", total {control.total}" if control.total else ""
-    return (
-        f"{entry.id} is {status}: {control.records:,} rows{total}, from the {entry.kind} of {entry.source} "
-        f"as of commit {entry.pinned}"
-    )
-
-
-def stored(state: State) -> Iterator[Exported]:
-    return (entry for entry in state.derived.values() if isinstance(entry, Exported))
 
 
 def find(context: Context, name: str) -> Export:

@@ -16,8 +16,8 @@ from lab.lineage.sql.trail import Trail
 from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import NTH, from_bytes
 from lab.pipeline.derived.in_steps import InSteps
-from lab.pipeline.derived.picks import Inputs, pick_of, view_of
-from lab.pipeline.derived.stored import Behind, Definition, Method, Parameter, Stored, UncommittedRun, float_note, runs
+from lab.pipeline.derived.inputs import Inputs, pick_of, view_of
+from lab.pipeline.derived.stored import Contributors, Definition, Parameter, Stored, UncommittedRun, float_note, runs
 from lab.pipeline.results import pruning, sql
 from lab.pipeline.results.relations import FeedRows, Scanner
 from lab.pipeline.results.view import View
@@ -27,7 +27,7 @@ from lab.store.state import State
 OUTPUT = "result"
 
 
-def method_of(stored: Stored) -> Method:
+def method_of(stored: Stored) -> "InSql | InSteps":
     return InSql(stored) if stored.definition.language == "sql" else InSteps(stored)
 
 
@@ -120,7 +120,7 @@ class InSql:
         self.stored = stored
 
     @cached_property
-    def _inner(self) -> dict[str, tuple[Method, str]]:
+    def _inner(self) -> dict[str, tuple["InSql | InSteps", str]]:
         runs_read = {source: self.stored.inner(source) for source in self.stored.definition.results}
         return {source: (method_of(stored), output) for source, (stored, output) in runs_read.items()}
 
@@ -134,10 +134,10 @@ class InSql:
         with engine.failing_clearly():
             return self._sandbox().query.approximate
 
-    def behind(self, output: str, rows: pl.Series) -> Behind:
+    def contributors(self, output: str, rows: pl.Series) -> Contributors:
         with engine.failing_clearly():
             box = self._sandbox()
-            trail = Trail(box.query, self.stored.read(f"output/{output}"), rows)
+            trail = Trail(box.query, self.stored.output(output), rows)
             tokens, notes = trail.contributors(), self._notes(box.query, trail)
         own = {
             source: (feed.view, feed.identities(tokens[source]))
@@ -145,7 +145,7 @@ class InSql:
             if source in tokens
         }
         inner = {
-            source: method.behind(of, tokens[source])
+            source: method.contributors(of, tokens[source])
             for source, (method, of) in self._inner.items()
             if source in tokens and tokens[source].len()
         }
@@ -154,25 +154,27 @@ class InSql:
             given = {source: from_bytes(*own[source]).with_columns(box.feeds[source].token()) for source in own}
             for source in self._inner.keys() & tokens.keys():
                 stored, of = self.stored.inner(source)
-                given[source] = stored.read(f"output/{of}")[tokens[source]].with_columns(tokens[source].alias(TOKEN))
+                given[source] = stored.output(of)[tokens[source]].with_columns(tokens[source].alias(TOKEN))
             with engine.failing_clearly():
-                return all(behind.proves() for behind in inner.values()) and trail.proves(given)
+                return all(each.proves() for each in inner.values()) and trail.proves(given)
 
         through = {f"{source}/{each}": origin for source in inner for each, origin in inner[source].origins.items()}
-        notes += [f"In {source}: {note}" for source, behind in inner.items() for note in behind.notes]
-        return Behind(own | through, proves, notes)
+        notes += [f"In {source}: {note}" for source, each in inner.items() for note in each.notes]
+        return Contributors(own | through, proves, notes)
 
     def _notes(self, query: Query, trail: Trail) -> list[str]:
         notes = [float_note(column) for column in query.approximate]
         for total, count in trail.missing().items():
             notes.append(f"{total} left out {count:,} missing value{'' if count == 1 else 's'}.")
-        if query.judging:
-            notes.append(f"Conditions read {', '.join(query.judging)}. Records that only chose rows are not listed.")
+        if query.read_by_conditions:
+            notes.append(
+                f"Conditions read {', '.join(query.read_by_conditions)}. Records that only chose rows are not listed."
+            )
         return notes
 
     def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
         with engine.failing_clearly():
-            box, result = self._sandbox(), self.stored.read(f"output/{OUTPUT}")
+            box, result = self._sandbox(), self.stored.output(OUTPUT)
             if source in self.stored.definition.inputs:
                 table, stopped, items = source, [], self._tokens(box.feeds[source], batch, records)
             else:
@@ -187,7 +189,7 @@ class InSql:
             rows = items.join(trail.reached(table, items["item"].drop_nulls().unique()), on="item", how="left")
         arrived = pl.col("row").is_not_null()
         detail = "in no row of the result" + (
-            ", though a condition may have read it" if table in box.query.judging else ""
+            ", though a condition may have read it" if table in box.query.read_by_conditions else ""
         )
         ends = rows.select(
             "record",

@@ -9,14 +9,14 @@ import polars as pl
 
 from lab.errors import ContractError, LabError
 from lab.lineage import Lineage, Options, Run
-from lab.lineage.authored import build, load_function
 from lab.lineage.engine import execute, holds
 from lab.lineage.links import OUTCOMES, packed, unpacked
+from lab.lineage.source_text import build, load_function
 from lab.lineage.steps import Step
 from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import IDENTITY, NTH, from_bytes
-from lab.pipeline.derived.picks import Inputs, Pick, pick_of, view_of
-from lab.pipeline.derived.stored import Behind, Definition, Parameter, Stored, UncommittedRun, float_note
+from lab.pipeline.derived.inputs import Inputs, Pick, pick_of, view_of
+from lab.pipeline.derived.stored import Contributors, Definition, Parameter, Stored, UncommittedRun, float_note
 from lab.pipeline.results.view import ORIGIN, View
 from lab.store import segments
 from lab.store.state import State
@@ -94,17 +94,17 @@ class InSteps:
             found.append(origin.select(pl.lit(source).alias("input"), pl.all()).hstack(ends))
         return pl.concat(found)
 
-    def behind(self, output: str, rows: pl.Series) -> Behind:
+    def contributors(self, output: str, rows: pl.Series) -> Contributors:
         stored = self.stored
 
         def proves() -> bool:
             origins = self._origins(self.lineage.contributors(output, rows, proving=True))
             given = {source: from_bytes(*origin).drop(*IDENTITY, "_line") for source, origin in origins.items()}
             end = next(end for end in ends_of(stored.source, stored.definition) if end.name == output)
-            return holds(execute([end], Options(), given).result, stored.read(f"output/{output}")[rows])
+            return holds(execute([end], Options(), given).result, stored.output(output)[rows])
 
         notes = [float_note(column) for column in self.approximate(output)]
-        return Behind(self._origins(self.lineage.contributors(output, rows)), proves, notes)
+        return Contributors(self._origins(self.lineage.contributors(output, rows)), proves, notes)
 
     def _origins(self, items: pl.DataFrame) -> dict[str, tuple[View, pl.DataFrame]]:
         origins = {}
@@ -122,7 +122,7 @@ class InSteps:
         return ends.select(pl.col("_record").alias("record"), words, pl.col("row").cast(pl.Int64))
 
     def approximate(self, output: str) -> list[str]:
-        return [name for name, dtype in self.stored.read(f"output/{output}").schema.items() if dtype.is_float()]
+        return [name for name, dtype in self.stored.output(output).schema.items() if dtype.is_float()]
 
     def _links(self, step: str) -> pl.LazyFrame:
         return unpacked(segments.scan(self.stored.context.files, self.stored.file(f"links/{step}")))

@@ -1,9 +1,9 @@
 """One stored run of a calculation: its entry, its files, and the records that its rows came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 import polars as pl
@@ -77,17 +77,20 @@ def caveats_of(state: State, entry: Calculated) -> list[str]:
 
 
 class Stored:
-    """With a `draft`, the run is only in memory, and is read from there."""
+    """A run's entry and files. With a `draft`, the run is only in memory, and is read from there."""
 
     def __init__(self, context: Context, entry: Calculated, draft: UncommittedRun | None = None) -> None:
         self.context, self.entry, self._draft = context, entry, draft
+        self.id, self.name, self.pinned, self.inputs = entry.id, entry.name, entry.pinned, entry.inputs
 
     @property
     def caveats(self) -> list[str]:
+        """What the result lacked when it was made, and what has been corrected since."""
         return caveats_of(self.context.ledger.refresh(), self.entry)
 
     @property
     def purged(self) -> list[str]:
+        """The purges that took this result with them."""
         state = self.context.ledger.refresh()
         return [
             f"{batch.received.file} (batch {batch.id} of {batch.feed.name}) was purged by {batch.purged.actor}: "
@@ -126,6 +129,9 @@ class Stored:
     def read(self, key: str) -> pl.DataFrame:
         return self._draft.tables[key] if self._draft else segments.read(self.context.files, self.file(key))
 
+    def output(self, name: str | None = None) -> pl.DataFrame:
+        return self.read(f"output/{self.output_name(name)}")
+
     def view(self, source: str) -> View:
         """An input as it was pinned."""
         used, state = self.entry.inputs[source], self.context.ledger.as_of(self.entry.pinned)
@@ -138,8 +144,8 @@ class Stored:
 
 
 @dataclass
-class Behind:
-    """What is behind some result rows. For each input, `origins` has its view and the IDENTITY of those of its rows."""
+class Contributors:
+    """What went into some result rows. For each input, `origins` has its view and the IDENTITY of those rows."""
 
     origins: dict[str, tuple[View, pl.DataFrame]]
     proves: Callable[[], bool]
@@ -148,17 +154,3 @@ class Behind:
 
 def float_note(column: str) -> str:
     return f"{column} went through a float, so it is approximate."
-
-
-class Method(Protocol):
-    """How a run's lineage is had: from the links that steps stored, or by asking a query again."""
-
-    def behind(self, output: str, rows: pl.Series) -> Behind: ...
-
-    def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
-        """Each end of each `record`: its `outcome`, `step` and `detail`, and in an output its `row`."""
-        ...
-
-    def approximate(self, output: str) -> list[str]:
-        """The columns that went through a float."""
-        ...
