@@ -25,12 +25,11 @@ from lab.cli.options import (
     wants_json,
     where_argument,
 )
-from lab.cli.printing import say, show, tell
+from lab.cli.printing import say, show, tell, warn
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
-    from lab.pipeline.derived.export import Export
-    from lab.pipeline.derived.inputs import Pick
+    from lab import Export, Pick
 
 section = CommandGroup("Calculations, exports and arrivals")
 
@@ -104,14 +103,7 @@ def calculations(name: str | None, output: str | None, source: bool) -> None:
     else:
         made = store.calculation(name)
         show(made.output(output))
-        warn(made.caveats)
-
-
-def warn(caveats: list[str]) -> None:
-    from lab.pipeline.display import notices
-
-    for caveat in caveats:
-        notices.warning(caveat)
+        warn(*made.caveats)
 
 
 def report_export(made: Export) -> int:
@@ -166,7 +158,7 @@ def exports(name: str | None, checks: bool, data: bool, evidence: bool) -> None:
     made = open_store().exported(name)
     if not (data or evidence):
         show(made.checks() if checks else made.history())
-        warn(made.caveats)
+        warn(*made.caveats)
     elif wants_json():
         raise LabError("--data and --evidence write a file's own bytes, so they cannot go with --json")
     elif data:

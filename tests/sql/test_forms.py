@@ -183,7 +183,7 @@ def test_floats_missing_values_and_tables_that_only_chose_rows_are_told(shop):
         "SELECT shop, sum(amount) AS exact, sum(third) AS thirds, avg(amount) AS mean, "
         "(sum(amount) / 2)::INT AS half, quotient(sum(amount), 2, 0, 'up') AS also_exact FROM s GROUP BY 1 ORDER BY 1"
     )
-    assert (query.approximate, query.read_by_conditions) == (["thirds", "mean", "half"], ["shops"])
+    assert (query.approximate(), query.read_by_conditions) == (["thirds", "mean", "half"], ["shops"])
     assert Trail(query, query.result(), pl.Series([0])).missing() == {
         "sum(amount)": 1,
         "sum(third)": 1,

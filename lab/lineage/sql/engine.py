@@ -91,6 +91,10 @@ def _needs_text(dtype: DuckDBPyType) -> bool:
     return dtype.id in AS_TEXT
 
 
+def is_float(dtype: DuckDBPyType) -> bool:
+    return dtype.id in ("float", "double")
+
+
 def portable(value: str, dtype: DuckDBPyType) -> str:
     """An expression in a type that a frame holds unchanged."""
     return f"CAST({value} AS VARCHAR)" if _needs_text(dtype) else value

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lab.lineage.sql.edges import Every, Listed, Matching
-from lab.lineage.sql.nodes import TOKEN, Derivation, Edge, Node, Scope, flag, same, select_list, slot, slots, struct
+from lab.lineage.sql.nodes import TOKEN, Edge, Node, Scope, flag, same, select_list, slot, slots, struct
 from lab.lineage.sql.syntax import RESERVED
 
 MEMBER = f"{RESERVED}_member"
@@ -39,9 +39,7 @@ def subquery_edges(subqueries: Sequence[Node]) -> tuple[dict[str, str], list[Edg
     return fields, [Listed(node, f".subquery{node.number}") if node.correlated else Every(node) for node in subqueries]
 
 
-def group(
-    scope: Scope, names: Sequence[str], values: Sequence[str], members: Members, by: Grouping, derivation: Derivation
-) -> Node:
+def group(scope: Scope, names: Sequence[str], values: Sequence[str], members: Members, by: Grouping) -> Node:
     keys = {f"{RESERVED}_key{place}": key for place, key in enumerate(by.keys)}
     aliases = list(keys)
     sets = [aliases] if by.sets is None else [[aliases[place] for place in each] for each in by.sets]
@@ -70,7 +68,7 @@ def group(
         told_apart = {_is_of_set(each, aliases) if "absent" in fields else "true": each for each in sets}
         rows = f"SELECT {columns} {members.clause} WHERE {members.where}"
         edge = Matching(members.node, rows, told_apart, sums=list(by.sums))
-    node = scope.add(names, grouped(members.where), edge, *edges, derivation=derivation)
+    node = scope.add(names, grouped(members.where), edge, *edges)
     # Among few rows, an outer join leaves some unmatched that had a partner. They belong to no group.
     agrees = same([(f"{RESERVED}_w.{TOKEN}", members.token)])
     is_member = f"EXISTS (FROM {members.node.wanted} {RESERVED}_w WHERE {agrees})"
@@ -91,4 +89,4 @@ def distinct(scope: Scope, child: Node, having: str = "true") -> Node:
     """One of each set of equal rows. A column that only sorts them is taken from the first."""
     shown, hidden = child.slots[: len(child.names)], child.slots[len(child.names) :]
     values = [*shown, *(f"first({each} ORDER BY {TOKEN})" for each in hidden)]
-    return group(scope, child.names, values, members_of(child), Grouping(shown, having=having), Derivation.over(child))
+    return group(scope, child.names, values, members_of(child), Grouping(shown, having=having))

@@ -19,7 +19,7 @@ from typing import TypeAlias
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
-from lab.lineage.sql.syntax import RESERVED, Tree, column
+from lab.lineage.sql.syntax import RESERVED, Tree
 
 TOKEN = f"{RESERVED}_token"
 MENTION = re.compile(rf"\b{RESERVED}_(whole|rows)(\d+)\b")
@@ -89,10 +89,8 @@ class Node:
     shared: bool = False  # a CTE, which DuckDB computes once however often it is read
     reduces: bool = False  # it has far fewer rows than it reads, as a rule
     table: str | None = None  # the input that a leaf reads
-    approximate: Sequence[int] = ()  # a leaf's columns that went through a float before it was stored
     proof: str | None = None  # its SQL in a proof, if that differs
     refusal: str | None = None  # why its rows cannot be explained; a condition may still read them
-    derivation: "Derivation | None" = None
 
     @property
     def rows(self) -> str:
@@ -124,23 +122,6 @@ class Node:
                 waiting += [] if child.number in found else [child]
                 found[child.number] = child
         return [found[number] for number in sorted(found, reverse=True)]
-
-
-@dataclass
-class Derivation:
-    """How a node's columns are computed, for finding those that went through a float."""
-
-    formulas: Sequence[Tree]
-    reads: Sequence[tuple[str, str, Node, int]]  # each name in scope: its table, itself, and the column that it is
-    clauses: Sequence[str] = ()  # what can follow `SELECT part`, for a part of a formula
-    outer: Sequence[str] = ()
-
-    @classmethod
-    def over(cls, *children: Node, formulas: Sequence[Tree] | None = None) -> "Derivation":
-        """For a node that reads others by their slots; by default it passes them on."""
-        reads = [("", name, child, place) for child in children for place, name in enumerate(child.slots)]
-        passed_on = [column(name) for name in children[0].slots]
-        return cls(passed_on if formulas is None else formulas, reads, [f"FROM {children[0].rows}"])
 
 
 @dataclass
@@ -199,7 +180,6 @@ class InputTable:
     relation: str
     columns: Sequence[str]
     origin: Sequence[str] = ()
-    approximate: Sequence[str] = ()  # the columns that went through a float
 
 
 @dataclass(frozen=True)
@@ -228,9 +208,8 @@ class Scope:
             return True
         return False
 
-    def add(self, names: Sequence[str], sql: str, *edges: Edge, derivation: Derivation | None = None) -> Node:
+    def add(self, names: Sequence[str], sql: str, *edges: Edge) -> Node:
         types = self.describe(sql).types[:-1]
         node = Node(len(self.graph.nodes), list(names), sql, types, list(edges), self.is_correlated(sql))
-        node.derivation = derivation and replace(derivation, outer=self.outer)
         self.graph.nodes.append(node)
         return node

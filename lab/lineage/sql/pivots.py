@@ -2,7 +2,7 @@
 
 from lab.lineage.sql.edges import Held, Matching
 from lab.lineage.sql.functions import ORDER_DEPENDENT
-from lab.lineage.sql.nodes import TOKEN, Derivation, Node, Scope, select_list, slots, struct
+from lab.lineage.sql.nodes import TOKEN, Node, Scope, select_list, slots, struct
 from lab.lineage.sql.syntax import (
     OPEN_PIVOT,
     RESERVED,
@@ -35,13 +35,6 @@ def _over(pivot: Tree, rows: str) -> str:
     return table_text(pivot | {"source": parse(f"FROM {rows}")["from_table"]})
 
 
-def _made_from(child: Node, kept: list[str], names: list[str], formulas: list[Tree], rows: str) -> Derivation:
-    """The columns that are not `kept` are each taken to come from all of `formulas`."""
-    mixed = expression(f"row({', '.join(['0', *map(text_of, formulas)])})")
-    reads = [("", each, child, place) for place, each in enumerate(child.names)]
-    return Derivation([column(each) if each in kept else mixed for each in names], reads, [f"FROM {rows}"])
-
-
 def _pivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
     def untied(call: Tree) -> Tree | None:
         if function_name(call) not in ORDER_DEPENDENT or call["distinct"]:
@@ -67,9 +60,7 @@ def _pivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
     sql = f"SELECT {select_list(columns, token)} FROM {pivoted}"
     members = ", ".join([*(f"{quoted(each)} AS {key}" for key, each in keys.items()), TOKEN])
     edge = Matching(child, f"SELECT {members} FROM {rows}", {"true": list(keys)})
-    node = scope.add(
-        names, sql, edge, derivation=_made_from(child, names[: len(groups)], names, pivot["aggregates"], rows)
-    )
+    node = scope.add(names, sql, edge)
     node.reduces = True
     return node
 
@@ -82,9 +73,8 @@ def _with_values(on: Tree, rows: str, scope: Scope) -> Tree:
     found = scope.describe(f"SELECT DISTINCT {value} AS v FROM {rows} WHERE v IS NOT NULL ORDER BY v").fetchall()
     if not found:
         raise Unsupported("a PIVOT over no values", "List them with IN.")
-    listed: Tree = parse(f"PIVOT t ON c IN ({', '.join(literal(each) for (each,) in found)})")["from_table"]["pivots"][
-        0
-    ]
+    values = ", ".join(literal(each) for (each,) in found)
+    listed: Tree = parse(f"PIVOT t ON c IN ({values})")["from_table"]["pivots"][0]
     return listed | {"pivot_expressions": [expression(value)]}
 
 
@@ -101,7 +91,5 @@ def _unpivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
     entries = rewrite(on["entries"], without_token)
     table = _over(pivot | {"pivots": [on | {"entries": entries}]}, rows)
     token = struct({"own": TOKEN, "name": quoted(on["unpivot_names"][0])})
-    kept = [each for each in names if each in child.names or each in on["unpivot_names"]]
-    moved = [column(each) for each in child.names if each not in names]
     sql = f"SELECT {select_list(list(map(quoted, names)), token)} FROM {table}"
-    return scope.add(names, sql, Held(child, ".own"), derivation=_made_from(child, kept, names, moved, rows))
+    return scope.add(names, sql, Held(child, ".own"))

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from lab.lineage.sql import groups
 from lab.lineage.sql.edges import Held
-from lab.lineage.sql.nodes import TOKEN, Derivation, Node, Scope, same, select_list, slot, slots, struct
+from lab.lineage.sql.nodes import TOKEN, Node, Scope, same, select_list, slot, slots, struct
 from lab.lineage.sql.select import Select, sorting_of
 from lab.lineage.sql.stages import Sorting, ordered, unnested
 from lab.lineage.sql.syntax import Tree, Unsupported, column, everything, expression, ordinal, query_text, text_of
@@ -81,8 +81,7 @@ def _set_operation(query: Tree, branches: Sequence[Node], scope: Scope) -> Node:
         both = _appended(branches, scope, only_first=True)
     by = groups.Grouping(both.slots, having=f"{repeats} > 0")
     values = [*both.slots, repeats] if keeps_repeats else both.slots
-    derivation = Derivation.over(both, formulas=[*map(column, both.slots), expression("0")])
-    node = groups.group(scope, both.names, values, groups.members_of(both), by, derivation)
+    node = groups.group(scope, both.names, values, groups.members_of(both), by)
     if not keeps_repeats:
         return node
     return unnested(scope, node, both.names, [*map(column, both.slots), expression(f"unnest(range({node.slots[-1]}))")])
@@ -95,7 +94,7 @@ def _appended(branches: Sequence[Node], scope: Scope, *, by_name: bool = False, 
         spelled = [each for branch in branches for each in branch.names]
         lowered = [each.lower() for each in spelled]
         names = [each for place, each in enumerate(spelled) if each.lower() not in lowered[:place]]
-    selects, edges, reads = [], [], []
+    selects, edges = [], []
     for number, branch in enumerate(branches):
         own = [each.lower() for each in branch.names]
         places = [own.index(each.lower()) if each.lower() in own else None for each in names]
@@ -107,6 +106,4 @@ def _appended(branches: Sequence[Node], scope: Scope, *, by_name: bool = False, 
         token = struct({f"branch{each}": f"b.{TOKEN}" if each == number else "NULL" for each in range(len(branches))})
         selects.append(f"SELECT {select_list(values, token)} FROM {branch.rows} b")
         edges.append(Held(branch, f".branch{number}"))
-        reads += [("", slot(to), branch, place) for to, place in enumerate(places) if place is not None]
-    derivation = Derivation([column(each) for each in slots(len(names))], reads)
-    return scope.add(names, " UNION ALL ".join(selects), *edges, derivation=derivation)
+    return scope.add(names, " UNION ALL ".join(selects), *edges)

@@ -1,6 +1,7 @@
 """One query over some tables: its nodes, its result, and what can be said of it without running it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,10 @@ from duckdb.sqltypes import DuckDBPyType
 
 from lab.errors import ContractError
 from lab.lineage.sql import planner
-from lab.lineage.sql.engine import define_quotient, frame_of, portable
-from lab.lineage.sql.floats import is_float, through_float
+from lab.lineage.sql.bound import FLOAT, LABEL, Flow, plan_of
+from lab.lineage.sql.engine import define_quotient, frame_of, is_float, portable
 from lab.lineage.sql.functions import require_repeatable
-from lab.lineage.sql.nodes import TOKEN, Graph, InputTable, Node, Scope, same
+from lab.lineage.sql.nodes import TOKEN, Graph, InputTable, Node, Scope, same, select_list
 from lab.lineage.sql.stages import Sorting, ordered
 from lab.lineage.sql.syntax import RESERVED, Tree, Unsupported, everything, expression, parse
 from lab.quoting import literal, quoted
@@ -153,6 +154,20 @@ class Query:
         return sorted({node.table for node in read if node.table})
 
     @cached_property
-    def approximate(self) -> list[str]:
-        """The columns that went through a float."""
-        return [each for place, each in enumerate(self.names) if through_float(self.graph, self.root, place)]
+    def plan(self) -> Tree:
+        """The stages as DuckDB binds them, with a label in place of each input's column, so that no file is in it."""
+        labelled = {}
+        for node in (node for node in self.graph.nodes if node.table):
+            labels = [f"CAST({literal(label(node, place))} AS {dtype})" for place, dtype in enumerate(node.types)]
+            labelled[node.number] = f"(SELECT {select_list(labels, 'CAST(0 AS BIGINT)')})"
+        return plan_of(self.connection, replace(self.graph, kept=labelled).expand(self.sorting.of(self.root)))
+
+    def approximate(self, stored: Iterable[tuple[str, str]] = ()) -> list[str]:
+        """The columns that went through a float: here, or as a (table, column) before that was `stored`."""
+        leaves = [(node, column) for table, column in stored for node in self.graph.nodes if node.table == table]
+        floats = {FLOAT, *(label(node, node.names.index(column)) for node, column in leaves)}
+        return [name for name, made in zip(self.names, Flow(self.plan).columns, strict=False) if made & floats]
+
+
+def label(leaf: Node, place: int) -> str:
+    return f"{LABEL} {leaf.number} {place}"

@@ -6,7 +6,7 @@ from typing import Any
 from lab.lineage.sql import groups, stages, windows
 from lab.lineage.sql.edges import Held
 from lab.lineage.sql.functions import EXTREMES, ORDER_DEPENDENT, SUMS, is_aggregate
-from lab.lineage.sql.nodes import Derivation, Edge, Node, Scope, select_list, slot, struct
+from lab.lineage.sql.nodes import Edge, Node, Scope, select_list, slot, struct
 from lab.lineage.sql.sources import From, expanded, output_name, plan_from
 from lab.lineage.sql.stages import Sorting, split, with_subqueries
 from lab.lineage.sql.syntax import (
@@ -42,11 +42,7 @@ def sorting_of(query: Tree, width: int, place_of: Callable[[Tree], int], scope: 
     cut = with_subqueries(modifier(query, "LIMIT") or {}, scope)
     percent = " %" if cut.get("limit_type") == "PERCENTAGE" else ""
     limit = f"LIMIT ({text_of(cut['limit'])}){percent}" if cut.get("limit") else ""
-    return (
-        Sorting(keys, limit, f"OFFSET ({text_of(cut['offset'])})" if cut.get("offset") else "")
-        if keys or cut
-        else Sorting()
-    )
+    return Sorting(tuple(keys), limit, f"OFFSET ({text_of(cut['offset'])})" if cut.get("offset") else "")
 
 
 def contains(tree: Any, test: Callable[[Tree], bool]) -> bool:
@@ -207,11 +203,9 @@ class Select:
 
     def _base(self, formulas: Sequence[Tree]) -> Node:
         """FROM, WHERE, GROUP BY and HAVING, with these formulas as the select list."""
-        found, having = self.found, self._having()
-        clauses = [found.clause, f"{found.clause} GROUP BY {', '.join(map(text_of, self.keys))}"]
-        derivation = Derivation(formulas, found.reads(), clauses)
+        having = self._having()
         if not (self.sets or having or contains(list(formulas), is_aggregate)):
-            return self._joined(formulas, self._subqueries(formulas), derivation).node
+            return self._joined(formulas, self._subqueries(formulas)).node
         calls = [part for part in expressions(list(formulas)) if is_aggregate(part)]
         selected = self._subqueries(formulas)
         for_each_row = [node for node in self._subqueries([*calls, *self.keys]) if node in selected]
@@ -227,14 +221,12 @@ class Select:
             subqueries=[node for node in selected if node not in for_each_row],
         )
         values = [text_of(self._untied(each)) for each in formulas]
-        return groups.group(self.scope, self.names, values, self._joined([], for_each_row, None), by, derivation)
+        return groups.group(self.scope, self.names, values, self._joined([], for_each_row), by)
 
-    def _joined(
-        self, formulas: Sequence[Tree], subqueries: list[Node], derivation: Derivation | None
-    ) -> groups.Members:
+    def _joined(self, formulas: Sequence[Tree], subqueries: list[Node]) -> groups.Members:
         token, edges = _token(self.found, subqueries)
         sql = f"SELECT {select_list(list(map(text_of, formulas)), token)} {self.found.clause} WHERE {self.where}"
-        node = self.scope.add(self.names, sql, *edges, derivation=derivation)
+        node = self.scope.add(self.names, sql, *edges)
         return groups.Members(node, self.found.clause, token, self.where)
 
     def _untied(self, tree: Tree) -> Tree:

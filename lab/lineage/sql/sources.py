@@ -66,9 +66,6 @@ class From:
     def tokens(self) -> list[str]:
         return [f"{quoted(source.alias)}.{source.token}" for source in self.sources]
 
-    def reads(self) -> list[tuple[str, str, Node, int]]:
-        return [(s.alias, each, s.node, place) for s in self.sources for place, each in enumerate(s.names)]
-
 
 def plan_from(table: Tree, scope: Scope) -> From:
     if table["type"] == "EMPTY":
@@ -77,11 +74,10 @@ def plan_from(table: Tree, scope: Scope) -> From:
 
 
 def _source(table: Tree, scope: Scope) -> FromItem:
-    alias, renamed, hidden = table["alias"], table.get("column_name_alias", []), ()
+    alias, renamed = table["alias"], table.get("column_name_alias", [])
     match table["type"]:
         case "BASE_TABLE":
-            alias = alias or table["table_name"]
-            return _named(table, alias, renamed, scope)
+            return _named(table, alias or table["table_name"], renamed, scope)
         case "SUBQUERY":
             node = scope.plan(table["subquery"]["node"])
         case "EXPRESSION_LIST":
@@ -93,7 +89,7 @@ def _source(table: Tree, scope: Scope) -> FromItem:
             node = pivots.plan(table, scope.plan(everything), scope)
         case other:
             raise Unsupported(f"a table of the kind {other}")
-    return FromItem(node, alias or f"{RESERVED}_t{node.number}", distinct_names(node.names, renamed, scope), hidden)
+    return FromItem(node, alias or f"{RESERVED}_t{node.number}", distinct_names(node.names, renamed, scope))
 
 
 def distinct_names(names: Sequence[str], renamed: Sequence[str], scope: Scope) -> list[str]:
@@ -114,17 +110,13 @@ def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> Fro
     hidden = found.origin if scope.graph.origin_named else ()
     values = [quoted(each) for each in (*found.columns, *hidden)]
     node = scope.add(found.columns, f"SELECT {select_list(values, TOKEN)} FROM {found.relation}")
-    node.table, node.approximate = found.name, [found.columns.index(each) for each in found.approximate]
+    node.table = found.name
     return FromItem(node, alias, distinct_names(node.names, renamed, scope), hidden)
 
 
-def _constant(tree: Tree | list[Tree], what: str) -> None:
-    if any(part["class"] == "SUBQUERY" for part in expressions(tree)):
-        raise Unsupported(f"a subquery inside {what}", "Put the subquery in the FROM clause, and use its columns.")
-
-
 def _values(table: Tree, scope: Scope) -> Node:
-    _constant(table["values"], "VALUES")
+    if any(part["class"] == "SUBQUERY" for part in expressions(table["values"])):
+        raise Unsupported("a subquery inside VALUES", "Put the subquery in the FROM clause, and use its columns.")
     width = len(table["values"][0])
     rows = ", ".join(f"({', '.join(map(text_of, row))}, {n})" for n, row in enumerate(table["values"]))
     sql = f"FROM (VALUES {rows}) t({', '.join(slots(width))}, {TOKEN})"

@@ -6,7 +6,7 @@ from typing import Any
 
 from lab.lineage.sql.edges import Held
 from lab.lineage.sql.functions import is_aggregate
-from lab.lineage.sql.nodes import TOKEN, Derivation, Node, Scope, among, select_list, slot, struct
+from lab.lineage.sql.nodes import TOKEN, Node, Scope, among, select_list, slot, struct
 from lab.lineage.sql.syntax import (
     Tree,
     Unsupported,
@@ -69,15 +69,13 @@ def unnested(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence
     longest = f"greatest({', '.join(f'len({each})' for each in lists)})"
     token = struct({"own": TOKEN, "place": f"unnest(range({longest}))"})
     sql = f"SELECT {select_list([text_of(each) for each in formulas], token)} FROM {child.rows}"
-    return scope.add(names, sql, Held(child, ".own"), derivation=Derivation.over(child, formulas=formulas))
+    return scope.add(names, sql, Held(child, ".own"))
 
 
 def chosen(scope: Scope, child: Node, clause: str, *, width: int | None = None) -> Node:
     """The rows that a WHERE or QUALIFY clause keeps, where that choice cannot be made again from those rows alone."""
     columns = select_list(child.slots[:width], TOKEN)
-    node = scope.add(
-        child.names, f"SELECT {columns} FROM {child.rows} {clause}", Held(child), derivation=Derivation.over(child)
-    )
+    node = scope.add(child.names, f"SELECT {columns} FROM {child.rows} {clause}", Held(child))
     node.proof = f"SELECT {columns} FROM {child.rows}"
     if node.correlated:  # what is wanted for one outer row may not have been chosen for another
         node.proof = among(f"({node.proof})", node.whole)
@@ -116,9 +114,7 @@ def ordered(scope: Scope, child: Node, sorting: Sorting) -> Node:
     shown = child.slots[: len(child.names)]
     token = struct({"place": f"row_number() OVER (ORDER BY {sorting.order})", "own": TOKEN})
     rows = f"(SELECT {select_list(shown, token)} FROM ({sorting.of(child)}))"
-    node = scope.add(
-        child.names, f"FROM {rows} ORDER BY {TOKEN}", Held(child, ".own"), derivation=Derivation.over(child)
-    )
+    node = scope.add(child.names, f"FROM {rows} ORDER BY {TOKEN}", Held(child, ".own"))
     places = node.whole if node.correlated else f"(SELECT DISTINCT * FROM {node.wanted})"
     node.proof = (
         f"SELECT {select_list([f'r.{each}' for each in shown], f'w.{TOKEN}')} "

@@ -10,8 +10,7 @@ import polars as pl
 
 from lab.errors import Refused
 from lab.lineage.sql.edges import Held, Listed
-from lab.lineage.sql.engine import frame_of, portable
-from lab.lineage.sql.floats import is_float
+from lab.lineage.sql.engine import frame_of, is_float, portable
 from lab.lineage.sql.nodes import TOKEN, Edge, Node, among, proof_of, same, select_list
 from lab.lineage.sql.query import Query
 from lab.lineage.sql.syntax import RESERVED

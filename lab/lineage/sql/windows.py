@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lab.lineage.sql.edges import POSITION, Framed, Held, Matching, Read
 from lab.lineage.sql.functions import ORDER_DEPENDENT, SUMS
-from lab.lineage.sql.nodes import TOKEN, Derivation, Edge, Node, Scope, flag, select_list, struct
+from lab.lineage.sql.nodes import TOKEN, Edge, Node, Scope, flag, select_list, struct
 from lab.lineage.sql.syntax import (
     RESERVED,
     Tree,
@@ -134,8 +134,7 @@ def windowed(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence
     keys = {text: f"{RESERVED}_key{place}" for place, text in enumerate(partitions)}
     columns = select_list(list(map(text_of, untied)), struct({"own": TOKEN} | {v: k for k, v in keys.items()}))
     edges = [Held(child, ".own"), *(_edge(child, window, keys, sums) for window, sums in alike.values())]
-    derivation = Derivation.over(child, formulas=formulas)
-    node = scope.add(names, f"SELECT {columns} FROM {child.rows}", *edges, derivation=derivation)
+    node = scope.add(names, f"SELECT {columns} FROM {child.rows}", *edges)
     if used and node.correlated:
         node.refusal = "a window in the select list of a correlated subquery"
     if not all(map(_reads_partition, used)):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from tempfile import TemporaryDirectory
 
+import duckdb
 import polars as pl
-from duckdb import DuckDBPyConnection
 
 from lab.errors import ContractError
 from lab.lineage.sql import engine
@@ -46,7 +46,6 @@ def run(
     given = {source.lower(): pick_of(source, pick) for source, pick in inputs.items()}
     if unknown := given.keys() - {".".join(path) for path in named}:
         raise ContractError(f"the query reads no table {min(unknown)}")
-    ctes = sql.cte_names(tree)
     views, results = {}, {}
     for path in named:
         source, of_feed = ".".join(path), sql.view_named(state, path, default)
@@ -60,11 +59,10 @@ def run(
         elif pick and not runs(state, pick["feed"]):
             views[source] = view_of(context, state, pick)
         elif output := sql.output_named(context, state, (pick["feed"].lower(),) if pick else path):
-            if not (source in ctes and output[0].purged):
-                results[source] = output
-        elif of_feed and source not in ctes:
+            results[source] = output
+        elif of_feed:
             raise ContractError(f"{source} is a view with no lineage of its own; query the table {of_feed[0].name}")
-        elif source not in ctes:
+        else:
             raise sql.no_table(state, source)
     with engine.failing_clearly():
         box = Sandbox(context, text, parameters, views, results)
@@ -72,12 +70,14 @@ def run(
     views = {source: view for source, view in views.items() if source in box.query.tables}
     results = {source: output for source, output in results.items() if source in box.query.tables}
     ids = {source: (stored.entry.id, output) for source, (stored, output) in results.items()}
-    definition = Definition("", parameters, list(views), language="sql", results=ids)
+    definition = Definition("", parameters, list(views), language="sql", results=ids, duckdb=duckdb.__version__)
     read_runs = {source: stored for source, (stored, _) in results.items()}
     return UncommittedRun(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
 
 
-def declared(connection: DuckDBPyConnection, path: sql.Path, table: InputTable, feed: str, rows: str) -> InputTable:
+def declared(
+    connection: duckdb.DuckDBPyConnection, path: sql.Path, table: InputTable, feed: str, rows: str
+) -> InputTable:
     """Give the query as written its view of an input. Under the name `records`, a `*` takes in the origin too."""
     if table.origin and path[-1] == "records" and path != (feed.lower(),):
         table = replace(table, columns=[*table.columns, *table.origin], origin=())
@@ -107,7 +107,7 @@ class Sandbox:
             for source, rows in self.feeds.items()
         ]
         for source, (stored, output) in results.items():
-            table = scanner.result(source, stored.file(f"output/{output}"), method_of(stored).approximate(output))
+            table = scanner.result(source, stored.file(f"output/{output}"))
             tables.append(declared(scanner.connection, places[source][0], table, "", table.relation))
         self._scanner, self._spill = scanner, TemporaryDirectory(prefix="lab-")
         paths = [*map(str, scanner.paths.values()), *scanner.patterns(scanner.paths)]
@@ -132,7 +132,12 @@ class InSql:
 
     def approximate(self, output: str) -> list[str]:
         with engine.failing_clearly():
-            return self._sandbox().query.approximate
+            return self._approximate(self._sandbox().query)
+
+    def _approximate(self, query: Query) -> list[str]:
+        return query.approximate(
+            (source, name) for source, (run, of) in self._inner.items() for name in run.approximate(of)
+        )
 
     def contributors(self, output: str, rows: pl.Series) -> Contributors:
         with engine.failing_clearly():
@@ -163,7 +168,7 @@ class InSql:
         return Contributors(own | through, proves, notes)
 
     def _notes(self, query: Query, trail: Trail) -> list[str]:
-        notes = [float_note(column) for column in query.approximate]
+        notes = [float_note(column) for column in self._approximate(query)]
         for total, count in trail.missing().items():
             notes.append(f"{total} left out {count:,} missing value{'' if count == 1 else 's'}.")
         if query.read_by_conditions:

@@ -12,10 +12,10 @@ from typing import BinaryIO, Literal, TypeAlias
 import polars as pl
 
 from lab.errors import LabError, Refused
+from lab.hashing import sha256_of
 from lab.quoting import without_formulas
 from lab.store.disk import make_folder, removing, sync
 from lab.store.findings import Check, Control, verdict
-from lab.store.hashing import sha256_of
 
 Format: TypeAlias = Literal["csv", "parquet"]
 

@@ -29,6 +29,7 @@ class Definition(msgspec.Struct, frozen=True):
     steps: list[StepInfo] = []
     language: Literal["python", "sql"] = "python"
     results: dict[str, tuple[str, str]] = {}  # inputs that are another calculation's: its id, and which output
+    duckdb: str | None = None  # the version that ran a query; release 0.2.0 did not record it
 
 
 @dataclass

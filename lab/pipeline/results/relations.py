@@ -73,14 +73,14 @@ class Scanner:
         place = "CAST(file_index AS BIGINT) AS _file" + ("" if "_source" in stored else ", file_row_number AS _row")
         return f"(SELECT {own}, {place} FROM {source} t({', '.join(columns)}))"
 
-    def result(self, title: str, file: str, approximate: Sequence[str]) -> InputTable:
+    def result(self, title: str, file: str) -> InputTable:
         """A calculation's output. A row's token is its number."""
         source = f"read_parquet({literal(self.patterns([file])[0])}, hive_partitioning = false)"
         columns = self.connection.sql(f"FROM {source}").columns
         aliases = [f"_c{n}" for n in range(len(columns))]
         own = ", ".join(f"{alias} AS {quoted(column)}" for alias, column in zip(aliases, columns, strict=True))
         rows = self.view(f"SELECT {own}, file_row_number AS {TOKEN} FROM {source} t({', '.join(aliases)})")
-        return InputTable(title, rows, columns, approximate=approximate)
+        return InputTable(title, rows, columns)
 
     def view(self, query: str) -> str:
         self._views += 1
@@ -153,8 +153,7 @@ class FeedRows:
             nth = "row_number() OVER (PARTITION BY _number ORDER BY _row) - 1"
             too_many = f"error('a record of {self.view.feed} has too many rows to trace')"
             token = f"(_number << {self.shift}) + CASE WHEN {nth} < {1 << self.shift} THEN {nth} ELSE {too_many} END"
-        floats = [column for column, dtype in self.view.shape().schema.items() if dtype.is_float()]
-        return InputTable(title, f"({self.select(*ORIGIN, f'{token} AS {TOKEN}')})", self.columns, ORIGIN, floats)
+        return InputTable(title, f"({self.select(*ORIGIN, f'{token} AS {TOKEN}')})", self.columns, ORIGIN)
 
     def identities(self, tokens: pl.Series) -> pl.DataFrame:
         """The batch, record and nth row that each token names."""

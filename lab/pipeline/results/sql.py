@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import polars as pl
 from duckdb import DuckDBPyConnection
@@ -31,22 +31,31 @@ DATABASES = ("memory", "system", "temp")  # DuckDB would take a schema of such a
 
 
 def mentions(query: Tree) -> dict[Path, list[Tree]]:
-    """Each name in a FROM clause, a CTE's too, with the places where it stands."""
-    found = defaultdict(list)
-    for part in everything(query):
-        if part.get("type") == "BASE_TABLE":
-            found[tuple(each.lower() for each in part["qualified_name"]["path"])].append(part)
+    """Each table that a query names, with the places where it stands. Where a CTE is in scope, its name is no table."""
+    found: dict[Path, list[Tree]] = defaultdict(list)
+
+    def search(part: Any, ctes: set[Path]) -> None:
+        if isinstance(part, dict):
+            if part.get("type") == "RECURSIVE_CTE_NODE":
+                ctes = ctes | {(part["cte_name"].lower(),)}
+            for cte in part.get("cte_map", {"map": []})["map"]:
+                search(cte["value"], ctes)
+                ctes = ctes | {(cte["key"].lower(),)}
+            if part.get("type") == "BASE_TABLE":
+                path = tuple(each.lower() for each in part["qualified_name"]["path"])
+                if path not in ctes:
+                    found[path].append(part)
+            part = [each for key, each in part.items() if key != "cte_map"]
+        for each in part if isinstance(part, list) else ():
+            search(each, ctes)
+
+    search(query, set())
     return found
 
 
 def places_by_name(query: Tree) -> dict[str, tuple[Path, list[Tree]]]:
     """The same, under the names that a calculation has for its inputs."""
     return {".".join(path): (path, places) for path, places in mentions(query).items()}
-
-
-def cte_names(query: Tree) -> set[str]:
-    """A CTE may have the name of one of the store's tables, and only binding the query tells which is meant."""
-    return {cte["key"].lower() for part in everything(query) for cte in part.get("cte_map", {"map": []})["map"]}
 
 
 def feed_named(state: State, lowered: str) -> Feed | None:
@@ -123,7 +132,7 @@ class Catalogue:
             define(self.connection, path, self._of_feed(*named, ".".join(path), query, list(places)))
         elif output := output_named(self.context, self.state, path):
             stored, title = output
-            table = self.scanner.result(".".join(path), stored.file(f"output/{title}"), ())
+            table = self.scanner.result(".".join(path), stored.file(f"output/{title}"))
             self.traceable[table.name] = table
             define(self.connection, path, f"SELECT * EXCLUDE ({TOKEN}) FROM {table.relation}")
             for caveat in stored.caveats if query else ():
@@ -168,13 +177,11 @@ class Catalogue:
             except ContractError:  # it is no single SELECT, so what it names is not known
                 self.add_all()
                 return self._frame(text, given)
-            named, ctes, found = mentions(query), cte_names(query), []
-            for path, places in named.items():
-                with suppress(*([Refused, NoSuchView] if ".".join(path) in ctes else [])):
-                    found += [path] if self.add(path, query, places) else []
+            named = mentions(query)
+            found = [path for path, places in named.items() if self.add(path, query, places)]
             if _looks_around(query):
                 self.add_all()
-            elif unknown := [path[0] for path in named if path not in found and _is_plain_name(path, ctes)]:
+            elif unknown := [path[0] for path in named if path not in found and _is_plain_name(path)]:
                 raise no_table(self.state, unknown[0])
             if not runs_as_written(query) and found and len(self.traceable) == len(found) and not given:
                 with suppress(ContractError):
@@ -203,9 +210,9 @@ def no_table(state: State, title: str) -> LabError:
     return LabError(f"the query reads {title}, which is no feed or calculation; this store has {known}.{advice}")
 
 
-def _is_plain_name(path: Path, ctes: set[str]) -> bool:
-    """As opposed to a CTE's, or a file's, which DuckDB would read."""
-    return len(path) == 1 and path[0] not in ctes and "." not in path[0]
+def _is_plain_name(path: Path) -> bool:
+    """As opposed to a file's, which DuckDB would read."""
+    return len(path) == 1 and "." not in path[0]
 
 
 def _looks_around(query: Tree) -> bool:
