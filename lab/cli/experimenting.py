@@ -1,32 +1,23 @@
-"""Commands that write and check evidence packs, and that put a pipeline under faults."""
+"""Commands that write and check evidence packs."""
 
 from __future__ import annotations
 
 import signal
-import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from lab.cli.options import CommandGroup, scheduler_option, together, wants_json
+from lab.cli.options import CommandGroup, together, wants_json
 from lab.cli.printing import print_json, say, show, tell
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
     from lab.evidence.model import NotebookRun
     from lab.evidence.plan import RunPlan
-    from lab.trials.faults.checks import Judgement
-    from lab.trials.faults.history import History
-
-SUBJECTS = (
-    "SUBJECT is lab, lab-tiny, duckdb, sqlite, dlt, delta, iceberg, sqlite-utils, broken/NAME, FILE.toml, "
-    "FILE.py:CLASS or MODULE:CLASS. With command/ before it, a class gets a new process for each operation."
-)
 
 section = CommandGroup("Experiments")
 
@@ -184,114 +175,3 @@ def execute(plan: RunPlan, out: Path | None, *, resumable: bool = False, cwd: Pa
         return runner.execute(plan, (out or pack.default_folder()).resolve(), resumable=resumable, cwd=cwd, done=done)
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-supply_options = together(
-    click.option("--size", type=int, metavar="N", help="Records in each delivery. Default: 300."),
-    click.option("--contract", metavar="FILE", help="Deliver your own files, which meet this contract."),
-    click.option("--file", "files", multiple=True, metavar="FILE", help="One of those files; give two or more."),
-)
-
-
-@section.command(store=False, epilog=SUBJECTS)
-@click.argument("subject")
-@click.argument("text", metavar="SCHEDULE")
-@click.option("--seed", default=0, help="Draws the deliveries, and each choice within a fault.")
-@click.option("--shrink", is_flag=True, help="On failure, show the smallest schedule that still fails.")
-@supply_options
-def trial(subject: str, text: str, seed: int, shrink: bool, **supply: Any) -> int:
-    """Run one fault schedule against a pipeline, and judge what happened.
-
-    A SCHEDULE reads like 'deliver a; deliver b kill@7; read; deliver b'.
-    """
-    import msgspec
-
-    from lab.trials.faults import campaign, checks, schedule, timeline
-
-    (history,) = campaign.run(subject, [schedule.parse(text, seed, supply=schedule.Supply.chosen(**supply))])
-    if shrink and checks.judge(history).verdict == "fail":
-        history = campaign.shrink(history)
-    story = "\n".join([*timeline.lines(history), "", timeline.conclusion(history)])
-    tell(story, checks.summary(history) | {"entries": msgspec.to_builtins(history.entries)})
-    return int(checks.judge(history).verdict not in ("pass", "detected"))
-
-
-@section.command(store=False, epilog=SUBJECTS)
-@click.argument("subject")
-@click.option("--family", "families", multiple=True, metavar="NAME", help="Try only this family of faults; repeatable.")
-@click.option("--random", type=click.IntRange(0, 1_000_000), default=100, metavar="N", help="Schedules to draw.")
-@click.option("--seed", default=0, help="Draws them.")
-@click.option("--every", type=click.IntRange(1), default=1, metavar="N", help="Run only each Nth enumerated schedule.")
-@click.option("--thorough", is_flag=True, help="Try every point, even of an operation that has hundreds.")
-@supply_options
-@click.option("--journal", type=Path, metavar="FILE", help="Keep histories here, and resume from it.")
-@click.option("--pack", is_flag=True, help="Write an evidence pack, in $LAB_EVIDENCE or ./evidence.")
-@scheduler_option
-def campaign(
-    subject: str,
-    families: Sequence[str],
-    random: int,
-    seed: int,
-    every: int,
-    thorough: bool,
-    journal: Path | None,
-    pack: bool,
-    scheduler: str | None,
-    **supply: Any,
-) -> int:
-    """Run every schedule that a pipeline can take, and some drawn at random.
-
-    Exits 1 if it breaks a promise, or if a promise was never put to the test.
-    """
-    from tqdm import tqdm
-
-    from lab.trials.faults import campaign, plans, schedule, timeline
-
-    if pack and supply["contract"]:
-        raise LabError("a pack holds every reading, and so would hold your records. Use --json for the verdicts alone.")
-    plan = plans.Plan(subject, supply=schedule.Supply.chosen(**supply), families=families)
-    schedules = plan.campaign(every=every, drawn=random, seed=seed, thorough=thorough)
-    with spreading(scheduler) as spread:
-        ran = campaign.run(subject, schedules, map=spread, journal=journal)
-        found = list(announced(tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None)))
-    kept, words = timeline.outcome(found, [promise for promise in plan.description.promises if promise in plan.wanted])
-    click.echo(words, err=wants_json())
-    if pack:
-        from lab.evidence import campaigns
-
-        settings = {"subject": subject, "families": list(families), "random": random, "seed": seed, "every": every}
-        root = campaigns.write_pack(subject, found, settings | {"thorough": thorough, "size": plan.supply.size})
-        tell(f"Report: {root / 'index.html'}", {"pack": root})
-    return int(not kept)
-
-
-def announced(histories: Iterable[History]) -> Iterator[tuple[History, Judgement]]:
-    """Judge each history as it comes, and print the first failure of each kind."""
-    from tqdm import tqdm
-
-    from lab.trials.faults import campaign, checks, timeline
-
-    shown = set()
-    for history in histories:
-        judgement = checks.judge(history)
-        if wants_json():
-            print_json(checks.summary(history))
-        elif judgement.verdict == "fail" and judgement.kind not in shown:
-            smallest = campaign.shrink(history) if judgement.promised else history
-            if (kind := checks.judge(smallest).kind) not in shown:
-                with tqdm.external_write_mode(sys.stdout):
-                    say(f"{timeline.conclusion(smallest)}\n")
-            shown |= {judgement.kind, kind}
-        yield history, judgement
-
-
-@contextmanager
-def spreading(scheduler: str | None) -> Iterator[Any]:
-    """A `map` over this Dask scheduler's workers, if one is named."""
-    if not scheduler:
-        yield None
-        return
-    from lab.scheduler import connected
-
-    with connected(scheduler) as client:
-        yield client.get_executor(pure=False).map
