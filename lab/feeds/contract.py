@@ -70,6 +70,10 @@ class Contract(Terms, frozen=True):
             raise ContractError("a stored contract was written by a later release of lab; upgrade to read it")
         return contract if "edition" in msgspec.json.decode(data) else replace(contract, edition=1)
 
+    def in_latest_edition(self) -> "Contract":
+        """A stored contract as it reads new files."""
+        return replace(self, edition=EDITION)
+
     def for_sheet(self, sheet: str | None) -> "Contract":
         """The contract of a batch that is one sheet of a workbook."""
         return self if sheet is None else replace(self, file=replace(self.file, sheet=sheet))

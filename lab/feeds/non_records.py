@@ -79,7 +79,7 @@ class NonRecords:
 
     def _without_headers(self, block: Block) -> Block:
         layout, contract = self._layout, self._contract
-        if not layout.heading or contract.edition == 1:
+        if not layout.heading:
             return block
         sources = contract.sources()
         kinds = {
@@ -98,7 +98,7 @@ class NonRecords:
             return block
         words = [name.lower() for name in names.union(*(source.names for source in sources.values()))]
         rows = rows.filter(pl.any_horizontal(pl.col(list(kinds)).str.to_lowercase().is_in(words)))
-        beyond = {fault.line for fault in block.faults if fault.is_long} if rows.height else set()
+        beyond = {fault.line for fault in block.faults if fault.width == "long"} if rows.height else set()
         lines = [line for *cells, line in rows.iter_rows() if self._is_header([c or "" for c in cells], line, beyond)]
         self.lines["header_again"] += lines
         return block.only(block.rows.filter(~pl.col("_line").is_in(lines))) if lines else block
@@ -140,9 +140,9 @@ class NonRecords:
 
     def _lone_texts(self, block: Block, most: int) -> int:
         """How many of a block's last rows hold one text, and are no record, whole or with its cells run together."""
-        if self._contract.edition == 1 or not (self._layout.heading or self._layout.separator):
+        if not (self._layout.heading or self._layout.separator):
             return 0
-        beyond, lines = {fault.line for fault in block.faults if fault.is_long}, []
+        beyond, lines = {fault.line for fault in block.faults if fault.width == "long"}, []
         for *cells, line in reversed(block.rows.tail(most).rows()):
             text, *others = [cell for cell in cells if cell] or [""]
             has_digits = re.search(r"\d", text)
@@ -183,8 +183,7 @@ class NonRecords:
         if trailer.total and not self._stated(trailer.total, row, None):
             return False
         return any(
-            cells[name] in (None, *column.null)
-            or (self._contract.edition > 1 and column.type != "text" and re.search(SAYS_TOTAL, cells[name] or ""))
+            cells[name] in (None, *column.null) or (column.type != "text" and re.search(SAYS_TOTAL, cells[name] or ""))
             for name, column in self._contract.columns.items()
             if column.required and not column.second_header and name not in (trailer.total, trailer.count)
         )
@@ -198,7 +197,7 @@ class NonRecords:
         if name not in self._layout.positions:
             return []
         cells = row[str(self._layout.positions[name])]
-        texts = (numerals.canonical(cells, each, self._contract.edition)[0] for each in mark or numerals.MARKS)
+        texts = (numerals.canonical(cells, each)[0] for each in mark or numerals.MARKS)
         return [Decimal(text) for text in texts if text is not None and len(text) < 60]
 
     def _compare(self, trailer: Trailer, measurements: Measurements) -> Iterator[Check]:
@@ -214,7 +213,7 @@ class NonRecords:
         if trailer.count and (count := _COUNT.fullmatch(row[str(self._layout.positions[trailer.count])][0])):
             yield compare_count("trailer_count", source, int(re.sub(r"\D", "", count[1])), measurements)
         if trailer.total:
-            mark = self._parser.readers[trailer.total].reading
+            mark = self._parser.readers[trailer.total].style
             totals = self._stated(trailer.total, row, mark)
             checks = [compare_total("trailer_total", source, total, measurements) for total in totals]
             misread = Check("trailer_total", "hold", f'{source} states no total under decimal = "{mark}"')

@@ -10,13 +10,12 @@ from hashlib import sha256
 
 import polars as pl
 
+from lab.feeds.editions import edition_of
 from lab.feeds.formats.blocks import Block, Fault
 from lab.feeds.formats.layout import FORMULA_TEXT, Layout, UnreadableFile
-from lab.feeds.problems import Problems
-from lab.feeds.rules import Rule, column_rules
+from lab.feeds.rules import Problems, Rule, column_rules
 from lab.feeds.terms import NUMERIC, Terms, fold, second
 from lab.feeds.values import amounts, numerals, schema
-from lab.feeds.values.cells import ValueReader
 from lab.store.findings import Check
 
 
@@ -33,7 +32,7 @@ class Chunk:
 
 
 class Parser:
-    """Holds what one file's blocks share: the reading of each column, and the findings about the file as a whole."""
+    """Holds what one file's blocks share: the reader of each column, and the findings about the file as a whole."""
 
     def __init__(
         self, contract: Terms, layout: Layout, rules: list[Rule], again: Callable[[], Iterable[Block]]
@@ -51,8 +50,9 @@ class Parser:
         self._directions = amounts.Directions()
         self.problems = Problems()
         self.respelled = False
+        reader = edition_of(contract).value_reader
         self.readers = {
-            name: ValueReader(column, contract, layout.separator, partial(self._whole_column, name))
+            name: reader(column, contract, layout.separator, partial(self._whole_column, name))
             for name, column in contract.columns.items()
         }
         named = [name for position in layout.undeclared if (name := fold(layout.header[position]))]
@@ -83,7 +83,7 @@ class Parser:
         return Chunk(records.filter(~is_invalid), invalid, found)
 
     def try_rows(self, block: Block) -> Chunk:
-        """What these rows would be as records. They leave no mark on the reading of the file."""
+        """What these rows would be as records. They leave no mark on how the file is read."""
         return self._aside().parse(block, 1)
 
     def checks(self) -> Iterator[Check]:
@@ -115,7 +115,7 @@ class Parser:
             cells = self._unpivoted(block, declared, contract.file.unpivot.names, contract.file.unpivot.values)
         else:
             cells = block.rows.select("_line", *declared, *([self._rest()] if layout.undeclared else []))
-        if not block.plain and contract.edition > 1:
+        if not block.plain:
             cells = cells.with_columns(self._one_spelling(each) for each in cells.drop("_line", "_rest", strict=False))
         for name, column in contract.columns.items():
             if column.null:

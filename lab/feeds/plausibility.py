@@ -64,8 +64,11 @@ class TotalRows:
                 sums = (net, inflow, net - inflow) if self._count - len(left_out) > 1 else (net,)
                 if amount and abs(amount) in map(abs, sums):
                     found.add(line)
-        if self._unlabelled and self._count > 3 and self._nonzero > 2 and 0 != 2 * self._last[-1][1] == self._net:
-            found.add(self._last[-1][0])
+        last_line, last_amount, _ = self._last[-1] if self._last else (0, 0, False)
+        last_equals_the_rest = last_amount != 0 and last_amount == self._net - last_amount
+        has_several_parts = self._count > 3 and self._nonzero > 2
+        if self._unlabelled and last_equals_the_rest and has_several_parts:
+            found.add(last_line)
         return found | {line for line, amount, labelled in self._invalid if labelled and amount == self._net != 0}
 
 
@@ -103,7 +106,7 @@ class PlausibilityChecks:
         self._totals = {
             name: TotalRows(
                 name,
-                unlabelled=contract.edition > 1 and bool(summed or columns[name].type == "decimal"),
+                unlabelled=bool(summed or columns[name].type == "decimal"),
                 expected=bool(contract.file.skip_rows),
             )
             for name in summed or exact
@@ -130,22 +133,21 @@ class PlausibilityChecks:
     def checks(self) -> Iterator[Check]:
         yield self._quoted_records()
         yield self._total_rows()
-        if self._contract.edition > 1:
-            yield from self._records_above()
-            yield from self._unnamed_columns()
-            yield from self._balance_rows()
-            if self._divided:
-                message = (
-                    f"the {self._contract.summed()} on {listed(self._divided)} seems to go on in the next cell, as "
-                    "1,250.00 does without quotes; ask for a file that quotes its amounts"
-                )
-                yield Check("divided", "hold", message, str(len(self._divided)), "0")
-            if self._last and (why := self._cut(self._last)):
-                message = (
-                    f"the last line ({self._last.unended}) has no line end, and {why}, so the file may be cut short; "
-                    "fetch it again"
-                )
-                yield Check("cut", "hold", message, f"line {self._last.unended}", "a whole line")
+        yield from self._records_above()
+        yield from self._unnamed_columns()
+        yield from self._balance_rows()
+        if self._divided:
+            message = (
+                f"the {self._contract.summed()} on {listed(self._divided)} seems to go on in the next cell, as "
+                "1,250.00 does without quotes; ask for a file that quotes its amounts"
+            )
+            yield Check("divided", "hold", message, str(len(self._divided)), "0")
+        if self._last and self._looks_cut(self._last):
+            message = (
+                f"the last line ({self._last.unended}) has no line end, and stops sooner than every other, so the "
+                "file may be cut short; fetch it again"
+            )
+            yield Check("cut", "hold", message, f"line {self._last.unended}", "a whole line")
 
     def _divided_amounts(self, block: Block) -> list[int]:
         """The lines on which the next cell has the rest of the amount, in a column that otherwise has no decimals."""
@@ -220,67 +222,42 @@ class PlausibilityChecks:
             yield Check("unnamed", "hold", message, f"column {after + 1}", "a name")
         if filled and not self._contract.file.unpivot:
             columns = listed((position + 1 for position in filled), "column")
-            yield Check(
-                "unnamed_content",
-                "note",
-                f"content with no header is left in the artifact: {columns}",
-                str(len(filled)),
-            )
+            message = f"content with no header is left in the artifact: {columns}"
+            yield Check("unnamed_content", "note", message, str(len(filled)))
 
-    def _cut(self, block: Block) -> str | None:
-        """Why the last cell of a block looks like the start of a longer one."""
-        if any(fault.line == block.unended and fault.is_short for fault in block.faults):
-            return "too few fields"
+    def _looks_cut(self, block: Block) -> bool:
+        """Whether the last row lacks fields, or its last cell is less complete than all the others in its column."""
+        if any(fault.line == block.unended and fault.width == "short" for fault in block.faults):
+            return True
         position = max(self._layout.least - 1, *(p for p in range(self._layout.width) if block.rows[-1, p]), 0)
-        cell = block.rows[-1, position]
+        last = block.rows.tail(1)
+        completeness = self._completeness(position, last[str(position)])
+        if completeness is None or (own := last.select(completeness).item()) is None:
+            return False
 
-        def others(blocks: Iterable[Block]) -> Iterator[pl.Series]:
-            for each in blocks:
-                rows = each.rows.filter(~pl.col("_line").is_in([block.unended, *(fault.line for fault in each.faults)]))
-                yield rows[str(position)]
+        def least(each: Block) -> int | None:
+            left_out = [block.unended, *(fault.line for fault in each.faults)]
+            return each.rows.filter(~pl.col("_line").is_in(left_out)).select(completeness.min()).item()  # type: ignore[no-any-return]
 
-        for why, agrees in self._signs_of_a_cut(position, cell):
-            # The block at hand nearly always clears the cell. Only if it does not is the whole file read again.
-            is_cleared = any(agrees(cells) is False for cells in others([block]))
-            if not is_cleared and set(map(agrees, others(self._again()))) - {None} == {True}:
-                return why
-        return None
+        # The block at hand nearly always clears the cell. Only if it does not is the whole file read again.
+        if (nearby := least(block)) is not None and nearby <= own:
+            return False
+        return bool(min((each for each in map(least, self._again()) if each is not None), default=own) > own)
 
-    def _signs_of_a_cut(
-        self, position: int, cell: str | None
-    ) -> Iterator[tuple[str, Callable[[pl.Series], bool | None]]]:
-        """Each with a test of whether other cells of the column bear it out; None if they say nothing."""
-
-        def every(test: Callable[[pl.Series], pl.Series]) -> Callable[[pl.Series], bool | None]:
-            def agrees(cells: pl.Series) -> bool | None:
-                cells = cells.filter(cells.str.contains("[0-9]"))
-                return bool(test(cells).all()) if len(cells) else None
-
-            return agrees
-
+    def _completeness(self, position: int, last: pl.Series) -> pl.Expr | None:
+        """A measure of a column's cells that falls when one is cut short, as `last` may be."""
         name = next((name for name in self._contract.columns if self._layout.positions.get(name) == position), None)
-        column = self._contract.columns[name] if name else None
-        if cell is None:
-            if position in self._layout.positions.values() and not (column and column.type == "text"):
-                yield "its last cell alone is empty", lambda cells: not cells.has_nulls() if len(cells) else None
-        elif column and column.type in TEMPORAL:
-            shape = re.sub("[0-9]", "0", cell)
-
-            def longer(cells: pl.Series) -> pl.Series:
-                shapes = cells.str.replace_all("[0-9]", "0")
-                ending = re.search(r"[^0]*0*\Z", shape)
-                same = shapes.str.len_chars() == len(shape)
-                return ~same & (shapes.str.starts_with(shape) | shapes.str.ends_with(f"{ending and ending[0]}00"))
-
-            yield "its last cell is shorter than every other in its column", every(longer)
-        elif column is None or column.type in ("decimal", "float"):
-            declared = self._parser.readers[name].reading if name else None
-            for mark in declared or numerals.MARKS:
-                if numerals.canonical(pl.Series([cell]), mark)[0] is not None:
-                    places = len(found[1]) if (found := re.search(rf"[{mark}]([0-9]*)", cell)) else 0
-                    more = rf"[0-9][{mark}][0-9]{{{places + 1},}}[^0-9.,]*\z|\A-?[{mark}][0-9]{{{places + 1},}}\z"
-                    test = every(lambda cells, more=more: cells.str.contains(more))  # type: ignore[misc]
-                    yield "its last cell has fewer decimals than every other in its column", test
+        kind, cell = self._contract.columns[name].type if name else None, pl.col(str(position))
+        if last.has_nulls():
+            is_typed = position in self._layout.positions.values() and kind != "text"
+            return cell.is_not_null().cast(pl.Int64) if is_typed else None
+        if kind in TEMPORAL:  # how many numbers it has, and then how long the last one is
+            return cell.str.count_matches("[0-9]+") * 100 + cell.str.extract(r"([0-9]+)[^0-9]*\z").str.len_bytes()
+        marks = (name and self._parser.readers[name].style) or "".join(numerals.MARKS)
+        if kind in (None, "decimal", "float") and any(numerals.canonical(last, mark).count() for mark in marks):
+            places = cell.str.extract(rf"[{marks}]([0-9]*)[^0-9.,]*\z").str.len_bytes().fill_null(0)
+            return pl.when(cell.str.contains("[0-9]")).then(places)
+        return None
 
 
 def _is_mark(cell: str) -> bool:

@@ -2,13 +2,16 @@
 
 import codecs
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile, tee
+from itertools import islice, takewhile, tee, zip_longest
 from pathlib import Path
+from typing import Any
 
 from lab.errors import LabError
+from lab.feeds.editions import edition_of
 from lab.feeds.formats import objects
+from lab.feeds.formats.blocks import as_json
 from lab.feeds.formats.layout import UnreadableFile
-from lab.feeds.formats.opening import format_of, open_table
+from lab.feeds.formats.opening import format_of
 from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
 from lab.feeds.formats.streams import Lines, open_lines
 from lab.feeds.terms import Terms
@@ -29,22 +32,31 @@ def raw_records(path: str | Path, contract: Terms, lines: Sequence[int]) -> dict
 
 def _records(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
     kind, encoding = format_of(path, contract), contract.file.encoding
+    edition, chosen = edition_of(contract), set(wanted)
     if kind == "parquet":
         from lab.feeds.formats import parquet
 
-        yield from parquet.raw_rows(path, wanted, contract.edition)
+        yield from parquet.raw_rows(path, wanted)
     elif kind == "xlsx":
-        from lab.feeds.formats import first_edition, workbook
-
-        yield from (first_edition.raw_rows if contract.edition == 1 else workbook.raw_rows)(path, contract, wanted)
+        with edition.sheet_rows(path, contract) as (layout, rows):
+            reached = takewhile(lambda row: wanted and row.line <= wanted[-1], rows)
+            yield from ((line, _row_object(layout.header, values)) for line, values, _ in reached if line in chosen)
     elif kind == "json":
         with open_lines(path, encoding) as text:
-            codec, chosen = _codec(encoding, text.start), set(wanted)
+            codec = _codec(encoding, text.start)
         found = takewhile(lambda item: wanted and item[0] <= wanted[-1], objects.texts(path, encoding))
         yield from ((line, written.encode(codec)) for line, written in found if line in chosen)
     else:
-        with open_table(path, contract) as table, open_lines(path, encoding) as text:
+        with edition.open_table(path, contract) as table, open_lines(path, encoding) as text:
             yield from _text_rows(text, table.layout.separator or ",", _codec(encoding, text.start), wanted)
+
+
+def _row_object(header: list[str], values: Sequence[Any]) -> bytes:
+    cells: dict[str, Any] = {}
+    for number, (name, value) in enumerate(zip_longest(header, values), 1):
+        if name or value is not None:
+            cells[name if name and name not in cells else f"column {number}"] = value
+    return as_json(cells)
 
 
 def _codec(encoding: str, start: bytes) -> str:

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from lab.feeds.checks import Collection, ColumnTally, watched_columns
 from lab.feeds.contract import Contract
+from lab.feeds.editions import edition_of
 from lab.feeds.formats.blocks import Block, Table, listed
 from lab.feeds.formats.layout import Layout, UnreadableFile, extent
-from lab.feeds.formats.opening import open_table
 from lab.feeds.non_records import NonRecords, unskipped
 from lab.feeds.parsing import Chunk, Parser
 from lab.feeds.plausibility import PlausibilityChecks
-from lab.feeds.problems import MAX_VALUE_CHARS, PROBLEMS
-from lab.feeds.rules import own_rules
+from lab.feeds.rules import MAX_VALUE_CHARS, PROBLEMS, own_rules
 from lab.feeds.values import schema
 from lab.store.findings import Check, Measurements
 from lab.threads import ahead
@@ -27,12 +26,12 @@ __all__ = ["PROBLEMS", "Chunk", "Reader"]
 class Reader:
     """Iterate for the chunks; `measurements` and `checks` are complete once that ends. Bad data never raises.
 
-    A chunk may have no records, and a file with no records may give no chunk. A structural error ends the reading
+    A chunk may have no records, and a file with no records may give no chunk. A structural error ends the pass
     with a rejection, and the measurements then cover what was read before it.
     """
 
     def __init__(self, path: str | Path, contract: Contract) -> None:
-        self.path, self.contract = Path(path), contract
+        self.path, self.contract, self._edition = Path(path), contract, edition_of(contract)
         self.measurements = Measurements()
         self.checks: list[Check] = []
         self.passed_over: set[int] = set()  # the lines of rows below the header that are no records
@@ -43,7 +42,7 @@ class Reader:
         self.checks = []
         empty = pl.DataFrame(schema={"_record": pl.Int64, "_line": pl.Int64} | schema(contract))
         try:
-            with open_table(self.path, contract) as table:
+            with self._edition.open_table(self.path, contract) as table:
                 if table.layout.undeclared and not contract.file.unpivot:
                     empty = empty.with_columns(_rest=pl.lit(None, pl.String))
                 yield from self._read(table, tally)
@@ -54,38 +53,35 @@ class Reader:
 
     def _read(self, table: Table, tally: ColumnTally) -> Iterator[Chunk]:
         contract, layout, trailer = self.contract, table.layout, self.contract.file.trailer
-        by_record, by_collection = own_rules(contract)
+        by_record, by_collection = own_rules(contract, exactly=self._edition.exact_rules)
         parser = Parser(contract, layout, by_record, self._blocks_again)
-        passing, doubts = (
-            NonRecords(contract, layout, parser),
-            PlausibilityChecks(contract, layout, parser, self._blocks_again),
-        )
+        non_records = NonRecords(contract, layout, parser)
+        plausibility = PlausibilityChecks(contract, layout, parser, self._blocks_again)
         collection = Collection(contract, by_collection)
         self.checks += _layout_notes(layout, contract)
         with ahead(table.blocks) as blocks:  # splitting the next block into cells goes on beside typing this one
-            for block in passing.records(blocks):
+            for block in non_records.records(blocks):
                 chunk = parser.parse(block, tally.valid + tally.invalid + 1)
                 tally.add(chunk.records, chunk.invalid.height)
                 collection.add(chunk.records)
-                doubts.see(block, chunk)
+                plausibility.see(block, chunk)
                 del block
                 yield chunk
-        self.checks += [Check("structure", "pass"), *table.notes, *parser.checks(), *doubts.checks()]
-        self.checks += passing.checks(tally.measurements(trailer.total if trailer else None))
+        self.checks += [Check("structure", "pass"), *table.notes, *parser.checks(), *plausibility.checks()]
+        self.checks += non_records.checks(tally.measurements(trailer.total if trailer else None))
         self.checks += tally.checks(watched_columns(contract), contract.policy.not_all_null, contract.policy.records)
         self.checks += collection.checks()
-        self.passed_over = set().union(*passing.lines.values())
+        self.passed_over = set().union(*non_records.lines.values())
         self.measurements = _described(tally.measurements(contract.summed()), contract, table, parser)
 
     def _blocks_again(self) -> Iterator[Block]:
-        with suppress(UnreadableFile), open_table(self.path, self.contract) as table:  # The first pass will report it.
+        """What makes the file unreadable is left for the first pass to report."""
+        with suppress(UnreadableFile), self._edition.open_table(self.path, self.contract) as table:
             yield from (unskipped(block, self.contract, table.layout)[0] for block in table.blocks)
 
 
 def _described(measured: Measurements, contract: Contract, table: Table, parser: Parser) -> Measurements:
     """Adds how the file was read, which later deliveries are compared with."""
-    if contract.edition == 1:
-        return measured
     absent = contract.sources().keys() - table.layout.positions.keys()
     columns = {
         name: replace(column, absent=name in absent, inferred=parser.readers[name].inferred)

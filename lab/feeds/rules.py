@@ -1,4 +1,4 @@
-"""What a well-typed value must also satisfy: its column's limits, and the contract's own expressions."""
+"""What a well-typed value must also satisfy, and the problems of the records that fail."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +10,56 @@ from lab.expressions import exact
 from lab.feeds.terms import Terms, typed
 from lab.feeds.values import schema
 from lab.store.findings import Check
+
+PROBLEMS = pl.Schema(
+    {"record": pl.Int64, "line": pl.Int64} | dict.fromkeys(("column", "rule", "value", "message"), pl.String)
+)
+MAX_PROBLEMS = 200_000
+MAX_VALUE_CHARS = 1000
+
+
+class Problems:
+    """Keeps a file's first `MAX_PROBLEMS` problems, and counts all. They quote cells, so none enters the ledger."""
+
+    def __init__(self) -> None:
+        self._count, self._room = 0, MAX_PROBLEMS
+        self._found: list[pl.DataFrame] = []
+        self._failed: list[pl.Series] = []
+
+    def add(self, found: pl.DataFrame, column: str | None = None, rule: str = "", message: str = "") -> None:
+        """`found` is in file order. It has `_record`, `_line`, `value`, and whichever of the rest is not given."""
+        if found.is_empty():
+            return
+        self._count += found.height
+        self._failed.append(found["_record"].drop_nulls())
+        self._found.append(
+            found.head(self._room).select(
+                record="_record",
+                line="_line",
+                column="column" if "column" in found else pl.lit(column, pl.String),
+                rule=pl.lit(rule) if rule else "rule",
+                value=pl.col("value").str.head(MAX_VALUE_CHARS),
+                message=pl.lit(message) if message else "message",
+            )
+        )
+        if sum(map(len, self._found)) > 2 * self._room:
+            self._found = [self._first()]
+
+    def take(self) -> tuple[pl.DataFrame, pl.Series]:
+        """The problems that were added since the last call and are kept, and the numbers of all records with any."""
+        if not self._found:
+            return PROBLEMS.to_frame(), pl.Series(dtype=pl.Int64)
+        kept, failed = self._first(), pl.concat(self._failed).unique()
+        self._found, self._failed, self._room = [], [], self._room - kept.height
+        return kept, failed
+
+    def checks(self) -> Iterator[Check]:
+        if self._count > MAX_PROBLEMS:
+            message = f"the file has {self._count:,} problems, of which the first {MAX_PROBLEMS:,} are kept"
+            yield Check("problems", "note", message, str(self._count), f"at most {MAX_PROBLEMS}")
+
+    def _first(self) -> pl.DataFrame:
+        return pl.concat(self._found).sort("line", "record", maintain_order=True, nulls_last=True).head(self._room)
 
 
 @dataclass(frozen=True)
@@ -47,7 +97,7 @@ def column_rules(contract: Terms) -> Iterator[Rule]:
             yield Rule("pattern", [name], whole, f"does not match the pattern {column.pattern}")
 
 
-def own_rules(contract: Terms) -> tuple[list[Rule], list[Rule]]:
+def own_rules(contract: Terms, *, exactly: bool = True) -> tuple[list[Rule], list[Rule]]:
     """The contract's `rules`: those that judge a record by itself, and those that need the whole collection."""
     by_record: list[Rule] = []
     by_collection: list[Rule] = []
@@ -68,7 +118,7 @@ def own_rules(contract: Terms) -> tuple[list[Rule], list[Rule]]:
             raise ContractError(f'rules.{name} must name each column as pl.col("name") and call no Python') from None
         columns = list(dict.fromkeys(holds.meta.root_names()))
         try:
-            holds = exact(holds, pl.Schema(schema(contract)), "skip") if contract.edition > 1 else holds
+            holds = exact(holds, pl.Schema(schema(contract)), "skip") if exactly else holds
         except ContractError as error:
             raise ContractError(f"rules.{name}: {error}") from None
         rule = Rule(name, columns, holds, f"breaks the rule {name}")

@@ -146,7 +146,7 @@ def test_the_header_that_was_found_is_shown_once_among_the_problems(read):
 
 
 def test_problems_beyond_the_limit_are_counted_and_not_kept(read, monkeypatch):
-    monkeypatch.setattr("lab.feeds.problems.MAX_PROBLEMS", 5)
+    monkeypatch.setattr("lab.feeds.rules.MAX_PROBLEMS", 5)
     found = read(HEAD + "1,A,x,y\n" * 10, all_problems=False)
     assert (found.problems.height, found.invalid.height, found.check("problems").found) == (5, 10, "20")
 

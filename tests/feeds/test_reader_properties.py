@@ -100,8 +100,8 @@ PLAIN = [
 ]
 
 
-def reader_of(column, reading):
-    file = File(date_order=reading) if reading == "dmy" else File(decimal=reading)
+def reader_of(column, style):
+    file = File(date_order=style) if style == "dmy" else File(decimal=style)
     return ValueReader(column, Terms(name="feed", columns={}, timezone="Europe/London", file=file), ",", tuple)
 
 
@@ -116,9 +116,9 @@ def misspelled(random, text):
 @settings(seeded, max_examples=3)
 @given(st.randoms(use_true_random=True))
 def test_a_cell_that_the_quick_path_takes_has_the_same_value_on_the_careful_one(random):
-    for column, reading, plain in PLAIN:
+    for column, style, plain in PLAIN:
         texts = [*plain, *(misspelled(random, random.choice(plain)) for _ in range(3000))]
-        cells, reader = pl.Series("v", texts), reader_of(column, reading)
+        cells, reader = pl.Series("v", texts), reader_of(column, style)
         both = cells.to_frame().with_columns(quick=reader.quick(cells), careful=reader.careful(cells)["value"])
         taken = both.drop_nulls("quick")
         assert taken.height > 20

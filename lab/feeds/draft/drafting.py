@@ -15,7 +15,7 @@ from lab.feeds.contract import Contract, check_encoding
 from lab.feeds.draft import odd_rows, text
 from lab.feeds.draft import vocabulary as says
 from lab.feeds.draft.columns import Guess, as_text, guess_column, sized, under
-from lab.feeds.draft.header import Shape, guess_shape
+from lab.feeds.draft.header import FileShape, guess_shape
 from lab.feeds.draft.money import Amount, Money
 from lab.feeds.draft.samples import Sample, fields_of, gathered, identifier, probe, take_sample
 from lab.feeds.draft.trial import DraftResult
@@ -60,7 +60,7 @@ def draft(*paths: str | Path, encoding: str = "utf-8", sheet: str | None = None)
     return "\n".join([drafted, *summary, ""])
 
 
-def _samples(shapes: dict[Path, Shape], file: File, also: Lines) -> list[Sample]:
+def _samples(shapes: dict[Path, FileShape], file: File, also: Lines) -> list[Sample]:
     """One for each batch that the files will make."""
     samples: list[Sample] = []
     for path, shape in shapes.items():
@@ -454,7 +454,7 @@ class Draft:
             yield from ("", "[policy]", text.setting("may_lack", list(map(self._name, gone)), "these come and go"))
 
 
-def _shape_lines(shape: Shape, file: File) -> Iterator[str]:
+def _shape_lines(shape: FileShape, file: File) -> Iterator[str]:
     if file.encoding != "utf-8":
         yield text.setting("encoding", file.encoding)
     if shape.sheet:

@@ -25,7 +25,7 @@ _YEAR = re.compile(r"(?:19|20)\d\d")
 
 
 @dataclass(frozen=True)
-class Shape:
+class FileShape:
     """`header` has an entry for each column, which is empty where the column has no name."""
 
     header: list[str]
@@ -35,14 +35,14 @@ class Shape:
     other_sheets: int = 0
 
 
-def guess_shape(path: Path, file: File) -> Shape:
+def guess_shape(path: Path, file: File) -> FileShape:
     kind = format_of(path, Terms(name="draft", columns={}, file=file))
     if kind == "parquet":
         from lab.feeds.formats.parquet import header_of
 
-        return Shape(header_of(path))
+        return FileShape(header_of(path))
     if kind == "json":
-        return Shape(objects.keys_of(path, file.encoding)[0])
+        return FileShape(objects.keys_of(path, file.encoding)[0])
     if kind == "xlsx":
         return _workbook_shape(path, file.sheet)
     splits: dict[str | None, list[HeadRow]] = {}
@@ -57,7 +57,7 @@ def guess_shape(path: Path, file: File) -> Shape:
     return _shape(max(splits.values(), key=_agreement, default=[]))
 
 
-def _workbook_shape(path: Path, wanted: str | None) -> Shape:
+def _workbook_shape(path: Path, wanted: str | None) -> FileShape:
     """The fullest sheet decides. If others share its header, each is to be a batch."""
     from lab.feeds.formats.workbook import head_rows, opened
 
@@ -67,7 +67,7 @@ def _workbook_shape(path: Path, wanted: str | None) -> Shape:
             raise UnreadableFile(
                 "sheet", f"it has no sheet {wanted}, only {', '.join(each.name for each in book.sheets)}"
             )
-        shapes: dict[str, Shape] = {}
+        shapes: dict[str, FileShape] = {}
         sizes: dict[str, int] = {}
         for sheet in sheets:
             for spanning in (False, True):
@@ -105,12 +105,12 @@ def _weight(values: frozenset[tuple[int, str]]) -> int:
     return sum(3 if kind == "date" else 1 for _, kind in values)
 
 
-def _shape(rows: list[HeadRow], known: Shape | None = None) -> Shape:
+def _shape(rows: list[HeadRow], known: FileShape | None = None) -> FileShape:
     """With `known`, the header's rows are settled, and only their cells are taken anew."""
     if known:
         return replace(known, header=joined(rows[len(known.title) :][: known.header_rows]))
     if not rows:
-        return Shape([])
+        return FileShape([])
     full = _full_rows(rows)
     kinds = Counter(filter(None, map(_values, full)))
     for above, row in pairwise(full):
@@ -130,7 +130,7 @@ def _shape(rows: list[HeadRow], known: Shape | None = None) -> Shape:
     if not headers and records:
         width = max(widths, key=widths.__getitem__) if rows[0].separator else max(widths)
         check_width(width)
-        return Shape([""] * width, header_rows=0)
+        return FileShape([""] * width, header_rows=0)
     valued = [row.line for row in rows if _values(row)]
     # Of two tables, the later is the one that most records are in. Of adjacent rows, the first is the header.
     fullest = max(
@@ -140,7 +140,7 @@ def _shape(rows: list[HeadRow], known: Shape | None = None) -> Shape:
     first, last = _header_span(rows, rows.index(fullest), wordy, usual)
     header = joined(rows[first : last + 1])
     check_width(len(header))
-    return Shape(header + [""] * _unheaded(header, records), last + 1 - first, rows[:first])
+    return FileShape(header + [""] * _unheaded(header, records), last + 1 - first, rows[:first])
 
 
 def _has_years_alone(row: HeadRow, rows: list[HeadRow]) -> bool:

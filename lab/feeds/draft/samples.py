@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 from msgspec.structs import replace
 
-from lab.feeds.draft.header import Shape
+from lab.feeds.draft.header import FileShape
 from lab.feeds.formats.blocks import Fault
 from lab.feeds.formats.layout import FORMULA_TEXT, UnreadableFile
 from lab.feeds.formats.opening import open_table
@@ -28,7 +28,7 @@ class Sample:
 
     path: Path
     file: File
-    shape: Shape
+    shape: FileShape
     rows: pl.DataFrame
     faults: dict[int, Fault]
     separator: str | None
@@ -57,7 +57,7 @@ class Field:
         return self.places[0] if len(self.places) == 1 else list(map(str, self.places))
 
 
-def probe(shape: Shape, file: File) -> Terms:
+def probe(shape: FileShape, file: File) -> Terms:
     """A contract that takes every column. They are numbers, so that a typed file's true numbers have one reading."""
     counts = Counter(map(fold, shape.header))
     if not shape.header:
@@ -69,7 +69,7 @@ def probe(shape: Shape, file: File) -> Terms:
     return Terms(name="draft", columns=columns, file=replace(file, header_rows=shape.header_rows))
 
 
-def take_sample(path: Path, file: File, shape: Shape, also: list[int]) -> Sample:
+def take_sample(path: Path, file: File, shape: FileShape, also: list[int]) -> Sample:
     """The first rows, the last, and those on the lines `also`."""
     frames, count = [], 0
     faults: dict[int, Fault] = {}
@@ -153,7 +153,7 @@ def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
             field.name: pl.col(str(field.positions[number])) if number in field.positions else pl.lit(None, pl.String)
             for field in fields
         }
-        shapes = {line: "short" if fault.is_short else "long" for line, fault in sample.faults.items()}
+        shapes = {line: fault.width or "long" for line, fault in sample.faults.items()}
         misshapen = pl.col("_line").replace_strict(shapes, default=None, return_dtype=pl.String)
         repeats = (pl.col(str(at)).eq_missing(text) for at, text in enumerate(sample.shape.header) if text)
         is_header = pl.all_horizontal(True, *repeats) | (sample.shape.header_rows != 1)

@@ -1,15 +1,27 @@
-"""What every file format is reduced to: a layout, and blocks of rows whose cells are text."""
+"""What every file format is reduced to: a layout, and blocks of rows whose cells are text.
 
+JSON, Parquet and xlsx have types of their own. Each such cell is written out as text that can be read in one way only,
+so that one set of rules judges every format.
+"""
+
+import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from datetime import datetime, time
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
+from lab import thresholds
 from lab.feeds.formats.layout import MAX_FIELD_BYTES, Layout, UnreadableFile
+from lab.feeds.terms import NUMERIC, Terms
 from lab.store.findings import Check
 
 MAX_RANGES = 200
+LOOKS_GROUPED = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
 
 
 class Fault(NamedTuple):
@@ -20,15 +32,7 @@ class Fault(NamedTuple):
     value: str
     message: str
     column: str | None = None
-
-    @property
-    def is_short(self) -> bool:
-        return self.message.startswith("the row has only")
-
-    @property
-    def is_long(self) -> bool:
-        """Whether the row has content that its block has no column for."""
-        return self.rule == "fields" and not self.is_short
+    width: Literal["short", "long"] | None = None  # if it has too few fields, or content beyond the last column
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Block:
 
 @dataclass
 class Table:
-    """`notes` are complete once the blocks end. If `respelled`, the first edition may have read other values."""
+    """`notes` are complete once the blocks end. If `respelled`, an earlier release may have read other values."""
 
     layout: Layout
     blocks: Iterator[Block]
@@ -94,10 +98,86 @@ def finished(
 
 def shape_fault(cells: Sequence[str | None], layout: Layout, line: int, text: str) -> Fault | None:
     if len(cells) < layout.least and any(cell and cell.strip() for cell in cells):
-        return Fault(line, "fields", text, f"the row has only {len(cells)} of the {layout.least} fields that it needs")
+        message = f"the row has only {len(cells)} of the {layout.least} fields that it needs"
+        return Fault(line, "fields", text, message, width="short")
     if any(cell and cell.strip() for cell in cells[layout.width :]):
-        return Fault(line, "fields", text, f"the row has content beyond the file's {layout.width} columns")
+        return Fault(line, "fields", text, f"the row has content beyond column {layout.width}", width="long")
     return None
+
+
+class Row(NamedTuple):
+    line: int
+    values: Sequence[Any]
+    faults: Sequence[Fault] = ()
+
+
+def as_text(value: Any) -> str | None:
+    match value:
+        case str() | None:
+            return value
+        case bool():
+            return str(value).lower()
+        case float():
+            return as_text(Decimal(f"{value:.15g}" if abs(value) < 1e10 else repr(value).removesuffix(".0")))
+        case Decimal():
+            return f"{value:f}" if abs(value.adjusted()) < 60 else str(value)
+        case datetime():
+            return value.date().isoformat() if value.time() == time() else value.isoformat()
+        case list() | dict():
+            return json.dumps(value, default=as_text, ensure_ascii=False, sort_keys=True)
+    return str(value)
+
+
+def as_json(row: dict[str, Any]) -> bytes:
+    """For a row that has no bytes of its own."""
+    return json.dumps(row, default=as_text, ensure_ascii=False).encode()
+
+
+def numeric_positions(contract: Terms, layout: Layout) -> set[int]:
+    sources, unpivot = contract.sources(), contract.file.unpivot
+    positions = {p for cells, p in layout.positions.items() if contract.columns[sources[cells].column].type in NUMERIC}
+    return positions.union(layout.undeclared if unpivot and contract.columns[unpivot.values].type in NUMERIC else ())
+
+
+def _as_number(value: Any, mark: str | None) -> str | None:
+    """A true number under the contract's decimal mark. With none, 1.234 gains a zero so that it is not 1234."""
+    text = as_text(value)
+    if text is None or isinstance(value, str):
+        return text
+    return text.replace(".", mark) if mark else text + "0" * bool(re.match(LOOKS_GROUPED, text))
+
+
+def row_blocks(rows: Iterable[Row], layout: Layout, contract: Terms) -> Iterator[Block]:
+    numeric, mark, rows = numeric_positions(contract, layout), contract.file.decimal, iter(rows)
+    while True:
+        texts, lines, size = [], [], 0
+        faults: list[Fault] = []
+        for line, values, found in rows:
+            cells = [_as_number(v, mark) if n in numeric else as_text(v) for n, v in enumerate(values)]
+            faults += found
+            if any(cell and cell.strip() for cell in cells[layout.width :]):
+                faults += filter(None, [shape_fault(cells, layout, line, ",".join(c or "" for c in cells))])
+            texts.append(cells)
+            lines.append(line)
+            size += sum(map(len, filter(None, cells)))
+            if size > thresholds.BLOCK_BYTES or len(lines) * layout.width > thresholds.PYTHON_CELLS:
+                break
+        if not lines:
+            return
+        yield finished(trimmed(from_rows(texts, lines, layout.width)), faults)
+
+
+@contextmanager
+def damage(kind: str) -> Iterator[None]:
+    """These libraries raise whatever their parsers meet, and their messages may quote the file."""
+    try:
+        yield
+    except (UnreadableFile, MemoryError):
+        raise
+    except (Exception, pl.exceptions.PanicException) as error:
+        if isinstance(error, OSError) and error.errno not in (None, 22):
+            raise
+        raise UnreadableFile("format", f"the {kind} is damaged or cut short ({type(error).__name__})") from None
 
 
 def listed(numbers: Iterable[int], noun: str = "line") -> str:

@@ -67,12 +67,12 @@ class Head:
             yield self._taken[index].decode()
 
 
-def open_delimited(text: Lines, contract: Terms) -> Table:
+def open_delimited(text: Lines, contract: Terms, *, keep_byte_order_marks: bool = False) -> Table:
     head, search = Head(text), HeaderSearch(contract)
     if layout := search.find(head.rows()):
         head.give_back(layout.end)
         table = Table(layout, iter(()))
-        table.blocks = _blocks(text, table, contract)
+        table.blocks = _blocks(text, table, contract, keep_byte_order_marks)
         return table
     if not text.start:
         raise UnreadableFile("header", "the file is empty: it has no header and no records")
@@ -83,7 +83,7 @@ def open_delimited(text: Lines, contract: Terms) -> Table:
     raise search.failure()
 
 
-def _blocks(text: Lines, table: Table, contract: Terms) -> Iterator[Block]:
+def _blocks(text: Lines, table: Table, contract: Terms, keep_marks: bool) -> Iterator[Block]:
     splitter, line = _Splitter(table.layout), table.layout.end + 1
     size, growing = thresholds.BLOCK_BYTES, False
     # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
@@ -96,7 +96,7 @@ def _blocks(text: Lines, table: Table, contract: Terms) -> Iterator[Block]:
             size = max(int(len(data) / excess * 0.8), 1)
             continue
         simple = bare or _has_one_spelling(data)
-        if not simple and contract.edition > 1 and _JOINED.search(data):
+        if not simple and not keep_marks and _JOINED.search(data):
             data, plain, table.respelled = _JOINED.sub(b"", data), _JOINED.sub(b"", plain), True
         block, used = splitter.split(data, plain, line, count, bare=bare)
         block = replace(

@@ -83,6 +83,10 @@ def joined(rows: Sequence[HeadRow]) -> list[str]:
     return [" ".join(filter(None, map(str.strip, cells))) for cells in columns]
 
 
+def unwrapped(cell: str) -> str:
+    return cell[2:-1] if cell[:2] == '="' and cell[-1] == '"' else cell
+
+
 def extent(cells: Sequence[str]) -> int:
     """The number of cells up to the last with content."""
     return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
@@ -93,7 +97,7 @@ class HeaderSearch:
 
     def __init__(self, contract: Terms) -> None:
         self._contract, self._sources = contract, contract.sources()
-        self._named = {cells: set(map(fold, source.names)) for cells, source in self._sources.items() if source.names}
+        self._named = {cells: {fold(unwrapped(n)) for n in s.names} for cells, s in self._sources.items() if s.names}
         self._placed = {cells: s.position for cells, s in self._sources.items() if s.position is not None}
         self._nearest: tuple[tuple[int, int], list[str], list[str], int] | None = None
 
@@ -120,9 +124,7 @@ class HeaderSearch:
         return best
 
     def match(self, cells: Sequence[str], line: int) -> Layout | None:
-        header = [cell.strip() for cell in cells]
-        if self._contract.edition > 1:
-            header = [cell[2:-1] if cell[:2] == '="' and cell[-1] == '"' else cell for cell in header]
+        header = [unwrapped(cell.strip()) for cell in cells]
         places: dict[str, list[int]] = {}
         for position, cell in enumerate(header):
             places.setdefault(fold(cell), []).append(position)
@@ -143,6 +145,12 @@ class HeaderSearch:
         positions |= self._placed
         header += [""] * (max(positions.values()) + 1 - len(header))
         return Layout(header, positions, self._contract.file.min_fields or extent(header))
+
+    def require(self, header: Sequence[str]) -> Layout:
+        """For a format that names its columns outside its rows."""
+        if not (layout := self.match(header, 0)):
+            raise self.failure()
+        return layout
 
     @property
     def came_close(self) -> bool:
@@ -165,9 +173,8 @@ class HeaderSearch:
 
     def _missing(self, positions: dict[str, int]) -> list[str]:
         """What a file cannot do without: a required column, and the rest of any column that it has a part of."""
-        columns, strict = self._contract.columns, self._contract.edition == 1
         present = {self._sources[cells].column for cells in positions}
-        needed = present | {name for name, column in columns.items() if column.required or strict}
+        needed = present | {name for name, column in self._contract.columns.items() if column.required}
         return [cells for cells, source in self._sources.items() if source.column in needed and cells not in positions]
 
     def _by_position(self, rows: Iterator[HeadRow]) -> Layout | None:

@@ -8,8 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lab.feeds.formats.blocks import Fault, Table
-from lab.feeds.formats.documents import Row, as_text, row_blocks
+from lab.feeds.formats.blocks import Fault, Row, Table, as_text, row_blocks
 from lab.feeds.formats.layout import MAX_ROW_BYTES, HeaderSearch, UnreadableFile, check_width
 from lab.feeds.formats.streams import Lines, open_lines
 from lab.feeds.terms import Terms, fold
@@ -127,11 +126,9 @@ def open_json(path: Path, contract: Terms) -> Table:
     all_known = seen <= {fold(name) for source in sources.values() for name in source.names}
     for name, names, _ in sources.values():
         may_be_null = not contract.columns[name].required or contract.columns[name].second_header
-        if (all_known or contract.edition == 1) and may_be_null and seen.isdisjoint(map(fold, names)):
+        if all_known and may_be_null and seen.isdisjoint(map(fold, names)):
             header += names[:1]
-    search = HeaderSearch(contract)
-    if not (layout := search.match(header, 0)):
-        raise search.failure()
+    layout = HeaderSearch(contract).require(header)
 
     def rows() -> Iterator[Row]:
         for line, value in _objects(path, contract.file.encoding):

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from lab.feeds.formats import objects
-from lab.feeds.formats.blocks import Table
+from lab.feeds.formats.blocks import Row, Table
 from lab.feeds.formats.delimited import open_delimited
-from lab.feeds.formats.layout import UnreadableFile
+from lab.feeds.formats.layout import Layout, UnreadableFile
 from lab.feeds.formats.streams import container, open_lines, unread_format
 from lab.feeds.terms import Terms
 
@@ -27,11 +27,7 @@ def format_of(path: Path, contract: Terms) -> str:
     if (kind := container(path)) in ("parquet", "xlsx"):
         return kind
     with open_lines(path, contract.file.encoding) as text:
-        start = text.peek()
-    for pattern, what in _OTHER_TEXTS.items():
-        if re.match(pattern, start.lstrip(), re.IGNORECASE | re.DOTALL) and contract.edition > 1:
-            raise unread_format(what)
-    return "json" if objects.is_json(start) else "delimited"
+        return "json" if objects.is_json(text.peek()) else "delimited"
 
 
 @contextmanager
@@ -40,14 +36,13 @@ def open_table(path: Path, contract: Terms) -> Iterator[Table]:
     kind = format_of(path, contract)
     if kind == "delimited":
         with open_lines(path, contract.file.encoding) as text:
+            start = text.peek().lstrip()
+            for pattern, what in _OTHER_TEXTS.items():
+                if re.match(pattern, start, re.IGNORECASE | re.DOTALL):
+                    raise unread_format(what)
             yield open_delimited(text, contract)
     elif kind == "json":
         yield objects.open_json(path, contract)
-    elif contract.edition == 1:
-        from lab.feeds.formats import first_edition
-
-        with (first_edition.open_workbook if kind == "xlsx" else first_edition.open_parquet)(path, contract) as table:
-            yield table
     elif kind == "xlsx":
         from lab.feeds.formats.workbook import open_workbook
 
@@ -58,6 +53,12 @@ def open_table(path: Path, contract: Terms) -> Iterator[Table]:
 
         with open_parquet(path, contract) as table:
             yield table
+
+
+def sheet_rows(path: Path, contract: Terms) -> AbstractContextManager[tuple[Layout, Iterator[Row]]]:
+    from lab.feeds.formats import workbook
+
+    return workbook.sheet_rows(path, contract)
 
 
 def sheets_of(path: Path, contract: Terms) -> list[str | None]:

@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 
 from lab import thresholds
 from lab.feeds.formats import blocks
-from lab.feeds.formats.blocks import Block, Table
-from lab.feeds.formats.documents import LOOKS_GROUPED, as_json, as_text, damage, numeric_positions
+from lab.feeds.formats.blocks import LOOKS_GROUPED, Block, Table, as_json, as_text, damage, numeric_positions
 from lab.feeds.formats.layout import HeaderSearch, Layout
 from lab.feeds.terms import Terms
 
@@ -144,18 +143,16 @@ def _blocks(parquet: Any, layout: Layout, contract: Terms) -> Iterator[Block]:
 @contextmanager
 def open_parquet(path: Path, contract: Terms) -> Iterator[Table]:
     with _opened(path) as parquet:
-        search = HeaderSearch(contract)
-        if not (layout := search.match(parquet.schema_arrow.names, 0)):
-            raise search.failure()
+        layout = HeaderSearch(contract).require(parquet.schema_arrow.names)
         declared = {layout.header[position] for position in layout.positions.values()}
         untyped = [c for c in parquet.schema if c.physical_type in ("INT96", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")]
         respelled = any(c.path in declared and c.logical_type.type in ("NONE", "UUID") for c in untyped)
         yield Table(layout, _blocks(parquet, layout, contract), respelled=respelled)
 
 
-def raw_rows(path: Path, wanted: list[int], edition: int) -> Iterator[tuple[int, bytes]]:
+def raw_rows(path: Path, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
     first = 1
-    with _opened(path, checked=edition > 1) as parquet:  # The first edition applied pages that fail their checksum.
+    with _opened(path, checked=False) as parquet:  # Whatever was once read as a record must be shown.
         for table in _tables(parquet):
             if lines := [line for line in wanted if first <= line < first + table.num_rows]:
                 places = [line - first for line in lines]

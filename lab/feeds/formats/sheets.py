@@ -17,7 +17,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelt
 from openpyxl.utils.cell import column_index_from_string, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
-from lab.feeds.formats.documents import damage
+from lab.feeds.formats.blocks import damage
 from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.streams import unread_format
 

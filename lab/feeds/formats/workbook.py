@@ -4,12 +4,11 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from lab.feeds.formats.blocks import Fault, Table, listed
-from lab.feeds.formats.documents import Row, as_json, as_text, damage, numeric_positions, row_blocks
+from lab.feeds.formats.blocks import Fault, Row, Table, as_text, damage, listed, numeric_positions, row_blocks
 from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent
 from lab.feeds.formats.sheets import Flawed, Masked, Sheet, SheetRow, Workbook
 from lab.feeds.terms import EVERY_SHEET, Terms
@@ -143,21 +142,12 @@ def open_workbook(path: Path, contract: Terms) -> Iterator[Table]:
         yield Table(layout, row_blocks(body.rows(), layout, contract), body.notes, respelled=True)
 
 
-def row_object(header: list[str], values: list[Any]) -> bytes:
-    cells: dict[str, Any] = {}
-    for number, (name, value) in enumerate(zip_longest(header, values), 1):
-        if name or value is not None:
-            cells[name if name and name not in cells else f"column {number}"] = value
-    return as_json(cells)
-
-
-def raw_rows(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
-    chosen = set(wanted)
+@contextmanager
+def sheet_rows(path: Path, contract: Terms) -> Iterator[tuple[Layout, Iterator[Row]]]:
+    """The sheet that is read, and its rows as they were saved."""
     with opened(path) as book:
         sheet, layout = _chosen(book, contract)
-        for line, values, _ in takewhile(lambda row: wanted and row.line <= wanted[-1], book.rows(sheet)):
-            if line in chosen:
-                yield line, row_object(layout.header, [_as_saved(value) for value in values])
+        yield layout, (Row(row.line, list(map(_as_saved, row.values))) for row in book.rows(sheet))
 
 
 def _as_saved(value: Any) -> Any:

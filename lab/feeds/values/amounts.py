@@ -75,7 +75,7 @@ class Points:
 
     def __init__(self, contract: Terms, separator: str | None) -> None:
         self._columns = contract.columns
-        self._open = separator == "," and contract.file.decimal is None and contract.edition > 1
+        self._open = separator == "," and contract.file.decimal is None
         self._doubtful: str | None = None
 
     def see(self, cells: pl.DataFrame, sides: Mapping[str, list[str]]) -> None:

@@ -27,39 +27,41 @@ _HINTS = {
 
 
 class ValueReader:
-    """Reads one column of one file, and remembers which `reading` of its `setting` the cells have called for.
+    """Reads one column of one file, and remembers its `style`: the decimal mark or date order that `setting` names.
 
     `whole_column` gives all of the column's cells again. It is used when a cell could be read in two ways
     before any other has settled the matter.
     """
 
+    zone_rules = times.Zone
+
     def __init__(
         self, column: Column, contract: Terms, separator: str | None, whole_column: Callable[[], Iterable[pl.Series]]
     ) -> None:
-        self.column, self._file, self._edition = column, contract.file, contract.edition
-        self._zone, self._has_typed_cells = times.Zone(contract.timezone, contract.edition), separator is None
-        self.reading: str | None
+        self.column, self._file = column, contract.file
+        self._zone, self._has_typed_cells = self.zone_rules(contract.timezone), separator is None
+        self.style: str | None
         if column.type in TEMPORAL:
-            self.setting, self.options, self.reading = "date_order", times.ORDERS, contract.file.date_order
+            self.setting, self.options, self.style = "date_order", times.ORDERS, contract.file.date_order
         else:
             self.setting, self.options = "decimal", numerals.MARKS
-            self.reading = contract.file.decimal or ("." if separator == "," else None)
-        self._voting = self.reading is None
+            self.style = contract.file.decimal or ("." if separator == "," else None)
+        self._voting = self.style is None
         self._whole_column: Callable[[], Iterable[pl.Series]] | None = whole_column
 
     @property
     def inferred(self) -> str | None:
-        return self.reading if self._voting else None
+        return self.style if self._voting else None
 
     def quick(self, cells: pl.Series) -> pl.Expr:
         """An expression over the column named as `cells` is: null wherever it is not certain."""
         cell = pl.col(cells.name)
         if self.column.type in NUMERIC:
-            if self.reading is None and self.column.type != "integer":
+            if self.style is None and self.column.type != "integer":
                 self._vote(cells.head(100))
-            gap = numerals.GAPS.get(self.reading or "")
+            gap = numerals.GAPS.get(self.style or "")
             grouped = bool(gap and cells.head(1000).str.contains(gap, literal=True).any())
-            return numerals.quick(cell, self.column, self.reading, grouped=grouped)
+            return numerals.quick(cell, self.column, self.style, grouped=grouped)
         if self.column.type == "date" and (self.column.format or not times.starts_iso(cells)):
             distinct = cells.drop_nulls().unique()  # Dates repeat, so each spelling is read once.
             values = self.careful(distinct)["value"]
@@ -70,7 +72,7 @@ class ValueReader:
                 iso.to_frame().with_columns(times.quick(iso, "timestamp", self._zone).alias(iso.name))[iso.name]
             )
         if self.column.type == "timestamp" and not times.starts_iso(cells):
-            return times.quick_local(cells, [self.reading] if self.reading else times.ORDERS, self._zone)
+            return times.quick_local(cells, [self.style] if self.style else times.ORDERS, self._zone)
         if self.column.type in TEMPORAL:
             return times.quick(cells, self.column.type, self._zone)
         if self.column.type == "boolean":
@@ -88,10 +90,10 @@ class ValueReader:
             return _blame(found, True, "type", f'is not a {self.column.type} under format = "{self.column.format}"')
         parts = times.split(cells) if self.column.type in TEMPORAL else None
         texts = cells if parts is None else parts["day"]
-        if self.reading is None and self._vote(texts) and self._whole_column:
+        if self.style is None and self._vote(texts) and self._whole_column:
             self._look_ahead(self._whole_column())
-        read = self._under(texts, self.reading or self.options[0])
-        if self.reading is None:
+        read = self._under(texts, self.style or self.options[0])
+        if self.style is None:
             read = read.set(read != self._under(texts, self.options[1]), None) if read.count() else read
         if parts is None:
             found = numerals.finish(read, self.column)
@@ -100,23 +102,23 @@ class ValueReader:
         return self._explained(found, texts.set(read.is_not_null(), None)) if read.has_nulls() else found
 
     def aside(self) -> "ValueReader":
-        """A reader that starts from this one's reading, and whose votes do not count."""
+        """A reader that starts from this one's style, and whose votes do not count."""
         aside = copy(self)
         aside._whole_column = None
         return aside
 
     def _explained(self, found: pl.DataFrame, unread: pl.Series) -> pl.DataFrame:
         """Says why each of the `unread` cells has no value, and which setting might give it one."""
-        fits_other = self._under(unread, self.options[self.reading != self.options[1]]).is_not_null()
+        fits_other = self._under(unread, self.options[self.style != self.options[1]]).is_not_null()
         noun = self.column.type if self.column.type in TEMPORAL else "number"
         choices = " or ".join(f'"{option}"' for option in self.options)
         advice = f"set {self.setting} = {choices} under [file]"
-        if self.reading is None:
+        if self.style is None:
             found = _blame(found, fits_other, self.setting, f"can be read in two ways; {advice}")
         elif self._voting:
             found = _blame(found, fits_other, self.setting, f"is not written like the rest of its column; {advice}")
         else:
-            found = _blame(found, fits_other, "type", f'is not a {noun} under {self.setting} = "{self.reading}"')
+            found = _blame(found, fits_other, "type", f'is not a {noun} under {self.setting} = "{self.style}"')
         for pattern, message in _HINTS["number" if noun == "number" else "time"].items():
             found = _blame(found, unread.str.contains(pattern), "type", f"is not a {noun}{message}")
         return _blame(found, True, "type", f"is not a {noun}")
@@ -127,25 +129,25 @@ class ValueReader:
             return cells.zip_with(cells.str.contains(r"\A[0-9]{4}-[0-9]{2}-[0-9]{2}(?:T|\z)").fill_null(False), iso)
         return iso
 
-    def _under(self, texts: pl.Series, reading: str) -> pl.Series:
+    def _under(self, texts: pl.Series, style: str) -> pl.Series:
         if self.column.type in TEMPORAL:
-            return times.days(texts, reading)
-        return numerals.canonical(texts, reading, self._edition)
+            return times.days(texts, style)
+        return numerals.canonical(texts, style)
 
     def _vote(self, texts: pl.Series) -> bool:
-        """Take the reading that more of these cells call for. True if none calls for one, and one is needed."""
+        """Take the style that more of these cells call for. True if none calls for one, and one is needed."""
         first, second = (self._under(texts, option) for option in self.options)
         votes = (first.is_not_null() & second.is_null()).sum(), (second.is_not_null() & first.is_null()).sum()
         if any(votes):
-            self.reading = self.options[votes[1] > votes[0]]
-        return self.reading is None and (first != second).any()
+            self.style = self.options[votes[1] > votes[0]]
+        return self.style is None and (first != second).any()
 
     def _look_ahead(self, blocks: Iterable[pl.Series]) -> None:
         self._whole_column = None
         for cells in blocks:
             distinct = cells.drop_nulls().unique()
             self._vote(times.split(distinct)["day"] if self.column.type in TEMPORAL else distinct)
-            if self.reading:
+            if self.style:
                 return
 
 

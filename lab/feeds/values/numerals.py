@@ -5,33 +5,14 @@ from functools import cache
 
 import polars as pl
 
-from lab.feeds.terms import DIGITS, EDITION, Column
+from lab.feeds.terms import DIGITS, Column
 
 MARKS = (".", ",")
 GAPS = {".": ",", ",": "."}  # what groups thousands under each decimal mark
 MAYBE_GROUPED = r"\A[^0-9.]*[1-9][0-9]{0,2}(?:\.[0-9]{3})+[^0-9.]*\z"  # 1.250, which may be a thousand and more
 _SYMBOL = r"(?:[A-Z]{1,3}\$|[\p{Sc}--¢])"
 _WORD = r"\p{L}+\$?\.?"
-_CURRENCY_WORDS = (
-    "zł",
-    "kr",
-    "kr.",
-    "Kr",
-    "Kč",
-    "Ft",
-    "lei",
-    "kn",
-    "Fr.",
-    "R",
-    "Rs",
-    "Rs.",
-    "Rp",
-    "RM",
-    "TL",
-    "円",
-    "元",
-    "원",
-)
+_CURRENCY_WORDS = "zł kr kr. Kr Kč Ft lei kn Fr. R Rs Rs. Rp RM TL 円 元 원".split()  # noqa: SIM905
 _LOOKALIKES = {
     **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
     **dict.fromkeys("\u2212\u2013\uff0d", "-"),
@@ -76,12 +57,17 @@ def currencies(cells: pl.Series) -> pl.Series:
     return cells.str.extract(_SYMBOL, 0).fill_null(_codes(cells))
 
 
-def canonical(cells: pl.Series, mark: str, edition: int = EDITION) -> pl.Series:
+def canonical(cells: pl.Series, mark: str) -> pl.Series:
     """Each number as `-1234.50` or `1.5e3`, or null where the cell is not a number under this decimal mark."""
-    if edition > 1 and (codes := _codes(cells)).count():
+    if (codes := _codes(cells)).count():
         cells = cells.zip_with(codes.is_null(), cells.str.replace(_WORD, "¤"))
-    if edition > 1 and cells.str.ends_with("+").any():
+    if cells.str.ends_with("+").any():
         cells = cells.str.replace(r"\A([0-9][0-9.,' ]*)\+\z", "+${1}")
+    return by_grammar(cells, mark)
+
+
+def by_grammar(cells: pl.Series, mark: str) -> pl.Series:
+    """As `canonical`, for numbers with no currency code and no plus behind them."""
     cell = pl.col("cell")
     digits = cell.str.replace_all(rf"[^0-9{mark}]+", "")
     number = pl.when(cell.str.contains(r"[(-]")).then("-" + digits).otherwise(digits)
@@ -128,26 +114,19 @@ def finish(numbers: pl.Series, column: Column) -> pl.DataFrame:
         frame = frame.select(number=pl.when(number.str.contains(".", literal=True)).then(unpadded).otherwise(shortest))
         frame = frame.with_columns(value=quick(number, column, "."))
         too_fine = number.str.contains(rf"\.[0-9]{{{scale + 1}}}")
-    failed = number.is_not_null() & value.is_null()
-    short = number.str.contains("E", literal=True) & (column.type != "float")
+    is_shortened = number.str.contains("E", literal=True) & (column.type != "float")
     lost = "is in scientific notation and may have lost digits; write it out in full"
     fine = f"has more than {scale} decimal places, and is never rounded" if scale else "is not a whole number"
     large = f"has more than {DIGITS} digits" if column.type == "decimal" else "does not fit in 64 bits"
-    return frame.select(
-        value,
-        rule=pl.when(short)
-        .then(pl.lit("type"))
-        .when(failed & too_fine)
-        .then(pl.lit("scale"))
-        .when(failed)
-        .then(pl.lit("range")),
-        message=pl.when(short)
-        .then(pl.lit(lost))
-        .when(failed & too_fine)
-        .then(pl.lit(fine))
-        .when(failed)
-        .then(pl.lit(large)),
-    )
+    faults = [(is_shortened, "type", lost), (too_fine, "scale", fine), (pl.lit(True), "range", large)]
+    return judged(frame, number.is_not_null() & value.is_null(), value, faults)
+
+
+def judged(frame: pl.DataFrame, where: pl.Expr, value: pl.Expr, faults: list[tuple[pl.Expr, str, str]]) -> pl.DataFrame:
+    """Each row's `value`, or else the `rule` and `message` of its first fault. Only the rows `where` can have one."""
+    rule = pl.coalesce(pl.when(where & fault).then(pl.lit(name)) for fault, name, _ in faults)
+    message = pl.coalesce(pl.when(where & fault).then(pl.lit(text)) for fault, _, text in faults)
+    return frame.select(value=pl.when(rule.is_null()).then(value), rule=rule, message=message)
 
 
 def _without_exponents(numbers: pl.Series) -> pl.Series:

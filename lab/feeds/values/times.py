@@ -4,13 +4,11 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, date, datetime
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import polars as pl
 
 from lab import thresholds, zones
-from lab.feeds.terms import EDITION
-from lab.feeds.values.numerals import plain_digits
+from lab.feeds.values.numerals import judged, plain_digits
 
 ORDERS = ("dmy", "mdy")
 _NAMES = "january february march april may june july august september october november december"
@@ -72,20 +70,14 @@ def days(texts: pl.Series, order: str) -> pl.Series:
     return texts.replace_strict(spellings, found, default=None, return_dtype=pl.Date)
 
 
-class Zone(NamedTuple):
-    """The first edition went by polars' own rules for a zone, which lag behind IANA's."""
-
-    name: str
-    edition: int = EDITION
+class Zone:
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def instants(self, local: pl.Expr) -> pl.Expr:
         """Null for a time that the clocks skipped or showed twice."""
         if self.name == "UTC":
             return local.dt.replace_time_zone("UTC")
-        if self.edition == 1:
-            return local.dt.replace_time_zone(self.name, ambiguous="null", non_existent="null").dt.convert_time_zone(
-                "UTC"
-            )
         return local.map_batches(partial(zones.to_utc, name=self.name), pl.Datetime("us", "UTC"))
 
 
@@ -182,7 +174,4 @@ def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: Zone) -> pl
             (value.is_null(), "timezone", f"does not exist or occurs twice in {timezone.name}; it needs an offset"),
             (~in_range, "range", "is outside the years 1 to 9999 in UTC"),
         ]
-    dated = pl.col("day").is_not_null()
-    rule = pl.coalesce(pl.when(dated & fault).then(pl.lit(name)) for fault, name, _ in faults)
-    message = pl.coalesce(pl.when(dated & fault).then(pl.lit(text)) for fault, _, text in faults)
-    return frame.select(value=pl.when(rule.is_null()).then(value), rule=rule, message=message)
+    return judged(frame, pl.col("day").is_not_null(), value, faults)

@@ -1,24 +1,70 @@
-"""Parquet files and workbooks as the first edition read them.
+"""All that the first edition of the reading rules did otherwise.
 
 Nothing new is read this way. Stores hold records that were, and those must be found again in their artifacts.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count, islice, takewhile
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-import openpyxl
 import polars as pl
+from msgspec.structs import replace
 
-from lab.feeds.formats.blocks import Block, Table
-from lab.feeds.formats.documents import Row, as_text, damage, numeric_positions, row_blocks
-from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent
-from lab.feeds.formats.parquet import column_text, text_blocks
-from lab.feeds.formats.workbook import row_object
-from lab.feeds.terms import Terms
+from lab.feeds.formats import objects
+from lab.feeds.formats.blocks import Block, Row, Table, as_text, damage, numeric_positions, row_blocks
+from lab.feeds.formats.delimited import open_delimited
+from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent, joined
+from lab.feeds.formats.streams import container, open_lines
+from lab.feeds.terms import NUMERIC, Terms
+from lab.feeds.values import numerals, times
+from lab.feeds.values.cells import ValueReader
+
+
+class PolarsZone(times.Zone):
+    """Goes by polars' own rules for a zone, which lag behind IANA's."""
+
+    def instants(self, local: pl.Expr) -> pl.Expr:
+        return local.dt.replace_time_zone(self.name, ambiguous="null", non_existent="null").dt.convert_time_zone("UTC")
+
+
+class FirstValueReader(ValueReader):
+    zone_rules = PolarsZone
+
+    def _under(self, texts: pl.Series, style: str) -> pl.Series:
+        return numerals.by_grammar(texts, style) if self.column.type in NUMERIC else super()._under(texts, style)
+
+
+@contextmanager
+def open_table(path: Path, contract: Terms) -> Iterator[Table]:
+    """Cells stay as they were written, and a header that comes again is a record."""
+    with _opened(path, contract) as table:
+        layout = dataclasses.replace(table.layout, header=joined(table.layout.heading) or table.layout.header)
+        blocks = (dataclasses.replace(block, plain=True) for block in table.blocks)
+        yield Table(dataclasses.replace(layout, heading=[]), blocks)
+
+
+@contextmanager
+def _opened(path: Path, contract: Terms) -> Iterator[Table]:
+    if (kind := container(path)) == "parquet":
+        yield _parquet_table(path, _all_required(contract))
+    elif kind == "xlsx":
+        with sheet_rows(path, contract) as (layout, rows):
+            yield Table(layout, row_blocks(rows, layout, contract))
+    else:
+        with open_lines(path, contract.file.encoding) as text:
+            if objects.is_json(text.peek()):
+                yield objects.open_json(path, contract)
+            else:
+                yield open_delimited(text, _all_required(contract), keep_byte_order_marks=True)
+
+
+def _all_required(contract: Terms) -> Terms:
+    """A header had to hold the optional columns too."""
+    return replace(contract, columns={name: replace(each, required=True) for name, each in contract.columns.items()})
 
 
 def _slice(path: Path, start: int, length: int) -> pl.DataFrame:
@@ -37,11 +83,10 @@ def _spelled(values: pl.Series) -> pl.Series:
         return values.bin.encode("hex")
 
 
-@contextmanager
-def open_parquet(path: Path, contract: Terms) -> Iterator[Table]:
-    search = HeaderSearch(contract)
-    if not (layout := search.match(_slice(path, 0, 0).columns, 0)):
-        raise search.failure()
+def _parquet_table(path: Path, contract: Terms) -> Table:
+    from lab.feeds.formats.parquet import column_text, text_blocks
+
+    layout = HeaderSearch(contract).require(_slice(path, 0, 0).columns)
     numeric, width = numeric_positions(contract, layout), layout.width
 
     def text(position: int, values: pl.Series) -> pl.Series:
@@ -56,7 +101,7 @@ def open_parquet(path: Path, contract: Terms) -> Iterator[Table]:
                 return
             yield from text_blocks([text(*column) for column in enumerate(frame)], start + 1, width)
 
-    yield Table(layout, blocks())
+    return Table(layout, blocks())
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
@@ -78,27 +123,15 @@ def _head_row(row: Row) -> HeadRow:
 @contextmanager
 def sheet_rows(path: Path, contract: Terms) -> Iterator[tuple[Layout, Iterator[Row]]]:
     """The one sheet that has the header, hidden or not, and its rows below that."""
+    import openpyxl
+
     with path.open("rb") as file:
         with damage("workbook"), warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        search, found = HeaderSearch(contract), []
+        search, found = HeaderSearch(_all_required(contract)), []
         for rows in (_rows(sheet) for sheet in book.worksheets if contract.file.sheet in (None, sheet.title)):
             if layout := search.find(map(_head_row, islice(rows, MAX_TITLE_ROWS + 1))):
                 found.append((layout, rows))
         if len(found) != 1:
             raise UnreadableFile("sheet", f"{len(found)} sheets have the header") if found else search.failure()
         yield found[0]
-
-
-@contextmanager
-def open_workbook(path: Path, contract: Terms) -> Iterator[Table]:
-    with sheet_rows(path, contract) as (layout, rows):
-        yield Table(layout, row_blocks(rows, layout, contract))
-
-
-def raw_rows(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
-    chosen = set(wanted)
-    with sheet_rows(path, contract) as (layout, rows):
-        for line, values, _ in takewhile(lambda row: wanted and row.line <= wanted[-1], rows):
-            if line in chosen:
-                yield line, row_object(layout.header, list(values))
