@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from lab.cli.memory import reuse_memory
 from lab.cli.options import (
     CommandGroup,
     authority_options,
@@ -24,6 +26,8 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     from lab import Contract, Delivery, Store
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
+
 section = CommandGroup("Delivering and deciding")
 
 delivery_arguments = together(
@@ -33,6 +37,21 @@ delivery_arguments = together(
     click.option("--supersedes", metavar="BATCH", help="The batch that this file corrects."),
 )
 decision_arguments = together(click.argument("batch"), authority_options)
+
+
+def reuse_memory() -> None:
+    """Have the allocators keep each block's buffers for the next, which otherwise go back to the kernel.
+
+    Call before polars, pyarrow and numpy are imported, which is when they read these variables.
+    """
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:10000")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool of threads, which would spin and never work
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(M_ARENA_MAX, 1)  # a thread's own arena is unmapped whenever it empties
 
 
 def deliveries(

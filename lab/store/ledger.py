@@ -17,9 +17,8 @@ from lab import thresholds
 from lab.errors import Damaged, LabError, NotFound, Refused, StoreError
 from lab.store import database as tables
 from lab.store.database import Database
-from lab.store.disk import sync
+from lab.store.disk import Blobs, put, sync
 from lab.store.entries import AnyEntry, Commit, Derived
-from lab.store.journal import Journal
 from lab.store.state import State
 
 Clock = Callable[[], datetime]
@@ -50,6 +49,27 @@ def aware(moment: datetime) -> datetime:
 
 def chain(previous: str, body: str) -> str:
     return hashlib.sha256((previous + body).encode()).hexdigest()
+
+
+class Journal:
+    """A second copy of each commit, kept with the files, which may be restored from a later backup than the ledger.
+
+    It then holds what the ledger lacks. It has no gaps, because a writer first adds any commits that are missing.
+    """
+
+    def __init__(self, blobs: Blobs) -> None:
+        self.blobs = blobs
+
+    def holds(self, number: int) -> bool:
+        return self.blobs.exists(str(number))
+
+    def add(self, number: int, digest: str, body: str) -> None:
+        put(self.blobs, str(number), f"{digest}\n{body}".encode())
+
+    def read(self, number: int) -> tuple[str, str]:
+        """A commit's digest and body, unchecked."""
+        digest, _, body = self.blobs.fetch(str(number)).read_bytes().decode(errors="replace").partition("\n")
+        return digest, body
 
 
 class Ledger:

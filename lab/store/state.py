@@ -70,7 +70,7 @@ class Batch:
     @property
     def admission(self) -> e.Admitted | None:
         """How it joined its feed, for as long as it is in force: applied, and not withdrawn."""
-        return self.feed.admission_of(self.id)
+        return self.feed.in_force.get(self.id)
 
     @property
     def open(self) -> bool:
@@ -215,9 +215,6 @@ class Feed:
             known = ", ".join(self.versions) or "none, because nothing has been applied"
             raise NotFound(f"feed {self.name} has no output version {name or 'yet'}; it has {known}", version=name)
         return found
-
-    def admission_of(self, batch: str) -> e.Admitted | None:
-        return self.in_force.get(batch)
 
     def published(self, before: int | None = None) -> e.Admitted | None:
         """The latest standing publication, or the latest before an admission."""

@@ -8,8 +8,7 @@ from lab.errors import Damaged, StoreError
 from lab.store.database import Database, sqlite_engine
 from lab.store.disk import Blobs, Folder, make_folder
 from lab.store.files import Files
-from lab.store.journal import Journal
-from lab.store.ledger import Clock, Ledger, Overtaken, now
+from lab.store.ledger import Clock, Journal, Ledger, Overtaken, now
 from lab.store.state import State
 
 T = TypeVar("T")

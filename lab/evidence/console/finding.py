@@ -33,15 +33,7 @@ def matches(frame: pl.DataFrame, typed: Mapping[str, str], timezone: str = "UTC"
 
 def matching_records(view: View, typed: Mapping[str, str], offset: int, limit: int) -> pl.DataFrame:
     """The same for a feed's records, which are read no further than the page needs."""
-    found = [view.no_rows()]
-    for rank in ranks(found[0].schema, typed, view.contract.timezone):
-        for frame in (frame for part in view.retained for frame in view.scan(part, {})):
-            rows = frame.filter(rank).head(offset + limit).collect()
-            found.append(rows.slice(offset, limit))
-            offset, limit = max(0, offset - rows.height), limit - found[-1].height
-            if not limit:
-                return pl.concat(found)
-    return pl.concat(found)
+    return view.page({}, offset, limit, ranks(view.no_rows().schema, typed, view.contract.timezone))
 
 
 class Rejects:

@@ -14,7 +14,7 @@ from lab.pipeline.derived.export import Export, status_of
 from lab.pipeline.derived.inputs import read_at
 from lab.pipeline.display import COUNT, TEXT, Shown, table
 from lab.pipeline.results.selection import Where, in_totals
-from lab.pipeline.results.view import LINEAGE, ORIGIN, Choice, View
+from lab.pipeline.results.view import ORIGIN, Choice, View
 from lab.pipeline.settling import versions
 from lab.store.entries import Counts, Derived, Exported, Part
 from lab.store.state import Batch
@@ -156,9 +156,9 @@ class Pair:
         self.was, self.now = (view.shape().drop("_record", "_line").schema for view in (old, new))
         self.types = {name: common(dtype, self.now[name]) for name, dtype in self.was.items() if name in self.now}
         self.key = [name for name in old.contract.key if name in self.types]
-        self.groups = versions.groups(old.contract)
+        self.groups = old.groups
         sums = old.contract.totals, new.contract.totals
-        self.totalled = all(sums) and set(self.groups) == set(versions.groups(new.contract))
+        self.totalled = all(sums) and set(self.groups) == set(new.groups)
         self.share: pl.DataType = pl.Decimal(38, 0)
         if self.totalled and sums[0] and sums[1]:
             self.share = pl.Decimal(38, max(scale_of(self.was[sums[0].sum]), scale_of(self.now[sums[1].sum])))
@@ -229,16 +229,12 @@ class Pair:
 
     def listed(self, rows: pl.DataFrame) -> pl.DataFrame:
         """In file order; between publications or commits, in key order, which keeps a revision's two rows together."""
-        batches = {batch.id: batch.received for batch in self.context.state.feeds[self.old.feed].batches}
-        of_batch = pl.col("_batch").replace_strict
-        order = [of_batch({batch: n for n, batch in enumerate(batches)}), pl.col("_record")]
+        places = {batch.id: place for place, batch in enumerate(self.context.state.feeds[self.old.feed].batches)}
+        order = [pl.col("_batch").replace_strict(places), pl.col("_record")]
         if self.key and self.old.version.name == self.new.version.name:
             order = [pl.col(name) for name in self.key]
-        rows = rows.sort(*order, pl.col("_side") == "new", maintain_order=True).with_columns(
-            _artifact=of_batch({batch: received.artifact for batch, received in batches.items()}, return_dtype=TEXT),
-            _file=of_batch({batch: received.file for batch, received in batches.items()}, return_dtype=TEXT),
-        )
-        lineage = {name: f"_{name}" for name in LINEAGE}
+        rows = rows.sort(*order, pl.col("_side") == "new", maintain_order=True)
+        lineage = self.old.lineage(list({part.batch: part for part in (*self.old.parts, *self.new.parts)}.values()))
         values = pl.struct(list(self.types)) if self.types else pl.lit(None)
         return rows.select(side="_side", **lineage, moves_total="_moves", share="_share", values=values)
 

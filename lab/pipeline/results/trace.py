@@ -231,7 +231,7 @@ def in_version(context: Context, state: State, feed: Feed, version: Version, cho
         whole = pl.DataFrame({"kind": ["publication" if publication else "records"], "records": [count]})
         yield whole.with_columns(**about)
         if view.contract.totals:
-            groups, totals = versions.groups(view.contract), view.totals()
+            groups, totals = view.groups, view.totals()
             own = versions.combined(shares, view.contract).select(*groups, _traced="records")
             own = totals.join(own, on=groups, nulls_equal=True, maintain_order="left") if groups else totals.hstack(own)
             yield own.select(kind=pl.lit("total"), **about, records="_traced", values=as_json(totals.columns))

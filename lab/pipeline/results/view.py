@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime
-from itertools import groupby
+from itertools import groupby, product
 from typing import TypedDict
 
 import polars as pl
@@ -328,15 +328,15 @@ class View:
         """Output rows with their `ORIGIN`."""
         return pl.concat(self.pieces(where or {}, holding))
 
-    def page(self, where: Where, offset: int, limit: int) -> pl.DataFrame:
-        """Some of the same rows, without holding the others."""
+    def page(self, where: Where, offset: int, limit: int, tests: Sequence[pl.Expr] = ()) -> pl.DataFrame:
+        """Some of the same rows, without holding the others. With `tests`, those that pass the first, then the next."""
         found = [self.no_rows(where)]
-        for part, count in self.candidates(where):
-            if count is not None and count <= offset:
+        for test, (part, count) in product(tests or [pl.lit(True)], self.candidates(where)):
+            if not tests and count is not None and count <= offset:
                 offset -= count
                 continue
             for frame in self.scan(part, where):
-                rows = frame.head(offset + limit).collect()
+                rows = frame.filter(test).head(offset + limit).collect()
                 found.append(rows.slice(offset, limit))
                 offset, limit = max(0, offset - rows.height), limit - found[-1].height
                 if not limit:

@@ -184,7 +184,7 @@ def replay(
         raise LabError(f"a limit must be at least 1, not {limit}")
     feed = context.ledger.refresh().feed(contract.name)
     for name in batches or ():
-        if not feed.admission_of(name):
+        if not feed.in_force.get(name):
             raise Refused(f"batch {name} is not applied to {feed.name}, so it cannot be replayed. Nothing was changed.")
     open_version(context, contract, version, reread=reread)
     result, tried = Replay(version), set[int]()

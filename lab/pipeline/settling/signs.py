@@ -36,7 +36,7 @@ def reissue(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iter
     batch = context.state.batches[admission.batch]
     namesakes = (old for name in batch.names if name != UNNAMED for old in reversed(batch.feed.came_as[name]))
     for old in dict.fromkeys(namesakes):
-        theirs = settler.feed.admission_of(old.id)
+        theirs = settler.feed.in_force.get(old.id)
         if theirs is None or old.purged or dated_apart(batch.control, old.control):
             continue
         earlier = settler.reading(theirs)
