@@ -21,10 +21,10 @@ def test_the_version_is_the_installed_one(capsys):
     assert capsys.readouterr().out == f"lab {version('traceable-lab')}\n"
 
 
-def test_declaring_the_commands_imports_no_library_but_click():
+def test_declaring_the_commands_imports_no_heavy_library():
     code = "import sys; before = set(sys.modules); import lab.cli; print(*set(sys.modules) - before)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"lab", "click"}
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"lab", "click", "lazy_loader"}
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def test_a_request_is_repeated_only_within_the_limit(monkeypatch, limit_s, left)
         return "answered"
 
     if left:
-        pytest.raises(Unreachable, retried, request)
+        with pytest.raises(Unreachable):
+            retried(request)
     else:
         assert retried(request) == "answered"
     assert len(failures) == left
