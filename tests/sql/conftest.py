@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from lab.lineage.sql import engine
-from lab.lineage.sql.bound import Flow
+from lab.lineage.sql.bound import ColumnSources
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import Query
 from lab.lineage.sql.trail import Trail
@@ -31,7 +31,7 @@ class Tables:
         tables = {name: InputTable(name, f"all_{name}", frame.columns[:-1]) for name, frame in self.frames.items()}
         query = Query(self.connection, text, tables, parameters)
         # Every query of every test also shows that the columns of its plan can be followed.
-        assert len(Flow(query.plan).columns) == len(query.root.types) + 1, text
+        assert len(ColumnSources(query.plan).columns) == len(query.root.types) + 1, text
         floats = {name for name, (_, dtype) in zip(query.names, query.shown, strict=True) if engine.is_float(dtype)}
         assert floats <= set(query.approximate()), text
         return query

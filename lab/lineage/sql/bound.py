@@ -28,7 +28,7 @@ def plan_of(connection: duckdb.DuckDBPyConnection, sql: str) -> Tree:
     return plan
 
 
-class Flow:
+class ColumnSources:
     """What each of a plan's `columns` is made from. Whatever only chooses or sorts rows goes into no value."""
 
     def __init__(self, plan: Tree) -> None:

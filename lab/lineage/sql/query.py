@@ -11,7 +11,7 @@ from duckdb.sqltypes import DuckDBPyType
 
 from lab.errors import ContractError
 from lab.lineage.sql import planner
-from lab.lineage.sql.bound import FLOAT, LABEL, Flow, plan_of
+from lab.lineage.sql.bound import FLOAT, LABEL, ColumnSources, plan_of
 from lab.lineage.sql.engine import define_quotient, frame_of, is_float, portable
 from lab.lineage.sql.functions import require_repeatable
 from lab.lineage.sql.nodes import TOKEN, Graph, InputTable, Node, Scope, same, select_list
@@ -166,7 +166,7 @@ class Query:
         """The columns that went through a float: here, or as a (table, column) before that was `stored`."""
         leaves = [(node, column) for table, column in stored for node in self.graph.nodes if node.table == table]
         floats = {FLOAT, *(label(node, node.names.index(column)) for node, column in leaves)}
-        return [name for name, made in zip(self.names, Flow(self.plan).columns, strict=False) if made & floats]
+        return [name for name, made in zip(self.names, ColumnSources(self.plan).columns, strict=False) if made & floats]
 
 
 def label(leaf: Node, place: int) -> str:

@@ -4,9 +4,8 @@ import polars as pl
 
 from lab.errors import Damaged
 from lab.pipeline.display import as_json
-from lab.pipeline.results.explain import by_part, reread, with_raw
+from lab.pipeline.results import explain
 from lab.pipeline.results.view import LINEAGE, ORIGIN, View
-from lab.pipeline.settling.versions import Interpreter
 
 # A transformation may make several rows of one record; `_nth` tells them apart.
 IDENTITY = ("_batch", "_record", "_nth")
@@ -27,11 +26,11 @@ def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[
     }
     values = as_json([name for name in view.shape().columns if name not in ORIGIN])
     frames = []
-    for part, wanted in by_part(view.parts, origin):
+    for part, wanted in explain.by_part(view.parts, origin):
         rows = view.rows(part, {}, wanted["_record"]).with_columns(NTH)
         rows = rows.join(wanted, on=IDENTITY, how="semi", maintain_order="left")
         frame = rows.select(**named, **view.lineage([part]), values=values)
-        frames.append(with_raw(view.context, frame, part.reading) if raw else frame)
+        frames.append(explain.with_raw(view.context, frame, part.reading) if raw else frame)
     if (found := sum(frame.height for frame in frames)) != origin.height:
         raise Damaged(f"the lineage names {origin.height:,} rows of {view.feed}, and only {found:,} are there")
     return frames
@@ -39,10 +38,8 @@ def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[
 
 def from_bytes(view: View, origin: pl.DataFrame) -> pl.DataFrame:
     """The rows that `origin` names, with their IDENTITY and `_line`, parsed and transformed from the artifacts."""
-    interpreter = Interpreter(view.contract)
     frames = [view.shape().with_columns(_batch=pl.lit("")).with_columns(NTH)]
-    for part, wanted in by_part(view.parts, origin):
-        records = reread(view.context, part.reading, wanted["_record"])
-        rows = interpreter.run(records)[0].with_columns(_batch=pl.lit(part.batch)).with_columns(NTH)
-        frames.append(rows.join(wanted, on=IDENTITY, how="semi", maintain_order="left").select(frames[0].columns))
+    for part, rows in explain.from_bytes(view, origin):
+        rows = rows.with_columns(_batch=pl.lit(part.batch)).with_columns(NTH)
+        frames.append(rows.join(origin, on=IDENTITY, how="semi", maintain_order="left").select(frames[0].columns))
     return pl.concat(frames)

@@ -64,23 +64,20 @@ class Scanner:
         self.patterns([file])
         return file
 
-    def _parquet(self, files: Iterable[str]) -> str:
+    def _parquet(self, files: Iterable[str], place: str | None = None) -> str:
         source = f"read_parquet([{', '.join(map(literal, self.patterns(files)))}], hive_partitioning = false)"
         # Read under other names, since a feed's own file_index or file_row_number would hide the reader's.
         stored = self.connection.sql(f"FROM {source}").columns
         columns = {f"_c{n}": quoted(column) for n, column in enumerate(stored)}
         own = ", ".join(f"{alias} AS {column}" for alias, column in columns.items())
-        place = "CAST(file_index AS BIGINT) AS _file" + ("" if "_source" in stored else ", file_row_number AS _row")
+        row = "" if "_source" in stored else ", file_row_number AS _row"
+        place = place or f"CAST(file_index AS BIGINT) AS _file{row}"
         return f"(SELECT {own}, {place} FROM {source} t({', '.join(columns)}))"
 
     def result(self, title: str, file: str) -> InputTable:
         """A calculation's output. A row's token is its number."""
-        source = f"read_parquet({literal(self.patterns([file])[0])}, hive_partitioning = false)"
-        columns = self.connection.sql(f"FROM {source}").columns
-        aliases = [f"_c{n}" for n in range(len(columns))]
-        own = ", ".join(f"{alias} AS {quoted(column)}" for alias, column in zip(aliases, columns, strict=True))
-        rows = self.view(f"SELECT {own}, file_row_number AS {TOKEN} FROM {source} t({', '.join(aliases)})")
-        return InputTable(title, rows, columns)
+        rows = self.view(f"FROM {self._parquet([file], f'file_row_number AS {TOKEN}')}")
+        return InputTable(title, rows, self.connection.sql(f"FROM {rows}").columns[:-1])
 
     def view(self, query: str) -> str:
         self._views += 1
