@@ -7,8 +7,8 @@ from decimal import MAX_PREC, Context, Decimal
 import polars as pl
 
 from lab.feeds.contract import Contract
-from lab.feeds.rules import Rule
-from lab.feeds.terms import spelled, typed
+from lab.feeds.rules import Rule, typed_values
+from lab.feeds.terms import spelled
 from lab.feeds.values import schema
 from lab.store.findings import Check, ColumnMeasure, Measurements, verdict
 
@@ -20,7 +20,7 @@ class ColumnTally:
 
     def __init__(self, types: Mapping[str, pl.DataType], summed: Sequence[str]) -> None:
         self.types = types
-        self.valid = self.invalid = 0
+        self.valid = self.invalid = self.deletes = 0
         self.nulls: Counter[str] = Counter()
         self.zeros: Counter[str] = Counter()
         self.sums = dict.fromkeys(summed, Decimal(0))
@@ -53,7 +53,7 @@ class ColumnTally:
             usual = f"{volume[0]} to {volume[1]}"
             message = f"the volume is unusual: {count:,} records, where policy.records expects {usual}"
             checks.append(verdict("volume", volume[0] <= count <= volume[1], message, count, usual))
-        if self.valid < 2:
+        if self.valid - self.deletes < 2:  # A delete needs no values.
             return checks
         empty = [name for name in self.types if self.nulls[name] == self.valid]
         if numeric := [name for name in watched if self.types[name].is_numeric() and name not in empty]:
@@ -89,8 +89,7 @@ class Collection:
         self._columns = list({name: None for rule in rules for name in rule.columns})
         self._kept = [pl.DataFrame(schema={"_line": pl.Int64} | {name: types[name] for name in self._columns})]
         self._absent = {
-            name: pl.Series([typed(key, contract.columns[name], contract.timezone) for key in keys], dtype=types[name])
-            for name, keys in contract.policy.required_keys.items()
+            name: typed_values(contract, name, keys) for name, keys in contract.policy.required_keys.items()
         }
 
     def add(self, records: pl.DataFrame) -> None:

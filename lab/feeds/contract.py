@@ -23,6 +23,7 @@ from lab.feeds.terms import (
     MAX_COLUMNS,
     NUMERIC,
     TEMPORAL,
+    Changes,
     Column,
     Terms,
     Transform,
@@ -93,6 +94,7 @@ def _build(document: dict[str, Any], folder: Path) -> Contract:
     _check_totals(contract)
     _check_policy(contract)
     _check_collections(contract)
+    _check_window(contract)
     if contract.rules or contract.file.skip_rows or any(column.pattern is not None for column in columns.values()):
         from lab.feeds.rules import check_expressions
 
@@ -101,7 +103,7 @@ def _build(document: dict[str, Any], folder: Path) -> Contract:
         name: [_literal(value, columns[name], contract.timezone, f"policy.required_keys.{name}") for value in values]
         for name, values in sorted(contract.policy.required_keys.items())
     }
-    return replace(contract, policy=replace(contract.policy, required_keys=keys))
+    return replace(contract, policy=replace(contract.policy, required_keys=keys), changes=_changes(contract))
 
 
 def _require(condition: object, message: str) -> None:
@@ -146,7 +148,9 @@ def _convert(value: Any, kind: type, where: str) -> Any:
         raise ContractError(f"{place}: {message[0].lower()}{message[1:].replace(' | null', '')}") from None
 
 
-def _check_names(contract: Contract, where: str, names: Iterable[str | None], types: Collection[str] = ()) -> None:
+def _check_names(
+    contract: Contract, where: str, names: Iterable[str | None], types: Collection[str] = (), *, required: bool = False
+) -> None:
     """Each name must be a declared column, once, and of one of these types if any are given."""
     given = [name for name in names if name is not None]
     for name in given:
@@ -155,6 +159,7 @@ def _check_names(contract: Contract, where: str, names: Iterable[str | None], ty
         kind = contract.columns[name].type
         _require(not types or kind in types, f"{where} names the {kind} column {name}; expected {' or '.join(types)}")
         _require(given.count(name) == 1, f"{where} names {name} twice")
+        _require(contract.columns[name].required or not required, f"{where} names {name}, which is not required")
 
 
 def _check_feed(contract: Contract) -> None:
@@ -168,9 +173,7 @@ def _check_feed(contract: Contract) -> None:
         zones.zone(contract.timezone)
     except KeyError:
         raise ContractError(f"timezone {contract.timezone!r} is unknown; expected a name like Europe/London") from None
-    _check_names(contract, "key", contract.key, NOT_FLOAT)
-    for name in contract.key:
-        _require(contract.columns[name].required, f"key names {name}, which is not required; a key is never missing")
+    _check_names(contract, "key", contract.key, NOT_FLOAT, required=True)
 
 
 def _composed(text: str) -> str:
@@ -332,6 +335,30 @@ def _check_collections(contract: Contract) -> None:
     if contract.calendar:
         _require(0 <= contract.calendar.lag <= 366, "calendar.lag must be from 0 to 366")
         _check_names(contract, "calendar.effective", [contract.calendar.effective], TEMPORAL)
+
+
+def _check_window(contract: Contract) -> None:
+    is_window = contract.mode == "window"
+    _require(contract.window or not is_window, 'mode = "window" needs [window], with the `column` of its dates')
+    if contract.window:
+        _require(is_window, '[window] needs mode = "window"')
+        _check_names(contract, "window.column", [contract.window.column], TEMPORAL, required=True)
+
+
+def _changes(contract: Contract) -> Changes:
+    changes, delete = contract.changes, contract.changes.delete
+    _require(contract.mode == "changes" or changes == Changes(), '[changes] needs mode = "changes"')
+    _require(contract.mode != "changes" or contract.key, 'mode = "changes" needs a key, to say which record changes')
+    _check_names(contract, "changes.order", [changes.order], EXACT + TEMPORAL, required=True)
+    _require(changes.order not in contract.key, "changes.order is part of the key, so no record would replace another")
+    if delete is None:
+        return changes
+    _check_names(contract, "changes.delete.column", [delete.column], NOT_FLOAT)
+    _require(delete.column not in (*contract.key, changes.order), "changes.delete.column is the order or in the key")
+    _require(delete.values, "changes.delete.values must list at least one value")
+    column = contract.columns[delete.column]
+    values = [_literal(value, column, contract.timezone, "changes.delete.values") for value in delete.values]
+    return replace(changes, delete=replace(delete, values=values))
 
 
 def _transform(transform: Transform | None, folder: Path) -> Transform | None:

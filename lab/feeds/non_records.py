@@ -1,7 +1,7 @@
 """Rows that are no records: those that the contract skips, the header again, the trailer and closing lines."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from decimal import Decimal
 
@@ -24,6 +24,11 @@ _WHY = {
     "footer": "closing text",
     "trailer_row": "the trailer",
 }
+
+
+def passed_over(checks: Iterable[Check]) -> int:
+    """How many rows below a file's header were no records, by the checks that were made on it."""
+    return sum(int(check.found or 0) for check in checks if check.rule in _WHY and check.expected is None)
 
 
 def unskipped(block: Block, contract: Terms, layout: Layout) -> tuple[Block, pl.Series]:

@@ -13,7 +13,7 @@ import polars as pl
 from lab.feeds.editions import edition_of
 from lab.feeds.formats.blocks import Block, Fault
 from lab.feeds.formats.layout import FORMULA_TEXT, Layout, UnreadableFile
-from lab.feeds.rules import Problems, Rule, column_rules
+from lab.feeds.rules import Problems, Rule, column_rules, is_delete
 from lab.feeds.terms import NUMERIC, Terms, fold, second
 from lab.feeds.values import amounts, numerals, schema
 from lab.store.findings import Check
@@ -91,6 +91,11 @@ class Parser:
         yield from self._points.checks()
         yield from self._directions.checks(self._contract)
         yield from self.problems.checks()
+
+    def currency(self, name: str | None) -> str | None:
+        """A digest of the first currency sign or code that this column had. The sign itself is part of a cell."""
+        signs = self._currencies.get(name or "", ())
+        return next((sha256(sign.encode()).hexdigest()[:8] for sign in signs), None)
 
     def _aside(self) -> "Parser":
         aside = copy(self)
@@ -175,7 +180,9 @@ class Parser:
             self.readers[name].quick(cells[side]).alias(side) for name in self._sides for side in self._sides[name]
         ]
         records = cells.select("_record", "_line", *quick, *(["_rest"] if "_rest" in cells else []))
-        for name, column in self._contract.columns.items():
+        delete = self._contract.changes.delete  # Its column goes first, since it says which others may be empty.
+        for name in dict.fromkeys([*([delete.column] if delete else []), *self._sides]):
+            column = self._contract.columns[name]
             for side in self._sides[name]:
                 if records[side].null_count() > cells[side].null_count():
                     left = (records[side].is_null() & cells[side].is_not_null()).arg_true()
@@ -185,9 +192,7 @@ class Parser:
             if column.sign or column.second_header:
                 cells, records = self._completed(name, cells, records)
             if column.required and cells[name].has_nulls():
-                advice = "" if name in self._contract.key else "; if it may be blank, set required = false"
-                missing = cells.select("_record", "_line", value=name).filter(pl.col("value").is_null())
-                self.problems.add(missing, name, "required", f"{name} is missing{advice}")
+                self._note_missing(name, cells, records)
         for rule in self._rules:
             breaches = self._breaches(rule, cells, records)
             if len(breaches):
@@ -196,6 +201,15 @@ class Parser:
                 found_cells = cells[breaches].select("_record", "_line", value=pl.concat_str(shown, separator=", "))
                 self.problems.add(found_cells, about, rule.name, f"{about or 'the record'} {rule.message}")
         return records
+
+    def _note_missing(self, name: str, cells: pl.DataFrame, records: pl.DataFrame) -> None:
+        contract, is_missing = self._contract, cells[name].is_null()
+        is_essential = name in (*contract.key, contract.changes.order, contract.window and contract.window.column)
+        if not is_essential:
+            is_missing &= ~records.select(is_delete(contract)).to_series()
+        advice = "" if is_essential else "; if it may be blank, set required = false"
+        missing = cells.select("_record", "_line", value=name).filter(is_missing)
+        self.problems.add(missing, name, "required", f"{name} is missing{advice}")
 
     def _completed(self, name: str, cells: pl.DataFrame, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Makes one amount of a number and its sign mark, or of its two sides."""

@@ -13,7 +13,7 @@ from lab.feeds.formats.blocks import as_json
 from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.opening import format_of
 from lab.feeds.formats.quoting import Misquoted, Unclosed, split_row
-from lab.feeds.formats.streams import Lines, open_lines
+from lab.feeds.formats.streams import Lines, container, open_lines
 from lab.feeds.terms import Terms
 
 
@@ -28,6 +28,14 @@ def raw_records(path: str | Path, contract: Terms, lines: Sequence[int]) -> dict
         return dict(_records(path, contract, sorted({line for line in lines if line > 0})))
     except UnreadableFile as error:
         raise LabError(f"the records of {path.name} cannot be found: {error}") from None
+
+
+def raw_text(path: str | Path, contract: Terms, raw: bytes) -> str:
+    """One of a file's `raw_records` as text."""
+    if container(Path(path)) in ("parquet", "xlsx"):
+        return raw.decode()
+    with open_lines(Path(path), contract.file.encoding) as text:
+        return raw.decode(_codec(contract.file.encoding, text.start), "backslashreplace")
 
 
 def _records(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:

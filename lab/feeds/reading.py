@@ -15,7 +15,7 @@ from lab.feeds.formats.layout import Layout, UnreadableFile, extent
 from lab.feeds.non_records import NonRecords, unskipped
 from lab.feeds.parsing import Chunk, Parser
 from lab.feeds.plausibility import PlausibilityChecks
-from lab.feeds.rules import MAX_VALUE_CHARS, PROBLEMS, own_rules
+from lab.feeds.rules import MAX_VALUE_CHARS, PROBLEMS, is_delete, own_rules
 from lab.feeds.values import schema
 from lab.store.findings import Check, Measurements
 from lab.threads import ahead
@@ -63,6 +63,7 @@ class Reader:
             for block in non_records.records(blocks):
                 chunk = parser.parse(block, tally.valid + tally.invalid + 1)
                 tally.add(chunk.records, chunk.invalid.height)
+                tally.deletes += chunk.records.filter(is_delete(contract)).height
                 collection.add(chunk.records)
                 plausibility.see(block, chunk)
                 del block
@@ -88,7 +89,8 @@ def _described(measured: Measurements, contract: Contract, table: Table, parser:
         for name, column in measured.columns.items()
     }
     zoned = contract.timezone != "UTC" and any(column.type == "timestamp" for column in contract.columns.values())
-    return replace(measured, columns=columns, respelled=table.respelled or parser.respelled or zoned)
+    respelled = table.respelled or parser.respelled or zoned
+    return replace(measured, columns=columns, respelled=respelled, currency=parser.currency(contract.summed()))
 
 
 def _problem(error: UnreadableFile) -> pl.DataFrame:

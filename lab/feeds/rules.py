@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
@@ -76,6 +77,19 @@ class Rule:
         return Check(self.name, "reject", f"the rule {self.name} failed on these records ({type(error).__name__})")
 
 
+def is_delete(contract: Terms) -> pl.Expr:
+    """Over typed records: whether each deletes its key. It is never null."""
+    if not (delete := contract.changes.delete):
+        return pl.lit(False)
+    return pl.col(delete.column).is_in(typed_values(contract, delete.column, delete.values).implode()).fill_null(False)
+
+
+def typed_values(contract: Terms, name: str, values: list[Any]) -> pl.Series:
+    """Values that a contract gives for a column."""
+    column = contract.columns[name]
+    return pl.Series([typed(value, column, contract.timezone) for value in values], dtype=schema(contract)[name])
+
+
 def column_rules(contract: Terms) -> Iterator[Rule]:
     types = schema(contract)
     for name, column in contract.columns.items():
@@ -87,9 +101,7 @@ def column_rules(contract: Terms) -> Iterator[Rule]:
             most = pl.lit(typed(column.max, column, contract.timezone), types[name])
             yield Rule("max", [name], value <= most, f"is above the maximum of {column.max}")
         if column.one_of is not None:
-            choices = pl.Series(
-                [typed(choice, column, contract.timezone) for choice in column.one_of], dtype=types[name]
-            )
+            choices = typed_values(contract, name, column.one_of)
             shown = ", ".join(map(str, column.one_of[:10])) + (", ..." if len(choices) > 10 else "")
             yield Rule("one_of", [name], value.is_in(choices.implode()), f"is not one of {shown}")
         if column.pattern is not None:
@@ -121,9 +133,10 @@ def own_rules(contract: Terms, *, exactly: bool = True) -> tuple[list[Rule], lis
             holds = exact(holds, pl.Schema(schema(contract)), "skip") if exactly else holds
         except ContractError as error:
             raise ContractError(f"rules.{name}: {error}") from None
-        rule = Rule(name, columns, holds, f"breaks the rule {name}")
+        if separable and contract.changes.delete:
+            holds |= is_delete(contract)
         # A verdict that looks at other records must not depend on where a chunk happens to end.
-        (by_record if separable else by_collection).append(rule)
+        (by_record if separable else by_collection).append(Rule(name, columns, holds, f"breaks the rule {name}"))
     return by_record, by_collection
 
 

@@ -124,6 +124,22 @@ class Group(Section, frozen=True):
     balance: str | None = None
 
 
+class Delete(Section, frozen=True):
+    """A record with one of these `values` in `column` deletes its key. Once parsed, they are JSON values."""
+
+    column: str
+    values: list[Any]
+
+
+class Changes(Section, frozen=True):
+    order: str | None = None
+    delete: Delete | None = None
+
+
+class Window(Section, frozen=True):
+    column: str
+
+
 class Policy(Section, frozen=True):
     max_invalid: int | str = 0
     on_breach: Literal["reject", "hold"] = "reject"
@@ -161,7 +177,7 @@ class Terms(Section, frozen=True):
 
     name: str
     columns: dict[str, Column]
-    mode: Literal["events", "replace"] = "events"
+    mode: Literal["events", "replace", "changes", "window"] = "events"
     key: list[str] = []
     timezone: str = "UTC"
     file: File = field(default_factory=File)
@@ -171,6 +187,8 @@ class Terms(Section, frozen=True):
     groups: list[Group] = []
     calendar: Calendar | None = None
     transform: Transform | None = None
+    changes: Changes = field(default_factory=Changes)
+    window: Window | None = None
     edition: int = EDITION
 
     def encode(self) -> bytes:

@@ -6,6 +6,7 @@ from lab.feeds.control import compare, load_control
 from lab.store.findings import ColumnMeasure, Control, Measurements
 
 HEADER = "id,account,amount,at\n"
+CHANGES = 'mode = "changes"\nkey = ["id"]'
 OPTIONAL = 'id = { type = "text" }\nv = { type = "decimal", scale = 2, required = false }'
 
 
@@ -104,6 +105,27 @@ def test_a_rule_that_raises_rejects_without_quoting_a_cell(read):
     found = read(HEADER + "secret,A,1,2026-01-15\n", rest="[rules]\nr = 'pl.col(\"id\").cast(pl.Int64) > 0'")
     assert found.refusals == {"r": "reject"}
     assert "secret" not in repr(found.reader.checks)
+
+
+def test_a_delete_needs_only_its_key_and_order(read):
+    columns = 'id = { type = "text" }\nv = { type = "integer" }\nop = { type = "text" }\nn = { type = "integer" }'
+    rest = """[changes]
+    order = "n"
+    delete = { column = "op", values = ["D"] }
+    [totals]
+    sum = "v"
+    [rules]
+    known = 'pl.col("v").is_not_null()'
+    """
+    found = read("id,v,op,n\na,,D,1\nb,,D,2\nc,,D,\n,,D,3\nd,,U,4\n", columns, top=CHANGES, rest=rest)
+    assert (found.texts("id"), found.refusals) == (["a", "b"], {})
+    assert found.problems.filter(rule="required").select("line", "column").rows() == [(4, "n"), (5, "id"), (6, "v")]
+
+
+def test_the_summed_columns_currency_is_measured_without_its_cell(read):
+    dollars, again, zloty, plain = (read(amounts(cell)).reader.measurements for cell in ("$1", "2 $", "1 PLN", "1"))
+    assert dollars.currency == again.currency != zloty.currency
+    assert plain.currency is None and zloty.currency and "PLN" not in repr(zloty)
 
 
 def test_a_control_total_stays_exact(tmp_path):

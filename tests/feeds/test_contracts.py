@@ -14,6 +14,7 @@ amount = {{ type = "decimal", scale = 2 }}
 ratio = {{ type = "float", required = false }}
 {more}
 """
+CHANGES = 'mode = "changes"\nkey = ["id"]'
 
 
 def test_a_contract_survives_encoding_with_its_exact_bounds():
@@ -37,6 +38,10 @@ def test_spelling_out_a_default_does_not_change_the_encoding():
     plain = Contract.parse(BASE.format(top="", more=""))
     spelled = Contract.parse(BASE.format(top='mode = "events"  # note', more='[file]\nencoding = "utf-8"\n[policy]'))
     assert plain.encode() == spelled.encode()
+    assert plain.encode() == (  # as release 0.2.0 wrote it
+        b'{"name":"feed","columns":{"id":{"type":"text"},"amount":{"type":"decimal","scale":2},'
+        b'"ratio":{"type":"float","required":false}},"edition":2}'
+    )
 
 
 def test_a_transformation_file_is_inlined_and_may_make_the_summed_column(tmp_path):
@@ -75,6 +80,16 @@ def test_a_transformation_file_is_inlined_and_may_make_the_summed_column(tmp_pat
         ("", "[rules]\nr = 'pl.col(\"amount\") + 1'", "true and false"),
         ("", '[transform]\nsource = "def transform(:"', "not valid Python"),
         ("", '[transform]\nfile = "absent.py"', "absent.py"),
+        ('mode = "changes"', "", "needs a key"),
+        ("", '[changes]\norder = "amount"', 'needs mode = "changes"'),
+        (CHANGES, '[changes]\norder = "id"', "text column id"),
+        (CHANGES, 'n = { type = "integer", required = false }\n[changes]\norder = "n"', "n, which is not required"),
+        (CHANGES, '[changes]\ndelete = { column = "id", values = ["D"] }', "in the key"),
+        (CHANGES, '[changes]\ndelete = { column = "amount", values = ["D"] }', "D is not a value"),
+        (CHANGES, '[changes]\ndelete = { column = "amount", values = [] }', "at least one"),
+        ('mode = "window"', "", r"needs \[window\]"),
+        ("", '[window]\ncolumn = "id"', 'needs mode = "window"'),
+        ('mode = "window"', '[window]\ncolumn = "amount"', "expected date or timestamp"),
         ("key = [", "", "not valid TOML"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 from lab import thresholds
 from lab.errors import ContractError
+from lab.feeds.non_records import passed_over
 
 HEAD = "id,account,at,amount\n"
 ROWS = "1,A,2026-01-02,10.00\n2,A,2026-01-03,20.50\n3,A,2026-01-04,-4.25\n"
@@ -34,6 +35,7 @@ def test_rows_that_are_passed_over_are_counted_with_their_lines(read):
         "1 row passed over as the header again: line 6",
         "2 rows passed over as closing text: lines 9-10",
     ]
+    assert passed_over(found.reader.checks) == 4
 
 
 def test_text_that_follows_no_empty_row_may_be_a_record_and_is_invalid(read):
