@@ -11,7 +11,7 @@ from .feeds.contract import Contract as Contract
 from .pipeline.derived.calculation import Calculation as Calculation
 from .pipeline.derived.changes import Changes as Changes
 from .pipeline.derived.export import Export as Export
-from .pipeline.derived.picks import Pick as Pick
+from .pipeline.derived.inputs import Pick as Pick
 from .pipeline.intake.receive import Delivery as Delivery
 from .pipeline.results.diff import Difference as Difference
 from .pipeline.results.explain import Explanation as Explanation

@@ -14,13 +14,13 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import polars as pl
-from msgspec import structs, to_builtins
+from msgspec import to_builtins
 
 from lab.cluster.locations import look_up, open_storage
 from lab.errors import LabError, NotFound, needing_cluster
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
-from lab.feeds.terms import EDITION
+from lab.feeds.raw import raw_records, raw_text
 from lab.pipeline import ingest, jobs, telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from lab.pipeline.derived.calculation import Calculation, Steps
     from lab.pipeline.derived.changes import Changes
     from lab.pipeline.derived.export import Export
-    from lab.pipeline.derived.picks import Inputs
+    from lab.pipeline.derived.inputs import Inputs
     from lab.pipeline.derived.send import Format
     from lab.pipeline.results.diff import Difference
     from lab.pipeline.results.trace import Trace
@@ -62,7 +62,7 @@ ControlLike: TypeAlias = Control | str | Path | None
 
 def as_contract(contract: ContractLike) -> Contract:
     """One that came from a store reads new files by today's rules."""
-    return structs.replace(contract, edition=EDITION) if isinstance(contract, Contract) else Contract.load(contract)
+    return contract.in_latest_edition() if isinstance(contract, Contract) else Contract.load(contract)
 
 
 def as_control(control: ControlLike) -> Control | None:
@@ -430,9 +430,9 @@ class Store:
 
     def supplied(self, reading: str, line: int) -> str:
         """The record that starts on a line of a reading's artifact, as the text that was supplied."""
-        contract = self.context.contract(self.context.ledger.refresh().readings[reading].contract)
-        raw: bytes = explain.with_raw(self.context, pl.DataFrame({"line": [line]}), reading)["raw"].item()
-        return raw.decode(contract.file.encoding, "backslashreplace")
+        source = self.context.ledger.refresh().readings[reading]
+        path, contract = self.artifact(source.batch), self.context.contract(source.contract)
+        return raw_text(path, contract, raw_records(path, contract, [line])[line])
 
     def checks(self, batch: str) -> pl.DataFrame:
         return tables.checks(self.context.ledger.refresh(), batch)

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from lab.errors import StoreError
-from lab.errors import needing_cluster as needing_cluster
+from lab.errors import StoreError, needing_cluster
 from lab.pipeline.intake import inbox
 from lab.store.ledger import Clock, now
 from lab.store.storage import Storage

@@ -13,11 +13,9 @@ from distributed import Client, Future, KilledWorker, wait
 from lab.cluster.locations import open_storage
 from lab.errors import LabError, StoreError
 from lab.pipeline.context import Context
-from lab.scheduler import address_of, connected, reaching
+from lab.scheduler import address_of, reaching
 from lab.store.entries import Started
 from lab.store.retrying import retried
-
-__all__ = ["Workers", "connected"]
 
 T = TypeVar("T")
 AHEAD = 2  # batches in flight for each of the cluster's threads

@@ -188,7 +188,7 @@ class Declared(FeedEntry, frozen=True, kw_only=True):
     fingerprint: str
     contract: str
     shape: str
-    mode: Literal["events", "replace"]
+    mode: Literal["events", "replace", "changes", "window"]
     reread: bool = False
 
     def claims(self) -> Claims:

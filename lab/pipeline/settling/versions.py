@@ -14,7 +14,7 @@ from lab.expressions import sum_present
 from lab.feeds.contract import Contract
 from lab.feeds.terms import NUMERIC, TEMPORAL, Column
 from lab.feeds.values import schema
-from lab.lineage.versions import load_transform, total
+from lab.lineage.versions import total
 from lab.pipeline.context import Context
 from lab.pipeline.settling import skips
 from lab.pipeline.settling.grid import Grid
@@ -182,7 +182,11 @@ class Interpreter:
     def __init__(self, contract: Contract) -> None:
         self.contract = contract
         source = contract.transform.source if contract.transform else None
-        self._transformation = load_transform(source) if source else None
+        self._transformation = None
+        if source:
+            from lab.lineage.transformation import load_transform  # late, as most feeds never need the engine
+
+            self._transformation = load_transform(source)
         self._early, self._early_segments = Running(contract), list[Segment]()
 
     def run(self, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

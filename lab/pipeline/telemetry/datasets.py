@@ -16,7 +16,7 @@ from openlineage.client.generated.output_statistics_output_dataset import Output
 from openlineage.client.generated.schema_dataset import SchemaDatasetFacet, SchemaDatasetFacetFields
 
 from lab.feeds.values import schema as declared_schema
-from lab.lineage.versions import load_transform
+from lab.lineage.transformation import load_transform
 from lab.pipeline.context import Context
 from lab.pipeline.settling import versions
 from lab.store import entries as e
