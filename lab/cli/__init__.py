@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 import click
 
-from lab.cli import delivering, deriving, keeping, reading, trials
+from lab.cli import delivering, deriving, experimenting, keeping, reading, trials  # noqa: F401  # adds to a section
 from lab.errors import LabError
 
-SECTIONS = [delivering.section, reading.section, deriving.section, keeping.section, trials.section]
+SECTIONS = [delivering.section, reading.section, deriving.section, keeping.section, experimenting.section]
 
 
 class BySection(click.Group):
