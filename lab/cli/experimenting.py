@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -31,24 +31,34 @@ run_options = together(
 @click.argument("notebooks", metavar="[NOTEBOOK]...", nargs=-1)
 @click.option("--profile", type=click.Choice(["smoke", "standard", "large"]), help="The size. Default: standard.")
 @click.option("--sweep", type=Path, metavar="FILE", help="Run a YAML file's grid, or resume it.")
+@click.option("--author", "authors", multiple=True, metavar="NAME", help="For the pack's citation; repeatable.")
+@click.option("--licence", "--license", default="", metavar="ID", help="The pack's, such as CC-BY-4.0.")
 @run_options
 def run(
     notebooks: Sequence[str],
     profile: str | None,
     sweep: Path | None,
+    authors: Sequence[str],
+    licence: str,
     parameters: Sequence[tuple[str, str]],
     out: Path | None,
 ) -> int:
     """Run notebooks and write an evidence pack. A NOTEBOOK is a name such as tour, or a path; by default all run."""
+    from packaging.licenses import canonicalize_license_expression
+
     from lab.evidence import model, plan
 
+    try:
+        (licence,) = canonicalize_license_expression(licence).split() if licence else [""]
+    except ValueError:
+        raise LabError(f"--licence takes one SPDX identifier, such as CC-BY-4.0, and was given {licence!r}") from None
     if sweep and notebooks:
         raise LabError("a sweep file names its own notebook; give either that file or notebooks")
     if sweep:
         wanted = plan.sweep(sweep, profile, parameters)
     else:
         wanted = plan.notebooks(notebooks, profile or "standard", parameters)
-    root = execute(wanted, out, resumable=bool(sweep))
+    root = execute(wanted, out, resumable=bool(sweep), authors=authors, licence=licence)
     status = model.manifest(root).status
     failure = "The run failed. " if status == "failed" else ""
     tell(f"{failure}Report: {root / 'index.html'}\n{root}", {"pack": root, "status": status})
@@ -159,7 +169,7 @@ def packs(folder: Path | None) -> None:
     show(pl.DataFrame(collection.index(folder)))
 
 
-def execute(plan: RunPlan, out: Path | None, *, resumable: bool = False, cwd: Path | None = None) -> Path:
+def execute(plan: RunPlan, out: Path | None, **options: Any) -> Path:
     from lab.evidence import model, pack, report, runner
 
     def done(root: Path, run: NotebookRun, error: str | None) -> None:
@@ -172,6 +182,6 @@ def execute(plan: RunPlan, out: Path | None, *, resumable: bool = False, cwd: Pa
     # A scheduler's stop signal should leave the same honest pack as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return runner.execute(plan, (out or pack.default_folder()).resolve(), resumable=resumable, cwd=cwd, done=done)
+        return runner.execute(plan, (out or pack.default_folder()).resolve(), done=done, **options)
     finally:
         signal.signal(signal.SIGTERM, before)

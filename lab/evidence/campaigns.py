@@ -13,7 +13,9 @@ from lab.evidence.experiment import Experiment
 from lab.evidence.model import Claim
 from lab.trials.faults import adapter, runner, verdict
 from lab.trials.faults.history import History
+from lab.trials.faults.schedule import FAMILIES
 
+QUESTION = "Does this pipeline keep its promises under faults?"
 TABLES = ["trials", "contents"]  # what a claim about the trials is judged from
 OURS = ("lab", "lab-tiny")
 LIMITS = [
@@ -38,6 +40,8 @@ def keep(run: Experiment, histories: Iterable[History], subjects: Sequence[str])
     columns = ["subject", "kind", "name", "version"]
     run.history("subjects", pl.DataFrame(rows, dict.fromkeys([*columns, "code"], pl.String)), show=columns)
     matrix = verdict.by_fault(verdict.judged(trials, contents), subjects)
+    if left_out := [fault for fault, *cells in matrix.rows() if {*cells} - {"not applicable"} == {"not run"}]:
+        run.not_run("faults-left-out", f"Trials of these faults: {'; '.join(left_out)}.", "no schedule had them")
     caption = "Subject by fault, with the number of schedules"
     return run.table("by-fault", matrix, caption, cases="trials", row="faults", column="subject")
 
@@ -45,22 +49,44 @@ def keep(run: Experiment, histories: Iterable[History], subjects: Sequence[str])
 def conclude(run: Experiment, id: str, subject: str, found: verdict.Judged, *, scope: str) -> Claim:
     """A promise that our own pipeline breaks fails the run. One that another breaks is what the run found."""
     where = {"subject": subject}
-    if subject not in OURS and any(j.breaks_promise for history, j in found if history.subject == subject):
-        statement = f"Finding: {subject} breaks a promise."
-        return run.claim(id, statement, scope=scope, check="convicted", of=TABLES, where=where, subjects=[subject])
+    broken = [(history, j) for history, j in found if history.subject == subject and j.breaks_promise]
+    if broken and subject not in OURS:
+        history, first = broken[0]
+        how: dict[str, Any] = {"check": "convicted", "of": TABLES, "where": where, "subjects": [subject]}
+        statement = f"{subject} breaks a promise under: {'; '.join(_faults_failed(broken))}."
+        replay = (history.shrunk or history).command
+        return run.finding(id, statement, scope=scope, cause=first.why, replay=replay, **how)
     statement = f"In these schedules, {subject} breaks no promise."
     return run.claim(id, statement, scope=scope, check="withstood", of=TABLES, where=where)
 
 
+def record(run: Experiment, subject: str, found: verdict.Judged) -> None:
+    """One subject's campaign. The promises that it broke are an observation, so two packs differ if those do."""
+    keep(run, (history for history, _ in found), [subject])
+    faults, scope = _faults_failed(found), f"{len(found):,} schedules"
+    run.observe("broken-promises", pl.DataFrame({"fault": faults}, {"fault": pl.String}))
+    kept = conclude(run, "promises", subject, found, scope=scope)
+    tested = run.claim("tested", "Each of its promises was put to the test.", scope=scope, check="covered", of=TABLES)
+    if faults:
+        run.answer(f"No: {subject} broke a promise in {sum(j.breaks_promise for _, j in found):,} of {scope}.")
+    elif kept.verdict == tested.verdict == "pass":
+        run.answer(f"Yes, in all {scope} that {subject} was given.")
+    else:
+        run.answer(f"Undecided: {subject} broke no promise in {scope}, but they did not test every one.")
+    run.limits(LIMITS)
+
+
 def write_pack(subject: str, found: verdict.Judged, settings: Mapping[str, Any]) -> Path:
+    """`lab reproduce` gives the settings to templates/campaign.ipynb, which must declare them."""
     with redirect_stdout(io.StringIO()):  # what a notebook would show
-        run = Experiment("campaign", "Does this pipeline keep its promises under faults?", parameters=settings)
-        keep(run, (history for history, _ in found), [subject])
-        scope = f"{len(found):,} schedules"
-        conclude(run, "promises", subject, found, scope=scope)
-        run.claim("tested", "Each of its promises was put to the test.", scope=scope, check="covered", of=TABLES)
-        run.limits(LIMITS)
+        run = Experiment("campaign", QUESTION, parameters=settings)
+        record(run, subject, found)
         with suppress(Refused):  # a failed claim, which the sealed pack records
             run.finish()
     assert run.pack
     return run.pack
+
+
+def _faults_failed(found: verdict.Judged) -> list[str]:
+    broken = (j for _, j in found if j.breaks_promise)
+    return sorted({fault for j in broken for fault in [FAMILIES[family] for family in j.families] or ["no fault"]})

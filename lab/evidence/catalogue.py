@@ -42,7 +42,7 @@ class Notebook:
             settings = msgspec.convert(document.metadata.get("lab", {}), Settings)
         except ValueError as error:
             raise LabError(f"{path.name} cannot be read as a notebook: {error}") from error
-        defaults = _literals("\n".join(cells))
+        defaults = literals("\n".join(cells))
         if defaults is None:
             raise LabError(f"the parameters cell of {path.name} may hold only lines such as `name = literal`")
         refuse_unknown([*settings.standard, *settings.large], defaults)
@@ -95,11 +95,19 @@ def find(name: str) -> Notebook:
     return Notebook.load(path)
 
 
-def _literals(source: str) -> dict[str, Any] | None:
+class _Infinities(ast.NodeTransformer):
+    """Python has no literal for infinity or NaN, and papermill writes float("inf")."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        written = re.fullmatch(r"float\('(-?inf|nan)'\)", ast.unparse(node))
+        return ast.Constant(float(written[1])) if written else node
+
+
+def literals(source: str) -> dict[str, Any] | None:
     """The values that a cell assigns, or None if it does anything else. Nothing is executed."""
     values = {}
     try:
-        for statement in ast.parse(source).body:
+        for statement in _Infinities().visit(ast.parse(source)).body:
             match statement:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     values[name] = ast.literal_eval(value)

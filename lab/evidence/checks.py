@@ -53,7 +53,11 @@ def judge(claim: Claim, tables: Sequence[pl.DataFrame]) -> tuple[Verdict, str, p
         return "unknown", "nothing was observed", None
     held, figure, *offending = resolve_name(CHECKS[claim.check])(*tables, **claim.settings)
     verdict = _VERDICTS[held]
-    return "missed" if verdict == "fail" and claim.bar else verdict, figure, offending[0] if offending else None
+    if verdict == "fail" and claim.bar:
+        verdict = "missed"
+    elif verdict == "pass" and claim.cause:
+        verdict = "finding"
+    return verdict, figure, offending[0] if offending else None
 
 
 def reconciliation(columns: Sequence[str]) -> str:

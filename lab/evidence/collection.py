@@ -1,9 +1,9 @@
 """Many packs at once: the index of their folder, and one table from all their runs."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -11,6 +11,10 @@ from lab.errors import LabError, NotFound
 from lab.evidence import model, tables
 from lab.evidence.model import Claim, NotebookRun, PackManifest
 
+if TYPE_CHECKING:
+    from lab.evidence.report import RunSection
+
+SIZES = {"smoke": 1, "standard": 2, "large": 3}
 GENERATED = "<!-- Written by `lab packs` and `lab run`, which will replace it. -->"
 
 
@@ -58,59 +62,44 @@ def _circumstances(manifest: PackManifest, run: NotebookRun) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class ListedPack:
-    """A pack as the index shows it."""
-
-    name: str
-    manifest: PackManifest
-    claims: list[tuple[NotebookRun, str, Claim]]
-
-    @property
-    def notebooks(self) -> list[str]:
-        return list(dict.fromkeys(run.notebook for run in self.manifest.runs))
-
-    def judged(self, notebook: str) -> dict[str, Claim]:
-        return {id: claim for run, id, claim in self.claims if run.notebook == notebook and claim.verdict != "not run"}
-
-    def gaps(self, packs: list["ListedPack"]) -> list[tuple[str, "ListedPack", list[Claim]]]:
-        """For each notebook that left something out: the newest pack that judged more of its claims, and those."""
-        incomplete = [run.notebook for run, _, claim in self.claims if claim.verdict == "not run"]
-        gaps = []
-        for notebook in dict.fromkeys([*incomplete, *self.manifest.skipped]):
-            here = self.judged(notebook)
-            for other in packs:
-                if more := [claim for id, claim in other.judged(notebook).items() if id not in here]:
-                    gaps.append((notebook, other, more))
-                    break
-        return gaps
-
-
 def index(folder: Path) -> list[dict[str, Any]]:
     """List the sealed packs, newest first, and rewrite the folder's index unless the files there are the user's own."""
     from lab.evidence import provenance, report
 
-    packs = []
+    packs: dict[str, list[RunSection]] = {}
     for root in (sums.parent for sums in folder.glob("*/SHA256SUMS")):
-        try:
-            manifest = model.manifest(root)
-            claims = [(run, *claim) for run in manifest.runs for claim in model.experiment(root, run).claims.items()]
-        except (OSError, ValueError, LabError):
-            continue  # `lab verify` says what is wrong with it; it must not stop a run from being sealed
-        packs.append(ListedPack(root.name, manifest, claims))
-    packs.sort(key=lambda pack: (pack.manifest.started.timestamp(), pack.name), reverse=True)
+        with suppress(OSError, ValueError, LabError):  # `lab verify` says what is wrong; it must not stop a run
+            if sections := report.sections_of(root, model.manifest(root)):
+                packs[root.name] = sections
+    names = sorted(packs, key=lambda name: (packs[name][0].manifest.started.timestamp(), name), reverse=True)
 
     # The first two pages are committed, so a run of one's own must leave them unchanged.
-    published = [pack for pack in packs if not provenance.git(folder, "check-ignore", f"./{pack.name}/SHA256SUMS")]
+    published = [name for name in names if not provenance.git(folder, "check-ignore", f"./{name}/SHA256SUMS")]
     pages = [("packs.html", "index.html", published), ("packs.md", "README.md", published)]
-    if len(published) < len(packs) or (folder / "all.html").exists():
-        pages.append(("packs.html", "all.html", packs))
+    if published != names or (folder / "all.html").exists():
+        pages.append(("packs.html", "all.html", names))
     for template, page, listed in pages:
         if not (folder / page).exists() or GENERATED.encode() in (folder / page).read_bytes():
-            report.render(template, folder / page, packs=listed, generated=GENERATED)
+            shown = {name: packs[name] for name in listed}
+            report.render(template, folder / page, packs=shown, generated=GENERATED, **_largest(list(shown.values())))
     return [
-        {"pack": pack.name, "started": pack.manifest.started, "profile": pack.manifest.profile}
-        | {"status": pack.manifest.status, "claims": report.tally(claim for *_, claim in pack.claims)}
-        | {"notebooks": ", ".join(pack.notebooks)}
-        for pack in packs
+        {"pack": name, "started": (manifest := packs[name][0].manifest).started, "profile": manifest.profile}
+        | {"status": manifest.status, "claims": report.tally(c for s in packs[name] for c in s.found.claims.values())}
+        | {"notebooks": ", ".join(dict.fromkeys(run.notebook for run in manifest.runs))}
+        for name in names
     ]
+
+
+def _largest(packs: list[list["RunSection"]]) -> dict[str, Any]:
+    """Each question, and each claim, from the largest pack that ran it. Of packs of one size, the first is taken."""
+    questions: dict[str, RunSection] = {}
+    claims: dict[tuple[str, str], tuple[RunSection, str, Claim]] = {}
+    by_size = sorted((run for pack in packs for run in pack), key=lambda run: -SIZES.get(run.manifest.profile, 0))
+    for section in by_size:
+        is_largest = questions.setdefault(section.run.name, section) is section
+        for id, claim in section.found.claims.items():
+            earlier = claims.get((section.run.name, id))
+            if is_largest or (claim.verdict != "not run" and (earlier is None or earlier[2].verdict == "not run")):
+                claims[section.run.name, id] = section, id, claim
+    order = dict.fromkeys(section.run.name for pack in sorted(packs, key=len, reverse=True) for section in pack)
+    return {"sections": [questions[name] for name in order], "claims": list(claims.values())}

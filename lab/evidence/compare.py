@@ -50,6 +50,8 @@ def _run(a: Path, first: NotebookRun, b: Path, second: NotebookRun) -> Iterator[
     elif first.error:
         yield Comparison("same", "run", first.name, f"failed in both: {first.error}")
     old, new = model.experiment(a, first), model.experiment(b, second)
+    yield from _changes("file", f"{first.name}/", old.attached, new.attached)
+    yield from _changes("answer", "", {first.name: old.answer}, {first.name: new.answer})
     for name, table in (old.tables | new.tables).items():
         label = f"{first.name}/{name}"
         if name not in old.tables or name not in new.tables:
@@ -67,7 +69,7 @@ def _run(a: Path, first: NotebookRun, b: Path, second: NotebookRun) -> Iterator[
             else:
                 yield Comparison("same", "data", label, f"sha256 {table.digest[:12]}")
     for id, claim in (old.claims | new.claims).items():
-        was, now = (found.claims[id].verdict if id in found.claims else "absent" for found in (old, new))
+        was, now = (found.claims[id].verdict if id in found.claims else "not run" for found in (old, new))
         # A bar is a matter of timing, so meeting it on one machine and not on another is no failure to reproduce.
         status = "same" if was == now else "changed" if claim.bar or "missed" in (was, now) else "differs"
         yield Comparison(status, "claim", f"{first.name}/{id}", now if was == now else f"{was} -> {now}")

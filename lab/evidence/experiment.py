@@ -1,12 +1,13 @@
 """What a notebook records: tables, the claims that are judged from them, figures and limits.
 
-docs/packs.md has a whole example. Under `lab run` an experiment joins that run's pack. Otherwise it writes its own, in
-$LAB_EVIDENCE or ./evidence.
+docs/packs.md has a whole example. Under `lab run` an experiment joins that run's pack. Otherwise it writes a pack of
+its own, or a draft if its cells are run by hand.
 """
 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,9 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import polars as pl
 
 from lab.errors import LabError, Refused
-from lab.evidence import checks, tables
-from lab.evidence.model import Cases, Claim, Kind, SavedExperiment, SavedTable, named, plain, write_json
+from lab.evidence import checks, kernel, tables
+from lab.evidence.model import Cases, Claim, Kind, SavedExperiment, SavedTable, attached_as, named, plain, write_json
 from lab.evidence.scrub import DataScrubber
+from lab.hashing import sha256_of
 from lab.notebooks import FOLDER
 
 if TYPE_CHECKING:
@@ -26,22 +28,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 OFFENDING_ROWS_KEPT = 1000
-
-
-class Unmet(Refused):
-    """Something that the reader of a notebook can put right. It is shown as its message, with no traceback."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [str(self)]
+ATTACHED_BYTES = 200_000  # a larger file is known by its hash alone
 
 
 class Experiment:
     """Each call is saved at once. Using a name again replaces what it held, so a cell can be run twice.
 
-    `private=True` is for a user's own records: the pack then gets no cell output, figure, report table or error text,
-    and only the fingerprint of each observation that is not marked `public`.
+    `private=True` is for a user's own records: the pack then gets no cell output, figure, report table or error text.
+    It gets the answer, and more than an observation's fingerprint, only where they are marked `public`.
 
-    `parameters` are recorded when neither `lab run` nor an installed notebook's parameters cell says what they are.
+    `parameters` are for a script, which has no parameters cell.
     """
 
     def __init__(
@@ -50,6 +46,7 @@ class Experiment:
         from lab.evidence import figures
 
         self._record = SavedExperiment(named(name), question, private)
+        self._session = kernel.Session()
         self._scrubber = DataScrubber()
         self._temporary = TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
         self.scratch = Path(self._temporary.name, "scratch")
@@ -62,19 +59,20 @@ class Experiment:
         if not joined:
             from lab.evidence import pack
 
-            self._own_pack = pack.OwnPack(name, question, parameters, self._folder)
+            self._own_pack = pack.OwnPack(name, parameters, self._folder, self._session)
         self._keep_modules()
         self._save()
         figures.use_style()
+        kernel.shorten_errors()
 
     def require(self, condition: object, advice: str) -> None:
         """Stop the notebook unless the condition holds, saying what to change."""
         if not condition:
-            raise Unmet(advice)
+            raise Refused(advice)
 
     def observe(self, name: str, frame: pl.DataFrame, *, public: bool = False) -> pl.DataFrame:
         """Keep rows that the same parameters must give again, in any order. Returns the frame."""
-        self._keep(name, "observations", tables.fingerprint(frame) if self._record.private and not public else frame)
+        self._keep(name, "observations", frame, fingerprint=self._record.private and not public)
         return frame
 
     def timings(self, name: str, frame: pl.DataFrame) -> pl.DataFrame:
@@ -87,10 +85,7 @@ class Experiment:
 
         The report has only the columns in `show`. If one is `verdict`, each claim on the table links to its rows.
         """
-        if self._record.private:
-            self._keep(name, "histories", tables.fingerprint(frame))
-        else:
-            self._keep(name, "histories", frame, shown=None if show is None else frame.select(show).columns)
+        self._keep(name, "histories", frame, fingerprint=self._record.private, shown=show)
         return frame
 
     def table(
@@ -128,6 +123,8 @@ class Experiment:
         of: str | Sequence[str],
         where: Mapping[str, Any] | None = None,
         bar: bool = False,
+        cause: str = "",
+        replay: str = "",
         **settings: Any,
     ) -> Claim:
         """Judge a statement from saved tables. A failure fails the run at `finish`, once the rest is recorded."""
@@ -136,6 +133,7 @@ class Experiment:
         narrowed = dict(self._scrubber.value(plain(list((where or {}).items()))))
         settings = self._scrubber.value(plain(settings))
         claim = Claim(prose(statement), "unknown", "", prose(scope), check, names, narrowed, settings, bar)
+        claim.cause, claim.replay = self._scrubber.text(cause), self._scrubber.text(replay)
         self._judge(named(id), claim)
         self._record.claims[id] = claim
         self._save()
@@ -144,6 +142,28 @@ class Experiment:
     def bar(self, id: str, statement: str, **how: Any) -> Claim:
         """A claim about speed or size. Missing it is reported, and does not fail the run."""
         return self.claim(id, statement, bar=True, **how)
+
+    def finding(self, id: str, statement: str, *, cause: str, replay: str, **how: Any) -> Claim:
+        """A claim that some other tool has a fault, with why it happens and the command that shows it again."""
+        self.require(cause, f"finding {id} needs a cause")
+        return self.claim(id, statement, cause=cause, replay=replay, **how)
+
+    def answer(self, sentence: str, *, public: bool = False) -> None:
+        """Answer the question in one sentence, made from what was observed. It leads the report."""
+        self._record.answer = self._scrubber.prose(sentence) if public or not self._record.private else ""
+        self._save()
+        print(sentence)
+
+    def attach(self, path: str | Path) -> None:
+        """Keep the SHA-256 of a contract, adapter or other input, and its text unless that is large or private."""
+        path = Path(path).expanduser()
+        self._record.attached[path.name] = sha256_of(path)
+        copy = self._folder / attached_as(path.name)
+        copy.unlink(missing_ok=True)
+        if not self._record.private and path.stat().st_size <= ATTACHED_BYTES:
+            with suppress(UnicodeDecodeError):
+                copy.write_text(self._scrubber.prose(path.read_text("utf-8")), "utf-8")
+        self._save()
 
     def not_run(self, id: str, statement: str, reason: str) -> Claim:
         claim = Claim(self._scrubber.prose(statement), "not run", self._scrubber.text(reason))
@@ -168,7 +188,6 @@ class Experiment:
             for kind in ("svg", "pdf"):
                 path.with_suffix(f".{kind}").write_bytes(figures.vector(figure, kind))
             self._record.figures[name] = figures.title(figure) or name
-            self._record.legible_from_px[name] = figures.legible_from_px(figure)
             self._save()
         pyplot.close(figure)
         display(Image(image, width=760))
@@ -202,28 +221,41 @@ class Experiment:
         failed = [f"{id} ({claim.figure})" for id, claim in self._record.claims.items() if claim.verdict == "fail"]
         error = f"{len(failed)} of the claims failed: {'; '.join(failed)}" if failed else None
         if self._own_pack:
-            self.pack = self._own_pack.seal(error)
-            print(f"Report: {self.pack / 'index.html'}")
+            self.pack = self._own_pack.write(error)
         if error:
-            raise Refused(error)
+            advice = ". To start afresh, without any claim that you have renamed or removed, run all the cells again"
+            raise Refused(error + advice * (not self._session.is_one_pass))
 
-    def _keep(self, name: str, kind: Kind, frame: pl.DataFrame, **how_shown: Any) -> None:
+    def _keep(
+        self,
+        name: str,
+        kind: Kind,
+        frame: pl.DataFrame,
+        *,
+        fingerprint: bool = False,
+        shown: Sequence[str] | None = None,
+        **how: Any,
+    ) -> None:
+        if not isinstance(frame, pl.DataFrame):
+            raise LabError(f"{name} must be a polars DataFrame, and is a {type(frame).__name__}")
+        columns = None if shown is None or fingerprint else frame.select(shown).columns
         if (earlier := self._record.tables.get(named(name))) and earlier.kind != kind:
             raise LabError(f"{name} already names one of the {earlier.kind}; give this table another name")
         path = self._folder / kind / f"{name}.parquet"
-        frame = tables.portable(frame)
+        frame = tables.portable(tables.fingerprint(frame) if fingerprint else frame)
         kept = tables.scrubbed(frame, self._scrubber)
         tables.write(kept, path)
         digest = tables.digest(tables.read(path))
-        self._record.tables[name] = SavedTable(kind, kept.height, digest, scrubbed=not kept.equals(frame), **how_shown)
+        scrubbed = not kept.equals(frame)
+        self._record.tables[name] = SavedTable(kind, kept.height, digest, shown=columns, scrubbed=scrubbed, **how)
         self._save()
 
     def _keep_modules(self) -> None:
-        """Copy the modules that were imported from beside the notebook. A private run keeps none of the user's."""
-        folders = [FOLDER] if self._record.private else [FOLDER, Path(os.environ.get("LAB_NOTEBOOKS", FOLDER))]
+        """Attach the modules that were imported from beside the notebook."""
+        beside = Path(os.environ.get("LAB_NOTEBOOKS", Path.cwd())) if self._session.cells else FOLDER
         imported = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
-        for path in (path for folder in folders for path in folder.glob("*.py") if str(path) in imported):
-            (self._folder / path.name).write_text(self._scrubber.prose(path.read_text("utf-8")), "utf-8")
+        for path in (path for folder in (FOLDER, beside) for path in folder.glob("*.py") if str(path) in imported):
+            self.attach(path)
 
     def _saved(self, name: str, reader: str) -> pl.DataFrame:
         kept = self._record.tables
@@ -234,7 +266,10 @@ class Experiment:
     def _judge(self, id: str, claim: Claim) -> None:
         frames = [self._saved(name, f"claim {id}") for name in claim.of]
         paths = [self._record.tables[name].path(name) for name in claim.of]
-        claim.verdict, claim.figure, offending = checks.judge(claim, frames)
+        try:
+            claim.verdict, claim.figure, offending = checks.judge(claim, frames)
+        except TypeError as error:
+            raise LabError(f"claim {id} does not suit its check: {error}") from error
         result = self._folder / "checks" / f"{id}.parquet"
         result.unlink(missing_ok=True)
         result.with_suffix(".sql").unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """The one figure style. Creating an Experiment applies it, so a notebook only calls `plt.subplots()`."""
 
 import io
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -26,7 +25,6 @@ GREY, INK = "#8B949E", "#1F2328"
 OURS, BASELINE = BLUE, GREY
 DOTS_PER_INCH = 144
 MARGIN_INCHES = 0.15
-LEGIBLE_PX = 11
 FONT = "DejaVu Sans"
 
 
@@ -83,15 +81,8 @@ def rewrite_text(figure: Figure, rewrite: Callable[[str], str]) -> None:
         text.set_text(rewrite(text.get_text()))
 
 
-def legible_from_px(figure: Figure) -> int:
-    """The width of the figure on a page at which its smallest label is LEGIBLE_PX high."""
-    smallest_pt = min((float(text.get_fontsize()) for text in _texts(figure)), default=LEGIBLE_PX)
-    width_pt = 72 * (figure.get_tightbbox().width + 2 * MARGIN_INCHES)
-    return math.ceil(width_pt * LEGIBLE_PX / smallest_pt)
-
-
 def png(figure: Figure) -> bytes:
-    """A palette image is a third of the size, and a pack holds it twice."""
+    """A palette image is a third of the size, and a pack's pages hold copies of it."""
     small = io.BytesIO()
     with Image.open(io.BytesIO(_saved(figure, "png", dpi=DOTS_PER_INCH))) as full:
         full.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)

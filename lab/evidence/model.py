@@ -12,16 +12,18 @@ from msgspec import Meta, Struct
 
 from lab.errors import LabError
 
-FORMAT = 2  # format 1 is the same without CSV, PDF and SVG files, and without the fields that have defaults
+FORMAT = 3  # the earlier ones lack some kinds of file, the verdict `finding`, and fields that have defaults
 DRAFT_SUFFIX = ".new"  # of files that sealing removes
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,79}\Z"
 # The only kinds of file in a pack.
 MEDIA_TYPES = {
+    ".cff": "application/yaml",
     ".css": "text/css",
     ".csv": "text/csv",
     ".html": "text/html",
     ".ipynb": "application/x-ipynb+json",
     ".json": "application/json",
+    ".lock": "text/plain",
     ".md": "text/markdown",
     ".parquet": "application/vnd.apache.parquet",
     ".pdf": "application/pdf",
@@ -29,11 +31,13 @@ MEDIA_TYPES = {
     ".py": "text/x-python",
     ".sql": "application/sql",
     ".svg": "image/svg+xml",
+    ".toml": "application/toml",
+    ".txt": "text/plain",
 }
 
 T = TypeVar("T")
 Name = Annotated[str, Meta(pattern=NAME)]
-Verdict = Literal["pass", "fail", "missed", "unknown", "not run"]
+Verdict = Literal["pass", "fail", "finding", "missed", "unknown", "not run"]
 Kind = Literal["observations", "timings", "histories"]
 
 
@@ -41,6 +45,11 @@ def named(name: str) -> str:
     if not re.match(NAME, name):
         raise LabError(f"{name!r} cannot be a name in a pack: use up to 80 letters, digits, hyphens and underscores")
     return name
+
+
+def attached_as(name: str) -> str:
+    """An attached file's name in its run's folder, where it must not replace a page or be opened as one."""
+    return name if name.endswith((".py", ".sql", ".toml")) else f"{name}.txt"
 
 
 class Cases(Struct):
@@ -67,7 +76,10 @@ class SavedTable(Struct, omit_defaults=True):
 
 
 class Claim(Struct, omit_defaults=True):
-    """A statement, how to judge it, and what came of that. A bar may be missed without failing the run."""
+    """A statement, how to judge it, and what came of that.
+
+    A bar may be missed without failing the run. A claim with a `cause` is a finding: a fault in some other tool.
+    """
 
     statement: str
     verdict: Verdict
@@ -78,6 +90,8 @@ class Claim(Struct, omit_defaults=True):
     where: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     bar: bool = False
+    cause: str = ""
+    replay: str = ""
 
     def __repr__(self) -> str:
         return f"{self.verdict.upper()}: {self.statement}\n{self.figure}"
@@ -93,8 +107,9 @@ class SavedExperiment(Struct):
     tables: dict[Name, SavedTable] = {}
     claims: dict[Name, Claim] = {}
     figures: dict[Name, str] = {}
-    legible_from_px: dict[Name, int] = {}  # the least width at which each figure can be read
     limits: list[str] = []
+    answer: str = ""
+    attached: dict[str, str] = {}  # the SHA-256 of each file, by its name
 
 
 class NotebookRun(Struct):
@@ -125,6 +140,8 @@ class Machine(Struct):
     processor: str
     cores: int
     memory_bytes: int
+    kernel: str = ""
+    file_system: str = ""  # of the temporary folder, where experiments keep their stores
 
 
 class PackManifest(Struct):
@@ -139,6 +156,9 @@ class PackManifest(Struct):
     skipped: list[Name] = []
     ended: datetime | None = None
     status: Literal["running", "complete", "failed"] = "running"
+    authors: list[str] = []
+    licence: str = ""
+    draft: str = ""  # why this run is not sealed
 
     def varied(self, run: NotebookRun) -> dict[str, Any]:
         """The parameters that tell a run of a sweep from the others."""

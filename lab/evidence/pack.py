@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import nbformat
 
-from lab.evidence import collection, provenance, report, transcript
+from lab.evidence import collection, kernel, provenance, report, transcript
 from lab.evidence.model import DRAFT_SUFFIX, FORMAT, NotebookRun, PackManifest, experiment, plain, write_json
 from lab.evidence.scrub import Scrubber
 from lab.hashing import sha256_of
@@ -66,13 +67,19 @@ def _keep_parameters(run: NotebookRun, parameters: dict[str, Any], *, private: b
 
 
 def seal(root: Path, manifest: PackManifest) -> None:
+    provenance.copy_sources(root)
+    provenance.write_citation(root, manifest)
+    _write_report(root, manifest)
+    provenance.write_crate(root, manifest, _hashes(root))
+    write_sums(root)
+    collection.index(root.parent)
+
+
+def _write_report(root: Path, manifest: PackManifest) -> None:
     manifest.ended = now()
     manifest.status = "failed" if any(run.error for run in manifest.runs) else "complete"
     write_json(root / "manifest.json", manifest)
     report.write(root, manifest)
-    provenance.write_crate(root, manifest, _hashes(root))
-    write_sums(root)
-    collection.index(root.parent)
 
 
 def write_sums(root: Path) -> None:
@@ -83,44 +90,53 @@ def write_sums(root: Path) -> None:
 
 
 class OwnPack:
-    """The pack of an experiment that runs outside `lab run`: by hand, under bare papermill or in a script.
+    """The record of an experiment that runs outside `lab run`.
 
-    Nothing reaches the evidence folder until the experiment finishes, or its process ends after an error.
+    A script, or one pass of papermill, gives a sealed pack when it finishes or ends with an error. Cells that were run
+    by hand give a draft: nobody can say which code and parameters made its results, so it is never sealed.
     """
 
-    _latest: "OwnPack | None" = None
+    def __init__(self, name: str, parameters: Mapping[str, Any] | None, folder: Path, session: kernel.Session) -> None:
+        self._name, self._given, self._folder, self._out = name, parameters, folder, default_folder()
+        self._manifest, self._session = begin("custom"), session
+        atexit.unregister(_seal_failure)  # an error from here on is no earlier experiment's
+        if session.is_one_pass:
+            atexit.register(_seal_failure, self)
 
-    def __init__(self, name: str, question: str, parameters: Mapping[str, Any] | None, folder: Path) -> None:
-        if OwnPack._latest:
-            OwnPack._latest._abandon()
-        OwnPack._latest = self
-        self._folder, self._out = folder, default_folder()
-        self._recorder = transcript.Recorder(name, question)
-        self._parameters = dict(self._recorder.parameters() if parameters is None else parameters)
-        self._manifest = begin("custom")
-        self._run = planned(name, name, self._parameters)
-        self._run.started = self._manifest.started
-        self._manifest.runs = [self._run]
-        atexit.register(self._seal_failure)
-
-    def seal(self, error: str | None) -> Path:
-        atexit.unregister(self._seal_failure)
-        self._manifest.id, self._run.error = new_id(), None
-        root = self._out / self._manifest.id
-        shutil.copytree(self._folder, root / self._run.name)
-        notebook = self._recorder.notebook(private=experiment(root, self._run).private)
-        close_run(root, self._run, self._parameters, notebook, error)
-        seal(root, self._manifest)
+    def write(self, error: str | None) -> Path:
+        atexit.unregister(_seal_failure)
+        manifest, session = self._manifest, self._session
+        found, changed = session.parameters()
+        parameters = found if self._given is None else dict(self._given)
+        run = planned(self._name, self._name, parameters)
+        manifest.id, manifest.runs, run.started = new_id(), [run], manifest.started
+        if changed:
+            manifest.draft = f"{' and '.join(changed)} changed midway, so some results may come from an earlier value"
+        elif not session.is_one_pass:
+            manifest.draft = "its cells were run by hand"
+        root = self._draft_folder() if manifest.draft else self._out / manifest.id
+        shutil.copytree(self._folder, root / run.name)
+        close_run(root, run, parameters, None if manifest.draft else transcript.of_code(session), error)
+        if manifest.draft:
+            _write_report(root, manifest)
+            kernel.show_draft(root / "index.html", manifest.draft, run.parameters)
+        else:
+            seal(root, manifest)
+            print(f"Report: {root / 'index.html'}")
         return root
 
-    def _abandon(self) -> None:
-        """A later experiment has begun in this process, and none of its cells or errors are this one's."""
-        atexit.unregister(self._seal_failure)
-        self._recorder.stop()
+    def _draft_folder(self) -> Path:
+        """JupyterLab opens only what is under its root, as the notebook's own folder is. Git is kept out."""
+        root = (Path.cwd() if "JPY_SESSION_NAME" in os.environ else self._out) / "lab-drafts" / self._name
+        shutil.rmtree(root, ignore_errors=True)
+        root.mkdir(parents=True)
+        (root.parent / ".gitignore").write_text("*\n")
+        return root
 
-    def _seal_failure(self) -> None:
-        if error := self._recorder.error():
-            self.seal(f"{type(error).__name__}: {error}")
+
+def _seal_failure(pack: OwnPack) -> None:
+    if error := getattr(sys, "last_value", None):
+        pack.write(f"{type(error).__name__}: {error}")
 
 
 def _hashes(root: Path) -> dict[str, str]:

@@ -17,6 +17,7 @@ from lab.evidence.catalogue import Notebook
 from lab.evidence.model import PackManifest, plain
 
 MAX_RUNS = 999
+CAMPAIGN = Path(__file__).with_name("templates") / "campaign.ipynb"  # what `lab campaign --pack` does
 NameValuePairs = Sequence[Sequence[str]]  # the NAME VALUE pairs of -p
 
 
@@ -85,7 +86,10 @@ def again(manifest: PackManifest, own: Sequence[str], words: NameValuePairs, *, 
 
     If they are to run `isolated`, in an empty folder, no word from the pack can name a file of the user's.
     """
-    known = catalogue.installed() | {notebook.name: notebook.path for notebook in map(catalogue.find, own)}
+    users = [catalogue.find(name) for name in own]
+    known = {"campaign": CAMPAIGN} | catalogue.installed() | {notebook.name: notebook.path for notebook in users}
+    if len(users) == len(manifest.runs) == 1:  # under bare papermill a run has its Experiment's name, not its file's
+        known[manifest.runs[0].notebook] = users[0].path
     runs = []
     for run in manifest.runs:
         if run.notebook not in known:

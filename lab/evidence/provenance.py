@@ -1,21 +1,22 @@
-"""Where a pack came from: the code, the machine and the packages, and its description as an RO-Crate."""
+"""Where a pack came from: its code, sources, machine and packages, and how to describe and cite it."""
 
 import hashlib
 import json
 import os
 import platform
 import re
+import shutil
 import sqlite3
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import psutil
+import yaml
 from packaging.requirements import Requirement
-from rocrate.model import ContextEntity
-from rocrate.rocrate import ROCrate
 
 from lab import notebooks
 from lab.evidence.model import MEDIA_TYPES, Code, Machine, PackManifest
@@ -24,6 +25,16 @@ from lab.hashing import sha256_of
 PACKAGE = Path(__file__).resolve().parents[1]
 DISTRIBUTION = "traceable-lab"
 PROFILE = "https://w3id.org/ro/wfrun/process/0.5"
+SOURCES = "lab.source"  # a pack's folder for these files. No run can have that name
+CARRIED = {
+    "The generator of test data": ["lab/trials/corpus.py", "lab/trials/faults/workload.py"],
+    "The oracle": ["lab/trials/oracle/*.py"],
+    "Reconciliation and checks": ["lab/trials/reconcile.py", "lab/trials/faults/checks.py", "lab/evidence/checks.py"],
+    "Contracts": ["notebooks/*.toml"],
+    "The store's schema and transaction rules": ["lab/store/*.py"],
+    "The manual": ["docs/*.md"],
+    "The lock file": ["requirements.lock"],
+}
 
 
 def code() -> Code:
@@ -50,7 +61,11 @@ def machine() -> Machine:
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     processor = named[1] if named else platform.processor()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Machine(platform.system(), platform.machine(), processor, cores, psutil.virtual_memory().total)
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    scratch = Path(tempfile.gettempdir()).resolve()
+    file_system = next((mounts[folder] for folder in (scratch, *scratch.parents) if folder in mounts), "")
+    host, memory_bytes = platform.uname(), psutil.virtual_memory().total
+    return Machine(host.system, host.machine, processor, cores, memory_bytes, host.release, file_system)
 
 
 def packages() -> dict[str, str]:
@@ -60,8 +75,30 @@ def packages() -> dict[str, str]:
     return {"python": platform.python_version(), "sqlite": sqlite3.sqlite_version} | found
 
 
+def copy_sources(root: Path) -> None:
+    for pattern in (pattern for patterns in CARRIED.values() for pattern in patterns):
+        # A wheel holds the manual, the notebooks and the lock file inside the package.
+        home = PACKAGE.parent if pattern.startswith("lab/") else notebooks.FOLDER.parent
+        for path in home.glob(pattern):
+            copy = root / SOURCES / path.relative_to(home)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def write_citation(root: Path, manifest: PackManifest) -> None:
+    if manifest.authors:
+        citation: dict[str, object] = {"cff-version": "1.2.0", "message": "Cite this pack as follows."}
+        citation |= {"type": "dataset", "title": f"Evidence pack {manifest.id}"}
+        citation |= {"authors": [{"name": name} for name in manifest.authors], "date-released": manifest.started.date()}
+        citation |= {"license": manifest.licence} if manifest.licence else {}
+        (root / "CITATION.cff").write_text(yaml.safe_dump(citation, sort_keys=False, allow_unicode=True), "utf-8")
+
+
 def write_crate(root: Path, manifest: PackManifest, hashes: Mapping[str, str]) -> None:
     """After the Process Run Crate profile: one CreateAction for each notebook that ran."""
+    from rocrate.model import ContextEntity
+    from rocrate.rocrate import ROCrate
+
     crate = ROCrate(version="1.1")
     crate.metadata.extra_contexts.append("https://w3id.org/ro/terms/workflow-run/context")
 
@@ -71,6 +108,10 @@ def write_crate(root: Path, manifest: PackManifest, hashes: Mapping[str, str]) -
     crate.name, crate.datePublished = f"Evidence pack {manifest.id}", manifest.ended
     crate.description = "Executed notebooks, their raw observations, and the verdicts derived from those."
     crate.license = "Whoever publishes this pack sets its terms."
+    if manifest.licence:
+        crate.license = entity(f"https://spdx.org/licenses/{manifest.licence}", "CreativeWork", name=manifest.licence)
+    for number, name in enumerate(manifest.authors, 1):
+        crate.root_dataset.append_to("author", entity(f"#author/{number}", "Person", name=name))
     crate.root_dataset["conformsTo"] = entity(PROFILE, "CreativeWork", name="Process Run Crate", version="0.5")
     for name, digest in hashes.items():
         facts = {"name": name, "sha256": digest, "encodingFormat": MEDIA_TYPES.get(Path(name).suffix)}

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from markupsafe import Markup, escape
 
 from lab.evidence import catalogue, checks, model, tables
 from lab.evidence.model import Cases, Claim, NotebookRun, PackManifest, SavedExperiment, Verdict
+from lab.evidence.provenance import CARRIED, SOURCES
 
 TEMPLATES = Path(__file__).with_name("templates")
 CSV_BYTES = 2_000_000  # a larger table is kept as Parquet alone
@@ -27,6 +27,7 @@ PASSES_LISTED, OTHERS_LISTED = 5, 500  # of the cases behind one claim or cell
 # The words that a cell may start with, worst first, and the verdict whose colour each takes.
 TONES = {
     "fail": "fail",
+    "finding": "finding",
     "missed": "missed",
     "never promised": "missed",
     "detected": "missed",
@@ -36,7 +37,7 @@ TONES = {
     "not applicable": "not-run",
     "pass": "pass",
 }
-_TALLY = {"pass": "passed", "fail": "failed", "missed": "missed", "unknown": "unknown", "not run": "not run"}
+_TALLY = {"pass": "passed", "fail": "failed", "finding": "found in other tools"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class RunSection:
     """One run, as the templates see it."""
 
     folder: Path
+    manifest: PackManifest
     run: NotebookRun
     found: SavedExperiment
 
@@ -80,18 +82,18 @@ class RunSection:
         frame = self.frame(table.path(name))
         return frame if table.shown is None else frame.select(table.shown)
 
-    def figure_of(self, encoded: str) -> str | None:
-        """The saved figure with these bytes, so that the notebook's page need not hold another copy."""
-        content = base64.b64decode(encoded)
-        return next((n for n in self.found.figures if (self.folder / f"figures/{n}.png").read_bytes() == content), None)
+    def picture(self, name: str) -> str:
+        """Pages hold their pictures and style, since JupyterLab's viewer lets a page load no other file."""
+        return base64.b64encode((self.folder / f"figures/{name}.png").read_bytes()).decode()
 
     @cached_property
     def cases(self) -> dict[str, CaseList]:
-        """By their anchors in cases.html: the rows behind each claim on verdicts, and behind each linked cell."""
+        """By their anchors in cases.html: the rows behind each finding or claim on verdicts, and each linked cell."""
         lists = {}
         for id, claim in self.found.claims.items():
-            if claim.of and "verdict" in ((table := self.found.tables[claim.of[0]]).shown or ()):
-                rows = checks.narrowed(self.frame(table.path(claim.of[0])), claim.where).select(table.shown)
+            table = self.found.tables[claim.of[0]] if claim.of else None
+            if table and (claim.cause or "verdict" in (table.shown or ())):
+                rows = checks.narrowed(self.frame(table.path(claim.of[0])), claim.where).select(table.shown or pl.all())
                 lists[f"claim.{id}"] = CaseList(claim.statement, claim.figure, claim.of[0], rows)
         for name, table in self.found.tables.items():
             if table.cases:
@@ -113,8 +115,12 @@ class RunSection:
         return lists
 
 
+def sections_of(root: Path, manifest: PackManifest) -> list[RunSection]:
+    return [RunSection(root / run.name, manifest, run, model.experiment(root, run)) for run in manifest.runs]
+
+
 def write(root: Path, manifest: PackManifest) -> None:
-    sections = [RunSection(root / run.name, run, model.experiment(root, run)) for run in manifest.runs]
+    sections = sections_of(root, manifest)
     for section in sections:
         for name, table in section.found.tables.items():
             if table.shown != [] and len(content := tables.as_csv(section.shown(name))) <= CSV_BYTES:
@@ -126,24 +132,33 @@ def write(root: Path, manifest: PackManifest) -> None:
         if section.has("notebook.ipynb"):
             cells = catalogue.read(section.folder / "notebook.ipynb").cells
             render("notebook.html", section.folder / "notebook.html", s=section, cells=cells)
-    claims = [claim for section in sections for claim in section.found.claims.values()]
+    claims = [(section, id, claim) for section in sections for id, claim in section.found.claims.items()]
+    sources = {
+        role: sorted(path.relative_to(root) for pattern in patterns for path in (root / SOURCES).glob(pattern))
+        for role, patterns in CARRIED.items()
+    }
     for template, page in (("index.html", "index.html"), ("pack.md", "README.md")):
-        render(template, root / page, manifest=manifest, sections=sections, claims=claims)
-    shutil.copyfile(TEMPLATES / "style.css", root / "style.css")
+        render(template, root / page, manifest=manifest, sections=sections, claims=claims, sources=sources)
+
+
+def gives(page: str, text: str, *sentences: str) -> bool:
+    """Whether some text of this page holds each sentence."""
+    return all((_inline if page == "README.md" else escape)(sentence) in text for sentence in sentences)
 
 
 def states(page: str, text: str, run: NotebookRun, id: str, claim: Claim) -> bool:
     """Whether a report, perhaps in an older layout, gives this claim the verdict and figure that were recorded."""
     if page == "README.md":
-        lines = [line for line in text.splitlines() if line.startswith(f"| {_mark(claim.verdict)} |")]
-        return any(_inline(claim.statement) in line and _inline(claim.figure) in line for line in lines)
-    row = text.partition(f'<tr id="{run.name}.{id}">')[2].partition("</tr>")[0]
-    return all(part in row for part in (f">{claim.verdict}<", escape(claim.statement), escape(claim.figure)))
+        rows = [line for line in text.splitlines() if line.startswith(f"| {_mark(claim.verdict)} |")]
+    else:
+        row = text.partition(f'<tr id="{run.name}.{id}">')[2].partition("</tr>")[0]
+        rows = [row] if f">{claim.verdict}<" in row else []
+    return any(gives(page, row, claim.statement, claim.figure, claim.cause, claim.replay) for row in rows)
 
 
 def tally(claims: Iterable[Claim]) -> str:
     counts = Counter(claim.verdict for claim in claims)
-    return ", ".join(f"{counts[v]:,} {_TALLY[v]}" for v in get_args(Verdict) if counts[v]) or "no claims"
+    return ", ".join(f"{counts[v]:,} {_TALLY.get(v, v)}" for v in get_args(Verdict) if counts[v]) or "no claims"
 
 
 def _inline(text: object) -> str:
@@ -193,6 +208,6 @@ _PAGES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_PAGES.globals |= {"duration": _duration}
+_PAGES.globals |= {"duration": _duration, "attached_as": model.attached_as}
 _PAGES.filters |= {"cell": _cell, "tone": _tone, "tally": tally, "settings": _settings, "md": _inline, "mark": _mark}
 _PAGES.filters["markdown"] = lambda text: Markup(_MARKDOWN.render(text))

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +29,8 @@ def execute(
     out: Path,
     *,
     resumable: bool = False,
+    authors: Sequence[str] = (),
+    licence: str = "",
     cwd: Path | None = None,
     done: Callable[[Path, NotebookRun, str | None], None],
 ) -> Path:
@@ -66,6 +68,7 @@ def execute(
             for run in manifest.runs:
                 if run.ended is None:
                     run.error = "Interrupted before it started"
+        manifest.authors, manifest.licence = list(authors), licence
         pack.seal(root, manifest)
     return root
 

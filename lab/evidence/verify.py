@@ -46,6 +46,8 @@ def verify(root: Path) -> Verification:
         for run in manifest.runs:
             found = model.experiment(root, run)
             result.problems += _rederive(root, run, found, result.claims)
+            if not (run.error or all(report.gives(name, text, found.answer) for name, text in reports.items())):
+                result.problems.append(f"the report does not show the answer of {run.name} as recorded")
             for id, claim in found.claims.items():
                 stale = [name for name, text in reports.items() if not report.states(name, text, run, id, claim)]
                 result.problems += [f"{name} does not show claim {run.name}/{id} as recorded" for name in stale]
@@ -73,7 +75,7 @@ def check_hashes(root: Path, result: Verification, *, holds_sources: bool = Fals
     if (size := sum(status.st_size for status in entries.values())) > MAX_BYTES and not holds_sources:
         raise LabError(f"{root} holds {size:,} bytes, and a pack at most {MAX_BYTES:,}")
     if entries.pop("SHA256SUMS", None) is None:
-        result.problems.append("there is no SHA256SUMS: the run was killed, or is still going")
+        result.problems.append("there is no SHA256SUMS: this is a draft, or the run was killed, or is still going")
         return
     lines = (root / "SHA256SUMS").read_text(encoding="utf-8", errors="replace").splitlines()
     listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}

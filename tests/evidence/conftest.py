@@ -16,7 +16,7 @@ import os
 import polars as pl
 import matplotlib.pyplot as plt
 from lab.evidence import Experiment
-run = Experiment("sums", "Do the sums agree?", parameters={{"records": records, "password": password}})
+run = Experiment("sums", "Do the sums agree?")
 print(run.scratch / "store", os.environ["A_TOKEN"])
 run.observe("found", pl.DataFrame({{"account": ["A", {HOSTILE!r}], "total": [records, 2]}}))
 run.observe("oracle", pl.DataFrame({{"total": [2, records], "account": [{HOSTILE!r}, "A"]}}))
@@ -35,6 +35,9 @@ figure, axes = plt.subplots()
 axes.set(title="Nothing moved", xlabel=str(run.scratch / "store"))
 axes.set_yticks([0.5], [os.environ["A_TOKEN"]], fontsize=7)
 run.figure("flat", figure)
+how = dict(scope="", check="rows", of="trials", where={{"verdict": "unknown"}}, expected=1)
+run.finding("lost", "Another tool loses rows.", cause="It never syncs.", replay="lab trial other read", **how)
+run.answer(f"Yes, for all {{records}} records.")
 run.limits(["Power loss."])
 ---
 run.finish()
@@ -43,7 +46,7 @@ run.finish()
 
 def write_notebook(path, parameters, source, **settings):
     cells = [
-        v4.new_markdown_cell(f"# A question\n{HOSTILE}"),
+        v4.new_markdown_cell(f"# A question\n{HOSTILE}\n\n[The manual](../docs/packs.md)"),
         v4.new_code_cell(parameters, metadata={"tags": ["parameters"]}),
     ]
     cells += [v4.new_code_cell(cell.strip()) for cell in source.split("\n---\n")]
@@ -75,6 +78,7 @@ def sealed(sums, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("A_TOKEN", "hunter2-in-the-environment")
         given = ["-p", "source", "/srv/Alice Smith/march.csv", "-p", "password", "hunter2"]
+        given += ["--author", "Sums: a study group", "--licence", "cc-by-4.0"]
         assert main(["run", sums, "--out", str(out), *given]) == 0
     return next(out.glob("*/manifest.json")).parent
 

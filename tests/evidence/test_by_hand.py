@@ -5,7 +5,6 @@ import re
 import warnings
 from pathlib import Path
 
-import nbformat
 import polars as pl
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -14,7 +13,6 @@ from matplotlib import font_manager
 
 import lab
 from lab.evidence import catalogue, figures
-from lab.evidence.verify import verify
 
 CONTRACT = """
 name = "pay"
@@ -79,11 +77,9 @@ def kernel(tmp_path, monkeypatch):
     manager.shutdown_kernel(now=True)
 
 
-def pack_of(shown):
+def draft_of(shown):
     assert "ERROR" not in shown, shown
-    pack = Path(re.search(r"Report: (.+)/index.html", shown)[1])
-    assert verify(pack).problems == []
-    return pack
+    return Path(re.search(r"Report: (.+)/index.html", shown)[1])
 
 
 def files_holding(pack, *words):
@@ -93,7 +89,7 @@ def files_holding(pack, *words):
     return [path.name for path in pack.rglob("*.*") if any(word.encode() in content(path) for word in words)]
 
 
-def test_a_pack_holds_its_own_run_alone(kernel):
+def test_a_draft_holds_its_own_run_alone(kernel):
     Path("clients").mkdir()
     Path("clients/pay.toml").write_text(CONTRACT)
     Path("clients/jan.csv").write_text(ROWS)
@@ -104,12 +100,12 @@ def test_a_pack_holds_its_own_run_alone(kernel):
     session.edit("records.head(10)", 'records.filter(payee="Zebedee")')
     shown = session.run_all()
     assert "Zebedee" in shown and "ERROR" in session.send("raise ValueError(records['payee'][0])", "scratch")
-    private = pack_of(shown)
+    private = draft_of(shown)
     assert files_holding(private, "Zebedee", "clients") == []
     assert json.loads((private / "manifest.json").read_text())["runs"][0]["parameters"]["files"] == ["…/jan.csv"]
 
     session.cells = defaults
-    public = pack_of(session.run_all())
+    public = draft_of(session.run_all())
     assert files_holding(public, "Zebedee", "clients", "jan.csv", "ValueError") == []
 
 
@@ -121,7 +117,7 @@ def test_files_with_no_contract_get_a_draft_and_no_totals_are_no_pass(kernel):
     shown = session.run_all()
     assert "town" in shown and "European" not in shown and "0 totals" not in shown
     assert "2 events equal the oracle's" in shown and "NOT RUN: Every total" in shown
-    assert files_holding(pack_of(shown), "mine/", "Zebedee") == []
+    assert files_holding(draft_of(shown), "mine/", "Zebedee") == []
 
 
 def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_gone(kernel):
@@ -133,13 +129,13 @@ def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_go
     session.edit("files = []", 'files = ["jan.csv", "feb.csv"]')
     shown = session.run_all()
     assert "umpteen" in shown and "`lab " not in shown and "PASS" in shown
-    pack = pack_of(shown)
+    pack = draft_of(shown)
     assert "(1 of 2 files applied)" in (pack / "index.html").read_text()
     assert pl.read_parquet(pack / "your-feed/observations/problems.parquet")["line"][0] == 2
     assert files_holding(pack, "umpteen") == []
 
 
-def test_the_tour_survives_edits_and_repeats_and_its_pack_has_the_last_run_with_its_prose(kernel):
+def test_the_tour_survives_edits_and_repeats(kernel):
     session = Session(kernel, "tour")
     session.edit("6,ash,500,", "6,ash,five,")
     assert session.run_all().endswith("ERROR The file is rejected. Mend TEXT, and run this cell again.")
@@ -147,17 +143,12 @@ def test_the_tour_survives_edits_and_repeats_and_its_pack_has_the_last_run_with_
     session.edit('account = "ash"', 'account = "oak"')
     assert session.run_all().endswith("ERROR Set `account` and `period` to those of a total in the table above.")
     session.edit('account = "oak"', 'account = "birch"')
-    pack_of(session.run_all())
+    draft_of(session.run_all())
 
     again = ["why = store.explain", "searched =", "supersedes=", "mended =", "supersedes=", "Oracle(", "run.finish"]
     shown = "".join(map(session.run, again))
     assert "FAIL" not in shown
-    pack = pack_of(shown)
-    kept = nbformat.read(pack / "tour/notebook.ipynb", 4).cells
-    assert [cell.cell_type for cell in kept] == [cell.cell_type for cell in session.written]
-    assert kept[0].source == session.written[0].source and "account = 'birch'" in kept[1].source
-    assert "6,ash,700," in kept[5].source and "Mend TEXT" not in json.dumps([cell.get("outputs") for cell in kept])
-    assert "figures/correction.svg" in (pack / "tour/notebook.html").read_text()
+    assert "No answer" not in (draft_of(shown) / "index.html").read_text()
 
 
 def test_a_plot_shows_an_empty_month_as_a_gap_and_names_in_other_scripts_as_written(tmp_path, monkeypatch):

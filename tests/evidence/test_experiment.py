@@ -1,5 +1,6 @@
 """Experiments outside `lab run`, which write packs of their own."""
 
+import hashlib
 import json
 import math
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 import papermill
 import polars as pl
 import pytest
+from nbformat import v4
 
 from lab import LabError, NotFound, Refused
 from lab.cli import main
@@ -22,6 +24,11 @@ from lab.evidence.verify import verify
 def out(tmp_path, monkeypatch):
     monkeypatch.setenv("LAB_EVIDENCE", str(tmp_path / "evidence"))
     return tmp_path / "evidence"
+
+
+def own_files(pack):
+    """All but the copies of the project's sources."""
+    return [path for path in pack.rglob("*") if path.is_file() and "lab.source" not in path.parts]
 
 
 def only_pack(out):
@@ -89,10 +96,62 @@ def test_bare_papermill_writes_a_pack_with_its_parameters(sums, out, tmp_path, m
     monkeypatch.setenv("A_TOKEN", "hunter2-in-the-environment")
     papermill.execute_notebook(sums, tmp_path / "out.ipynb", {"records": 3, "password": "hunter2"}, progress_bar=False)
     pack, manifest = only_pack(out)
-    assert manifest["runs"][0]["parameters"] == {"records": 3, "password": "[hidden]"}
-    assert "2 rows compared" in (pack / "sums/notebook.html").read_text()
-    assert not any(b"hunter2" in path.read_bytes() for path in pack.rglob("*.*"))
+    assert manifest["runs"][0]["parameters"] == {"records": 3, "source": "", "password": "[hidden]"}
+    assert "run.finish()" in (pack / "sums/notebook.html").read_text()
+    assert not any(b"hunter2" in path.read_bytes() for path in own_files(pack))
     assert main(["verify", str(pack)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("tags", "given", "used"),
+    [(["parameters"], {}, 0), (["parameters"], {"seed": math.inf}, math.inf), ([], {"seed": 7}, 0)],
+    ids=["defaults", "infinity", "no tag, so that the notebook's cell comes last and wins"],
+)
+def test_bare_papermill_states_the_values_that_were_used(out, tmp_path, tags, given, used):
+    source = "import polars as pl\nfrom lab.evidence import Experiment\nrun = Experiment('dice', '?')\n"
+    source += "run.observe('used', pl.DataFrame({'seed': [seed]}))\nrun.finish()"
+    cells = [v4.new_code_cell("count = 3\nseed = 0", metadata={"tags": tags}), v4.new_code_cell(source)]
+    papermill.execute_notebook(v4.new_notebook(cells=cells), None, given, kernel_name="python3", language="python")
+    assert load("used", out).select("count", "seed_", "seed").rows() == [(3, used, used)]
+
+
+def test_a_private_run_keeps_only_the_hash_of_a_file_and_only_a_public_answer(tmp_path):
+    (tmp_path / "pay.toml").write_text("name = 'Zebedee'")
+    packs = {}
+    for private in (True, False):
+        run = Experiment("feed", "?", private=private)
+        run.attach(tmp_path / "pay.toml")
+        run.answer("Zebedee was paid twice.")
+        run.finish()
+        assert hashlib.sha256(b"name = 'Zebedee'").hexdigest() in (run.pack / "index.html").read_text()
+        packs[private] = run.pack
+    assert not any(b"Zebedee" in path.read_bytes() for path in own_files(packs[True]))
+    assert (packs[False] / "feed/pay.toml").read_text() == "name = 'Zebedee'"
+
+
+def test_a_finding_that_its_check_does_not_bear_out_fails_and_the_report_gives_no_answer():
+    run = Experiment("tools", "Do they?")
+    run.observe("lost", pl.DataFrame({"row": [1]}))
+    how = {"scope": "", "check": "rows", "of": "lost", "cause": "No sync.", "replay": "lab trial"}
+    assert [run.finding("lost", "It loses rows.", expected=n, **how).verdict for n in (1, 2)] == ["finding", "fail"]
+    run.answer("It loses two rows.")
+    with pytest.raises(Refused):
+        run.finish()
+    for page in (run.pack / "index.html", run.pack / "README.md", run.pack.parent / "index.html"):
+        assert "No answer, as the run failed" in page.read_text() and "two rows" not in page.read_text()
+
+
+def test_a_campaign_reproduces_and_differs_from_one_that_breaks_other_promises(out, capsys):
+    packs = []
+    for subject in ("broken/ignored-payload", "sqlite"):
+        main(["campaign", subject, "--family", "conflict", "--size", "3", "--random", "0", "--pack", "--json"])
+        packs.append(json.loads(capsys.readouterr().out.splitlines()[-1])["pack"])
+    assert main(["reproduce", packs[0]]) == 0
+    assert "broken-promises" in [
+        item.name.split("/")[-1] for item in compare(*map(Path, packs)) if item.status == "differs"
+    ]
+    report = Path(packs[0], "index.html").read_text()
+    assert "No: broken/ignored-payload broke a promise" in report and "Trials of these faults: " in report
 
 
 def test_bare_papermill_leaves_a_failed_pack_without_private_records(notebook, out, tmp_path):
@@ -109,7 +168,7 @@ raise ValueError(rows.item())"""
     pack, manifest = only_pack(out)
     assert (manifest["status"], manifest["runs"][0]["error"]) == ("failed", "ValueError")
     assert {tuple(pl.read_parquet(path).columns) for path in pack.rglob("*.parquet")} == {("rows", "sha256")}
-    assert not any(b"Mr Secret" in Path(path).read_bytes() for path in pack.rglob("*.*"))
+    assert not any(b"Mr Secret" in Path(path).read_bytes() for path in own_files(pack))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +201,7 @@ def test_a_claim_can_narrow_by_a_path_and_does_not_leak_it():
     narrowed = {"check": "all_true", "of": "pages", "column": "ok", "where": {"page": "/shop/shoes/list"}}
     assert run.claim("shop", "It holds.", scope="", **narrowed).figure == "held in 1 of 1"
     run.finish()
-    assert not any(b"shoes" in path.read_bytes() for path in run.pack.rglob("*.*"))
+    assert not any(b"shoes" in path.read_bytes() for path in own_files(run.pack))
 
 
 def observed(rows, *, name="found", **parameters):
@@ -177,24 +236,25 @@ def test_one_call_loads_a_table_from_many_packs_with_their_parameters(out):
         load("found", out)
 
 
-def test_the_index_leads_from_what_one_pack_left_out_to_the_pack_that_missed_it(out, page):
-    small, large = Experiment("speed", "?"), Experiment("speed", "?")
-    for id in ("quick", "lean"):
-        small.not_run(id, f"It is {id}.", "these need the large profile")
-    small.finish()
-    large.timings("runs", pl.DataFrame({"quick": [3.0], "lean": [1.0]}))
-    for id in ("quick", "lean"):
-        large.bar(id, f"It is {id}.", scope="", check="median", of="runs", column=id, at_most=2)
-    large.finish()
-    page.goto((small.pack / "index.html").as_uri())
-    assert page.inner_text("h1") == "2 claims: 2 not run"
-    assert page.locator("#exceptions li").all_inner_texts() == ["It is quick.", "It is lean."]
-    page.get_by_role("link", name="another pack").click()
-    assert "2 more claims of speed ran in" in page.inner_text(":target") and "1 passed, 1 missed" in page.inner_text(
-        ":target"
-    )
-    page.locator(":target").get_by_role("link", name=large.pack.name).click()
-    page.locator(":target").get_by_role("link", name="It is quick.").click()
+def test_the_index_shows_each_answer_and_claim_once_from_the_largest_pack_that_ran_it(out, page):
+    for profile, seconds, left_out in [
+        ("large", {"quick": 3.0}, ["lean", "remote"]),
+        ("standard", {"quick": 1.0, "lean": 1.0}, ["remote", "rare"]),
+        ("smoke", {"quick": 1.0, "lean": 9.0}, []),
+    ]:
+        run = Experiment("speed", "Is it fast?")
+        run._own_pack._manifest.profile = profile
+        run.timings("runs", pl.DataFrame(seconds))
+        for id in seconds:
+            run.bar(id, f"It is {id}.", scope="", check="median", of="runs", column=id, at_most=2)
+        for id in left_out:
+            run.not_run(id, f"It is {id}.", "there is no server")
+        run.answer(f"It takes {seconds['quick']} s.")
+        run.finish()
+    page.goto((out / "index.html").as_uri())
+    assert page.inner_text(".answers dd") == "It takes 3.0 s.\nClaims: 1 passed, 1 missed, 1 not run · large size"
+    assert page.locator("tr:has(.chip) a").all_text_contents() == ["It is quick.", "It is remote.", "It is lean."]
+    page.get_by_role("link", name="It is quick.").click()
     assert page.inner_text(":target .chip") == "missed"
 
 
@@ -216,4 +276,4 @@ def test_a_private_pack_names_no_folder(given, kept, tmp_path, monkeypatch):
     run = Experiment("feed", "?", private=True, parameters={"files": given})
     run.finish()
     assert json.loads((run.pack / "manifest.json").read_text())["runs"][0]["parameters"] == {"files": kept}
-    assert not any(re.search(rb"\bmine\b", path.read_bytes()) for path in run.pack.rglob("*.*"))
+    assert not any(re.search(rb"\bmine\b", path.read_bytes()) for path in own_files(run.pack))

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import yaml
 from markdown_it import MarkdownIt
 from rocrate.rocrate import ROCrate
 
 from lab.cli import main
-from lab.evidence import tables
+from lab.evidence import provenance, tables
 
 
 def lab(capsys, *words):
@@ -35,6 +36,7 @@ def test_a_pack_with_a_missed_bar_verifies(pack, capsys):
         ("sums/exact", "pass"),
         ("sums/fast", "missed"),
         ("sums/s3", "not run"),
+        ("sums/lost", "finding"),
     ]
     assert (status, summary["status"]) == (0, "complete")
     assert re.fullmatch(r"\d{4}-\d\d-\d\d-[0-9a-f]{8}", pack.name)
@@ -47,7 +49,9 @@ def test_the_manifest_records_the_profile_and_withholds_paths_and_secrets(pack):
 
 
 def test_no_file_names_the_machine_or_a_secret(pack):
-    texts = [path.read_text() for path in pack.rglob("*.*") if path.suffix not in (".png", ".parquet", ".pdf")]
+    files = [*pack.glob("*.*"), *pack.glob("sums/**/*.*")]
+    files.remove(pack / "lab.source")
+    texts = [path.read_text() for path in files if path.suffix not in (".png", ".parquet", ".pdf")]
     texts += [pl.read_parquet(path).write_json() for path in pack.rglob("*.parquet")]
     for leak in ("hunter2", "Alice", f"{tempfile.gettempdir()}/", sys.prefix, str(Path.cwd())):
         assert not any(leak in text for text in texts), leak
@@ -62,7 +66,7 @@ def test_the_crate_loads_and_describes_the_run(pack):
     assert action["instrument"].type == "SoftwareSourceCode"
     assert {value["name"]: value["value"] for value in action["object"]}["records"] == "10"
     assert "sums/observations/found.parquet" in [file.id for file in action["result"]]
-    files = {str(path.relative_to(pack)) for path in pack.rglob("*.*")} - {"ro-crate-metadata.json"}
+    files = {str(path.relative_to(pack)) for path in pack.rglob("*.*") if path.is_file()} - {"ro-crate-metadata.json"}
     assert {file.id for file in crate.data_entities} == files
 
 
@@ -70,8 +74,10 @@ def test_a_reader_gets_from_a_figure_to_its_rows_and_text_stays_text(pack, page,
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((pack / "index.html").as_uri())
-    assert page.inner_text("h1") == "3 claims: 1 passed, 1 missed, 1 not run"
-    assert page.locator("#exceptions .chip").all_inner_texts() == ["missed", "not run"]
+    assert page.inner_text(".answers dd") == (
+        "Yes, for all 10 records.\nClaims: 1 passed, 1 found in other tools, 1 missed, 1 not run"
+    )
+    assert page.locator("#_short .chip").all_inner_texts() == ["missed", "not run"]
     assert (
         page.locator(".grid td.unknown").evaluate("cell => getComputedStyle(cell).backgroundColor")
         != "rgba(0, 0, 0, 0)"
@@ -83,7 +89,7 @@ def test_a_reader_gets_from_a_figure_to_its_rows_and_text_stays_text(pack, page,
         assert hostile in page.inner_text("body").replace("a b", "*a* [b](c)")
         assert page.locator("script, img[src=x]").count() == 0
         page.get_by_role("link", name=link, exact=True).click()
-    assert all(url.startswith(pack.as_uri()) for url in requests)
+    assert all(url.startswith((pack.as_uri(), "data:")) for url in requests)
 
 
 def test_a_cell_of_a_matrix_leads_to_its_cases_worst_first(pack, page):
@@ -98,13 +104,43 @@ def test_a_cell_of_a_matrix_leads_to_its_cases_worst_first(pack, page):
 
 
 @pytest.mark.parametrize("name", ["index.html", "sums/data.html", "sums/cases.html", "sums/notebook.html"])
-def test_on_a_phone_no_page_is_wider_than_the_screen_and_no_label_is_too_small(pack, page, name):
+def test_on_a_phone_no_page_is_wider_than_the_screen_and_figures_fit(pack, page, name):
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto((pack / name).as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    for image in page.locator("figure img").all():
-        px_per_pt = image.evaluate("image => image.width / image.naturalWidth * 96 / 72")
-        assert image.get_attribute("src").endswith(".svg") and 7 * px_per_pt > 10.9
+    for image in page.locator("img").all():
+        box = image.bounding_box()
+        assert box["x"] >= 0 and 300 < box["x"] + box["width"] <= 390
+    ids = page.evaluate("[...document.querySelectorAll('[id]')].map(element => element.id)")
+    assert len(ids) == len(set(ids))
+
+
+def test_a_finding_has_its_own_mark_and_leads_to_its_cause_replay_and_cases(pack, page):
+    page.goto((pack / "index.html").as_uri())
+    page.locator("#_findings a").click()
+    assert page.inner_text(":target .chip") == "finding"
+    assert "It never syncs." in page.inner_text(":target") and page.inner_text(":target code") == "lab trial other read"
+    page.locator(":target a").click()
+    assert page.locator("section:target .chip").all_inner_texts() == ["unknown"]
+
+
+def test_a_pack_holds_its_sources_and_the_manual_and_says_who_made_it(pack):
+    for patterns in provenance.CARRIED.values():
+        assert all(any((pack / "lab.source").glob(pattern)) for pattern in patterns), patterns
+    assert '<a href="../lab.source/docs/packs.md">' in (pack / "sums/notebook.html").read_text()
+    machine = json.loads((pack / "manifest.json").read_text())["machine"]
+    assert machine["kernel"] == os.uname().release and machine["file_system"]
+    citation, crate = yaml.safe_load((pack / "CITATION.cff").read_text()), ROCrate(pack)
+    assert (citation["authors"], citation["license"]) == ([{"name": "Sums: a study group"}], "CC-BY-4.0")
+    assert [author["name"] for author in crate.root_dataset["author"]] == ["Sums: a study group"]
+    assert crate.license.id == "https://spdx.org/licenses/CC-BY-4.0"
+
+
+@pytest.mark.parametrize("words", ["Yes, for all 10 records.", "It never syncs.", "lab trial other read"])
+def test_a_report_with_another_answer_or_cause_is_caught(pack, forge, capsys, words):
+    (pack / "index.html").write_text((pack / "index.html").read_text().replace(words, "Something else."))
+    forge()
+    assert "does not show" in problems(capsys, pack)
 
 
 def test_row_names_stay_when_a_table_is_scrolled(pack, page):
@@ -135,9 +171,9 @@ def test_every_link_leads_somewhere_in_the_pack_or_its_folder(pack):
     pages = {pack / "README.md": readme} | {path: path.read_text() for path in pack.rglob("*.html")}
     del pages[pack / "sums/notebook.html"]  # its Markdown cell links where its author pleases
     for path, html in pages.items():
-        for name, anchor in re.findall(r'(?:href|src)="([^"#]*)#?([^"]*)"', html):
+        for name, anchor in re.findall(r'(?:href|src)="(?!data:)([^"#]*)#?([^"]*)"', html):
             target = path.parent / name if name else path
-            assert target.is_file() and (not anchor or f'id="{anchor}"' in target.read_text()), (path, name, anchor)
+            assert target.exists() and (not anchor or f'id="{anchor}"' in target.read_text()), (path, name, anchor)
 
 
 def test_a_changed_a_missing_and_an_added_file_are_named(pack, capsys):
@@ -198,8 +234,8 @@ def test_verifying_reads_nothing_outside_the_pack(pack, forge, capsys):
 
 
 def test_a_newer_format_and_a_folder_that_is_no_pack_are_refused(pack, forge, capsys):
-    forge("manifest.json", lambda manifest: manifest.update(format=3, runs="anything"))
-    for folder, message in ((pack, "a pack of format 3"), (pack.parent, "is not a pack")):
+    forge("manifest.json", lambda manifest: manifest.update(format=4, runs="anything"))
+    for folder, message in ((pack, "a pack of format 4"), (pack.parent, "is not a pack")):
         status, error = lab(capsys, "verify", folder)
         assert status == 2 and message in error
 

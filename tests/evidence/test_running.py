@@ -47,6 +47,8 @@ def spawn(*words):
         (["-p", "records", "many"], "records takes a value like 5, and was given 'many'"),
         (["-p", "records", "1.5"], "records takes a value like 5"),
         (["-p", "records", "1", "-p", "records", "2"], "given twice"),
+        (["--licence", "mine"], "takes one SPDX identifier"),
+        (["--licence", "MIT OR 0BSD"], "takes one SPDX identifier"),
         (["nonesuch"], "no notebook is named 'nonesuch'"),
         (["review"], "review cannot be run into a pack: it is a console"),
     ],
@@ -87,7 +89,7 @@ def test_every_way_to_end_early_is_a_failed_run_in_the_pack(notebook, capsys):
     errors = [run["error"] for run in manifest()["runs"]]
     assert [error.partition(":")[0] for error in errors] == ["FileNotFoundError", "Unfinished", "DeadKernelError"]
     assert "This run failed" in (pack / "index.html").read_text()
-    assert not any("/srv/in" in path.read_text() for path in pack.rglob("*.*"))
+    assert not any("/srv/in" in path.read_text() for path in pack.rglob("*.*") if path.is_file())
     assert main(["verify", str(pack)]) == 1
     assert "a true record of a failed run" in capsys.readouterr().out
 
