@@ -46,10 +46,11 @@ if TYPE_CHECKING:
     from lab.cluster.broker import Broker
     from lab.cluster.copy import Copied
     from lab.lineage import Options
-    from lab.pipeline.derived.calculation import Calculation, Steps
+    from lab.pipeline.derived.calculation import Calculation
     from lab.pipeline.derived.changes import Changes
     from lab.pipeline.derived.export import Export
     from lab.pipeline.derived.inputs import Inputs
+    from lab.pipeline.derived.running import Steps
     from lab.pipeline.derived.send import Format
     from lab.pipeline.results.diff import Difference
     from lab.pipeline.results.trace import Trace
@@ -286,6 +287,7 @@ class Store:
         inputs: Inputs | None = None,
         parameters: Mapping[str, str | int | bool] | None = None,
         as_of: int | datetime | None = None,
+        timezone: str | None = None,
         options: Options | None = None,
     ) -> Calculation:
         """Run a query or steps over whole feeds as of one commit, and store the result with its source and inputs.
@@ -294,10 +296,19 @@ class Store:
         `python` take such a file's text. Each table of the query, or argument of the function, is the feed with that
         name, or the one that `inputs` picks. Nothing is stored if it fails.
         """
-        from lab.pipeline.derived import calculation
+        from lab.pipeline.derived import running
 
-        source, state = calculation.SourceCode.of(steps, sql, python), self.context.ledger.as_of(as_of)
-        return calculation.calculate(self.context, name, source, inputs or {}, dict(parameters or {}), state, options)
+        source, given = running.SourceCode.of(steps, sql, python), dict(parameters or {})
+        made = running.calculate(self.context, name, source, inputs or {}, given, as_of, options, timezone)
+        for caveat in made.caveats:
+            notices.warning(caveat)
+        return made
+
+    def refresh(self, *names: str) -> list[Calculation]:
+        """Run again what is behind, among these calculations and those that they read, or all. Returns the new runs."""
+        from lab.pipeline.derived import running
+
+        return list(running.refresh(self.context, names))
 
     def query(
         self,
@@ -308,12 +319,12 @@ class Store:
         feed: str | None = None,
         version: str | None = None,
         as_of: int | datetime | None = None,
+        timezone: str | None = None,
     ) -> Calculation:
         """Run a query as `calculate` would, and store nothing. Its result can be explained all the same."""
-        from lab.pipeline.derived import calculation
+        from lab.pipeline.derived import running
 
-        state = self.context.ledger.as_of(as_of)
-        return calculation.unstored(self.context, state, sql, inputs or {}, dict(parameters or {}), feed, version)
+        return running.unstored(self.context, as_of, sql, inputs or {}, dict(parameters or {}), feed, version, timezone)
 
     def calculation(self, name: str, *, as_of: int | datetime | None = None) -> Calculation:
         """The latest run under a name, or one run by its id, such as `value@2`."""
@@ -332,7 +343,7 @@ class Store:
     def calculations(self) -> pl.DataFrame:
         from lab.pipeline.derived import calculation
 
-        return calculation.listing(self.context.ledger.refresh())
+        return calculation.listing(self.context)
 
     def export(
         self,
@@ -456,15 +467,12 @@ class Store:
         self, feed: str | None = None, *, version: str | None = None, as_of: int | datetime | None = None
     ) -> duckdb.DuckDBPyConnection:
         """A DuckDB connection with views of one snapshot. It holds no lock on the store."""
-        from lab.lineage.sql import engine
         from lab.pipeline.results import sql
 
         catalogue = sql.Catalogue(self.context, self.context.ledger.as_of(as_of), feed, version)
-        catalogue.add_all()
-        engine.define_quotient(catalogue.connection)
         # Copies of remote files last as long as the connection.
         weakref.finalize(catalogue.connection, catalogue.scanner.paths.clear)
-        return catalogue.connection
+        return catalogue.whole()
 
     def sql(
         self,
@@ -474,17 +482,24 @@ class Store:
         feed: str | None = None,
         version: str | None = None,
         as_of: int | datetime | None = None,
+        timezone: str | None = None,
     ) -> pl.DataFrame:
         """Each feed and calculation is a table. A feed is also a schema of views, such as `totals` and `lineage`."""
         from lab.pipeline.results import sql
 
         catalogue = sql.Catalogue(self.context, self.context.ledger.as_of(as_of), feed, version)
         with catalogue.connection:
-            return catalogue.run(query, parameters)
+            return catalogue.run(query, parameters, timezone)
 
     def check(self) -> pl.DataFrame:
         """What is damaged; no rows if nothing is."""
-        return integrity.check(self.context)
+        damage = integrity.check(self.context)
+        if damage.is_empty() and self.context.state.derived:
+            from lab.pipeline.derived.calculation import changed_by_new_rules
+
+            for notice in changed_by_new_rules(self.context):
+                notices.warning("%s", notice)
+        return damage
 
     def queue(self, lease_s: float = 300) -> Queue:
         """The queue inside the ledger."""

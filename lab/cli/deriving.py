@@ -29,7 +29,7 @@ from lab.cli.printing import say, show, tell, warn
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
-    from lab import Export, Pick
+    from lab import Calculation, Export, Pick
 
 section = CommandGroup("Calculations, exports and arrivals")
 
@@ -47,6 +47,7 @@ def by_argument(*names: str, value: str, help: str) -> Decorator:
 @by_argument("--publication", "publications", value="N", help="Default: the latest.")
 @by_argument("--max-age", "ages", value="36h|calendar", help="Refuse if it is older, or its next delivery is overdue.")
 @by_argument("--set", "parameters", value="TEXT", help="A parameter in place of a feed.")
+@click.option("--timezone", metavar="ZONE", help="For a query. Default: that of the feeds with timestamps.")
 @as_of_option
 def calculate(
     name: str,
@@ -72,7 +73,21 @@ def calculate(
     for key, limit in ages.items():
         inputs[key]["max_age"] = "calendar" if limit == "calendar" else age(limit)
 
-    made = open_store().calculate(name, file, inputs=inputs, **options)
+    report_run(open_store().calculate(name, file, inputs=inputs, **options))
+
+
+@section.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+def refresh(names: Sequence[str]) -> None:
+    """Run again, in order, the calculations that are behind: these and those that they read, or all."""
+    made = open_store().refresh(*names)
+    for run in made:
+        report_run(run)
+    if not made and not wants_json():
+        say("No calculation is behind.")
+
+
+def report_run(made: Calculation) -> None:
     rows = {output: frame.height for output, frame in made.outputs.items()}
     used = {
         key: {"feed": i.feed, "output_version": i.version, "publication": i.publication, "batches": i.batches}

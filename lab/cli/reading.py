@@ -141,6 +141,7 @@ def explain_calculation(made: Calculation, where: dict[str, str], pack: Path | N
 @click.option("--explain", is_flag=True, help="Name the records behind the rows that COLUMN=VALUE picks, or all rows.")
 @explain_options
 @click.option("--feed", metavar="FEED", help="Needed only to leave out the feed's name before each view.")
+@click.option("--timezone", metavar="ZONE", help="Default: that of the feeds with timestamps.")
 @version_option
 @as_of_option
 def sql(
@@ -148,6 +149,7 @@ def sql(
     where: dict[str, str],
     explain: bool,
     feed: str | None,
+    timezone: str | None,
     version: str | None,
     as_of: int | datetime | None,
     **asked: Any,
@@ -160,10 +162,11 @@ def sql(
             raise LabError(f"the file {query} cannot be read: {getattr(error, 'strerror', error)}") from None
     store = open_store()
     if explain:
-        return explain_calculation(store.query(query, feed=feed, version=version, as_of=as_of), where, **asked)
+        made = store.query(query, feed=feed, version=version, as_of=as_of, timezone=timezone)
+        return explain_calculation(made, where, **asked)
     if where or any(asked.values()):
         raise LabError("COLUMN=VALUE and the options of `lab explain` go with --explain")
-    show(store.sql(query, feed=feed, version=version, as_of=as_of))
+    show(store.sql(query, feed=feed, version=version, as_of=as_of, timezone=timezone))
     return 0
 
 

@@ -123,7 +123,7 @@ def test_a_calculation_that_reads_another_is_explained_traced_and_purged_through
 def test_reading_an_outdated_calculation_holds_the_export(store, batches):
     store.calculate("regions", sql=REGIONS)
     store.withdraw(batches["mar"], **WHO)
-    store.calculate("again", sql="FROM regions")
+    store.calculate("again", sql='FROM "regions@1"')
     assert store.export("again").status == "held"
 
 

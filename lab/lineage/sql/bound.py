@@ -5,12 +5,17 @@ among those that the operator's children give.
 """
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from decimal import MAX_PREC, Context, Decimal
+from itertools import pairwise
 from typing import TypeAlias
 
 import duckdb
 
-from lab.lineage.sql.syntax import RESERVED, Tree, Unsupported, everything
+from lab.lineage.sql.functions import SUMS
+from lab.lineage.sql.syntax import RESERVED, Tree, Unsupported, called, everything, words
 from lab.quoting import literal
 
 Made: TypeAlias = frozenset[str]  # what a value is made from: the labels of input columns, and FLOAT
@@ -18,20 +23,77 @@ Made: TypeAlias = frozenset[str]  # what a value is made from: the labels of inp
 LABEL = f"{RESERVED}_column"  # starts a constant that stands in for a column of an input
 FLOAT = "a float"
 NOTHING: Made = frozenset()
+INTERPOLATING = {"median", "quantile_cont", "mad"}  # of decimals, these keep the scale and cut off the rest
 
 
 def plan_of(connection: duckdb.DuckDBPyConnection, sql: str) -> Tree:
-    found = connection.execute(f"SELECT json_serialize_plan({literal(sql)}, optimize := false)").fetchall()
+    """For SQL as `query_text` spells it. Its casts become TRY_CAST, which tells them from those that DuckDB adds."""
+    encoded = sql.encode()
+    cuts = [0, *(start for start, word in words(sql) if word == "CAST"), len(encoded)]
+    marked = b"TRY_".join(encoded[start:end] for start, end in pairwise(cuts)).decode()
+    found = connection.execute(f"SELECT json_serialize_plan({literal(marked)}, optimize := false)").fetchall()
     if (answer := json.loads(found[0][0]))["error"]:
         raise Unsupported(f"a form whose plan DuckDB does not give ({answer['error_message'].splitlines()[0]})")
     plan: Tree = answer["plans"][0]
     return plan
 
 
+def roundings(plan: Tree) -> Iterator[Unsupported]:
+    """A refusal for each cast that DuckDB has added, and that drops places."""
+    for cast in everything(plan):
+        if called(cast) == "__cast" and not cast["function_data"]["try_cast"]:
+            for had, kept in zip(
+                _scales_of(cast["children"][0], cast["arguments"][0]), _scales(cast["return_type"]), strict=False
+            ):
+                if had > kept:
+                    yield Unsupported(
+                        f"a value with {had} decimal places where DuckDB would round it to {kept}",
+                        f"Cast the values that it meets, as in sum(amount)::DECIMAL(38, {had}), or round it yourself.",
+                    )
+
+
+def interpolations(plan: Tree) -> Iterator[Unsupported]:
+    """A refusal for each median of decimals whose places the text has not chosen."""
+    for call in everything(plan):
+        is_cut = called(call) in INTERPOLATING and "DECIMAL" in json.dumps(call["return_type"])
+        if is_cut and not call["children"][0].get("function_data", {}).get("try_cast"):
+            places = _scales(call["return_type"])[0]
+            yield Unsupported(
+                f"{called(call)}(), which DuckDB would cut to {places} decimal places",
+                f"Give it more, as in {called(call)}(amount::DECIMAL(38, {places + 2})).",
+            )
+
+
+def _scales(dtype: Tree) -> list[int]:
+    """The places of each exact number in a type."""
+    numbers = (part for part in everything(dtype) if re.fullmatch(r"DECIMAL|\w*INT(EGER)?", str(part.get("id"))))
+    return [(part.get("type_info") or {}).get("scale", 0) for part in numbers]
+
+
+def _scales_of(value: Tree, dtype: Tree) -> list[int]:
+    """Text such as '1.005', which is how a parameter comes, has the places that it spells."""
+    if value["type"] == "VALUE_CONSTANT" and dtype["id"] == "VARCHAR":
+        with suppress(ArithmeticError, ValueError):
+            return [-int(Decimal(str(value["value"].get("value"))).normalize(Context(MAX_PREC)).as_tuple().exponent)]
+    return _scales(dtype)
+
+
+def depends_on_zone(plan: Tree) -> bool:
+    """Whether it spells an instant, or does more with one than to compare it and pass it on."""
+    for part in everything(plan):
+        if part.get("expression_class") in ("BOUND_FUNCTION", "BOUND_CONSTANT") and "COMPARE" not in part["type"]:
+            types = json.dumps([part.get(key) for key in ("arguments", "return_type", "value")])
+            stands_in = any(_label(child) for child in part.get("children", ()))
+            if "WITH TIME ZONE" in types and not stands_in:
+                return True
+    return False
+
+
 class ColumnSources:
     """What each of a plan's `columns` is made from. Whatever only chooses or sorts rows goes into no value."""
 
     def __init__(self, plan: Tree) -> None:
+        self.summed: list[Made] = []  # the same for each sum or mean of the outermost grouping that has one
         self._ctes: dict[int, list[Made]] = {}
         self.columns = self._given_by(plan)
 
@@ -44,6 +106,12 @@ class ColumnSources:
         sides = [self._given_by(child) for child in children]
         read = [column for side in sides for column in side]
         made = [self._of(each, read) for each in (*operator.get("groups", ()), *operator.get("expressions", ()))]
+        if sums := [
+            self._of(each, read)
+            for each in operator.get("expressions", ())
+            if "groups" in operator and called(each) in SUMS
+        ]:
+            self.summed = sums
         match kind:
             case "CTE_REF":
                 return self._ctes[operator["cte_index"]]
@@ -76,8 +144,7 @@ class ColumnSources:
         if value["type"] == "BOUND_REF":
             return read[value["index"]] if value["index"] < len(read) else NOTHING
         if value["type"] == "VALUE_CONSTANT":
-            text = str(value["value"].get("value"))
-            return frozenset([text]) if text.startswith(LABEL) else _floats(value["value"]["type"])
+            return _label(value) or _floats(value["value"]["type"])
         # AND and OR state no type, and DuckDB makes even INTERVAL 1 DAY through a float.
         if value.get("return_type", {"id": "BOOLEAN"})["id"] in ("BOOLEAN", "INTERVAL"):
             return NOTHING
@@ -85,6 +152,11 @@ class ColumnSources:
         operands += [value[key] for key in ("child", "else_expr") if value.get(key)]
         # Inside a lambda, places name its own parameters.
         return self._of(operands, read) | self._of(value.get("lambda_expr", []), ()) | _floats(value["return_type"])
+
+
+def _label(value: Tree) -> Made:
+    text = str(value.get("value", {}).get("value"))
+    return frozenset([text]) if text.startswith(LABEL) else NOTHING
 
 
 def _floats(dtype: Tree) -> Made:

@@ -14,6 +14,7 @@ class Held(Edge):
     """The token holds the other, at `path`."""
 
     path: str = ""
+    in_token = True
 
     def links(self, wanted: str, narrow: Narrow) -> str:
         held = f"w.{TOKEN}{self.path}"
@@ -25,6 +26,7 @@ class Listed(Edge):
     """The token holds a list, at `path`, of structs that each have a token and the flags."""
 
     path: str
+    in_token = True
 
     def links(self, wanted: str, narrow: Narrow) -> str:
         members = f"SELECT w.{TOKEN} AS parent, unnest(w.{TOKEN}{self.path}) AS member FROM {wanted} w"

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 import duckdb
 import polars as pl
+import polars.selectors as cs
 from duckdb.sqltypes import DuckDBPyType
 
-from lab import thresholds
+from lab import thresholds, zones
 from lab.errors import LabError
-from lab.lineage.sql.syntax import RESERVED
+from lab.lineage.sql.syntax import RESERVED, too_deep
 from lab.quoting import literal, quoted
 
 # Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
@@ -57,6 +58,14 @@ def connect() -> duckdb.DuckDBPyConnection:
     return connection
 
 
+def set_zone(connection: duckdb.DuckDBPyConnection, name: str) -> None:
+    try:
+        zones.zone(name)
+    except KeyError:
+        raise LabError(f"{name!r} is no time zone; give one of IANA's names, such as Europe/Paris") from None
+    connection.execute(f"SET TimeZone = {literal(name)}")
+
+
 def confine(connection: duckdb.DuckDBPyConnection, paths: Sequence[str], spill: str) -> None:
     """From now on the connection reads these files only, and what outgrows its memory goes to the folder `spill`."""
     connection.execute(f"SET memory_limit = {literal(os.environ.get('LAB_SQL_MEMORY', thresholds.SQL_MEMORY))}")
@@ -81,8 +90,11 @@ def failing_clearly() -> Iterator[None]:
     except duckdb.Error as error:
         message = str(error)
         if RESERVED in message:  # the line that DuckDB quotes is not the user's
-            message = re.split(r"\n+(?:LINE \d+:|Candidate)", message)[0]
+            message = re.split(r"\n+(?:LINE \d+:|Candidate)| when casting from source column", message)[0]
+            message = re.sub(rf"{RESERVED}\w*", "…", message)
         raise LabError(f"the query failed: {message}") from error
+    except RecursionError:
+        raise too_deep() from None
 
 
 def _needs_text(dtype: DuckDBPyType) -> bool:
@@ -112,4 +124,4 @@ def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
         # A HUGEINT comes as a decimal of 38 digits, and may have 39.
         elif dtype.id == "hugeint" and not frame[each].to_physical().is_between(1 - 10**38, 10**38 - 1).all():
             frame = frame.with_columns(frame[each].to_physical())
-    return frame
+    return frame.with_columns(cs.datetime(time_zone="*").dt.convert_time_zone("UTC"))

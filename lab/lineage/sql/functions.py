@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-from lab.lineage.sql.syntax import Tree, Unsupported, ask, bare_name, everything, function_name
+from lab.lineage.sql.syntax import Tree, Unsupported, ask, bare_name, called, everything, function_name
 
 # DuckDB marks these as it marks `year`: the same throughout one query.
 SURROUNDINGS = {
@@ -47,10 +47,10 @@ def catalogue() -> Functions:
     unrepeatable = volatile | SURROUNDINGS | SAMPLING
     macros = [(name, body.lower()) for name, kind, _, body in listed if kind == "macro"]
     for name, body in macros * 2:  # twice, for a macro that calls a later one
-        called = set(re.findall(r"(\w+)\(", body))
-        if called & aggregates:
+        calls = set(re.findall(r"(\w+)\(", body))
+        if calls & aggregates:
             aggregates.add(name)
-        if called & (unrepeatable | ORDER_DEPENDENT) or re.search(r"\b(select|current_\w+)\b", body):
+        if calls & (unrepeatable | ORDER_DEPENDENT) or re.search(r"\b(select|current_\w+)\b", body):
             unrepeatable.add(name)
     return Functions(aggregates, unrepeatable)
 
@@ -60,11 +60,16 @@ def is_aggregate(tree: Tree) -> bool:
 
 
 def require_repeatable(query: Tree) -> None:
-    """Refuse a query whose answer is not a function of the tables that it names."""
+    """Refuse a query whose answer is not a function of the tables that it names.
+
+    Give this both the parsed tree and the bound plan. Only the plan shows what `day.age()` calls, and only the tree
+    shows a call that DuckDB works out while it binds, such as the `now()` in `now() - INTERVAL 1 DAY`.
+    """
     for part in everything(query):
-        called = str(part.get("function_name", "")).lower()
-        if called in catalogue().unrepeatable or (called == "age" and len(part["arguments"]) == 1):
-            raise Unsupported(f"{called}()", NOT_REPEATABLE)
+        name = called(part) or str(part.get("function_name", "")).lower()
+        has_receiver = part.get("schema", "") not in ("", "main")
+        if name in catalogue().unrepeatable or (name == "age" and len(part["arguments"]) + has_receiver == 1):
+            raise Unsupported(f"{name}()", NOT_REPEATABLE)
         if bare_name(part) in CLOCK_WORDS:
             raise Unsupported(bare_name(part), f"{NOT_REPEATABLE} Pass the time as a parameter, such as $day.")
         if part.get("sample"):

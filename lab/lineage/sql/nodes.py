@@ -14,14 +14,15 @@ A correlated node cannot be run by itself, so there a group's token lists its me
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
-from lab.lineage.sql.syntax import RESERVED, Tree
+from lab.lineage.sql.syntax import MAX_DEPTH, RESERVED, Tree, Unsupported, too_deep
 
 TOKEN = f"{RESERVED}_token"
+MAX_WIDTH = 200  # each join of a result with itself doubles a token, and the time to follow it
 MENTION = re.compile(rf"\b{RESERVED}_(whole|rows)(\d+)\b")
 
 # Given a table of wanted rows and pairs of (expression, its value there), a condition that DuckDB can push down.
@@ -60,6 +61,7 @@ class Edge:
 
     child: "Node"
     sums: list[str] = field(default_factory=list, kw_only=True)
+    in_token: ClassVar[bool] = False  # whether following it only opens the token
 
     def links(self, wanted: str, narrow: Narrow) -> str:
         """A query for each wanted token as `parent`, beside each token that went into it."""
@@ -86,6 +88,7 @@ class Node:
     types: list[DuckDBPyType] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     correlated: bool = False
+    width: int = 1  # how many tokens of tables and groups its own is made of
     shared: bool = False  # a CTE, which DuckDB computes once however often it is read
     reduces: bool = False  # it has far fewer rows than it reads, as a rule
     table: str | None = None  # the input that a leaf reads
@@ -133,6 +136,7 @@ class Graph:
     origin_named: bool
     nodes: list[Node] = field(default_factory=list)
     breaks_ties: bool = False  # whether some stage's answer depends on the order of equal rows
+    depth: int = 0  # of the query that is being planned
     kept: dict[int, str] = field(default_factory=dict)  # nodes whose rows are now in a table
 
     def mentioned(self, sql: str, how: str | None = None) -> Iterator[Node]:
@@ -192,7 +196,12 @@ class Scope:
     outer: tuple[str, ...] = ()
 
     def plan(self, query: Tree) -> Node:
-        return self.planner(query, self)
+        if self.graph.depth == MAX_DEPTH:
+            raise too_deep()
+        self.graph.depth += 1
+        node = self.planner(query, self)
+        self.graph.depth -= 1
+        return node
 
     def inside(self, clause: str) -> "Scope":
         return replace(self, outer=(*self.outer, clause)) if clause else self
@@ -209,7 +218,11 @@ class Scope:
         return False
 
     def add(self, names: Sequence[str], sql: str, *edges: Edge) -> Node:
+        width = sum(edge.child.width for edge in edges if edge.in_token) or 1
+        if width > MAX_WIDTH:
+            what = f"joins or unions that together read tables more than {MAX_WIDTH} times"
+            raise Unsupported(what, "Store its inner parts as calculations.")
         types = self.describe(sql).types[:-1]
-        node = Node(len(self.graph.nodes), list(names), sql, types, list(edges), self.is_correlated(sql))
+        node = Node(len(self.graph.nodes), list(names), sql, types, list(edges), self.is_correlated(sql), width)
         self.graph.nodes.append(node)
         return node

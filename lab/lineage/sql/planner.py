@@ -74,7 +74,9 @@ def _set_operation(query: Tree, branches: Sequence[Node], scope: Scope) -> Node:
         repeats = f"least({left}, {right})"
     else:
         # The right side only chooses rows, so it is read whole.
-        others = ", ".join(branches[1].slots[: len(both.names)])
+        others = ", ".join(
+            f"CAST({each} AS {dtype}) AS {each}" for each, dtype in zip(both.slots, both.types, strict=True)
+        )
         equal = same([(f"o.{each}", f"{groups.MEMBER}.{each}") for each in both.slots])
         right = f"max((SELECT count(*) FROM (SELECT {others} FROM {branches[1].whole}) o WHERE {equal}))"
         repeats = f"{left} - {right}" if keeps_repeats else f"CASE WHEN {right} = 0 THEN 1 END"

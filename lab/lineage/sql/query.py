@@ -112,9 +112,9 @@ class Query:
         frame.columns = self.names
         return frame
 
-    def result_with(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def result_with(self, rows: pl.DataFrame | None) -> pl.DataFrame:
         """The result, in which these rows win any tie that the last LIMIT cuts through."""
-        if not self.sorting.limit:
+        if rows is None or not self.sorting.limit:
             return self.result()
         exact = [(portable(f"r.{r}", t), f"w.{r}") for r, t in self.shown if not is_float(t)]
         loses = f"NOT EXISTS (FROM {self.register(rows)} w WHERE {same(exact)})"
@@ -141,10 +141,6 @@ class Query:
         return f"(SELECT {', '.join(typed)}, row FROM {RESERVED}_stored)"
 
     @property
-    def tables(self) -> list[str]:
-        return list(dict.fromkeys(node.table for node in self.graph.nodes if node.table))
-
-    @property
     def read_by_conditions(self) -> list[str]:
         """The tables that conditions read: their rows chose others, and are in no value for that."""
         read = {each for node in self.root.below() for each in self.graph.mentioned(node.sql, "whole")}
@@ -155,16 +151,29 @@ class Query:
 
     @cached_property
     def plan(self) -> Tree:
-        """The stages as DuckDB binds them, with a label in place of each input's column, so that no file is in it."""
+        return self._bound(self.sorting.of(self.root))
+
+    def _bound(self, sql: str) -> Tree:
+        """Stages as DuckDB binds them, with a label in place of each input's column, so that no file is in the plan."""
         labelled = {}
-        for node in (node for node in self.graph.nodes if node.table):
+        for node in self._leaves:
             labels = [f"CAST({literal(label(node, place))} AS {dtype})" for place, dtype in enumerate(node.types)]
             labelled[node.number] = f"(SELECT {select_list(labels, 'CAST(0 AS BIGINT)')})"
-        return plan_of(self.connection, replace(self.graph, kept=labelled).expand(self.sorting.of(self.root)))
+        return plan_of(self.connection, replace(self.graph, kept=labelled).expand(sql))
+
+    @property
+    def _leaves(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.table]
+
+    def summed(self, grouping: Node) -> list[Node]:
+        """For each sum or mean, the first table that it reads. A later one, such as rates, is meant to repeat."""
+        labels = {label(node, place): node.number for node in self._leaves for place in range(len(node.types))}
+        read = ([labels[each] for each in made - {FLOAT}] for made in ColumnSources(self._bound(grouping.sql)).summed)
+        return [self.graph.nodes[min(numbers)] for numbers in read if numbers]
 
     def approximate(self, stored: Iterable[tuple[str, str]] = ()) -> list[str]:
         """The columns that went through a float: here, or as a (table, column) before that was `stored`."""
-        leaves = [(node, column) for table, column in stored for node in self.graph.nodes if node.table == table]
+        leaves = [(node, column) for table, column in stored for node in self._leaves if node.table == table]
         floats = {FLOAT, *(label(node, node.names.index(column)) for node, column in leaves)}
         return [name for name, made in zip(self.names, ColumnSources(self.plan).columns, strict=False) if made & floats]
 

@@ -19,6 +19,7 @@ Tree: TypeAlias = dict[str, Any]
 RESERVED = "__lab"  # starts every name that the rewriter adds
 OPEN_PIVOT = f"{RESERVED}_values"  # stands for the values of a PIVOT that lists none
 _AFTER_PIVOT_COLUMN = {"using", "group", "order", "limit", "union", "intersect", "except", ",", ")", ";", ""}
+MAX_DEPTH = 64  # of queries within queries; a CTE counts as within the query that reads it
 _parsing = Lock()
 
 
@@ -27,6 +28,10 @@ class Unsupported(ContractError):
 
     def __init__(self, construct: str, advice: str = "") -> None:
         super().__init__(f"the query uses {construct}. {advice or 'There is no rule for its lineage.'}")
+
+
+def too_deep() -> Unsupported:
+    return Unsupported(f"more than {MAX_DEPTH} levels of nesting", "Store its inner parts as calculations.")
 
 
 @cache
@@ -183,6 +188,11 @@ def rewrite_inside(tree: Any, rule: Callable[[Tree], Tree | None]) -> Any:
 def function_name(tree: Tree) -> str:
     """The function that an expression calls, other than as a window; or nothing."""
     return str(tree["function_name"]).lower() if tree.get("class") == "FUNCTION" else ""
+
+
+def called(part: Tree) -> str:
+    """The function that a part of a bound plan calls, or nothing."""
+    return str(part["qname"]["path"][-1]) if "qname" in part else ""
 
 
 def arguments(call: Tree) -> list[Tree]:

@@ -1,7 +1,7 @@
 """From rows of a stored result down to the rows behind them, back up again, and the proof."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from lab.errors import Refused
-from lab.lineage.sql.edges import Held, Listed
+from lab.lineage.sql.edges import Held, Matching
 from lab.lineage.sql.engine import frame_of, is_float, portable
 from lab.lineage.sql.nodes import TOKEN, Edge, Node, among, proof_of, same, select_list
 from lab.lineage.sql.query import Query
@@ -32,7 +32,7 @@ class Trail:
             tokens = " UNION ALL ".join(f"SELECT {TOKEN} FROM {each}" for each in arriving[node])
             self.query.connection.execute(f"CREATE OR REPLACE TEMP VIEW {node.wanted} AS {tokens}")
             for edge in node.edges:
-                kind = "VIEW" if isinstance(edge, Held | Listed) else "TABLE"
+                kind = "VIEW" if edge.in_token else "TABLE"
                 self._found[edge] = self._create(edge.children(node.wanted, self._narrow), kind)
                 arriving.setdefault(edge.child, []).append(self._found[edge])
 
@@ -51,6 +51,24 @@ class Trail:
             for label, flag in zip(edge.sums, edge.flags, strict=True):
                 counts[label] += self._one(f"SELECT count(DISTINCT {TOKEN}) FROM {found} WHERE {flag}")[0]
         return dict(+counts)
+
+    def repeated(self) -> dict[str, int]:
+        """For each table with a row that joins have put into one sum more than once, the most times that they did."""
+        most: dict[str, int] = {}
+        for node in self.nodes:
+            if not (node.reduces and isinstance(members := node.edges[0], Matching)):
+                continue
+            for path, source in _joined(members.child):
+                token = f"{TOKEN}{path}"
+                if not self._one(f"SELECT count({token}) > count(DISTINCT {token}) FROM {self._found[members]}")[0]:
+                    continue
+                links = members.links(f"(SELECT DISTINCT * FROM {node.wanted})", self._narrow)
+                uses = f"SELECT count({token}) AS uses FROM ({links}) GROUP BY parent, {token}"
+                for table in (each.table for each in self.query.summed(node) if each.table and each in source.below()):
+                    most[table] = max(
+                        most.get(table, 0), self._one(self.graph.expand(f"SELECT max(uses) FROM ({uses})"))[0]
+                    )
+        return {table: times for table, times in most.items() if times > 1}
 
     def reached(self, table: str, tokens: pl.Series) -> pl.DataFrame:
         """Each of some rows of a table (`item`), with each of the result's rows that it went into (`row`)."""
@@ -96,7 +114,7 @@ class Trail:
         """A grouping beneath another grouping or a window would be run for each of them, so it is run once."""
         beneath: set[Node] = set()
         for node in self.nodes:
-            if not all(isinstance(edge, Held | Listed) for edge in node.edges):
+            if not all(edge.in_token for edge in node.edges):
                 beneath.update(node.below()[1:])
         for node in reversed(self.nodes):
             if node in beneath and node.reduces and not node.correlated and node.number not in self.graph.kept:
@@ -144,7 +162,8 @@ class Trail:
         return located
 
     def _narrow(self, wanted: str, pairs: Sequence[tuple[str, str]]) -> str:
-        """Where every wanted row has the same value, say so as a constant."""
+        """Where every wanted row has the same value, say so as a constant. Each distinct count takes memory."""
+        pairs = pairs[:16]
         counts = "".join(f", count(DISTINCT {value}), count({value})" for _, value in pairs)
         rows, *counted = self._one(f"SELECT count(*){counts} FROM {wanted} w")
         conditions = ["true" if rows else "false"]
@@ -164,3 +183,12 @@ class Trail:
 
     def _one(self, query: str) -> tuple[Any, ...]:
         return self.query.connection.execute(query).fetchall()[0]
+
+
+def _joined(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """The tables and groups whose tokens are held inside this node's, each with the path to its token."""
+    held = [edge for edge in node.edges if isinstance(edge, Held)]
+    if path and not held:
+        yield path, node
+    for edge in held:
+        yield from _joined(edge.child, path + edge.path)

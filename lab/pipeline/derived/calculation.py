@@ -1,31 +1,23 @@
-"""Calculations: a query or steps over whole feeds as of one commit, stored with their source and inputs."""
+"""A calculation as its reader has it: the result of a query or of steps, and the records behind its rows."""
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
-from pathlib import Path
-from typing import TypeAlias
 
-import msgspec
 import polars as pl
 
-from lab.errors import ContractError, Damaged, LabError, NotFound
-from lab.lineage import Lineage, Options
-from lab.lineage.source_text import source_of
+from lab.errors import Damaged, LabError, NotFound
+from lab.lineage import Lineage
 from lab.pipeline.context import Context
 from lab.pipeline.derived import contributors, in_sql, in_steps
-from lab.pipeline.derived.inputs import Inputs, described
-from lab.pipeline.derived.stored import Parameter, Stored, caveats_of, runs
-from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, notices, table
+from lab.pipeline.derived.inputs import described
+from lab.pipeline.derived.stored import Contributors, Parameter, Stored, runs
+from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, table
 from lab.pipeline.results.selection import Where, equal
-from lab.store import segments
-from lab.store.entries import AnyEntry, Calculated
 from lab.store.state import State
-
-Steps: TypeAlias = Callable[..., object] | str | Path
 
 
 @dataclass(repr=False)
@@ -55,6 +47,11 @@ class Calculation(Stored):
     @property
     def parameters(self) -> dict[str, Parameter]:
         return self.definition.parameters
+
+    @property
+    def changed(self) -> str | None:
+        """For a query that release 0.2.0 stored: why today's rules would give another figure, if they would."""
+        return None if self.purged else self._method.changed
 
     @property
     def outputs(self) -> dict[str, pl.DataFrame]:
@@ -118,7 +115,7 @@ class Calculation(Stored):
     ) -> CalculationExplanation:
         """The same for rows by their numbers, from 0."""
         answer, batches = self._nothing_explained(), self.context.state.batches
-        found = self._method.contributors(self.output_name(output), rows)
+        found = self.contributors(rows, output)
         views = [view.only(set(origin["_batch"].unique())) for view, origin in found.origins.values()]
         answer.rows, answer.notes = self.output(output)[rows], found.notes
         answer.count = sum(origin.height for _, origin in found.origins.values())
@@ -136,6 +133,9 @@ class Calculation(Stored):
                 )
             answer.proved = True
         return answer
+
+    def contributors(self, rows: pl.Series, output: str | None) -> Contributors:
+        return self._method.contributors(self.output_name(output), rows)
 
     def __repr__(self) -> str:
         return "\n".join([*self._heading(), *([] if self.purged else map(repr, self.outputs.values()))])
@@ -173,101 +173,6 @@ def matching_rows(result: pl.DataFrame, where: Where) -> pl.Series:
     return result.with_columns(equal(where, result.schema).alias("_chosen"))["_chosen"].arg_true()
 
 
-@dataclass(frozen=True)
-class SourceCode:
-    """The text to retain. `function` names what to call in Python source; SQL has none."""
-
-    text: str
-    function: str | None = None
-
-    @classmethod
-    def of(cls, steps: Steps | None, sql: str | None, python: str | None) -> "SourceCode":
-        if [steps, sql, python].count(None) != 2:
-            raise LabError("give one of a function or file, sql=TEXT and python=TEXT")
-        if steps is None:
-            return cls(sql) if sql is not None else cls(str(python), "calculate")
-        if not isinstance(steps, str | Path):
-            return cls(source_of(steps), steps.__name__)
-        try:
-            text = Path(steps).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            reason, first = getattr(error, "strerror", error), str(steps).strip().partition("\n")[0]
-            advice = "" if isinstance(steps, Path) else " Source text is given as sql= or python=."
-            raise ContractError(f"the file {first} cannot be read: {reason}.{advice}") from None
-        return cls(text, None if Path(steps).suffix.lower() == ".sql" else "calculate")
-
-
-def calculate(
-    context: Context,
-    name: str,
-    source: SourceCode,
-    inputs: Inputs,
-    parameters: dict[str, Parameter],
-    state: State,
-    options: Options | None,
-) -> Calculation:
-    """Run the source over `state`. If nothing differs from the latest run under this name, that run is returned."""
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-        raise LabError(f"{name!r} cannot name a calculation: use up to 64 letters, digits, dots, - and _")
-    if name.lower() in map(str.lower, context.state.feeds):
-        raise LabError(f"{name} is a feed; give the calculation another name")
-    if odd := [key for key, value in parameters.items() if not isinstance(value, Parameter)]:
-        raise LabError(f"parameter {odd[0]} must be text, an integer or a boolean, so that it is retained exactly")
-    if options and source.function is None:
-        raise LabError("options govern the records that steps keep, and a query keeps none")
-    pinned = state.head
-
-    def store() -> Calculated:
-        then = context.ledger.as_of(pinned)
-        if source.function is None:
-            draft = in_sql.run(context, then, source.text, inputs, parameters)
-        else:
-            draft = in_steps.run(context, then, source.text, source.function, inputs, parameters, options)
-        write = segments.write if source.function else segments.write_as_is
-        payloads = {key: write(context.files, frame.rechunk()) for key, frame in draft.tables.items()}
-        payloads["definition"] = context.files.put(msgspec.json.encode(draft.definition))
-        retained = {"source": context.files.put(source.text.encode())}
-        entry = msgspec.structs.replace(draft.entry(name, pinned), payloads=payloads, retained=retained)
-
-        def decide(latest: State) -> list[AnyEntry]:
-            nonlocal entry
-            earlier = runs(latest, name)
-            last = earlier[-1] if earlier and earlier[-1].id not in latest.purged else None
-            if last and repeats(entry, last, is_sql=source.function is None):
-                entry = last
-                return []
-            entry = msgspec.structs.replace(entry, id=f"{name}@{len(earlier) + 1}")
-            return [entry]
-
-        context.ledger.commit(decide)
-        return entry
-
-    made = Calculation(context, context.storage.persist(store))
-    for caveat in made.caveats:
-        notices.warning(caveat)
-    return made
-
-
-def repeats(entry: Calculated, last: Calculated, *, is_sql: bool) -> bool:
-    """A query's answer follows from its inputs, though its rows may come in another order."""
-    payloads = last.payloads | {"definition": entry.payloads["definition"]} if is_sql else entry.payloads
-    return last == msgspec.structs.replace(entry, id=last.id, pinned=last.pinned, payloads=payloads)
-
-
-def unstored(
-    context: Context,
-    state: State,
-    query: str,
-    inputs: Inputs,
-    parameters: dict[str, Parameter],
-    feed: str | None,
-    version: str | None,
-) -> Calculation:
-    """A query's result that can be explained like a stored one, and leaves nothing in the store."""
-    draft = in_sql.run(context, state, query, inputs, parameters, feed, version)
-    return Calculation(context, draft.entry("the query", state.head), draft)
-
-
 def find(context: Context, state: State, name: str) -> Calculation:
     if not (found := runs(state, name)):
         known = ", ".join(entry.id for entry in runs(state)) or "none"
@@ -275,22 +180,34 @@ def find(context: Context, state: State, name: str) -> Calculation:
     return Calculation(context, found[-1])
 
 
-def listing(state: State) -> pl.DataFrame:
+def listing(context: Context) -> pl.DataFrame:
+    state = context.ledger.refresh()
     rows = [
         {
-            "calculation": entry.id,
-            "name": entry.name,
-            "pinned": entry.pinned,
-            "inputs": "; ".join(described(entry)),
-            "purged": entry.id in state.purged,
-            "stored_at": commit.at,
-            "source": entry.retained["source"],
-            "caveats": " ".join(caveats_of(state, entry)) or None,
+            "calculation": run.id,
+            "name": run.name,
+            "pinned": run.pinned,
+            "inputs": "; ".join(described(run.entry)),
+            "purged": run.id in state.purged,
+            "behind": bool(run.behind),
+            "stored_at": state.derived_in[run.id].at,
+            "source": run.entry.retained["source"],
+            "caveats": " ".join(run.caveats) or None,
         }
-        for commit, entry in state.log(Calculated)
+        for run in (Stored(context, entry) for entry in runs(state))
     ]
     run = {"calculation": TEXT, "name": TEXT, "pinned": COUNT, "inputs": TEXT}
-    return table(rows, **run, purged=FLAG, stored_at=TIME, source=TEXT, caveats=TEXT)
+    return table(rows, **run, purged=FLAG, behind=FLAG, stored_at=TIME, source=TEXT, caveats=TEXT)
+
+
+def changed_by_new_rules(context: Context) -> Iterator[str]:
+    """For `lab check`."""
+    for run in (Calculation(context, entry) for entry in runs(context.state)):
+        if run.changed:
+            is_latest = runs(context.state, run.name)[-1].id == run.id
+            yield run.changed + (
+                f" `lab refresh {run.name}` runs it again." if is_latest else " A later run replaces it."
+            )
 
 
 REACHED = pl.Schema(

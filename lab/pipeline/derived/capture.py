@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Literal
@@ -40,6 +40,7 @@ class Capture:
     total: str | None = None
     output: str | None = None
     effective: date | None = None
+    numbered: dict[str, str] = field(default_factory=dict)  # what the ledger calls a column whose name may be a cell
 
 
 def capture(context: Context, source: str, where: Where, totals: bool, output: str | None, choice: Choice) -> Capture:
@@ -78,9 +79,17 @@ def of_calculation(context: Context, state: State, name: str, where: Where, outp
     output = made.output_name(output)
     chosen = calculation.matching_rows(rows, where)
     waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
-    gaps, notes = list(made.entry.caveats), list(dict.fromkeys([*made.entry.notes, *waiting]))
+    gaps, notes = list(made.entry.caveats), list(dict.fromkeys([*made.entry.notes, *waiting, *made.behind_notice]))
     pieces = [(rows[chosen], pl.DataFrame({"row": chosen.cast(pl.Int64)}))]
-    return Capture("result", made.id, state.head, made.inputs, rows.schema, pieces, gaps, notes, output=output)
+    # A name that is in no source and no contract, such as one that PIVOT made, must not outlive a purge.
+    written = " ".join([*made.sources(), *(name for view in made.views().values() for name in view.shape().columns)])
+    numbered = {
+        name: f"column {place}"
+        for place, name in enumerate(rows.columns, 1)
+        if not re.search(rf"(?i)(?<!\w){re.escape(name)}(?!\w)", written)
+    }
+    about = (made.id, state.head, made.inputs, rows.schema)
+    return Capture("result", *about, pieces, gaps, notes, output=output, numbered=numbered)
 
 
 def require_sound(
@@ -128,7 +137,8 @@ class Writer:
 
     def __init__(self, capture: Capture, total: str | None) -> None:
         self._capture = capture
-        self.tally = ColumnTally(capture.types, [total] if total else [])
+        types = capture.types.to_frame().rename(capture.numbered).schema
+        self.tally = ColumnTally(types, [total] if total else [])
         self.batches: dict[str, None] = {}  # those with a record in it
         self.formulas = 0  # cells that were given an apostrophe
 
@@ -153,7 +163,7 @@ class Writer:
             if self._capture.kind == "records":
                 self.batches |= dict.fromkeys(origin["_batch"].unique(maintain_order=True))
             origins.add(segments.with_offsets(origin, first_row=self.tally.valid))
-            self.tally.add(rows)
+            self.tally.add(rows.rename(self._capture.numbered))
             yield rows
 
 
@@ -175,6 +185,10 @@ def prepare(
         raise LabError(f"an export is csv or parquet, not {format!r}")
     total = total or capture.total
     require_sound(capture.types, total, volume, not_all_null)
+    total, not_all_null = (
+        total and capture.numbered.get(total, total),
+        [capture.numbered.get(n, n) for n in not_all_null],
+    )
     writer = Writer(capture, total)
     payloads = writer.payloads(context.files, format)
     payloads["where"] = context.files.put(

@@ -1,11 +1,13 @@
 """What differs between two runs of a calculation: the result's rows, and the records responsible."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from lab.errors import LabError
 from lab.pipeline.derived.calculation import Calculation, matching_rows
+from lab.pipeline.derived.contributors import IDENTITY, LISTED, NTH, listed
+from lab.pipeline.derived.stored import Contributors
 from lab.pipeline.display import Shown
 from lab.pipeline.results.diff import common, unmatched
 from lab.pipeline.results.selection import Where
@@ -25,7 +27,7 @@ class Changes(Shown):
 
 
 def changes(old: Calculation, new: Calculation, where: Where, output: str | None, *, summary: bool) -> Changes:
-    """A record is responsible if it is behind a differing row on one side, and no equal record is on the other."""
+    """Only a record that the other side's input lacks can be responsible."""
     was, now = old.output(output), new.output(output)
     types = {name: common(dtype, now.schema[name]) for name, dtype in was.schema.items() if name in now.schema}
     if not types:
@@ -47,13 +49,39 @@ def changes(old: Calculation, new: Calculation, where: Where, output: str | None
     )
     answer = Changes(old.id, new.id, list(dict.fromkeys(caveats)), rows)
     if not summary:
-        left, right = (
-            pl.DataFrame(run.explain_rows(frame["_place"], output=output).records)
-            for run, frame in zip((old, new), differing, strict=True)
-        )
-        # A record that is on both sides is matched with itself, before any other can be matched with it.
-        responsible = unmatched(*unmatched(left, right, ["input", "batch", "record", "values"]), ["input", "values"])
-        answer.records = pl.concat(
+        runs, changed = (old, new), _changed_records(old, new)
+        found = [run.contributors(frame["_place"], output) for run, frame in zip(runs, differing, strict=True)]
+        conditions = {source for each in found for source in each.conditions}
+        responsible = [_involved(records, each, conditions) for records, each in zip(changed, found, strict=True)]
+        if not any(frame.height for frame in responsible):  # they only moved others, as in a rank or an anti join
+            responsible = list(changed)
+        sides = (
             frame.select(pl.lit(side).alias("side"), pl.all()) for side, frame in zip(SIDES, responsible, strict=True)
         )
+        answer.records = pl.concat(sides).filter(rows.height > 0)
     return answer
+
+
+def _changed_records(old: Calculation, new: Calculation) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each side's input rows that have no equal on the other. Parts that both sides have are not read."""
+    sides, was, now = [], old.views(), new.views()
+    for own, other in ((was, now), (now, was)):
+        frames = [LISTED.to_frame()]
+        for source, view in own.items():
+            shared = set(other[source].parts if source in other else ())
+            origin = replace(view, parts=[part for part in view.parts if part not in shared]).traced()
+            frames += listed(source, view, origin.with_columns(NTH).select(IDENTITY), raw=False)
+        sides.append(pl.concat(frames))
+    # A record that is on both sides is matched with itself, before any other can be matched with it.
+    return unmatched(*unmatched(sides[0], sides[1], ["input", "batch", "record", "values"]), ["input", "values"])
+
+
+def _involved(records: pl.DataFrame, found: Contributors, conditions: set[str]) -> pl.DataFrame:
+    """Those that went into the differing rows, and those that a condition read."""
+    is_involved = pl.lit(False)
+    for source, (_, origin) in found.origins.items():
+        places = origin.select(pl.struct(batch="_batch", record="_record")).to_series().implode()
+        is_involved |= (pl.col("input") == source) & pl.struct("batch", "record").is_in(places)
+    for source in conditions:
+        is_involved |= (pl.col("input") + "/").str.starts_with(f"{source}/")
+    return records.filter(is_involved)

@@ -1,23 +1,37 @@
 """Calculations that are written in SQL. Only the result is stored; lineage is worked out from the pinned inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from tempfile import TemporaryDirectory
 
 import duckdb
 import polars as pl
 
-from lab.errors import ContractError
+from lab.errors import ContractError, Damaged, LabError, Refused
+from lab.lineage.engine import holds
 from lab.lineage.sql import engine
+from lab.lineage.sql.bound import interpolations, roundings
+from lab.lineage.sql.functions import require_repeatable
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import Query, read
+from lab.lineage.sql.syntax import parse
 from lab.lineage.sql.trail import Trail
 from lab.pipeline.context import Context
 from lab.pipeline.derived.contributors import NTH, from_bytes
 from lab.pipeline.derived.in_steps import InSteps
-from lab.pipeline.derived.inputs import Inputs, pick_of, view_of
-from lab.pipeline.derived.stored import Contributors, Definition, Parameter, Stored, UncommittedRun, float_note, runs
+from lab.pipeline.derived.inputs import Inputs, Pick, pick_of, view_of
+from lab.pipeline.derived.stored import (
+    Contributors,
+    Definition,
+    Parameter,
+    Stored,
+    UncommittedRun,
+    float_note,
+    runs,
+    zones_of,
+)
 from lab.pipeline.results import pruning, sql
 from lab.pipeline.results.relations import FeedRows, Scanner
 from lab.pipeline.results.view import View
@@ -31,48 +45,78 @@ def method_of(stored: Stored) -> "InSql | InSteps":
     return InSql(stored) if stored.definition.language == "sql" else InSteps(stored)
 
 
+def tables_of(
+    context: Context, state: State, text: str, inputs: Inputs, feed: str | None = None, version: str | None = None
+) -> tuple[dict[str, Pick], dict[str, tuple[Stored, str]]]:
+    """What each table of a query stands for; and for those that are calculations, the run and its output.
+
+    As in `lab sql`, `feed` is the one that `records` means, and `version` is an output version of that feed.
+    """
+    with engine.failing_clearly():
+        named, default = sql.mentions(parse(text)), sql.default_feed(state, feed, version)
+    given = {source.lower(): pick_of(source, pick) for source, pick in inputs.items()}
+    if unknown := given.keys() - {".".join(path) for path in named}:
+        raise ContractError(f"the query reads no table {min(unknown)}")
+    picks, results = dict[str, Pick](), {}
+    for path in named:
+        source, of_feed = ".".join(path), sql.view_named(state, path, default)
+        pick = given.get(source)
+        asked = (pick["feed"].lower(), *(() if of_feed else path[1:])) if pick else path
+        if of_feed and of_feed[1] in ("", "records") and (pick is None or pick["feed"].lower() == source):
+            picks[source] = (pick or pick_of(source, source)) | {"feed": of_feed[0].name}
+            if version and of_feed[0] is default:
+                picks[source].setdefault("version", version)
+        elif pick and not runs(state, pick["feed"]):
+            picks[source] = pick
+        elif output := sql.output_named(context, state, asked):
+            picks[source], results[source] = {"feed": output[0].id if "@" in asked[0] else output[0].name}, output
+        elif of_feed:
+            raise ContractError(f"{source} is a view with no lineage of its own; query the table {of_feed[0].name}")
+        else:
+            raise sql.no_table(state, source)
+    return picks, results
+
+
 def run(
     context: Context,
     state: State,
     text: str,
     inputs: Inputs,
     parameters: dict[str, Parameter],
-    feed: str | None = None,
-    version: str | None = None,
+    timezone: str | None,
+    favoured: pl.DataFrame | None = None,
 ) -> UncommittedRun:
-    """As in `lab sql`, `feed` is the one that `records` means, and `version` is an output version of that feed."""
-    tree, default = read(text, parameters), sql.default_feed(state, feed, version)
-    named = sql.mentions(tree)
-    given = {source.lower(): pick_of(source, pick) for source, pick in inputs.items()}
-    if unknown := given.keys() - {".".join(path) for path in named}:
-        raise ContractError(f"the query reads no table {min(unknown)}")
-    views, results = {}, {}
-    for path in named:
-        source, of_feed = ".".join(path), sql.view_named(state, path, default)
-        pick = given.get(source)
-        if of_feed and of_feed[1] in ("", "records") and (pick is None or pick["feed"].lower() == source):
-            chosen = pick or pick_of(source, source)
-            chosen["feed"] = of_feed[0].name
-            if version and of_feed[0] is default:
-                chosen.setdefault("version", version)
-            views[source] = view_of(context, state, chosen)
-        elif pick and not runs(state, pick["feed"]):
-            views[source] = view_of(context, state, pick)
-        elif output := sql.output_named(context, state, (pick["feed"].lower(),) if pick else path):
-            results[source] = output
-        elif of_feed:
-            raise ContractError(f"{source} is a view with no lineage of its own; query the table {of_feed[0].name}")
-        else:
-            raise sql.no_table(state, source)
+    """The `favoured` rows win any tie that the last LIMIT cuts through."""
     with engine.failing_clearly():
-        box = Sandbox(context, text, parameters, views, results)
-        result = box.query.result()
-    views = {source: view for source, view in views.items() if source in box.query.tables}
-    results = {source: output for source, output in results.items() if source in box.query.tables}
-    ids = {source: (stored.entry.id, output) for source, (stored, output) in results.items()}
-    definition = Definition("", parameters, list(views), language="sql", results=ids, duckdb=duckdb.__version__)
-    read_runs = {source: stored for source, (stored, _) in results.items()}
+        read(text, parameters)
+        picks, results = tables_of(context, state, text, inputs)
+        views = {source: view_of(context, state, pick) for source, pick in picks.items() if source not in results}
+        read_runs = {source: stored for source, (stored, _) in results.items()}
+        box = partial(Sandbox, context, text, parameters, views, results)
+        zone = timezone or sql.zone_for(zones_of(views.values(), read_runs.values()), lambda: box("UTC").query.plan)
+        result = exact(partial(box, zone)).query.result_with(favoured)
+    definition = Definition(
+        "",
+        parameters,
+        list(views),
+        language="sql",
+        results={source: (stored.id, output) for source, (stored, output) in results.items()},
+        duckdb=duckdb.__version__,
+        timezone=zone,
+        timezone_named=bool(timezone),
+        picks=dict(picks),
+    )
     return UncommittedRun(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
+
+
+def exact(sandbox: Callable[..., "Sandbox"]) -> "Sandbox":
+    """The query, in a form that reads no clock and rounds nothing unasked; or a refusal."""
+    box = sandbox()
+    require_repeatable(box.query.plan)
+    box = sandbox(narrow=True) if any(roundings(box.query.plan)) else box
+    if refusal := next(chain(roundings(box.query.plan), interpolations(box.query.plan)), None):
+        raise refusal
+    return box
 
 
 def declared(
@@ -95,8 +139,13 @@ class Sandbox:
         parameters: Mapping[str, Parameter],
         views: Mapping[str, View],
         results: Mapping[str, tuple[Stored, str]],
+        timezone: str,
+        *,
+        narrow: bool = False,
     ) -> None:
         scanner, tree = Scanner(context.files, engine.connect()), read(text, parameters)
+        scanner.narrow = narrow
+        engine.set_zone(scanner.connection, timezone)
         places = sql.places_by_name(tree)
         self.feeds = {
             source: FeedRows(scanner, view, pruning.needed(view, tree, places[source][1]))
@@ -124,11 +173,47 @@ class InSql:
         runs_read = {source: self.stored.inner(source) for source in self.stored.definition.results}
         return {source: (method_of(stored), output) for source, (stored, output) in runs_read.items()}
 
-    def _sandbox(self) -> Sandbox:
+    def _sandbox(self, timezone: str | None = None) -> Sandbox:
+        """As the run had it, or by today's rules in a `timezone`. Release 0.2.0 had no zone, and let it round."""
         stored, definition = self.stored, self.stored.definition
         views = {source: stored.view(source) for source in definition.inputs}
         results = {source: stored.inner(source) for source in definition.results}
-        return Sandbox(stored.context, stored.source, definition.parameters, views, results)
+        zone = timezone or definition.timezone
+        box = partial(Sandbox, stored.context, stored.source, definition.parameters, views, results, zone or "UTC")
+        return exact(box) if zone else box()
+
+    def _differs_in(self, timezone: str) -> str | None:
+        """How today's rules differ from a run of release 0.2.0, if they do."""
+        was = self.stored.output(OUTPUT)
+        try:
+            with engine.failing_clearly():
+                now = self._sandbox(timezone).query.result_with(was)
+        except (Damaged, Refused):
+            raise
+        except LabError as refusal:
+            return f"today's refuse it, since {refusal}"
+        was = was.cast(now.schema, strict=False)
+        return (
+            None if was.height == now.height and holds(was, now) and holds(now, was) else "today's give another figure."
+        )
+
+    @cached_property
+    def miscalculated(self) -> str | None:
+        """Why the stored figure does not follow from the text, if it was rounded unasked or read the clock."""
+        how = None if self.stored.definition.timezone else self._differs_in("UTC")
+        return how and f"{self.stored.id} was stored under rules that let a query round or read the clock, and {how}"
+
+    @cached_property
+    def changed(self) -> str | None:
+        """Why today's rules would give another figure from the same inputs, if they would."""
+        run = self.stored
+        if run.definition.timezone or self.miscalculated:
+            return self.miscalculated
+        for zone in sorted(zones_of([], [run]) - {"UTC"}):
+            if self._differs_in(zone):
+                return f"{run.id} ran in UTC, and gives another figure in its feed's time zone, {zone}."
+        inner = (method.stored.id for method, _ in self._inner.values() if method.changed)
+        return next((f"{run.id} read {each}, whose figure today's rules change." for each in inner), None)
 
     def approximate(self, output: str) -> list[str]:
         with engine.failing_clearly():
@@ -156,6 +241,8 @@ class InSql:
         }
 
         def proves() -> bool:
+            if self.miscalculated:
+                raise Refused(f"{self.miscalculated} It is not proved; `lab refresh {self.stored.name}` runs it again.")
             given = {source: from_bytes(*own[source]).with_columns(box.feeds[source].token()) for source in own}
             for source in self._inner.keys() & tokens.keys():
                 stored, of = self.stored.inner(source)
@@ -165,12 +252,17 @@ class InSql:
 
         through = {f"{source}/{each}": origin for source in inner for each, origin in inner[source].origins.items()}
         notes += [f"In {source}: {note}" for source, each in inner.items() for note in each.notes]
-        return Contributors(own | through, proves, notes)
+        conditions = [f"{source}/{own}" for source, each in inner.items() for own in each.conditions]
+        return Contributors(own | through, proves, notes, box.query.read_by_conditions + conditions)
 
     def _notes(self, query: Query, trail: Trail) -> list[str]:
         notes = [float_note(column) for column in self._approximate(query)]
         for total, count in trail.missing().items():
             notes.append(f"{total} left out {count:,} missing value{'' if count == 1 else 's'}.")
+        for table, times in trail.repeated().items():
+            often = "twice" if times == 2 else f"up to {times:,} times"
+            notes.append(f"A join repeats rows of {table}, so a record that is listed once counts {often} in a sum.")
+        notes += [self.changed] if self.changed else []
         if query.read_by_conditions:
             notes.append(
                 f"Conditions read {', '.join(query.read_by_conditions)}. Records that only chose rows are not listed."

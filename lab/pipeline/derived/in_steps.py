@@ -36,8 +36,9 @@ def run(
     parameters: dict[str, Parameter],
     options: Options | None,
 ) -> UncommittedRun:
-    views = {name: view_of(context, state, pick) for name, pick in _picks(source, function, inputs, parameters).items()}
-    definition = Definition(function, parameters, list(views))
+    picks = _picks(source, function, inputs, parameters)
+    views = {name: view_of(context, state, pick) for name, pick in picks.items()}
+    definition = Definition(function, parameters, list(views), picks=dict(picks))
     ends = ends_of(source, definition)
     traced = {name: view.traced() for name, view in views.items()}
     ran = execute(ends, options or Options(), {name: frame.drop(ORIGIN) for name, frame in traced.items()})
@@ -78,6 +79,8 @@ def _losses(ran: Run) -> list[str]:
 
 
 class InSteps:
+    changed = None  # as InSql has it; the rules for steps have stayed the same
+
     def __init__(self, stored: Stored) -> None:
         self.stored = stored
 

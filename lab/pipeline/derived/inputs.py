@@ -1,8 +1,10 @@
 """What a stored result reads, and whether that is still true."""
 
 from collections.abc import Iterator, Mapping
-from datetime import date, datetime
-from typing import Required, TypeAlias, TypedDict
+from datetime import date, datetime, timedelta
+from typing import Any, Required, TypeAlias, TypedDict, cast
+
+import msgspec
 
 from lab.errors import LabError
 from lab.pipeline.calendar import MaxAge, require_fresh_view
@@ -31,6 +33,22 @@ def pick_of(name: str, given: str | Pick) -> Pick:
     if odd := pick.keys() - Pick.__annotations__.keys():
         raise LabError(f"input {name} has no setting {min(odd)}; it has {', '.join(Pick.__annotations__)}")
     return pick
+
+
+def is_pinned(pick: Pick) -> bool:
+    """Whether it means the same rows whatever comes later: a version, a publication, a time, or one run."""
+    return "@" in pick["feed"] or any(
+        value is not None for key, value in pick.items() if key not in ("feed", "max_age")
+    )
+
+
+def decoded(pick: Mapping[str, Any]) -> Pick:
+    """From JSON, which has its times as text."""
+    times = {"effective_on": date, "received_by": datetime, "max_age": timedelta}
+    typed: dict[str, Any] = {
+        key: msgspec.convert(pick[key], times[key]) for key in times if pick.get(key) not in (None, "calendar")
+    }
+    return cast(Pick, {**pick, **typed})
 
 
 def view_of(context: Context, state: State, pick: Pick) -> View:

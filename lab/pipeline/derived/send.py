@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ Format: TypeAlias = Literal["csv", "parquet"]
 
 MAX_EVIDENCE_BYTES = 32 << 20
 ACCEPTED = ("applied", "duplicate", "accepted", "acknowledged", "ok", "success")
+PLAIN = {"status": "held|rejected|failed|error|discarded|withdrawn", "sha256": "[0-9a-f]{64}", "supplier_id": ""}
 
 
 def write_csv(rows: pl.DataFrame, file: BinaryIO) -> int:
@@ -96,7 +98,9 @@ def compare(evidence: bytes, given: Mapping[str, object], sent: Control) -> list
             agrees = str(value).lower() == str(expected).lower()
         else:
             continue
-        found = str(value)[:80]
+        # The ledger outlives a purge and the evidence does not, so the recipient's own words stay in the evidence.
+        is_plain = agrees or re.fullmatch(PLAIN.get(name, r"-?[\d.]{1,40}"), str(value).lower())
+        found = str(value) if is_plain else "something else (see `lab exports --evidence`)"
         message = f"the recipient's {name} is {found}, and should be {expected}"
         checks.append(verdict(name, agrees, message, found, expected, "reject"))
     if not any(check.rule in ("sha256", "records") or check.action == "reject" for check in checks):

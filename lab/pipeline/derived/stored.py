@@ -1,9 +1,9 @@
 """One stored run of a calculation: its entry, its files, and the records that its rows came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 import polars as pl
@@ -11,7 +11,7 @@ import polars as pl
 from lab.errors import LabError, Refused
 from lab.lineage.graph import StepInfo
 from lab.pipeline.context import Context
-from lab.pipeline.derived.inputs import outdated
+from lab.pipeline.derived.inputs import Pick, decoded, is_pinned, outdated
 from lab.pipeline.results.view import View
 from lab.store import segments
 from lab.store.entries import Calculated, Input
@@ -29,7 +29,13 @@ class Definition(msgspec.Struct, frozen=True):
     steps: list[StepInfo] = []
     language: Literal["python", "sql"] = "python"
     results: dict[str, tuple[str, str]] = {}  # inputs that are another calculation's: its id, and which output
-    duckdb: str | None = None  # the version that ran a query; release 0.2.0 did not record it
+    # Release 0.2.0 recorded none of the following.
+    duckdb: str | None = None  # the version that ran a query
+    timezone: str | None = None  # that a query ran in
+    timezone_named: bool = False  # as opposed to being that of its feeds
+    picks: dict[str, Any] | None = None  # each input as it was asked for
+    as_of: bool = False  # whether it was asked for as of a commit or a time
+    records: dict[str, int] = {}  # of each feed; in a partial version they may grow while its batches stay the same
 
 
 @dataclass
@@ -55,6 +61,11 @@ class UncommittedRun:
             batches += inner.entry.batches
             caveats += [*inner.entry.caveats, *outdated(inner.context.ledger.as_of(pinned), inner.entry)]
             notes += inner.entry.notes
+            notes += (
+                []
+                if is_pinned(decoded((self.definition.picks or {})[source])) or self.definition.as_of
+                else inner.behind_notice
+            )
         return Calculated(
             id=name,
             name=name,
@@ -73,8 +84,18 @@ def runs(state: State, name: str | None = None) -> list[Calculated]:
     return [entry for entry in stored if name in (None, entry.name, entry.id)]
 
 
-def caveats_of(state: State, entry: Calculated) -> list[str]:
-    return [*entry.caveats, *outdated(state, entry), *entry.notes]
+def records_in(view: View) -> int:
+    return sum(part.counts.accepted for part in view.parts)
+
+
+def zones_of(views: Iterable[View], results: Iterable["Stored"]) -> set[str]:
+    """The time zones of the feeds that have timestamps. A run has the one named for it, or else its inputs'."""
+    found = {view.contract.timezone for view in views if pl.Datetime in view.shape().dtypes}
+    for run in results:
+        made = run.definition
+        inner = (run.inner(source)[0] for source in made.results)
+        found |= {run.timezone} if made.timezone_named else zones_of(map(run.view, made.inputs), inner)
+    return found
 
 
 class Stored:
@@ -86,8 +107,67 @@ class Stored:
 
     @property
     def caveats(self) -> list[str]:
-        """What the result lacked when it was made, and what has been corrected since."""
-        return caveats_of(self.context.ledger.refresh(), self.entry)
+        """What the result lacked when it was made, what has been corrected since, and whether it is behind."""
+        corrected = outdated(self.context.ledger.refresh(), self.entry)
+        return [*self.entry.caveats, *corrected, *self.entry.notes, *self.behind_notice]
+
+    @property
+    def behind(self) -> list[str]:
+        """The inputs that have moved on since. Only the latest run of a name can be behind, and no pinned input is."""
+        state = self.context.ledger.refresh()
+        if self._draft or self.id in state.purged or runs(state, self.name)[-1].id != self.id:
+            return []
+        moved = []
+        for source, name in self.followed.items():
+            if source in self.definition.results:
+                read = self.inner(source)[0]
+                has_moved = runs(state, name)[-1].id != read.id or bool(read.behind)
+            else:
+                now = View.of(self.context, state, name)
+                has_moved = now.as_input() != self.inputs[source]
+                has_moved |= self.definition.records.get(source) not in (None, records_in(now))
+            moved += [name] if has_moved else []
+        return list(dict.fromkeys(moved))
+
+    @property
+    def behind_notice(self) -> list[str]:
+        moved = ", ".join(self.behind)
+        return [f"{self.id} is behind {moved}; `lab refresh {self.name}` runs it again."] if moved else []
+
+    @property
+    def followed(self) -> dict[str, str]:
+        """For each input that was not pinned, the feed or calculation whose latest rows it stands for."""
+        picks = {} if self.as_of else self.picks
+        return {source: pick["feed"] for source, pick in picks.items() if not is_pinned(pick)}
+
+    @property
+    def as_of(self) -> int | None:
+        """The commit that it was asked for as of, if any. Where that was not recorded, one that was not the latest."""
+        if self.definition.picks is None:
+            return self.pinned if self.pinned + 1 < self.context.state.derived_in[self.id].number else None
+        return self.pinned if self.definition.as_of else None
+
+    @cached_property
+    def picks(self) -> dict[str, Pick]:
+        """Each input as it was asked for. Where that was not recorded, one that was not the latest counts as pinned."""
+        if self.definition.picks is not None:
+            return {source: decoded(pick) for source, pick in self.definition.picks.items()}
+        then, picks = self.context.ledger.as_of(self.pinned), dict[str, Pick]()
+        for source in self.definition.inputs:
+            used = self.inputs[source]
+            latest, picks[source] = View.of(self.context, then, used.feed), {"feed": used.feed}
+            if used.version != latest.version.name:
+                picks[source]["version"] = used.version
+            if used.publication and used.publication != latest.publication:
+                picks[source]["publication"] = used.publication
+        for source, (run, _) in self.definition.results.items():
+            name = run.partition("@")[0]
+            picks[source] = {"feed": name if "@" not in source and runs(then, name)[-1].id == run else run}
+        return picks
+
+    @property
+    def timezone(self) -> str:
+        return self.definition.timezone or "UTC"
 
     @property
     def purged(self) -> list[str]:
@@ -143,6 +223,17 @@ class Stored:
         run, output = self.definition.results[source]
         return Stored(self.context, runs(self.context.state, run)[0]), output
 
+    def views(self) -> dict[str, View]:
+        """Every one of its `inputs`, those of the calculations that it read included."""
+        found = {source: self.view(source) for source in self.definition.inputs}
+        for source in self.definition.results:
+            found |= {f"{source}/{own}": view for own, view in self.inner(source)[0].views().items()}
+        return found
+
+    def sources(self) -> list[str]:
+        """Its own source, and that of each calculation that it read."""
+        return [self.source, *(text for source in self.definition.results for text in self.inner(source)[0].sources())]
+
 
 @dataclass
 class Contributors:
@@ -151,6 +242,7 @@ class Contributors:
     origins: dict[str, tuple[View, pl.DataFrame]]
     proves: Callable[[], bool]
     notes: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)  # the inputs that chose rows, and so may be in no value
 
 
 def float_note(column: str) -> str:

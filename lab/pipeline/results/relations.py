@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,6 @@ import polars as pl
 
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN
-from lab.lineage.sql.syntax import RESERVED
 from lab.pipeline.results.view import LINEAGE, View
 from lab.quoting import literal, quoted
 from lab.store import merged
@@ -23,6 +23,9 @@ from lab.store.files import Files
 
 RECORD = "(_record_offset + _row)"
 NTH_BITS = 20  # a transformation may make about a million rows of one record
+# Where two scales meet and 38 digits cannot hold both, DuckDB rounds to the smaller. Stored decimals take all 38, so a
+# query that would round is given them with only as many as a feed's value may have.
+NARROW_DIGITS = 28
 
 
 class Scanner:
@@ -31,7 +34,7 @@ class Scanner:
     def __init__(self, files: Files, connection: duckdb.DuckDBPyConnection) -> None:
         self.files, self.connection = files, connection
         self.paths: dict[str, Path] = {}  # a copy of a remote file lasts as long as its path
-        self._views = 0
+        self.narrow = False  # whether decimals are given NARROW_DIGITS
 
     def patterns(self, files: Iterable[str]) -> list[str]:
         """DuckDB reads a path as a pattern."""
@@ -76,20 +79,19 @@ class Scanner:
 
     def result(self, title: str, file: str) -> InputTable:
         """A calculation's output. A row's token is its number."""
-        rows = self.view(f"FROM {self._parquet([file], f'file_row_number AS {TOKEN}')}")
+        rows = self.relation(f"FROM {self._parquet([file], f'file_row_number AS {TOKEN}')}")
         return InputTable(title, rows, self.connection.sql(f"FROM {rows}").columns[:-1])
 
-    def view(self, query: str) -> str:
-        self._views += 1
-        self.connection.execute(f"CREATE VIEW memory.main.{RESERVED}_input{self._views} AS {query}")
-        return f"memory.main.{RESERVED}_input{self._views}"
-
-    def frame(self, frame: pl.DataFrame) -> str:
-        self._views += 1
-        self.connection.register(f"{RESERVED}_frame", frame)
-        self.connection.execute(f"CREATE TABLE memory.main.{RESERVED}_input{self._views} AS FROM {RESERVED}_frame")
-        self.connection.unregister(f"{RESERVED}_frame")
-        return f"memory.main.{RESERVED}_input{self._views}"
+    def relation(self, query: str) -> str:
+        """A query as a table in a FROM clause."""
+        if not self.narrow:
+            return f"({query})"
+        bound = self.connection.sql(query)
+        types = (re.sub(r"^DECIMAL\(38,(1?\d)\)", rf"DECIMAL({NARROW_DIGITS},\1)", str(dtype)) for dtype in bound.types)
+        columns = (
+            f"CAST({name} AS {dtype}) AS {name}" for name, dtype in zip(map(quoted, bound.columns), types, strict=True)
+        )
+        return f"(SELECT {', '.join(columns)} FROM ({query}))"
 
 
 def by_file(values: Sequence[object], dtype: str) -> str:
@@ -137,9 +139,9 @@ class FeedRows:
 
     @cached_property
     def outputs(self) -> str:
-        """A view of the output rows, with their ORIGIN and what their token is made of."""
+        """The output rows, with their ORIGIN and what their token is made of."""
         columns = ", ".join([*map(quoted, self.columns), *ORIGIN, "_number", "_row"])
-        return self.scanner.view(f"SELECT {columns} FROM {self._rows(transformed=bool(self.shift))}")
+        return self.scanner.relation(f"SELECT {columns} FROM {self._rows(transformed=bool(self.shift))}")
 
     def select(self, *origin: str) -> str:
         return f"SELECT {', '.join([*map(quoted, self.columns), *origin])} FROM {self.outputs}"
@@ -175,10 +177,11 @@ class FeedRows:
             f"{literal(view.version.declared.fingerprint)} AS transformation",
         ]
         if not self.parts:  # so there is no file to take the columns from
-            none = view.receipts()
-            none.columns = [*map(str, range(len(key))), *LINEAGE]
-            columns = [*(f'"{n}" AS {alias}' for n, alias in enumerate(key.values())), *origin, *LINEAGE]
-            return f"SELECT {', '.join(columns)} FROM {self.scanner.frame(none)}"
+            types = self.scanner.connection.from_arrow(view.receipts().to_arrow()).types
+            none = [
+                f"CAST(NULL AS {dtype}) AS {name}" for name, dtype in zip([*key.values(), *LINEAGE], types, strict=True)
+            ]
+            return f"(SELECT {', '.join([*none[: len(key)], *origin, *none[len(key) :]])} LIMIT 0)"
         columns = [
             *(f"{quoted(column)} AS {alias}" for column, alias in key.items()),
             *origin,

@@ -1,22 +1,24 @@
 """The tables that SQL can name in one snapshot of the ledger. Only those that a query names are built."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any, TypeAlias
 
+import duckdb
 import polars as pl
 from duckdb import DuckDBPyConnection
 
 from lab.errors import ContractError, LabError, Refused
 from lab.lineage.sql import engine
+from lab.lineage.sql.bound import depends_on_zone, plan_of, roundings
 from lab.lineage.sql.functions import GENERATORS
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written
-from lab.lineage.sql.syntax import Tree, everything, function_name, parse, query_text
+from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text
 from lab.pipeline.context import Context
-from lab.pipeline.derived.stored import Stored, runs
+from lab.pipeline.derived.stored import Stored, runs, zones_of
 from lab.pipeline.display import notices
 from lab.pipeline.results import pruning, tables
 from lab.pipeline.results.relations import FeedRows, Scanner
@@ -26,6 +28,7 @@ from lab.store.state import Feed, State
 
 Path: TypeAlias = tuple[str, ...]  # a table's name with its schema, if it has one, in lower case
 
+FRAME = f"{RESERVED}_frame"
 VIEWS = ("records", "totals", "receipts", "lineage", "batches", "attempts")
 DATABASES = ("memory", "system", "temp")  # DuckDB would take a schema of such a name for its own database
 
@@ -92,13 +95,20 @@ def default_feed(state: State, feed: str | None, version: str | None) -> Feed | 
     return next(iter(state.feeds.values())) if len(state.feeds) == 1 else None
 
 
-def define(connection: DuckDBPyConnection, path: Path, query: str) -> None:
-    """A name without a schema is a temporary view, which no feed's schema can collide with."""
+def define(connection: DuckDBPyConnection, path: Path, query: str, kind: str = "VIEW") -> None:
+    """A name without a schema is temporary, so that no feed's schema can collide with it."""
     if len(path) == 1:
-        connection.execute(f"CREATE OR REPLACE TEMP VIEW {quoted(path[0])} AS {query}")
+        connection.execute(f"CREATE OR REPLACE TEMP {kind} {quoted(path[0])} AS {query}")
         return
     connection.execute(f"CREATE SCHEMA IF NOT EXISTS memory.{quoted(path[-2])}")
-    connection.execute(f"CREATE OR REPLACE VIEW memory.{quoted(path[-2])}.{quoted(path[-1])} AS {query}")
+    connection.execute(f"CREATE OR REPLACE {kind} memory.{quoted(path[-2])}.{quoted(path[-1])} AS {query}")
+
+
+def zone_for(zones: set[str], plan: Callable[[], Tree | None]) -> str:
+    """The one time zone of a query's inputs. If they have several, the query must be one that needs none."""
+    if len(zones) > 1 and ((bound := plan()) is None or depends_on_zone(bound)):
+        raise LabError(f"the query reads timestamps of {' and '.join(sorted(zones))}; name its zone with --timezone")
+    return min(zones) if len(zones) == 1 else "UTC"
 
 
 class Catalogue:
@@ -111,32 +121,60 @@ class Catalogue:
         self.scanner = Scanner(context.files, self.connection)
         self.traceable: dict[str, InputTable] = {}
         self._views: dict[str, View] = {}
+        self._runs: dict[str, Stored] = {}
 
-    def add_all(self) -> None:
+    def whole(self) -> DuckDBPyConnection:
+        """The connection with every table, for queries that are not seen here and so cannot be judged."""
+        self.scanner.narrow = True
+        self._add_all()
+        engine.define_quotient(self.connection)
+        zones = (
+            zones_of([self._views[self.default.name]], [])
+            if self.default and self.default.name in self._views
+            else set()
+        )
+        if len(zones := zones or zones_of(self._views.values(), self._runs.values())) > 1:
+            notices.warning(
+                f"The feeds' time zones differ ({', '.join(sorted(zones))}), so SQL has UTC until you SET TimeZone."
+            )
+        engine.set_zone(self.connection, min(zones) if len(zones) == 1 else "UTC")
+        return self.connection
+
+    def _paths(self) -> list[Path]:
         feeds = list(self.state.feeds.values())
         paths: list[Path] = [(feed.name.lower(), view) for feed in feeds for view in VIEWS]
         paths += [(view,) for view in VIEWS if self.default] + [(feed.name.lower(),) for feed in feeds]
         latest = {entry.name.lower(): entry for entry in runs(self.state)}
-        for entry in runs(self.state):
+        for entry in (entry for entry in runs(self.state) if entry.id not in self.context.state.purged):
             outputs = Stored(self.context, entry).names("output")
             for title in [entry.id, *([entry.name] if entry is latest[entry.name.lower()] else [])]:
                 paths += [(title.lower(), output.lower()) for output in outputs if len(outputs) > 1]
                 paths += [(title.lower(),)] if len(outputs) == 1 or "result" in outputs else []
-        for path in dict.fromkeys(paths):
-            with suppress(Refused, NoSuchView):  # a purged result, or a view that a feed lacks
+        return list(dict.fromkeys(paths))
+
+    def _add_all(self) -> None:
+        for path in self._paths():
+            with suppress(Refused, NoSuchView):  # names that differ only in case, or a view that a feed lacks
                 self.add(path)
 
     def add(self, path: Path, query: Tree | None = None, places: Iterable[Tree] = ()) -> bool:
         """Define a name, if it is one of the store's. `places` are where `query` has it."""
         if named := view_named(self.state, path, self.default):
-            define(self.connection, path, self._of_feed(*named, ".".join(path), query, list(places)))
+            rows = self._of_feed(*named, ".".join(path), query, list(places))
+            if isinstance(rows, str):
+                define(self.connection, path, rows)
+            else:
+                self.connection.register(FRAME, rows)
+                define(self.connection, path, f"FROM {self.scanner.relation(f'FROM {FRAME}')}", "TABLE")
+                self.connection.unregister(FRAME)
         elif output := output_named(self.context, self.state, path):
             stored, title = output
             table = self.scanner.result(".".join(path), stored.file(f"output/{title}"))
             self.traceable[table.name] = table
             define(self.connection, path, f"SELECT * EXCLUDE ({TOKEN}) FROM {table.relation}")
-            for caveat in stored.caveats if query else ():
+            for caveat in stored.caveats if query and stored.id not in self._runs else ():
                 notices.warning(caveat)
+            self._runs[stored.id] = stored
         return bool(named or output)
 
     def _view(self, feed: Feed) -> View:
@@ -147,16 +185,16 @@ class Catalogue:
             self._views[feed.name] = view
         return self._views[feed.name]
 
-    def _of_feed(self, feed: Feed, kind: str, title: str, query: Tree | None, places: list[Tree]) -> str:
+    def _of_feed(self, feed: Feed, kind: str, title: str, query: Tree | None, places: list[Tree]) -> str | pl.DataFrame:
         if kind in ("batches", "attempts"):
-            return f"FROM {self.scanner.frame(getattr(tables, kind)(self.state, feed.name))}"
+            return (tables.batches if kind == "batches" else tables.attempts)(self.state, feed.name)
         if feed.current is None:
             raise NoSuchView(f"nothing has been applied to {feed.name} yet, so it has only batches and attempts")
         view = self._view(feed)
         if kind == "totals":
             if view.contract.totals is None:
                 raise NoSuchView(f"output version {view.version.name} of {feed.name} declares no [totals]")
-            return f"FROM {self.scanner.frame(view.totals())}"
+            return view.totals()
         if kind in ("lineage", "receipts"):
             every = (View.of(self.context, self.state, feed.name, each) for each in feed.versions)
             lineage = " UNION ALL BY NAME ".join(FeedRows(self.scanner, each).lineage() for each in every)
@@ -168,32 +206,64 @@ class Catalogue:
         self.traceable[title] = rows.table(title)
         return rows.select(*(ORIGIN if query and names_origin(query) else ()))
 
-    def run(self, text: str, parameters: Iterable[object]) -> pl.DataFrame:
+    def run(self, text: str, parameters: Iterable[object], timezone: str | None = None) -> pl.DataFrame:
         given = list(parameters)
         with engine.failing_clearly():
-            engine.define_quotient(self.connection, text)
             try:
                 query = deepcopy(parse(text))
-            except ContractError:  # it is no single SELECT, so what it names is not known
-                self.add_all()
+            except (ContractError, RecursionError):  # it is no single SELECT, so what it names is not known
+                self.whole()
+                if timezone:
+                    engine.set_zone(self.connection, timezone)
                 return self._frame(text, given)
+            if query == parse("SHOW TABLES"):
+                return pl.DataFrame(
+                    {"name": sorted(path[0] for path in self._paths() if len(path) == 1)}, {"name": pl.String}
+                )
+            engine.define_quotient(self.connection, text)
             named = mentions(query)
-            found = [path for path, places in named.items() if self.add(path, query, places)]
-            if _looks_around(query):
-                self.add_all()
-            elif unknown := [path[0] for path in named if path not in found and _is_plain_name(path)]:
-                raise no_table(self.state, unknown[0])
-            if not runs_as_written(query) and found and len(self.traceable) == len(found) and not given:
-                with suppress(ContractError):
-                    return Query(self.connection, text, self.traceable).result()
-            if clashing := [
-                place for path in found if path[0] in DATABASES and len(path) == 2 for place in named[path]
-            ]:
-                for place in clashing:
-                    place["qualified_name"]["path"].insert(0, "memory")
-                    place["catalog_name"] = "memory"
+            found = self._add_named(query, named)
+            for place in (
+                place for path in found if path[0] in DATABASES and len(path) == 2 for place in named.get(path, ())
+            ):
+                place["qualified_name"]["path"].insert(0, "memory")
+                place["catalog_name"] = "memory"
                 text = query_text(query)
+
+            def staged() -> Query | None:
+                with suppress(ContractError, duckdb.Error):
+                    return Query(self.connection, text, self.traceable) if len(self.traceable) == len(found) else None
+                return None
+
+            def plan() -> Tree | None:
+                with suppress(ContractError):
+                    return plan_of(self.connection, query_text(query))
+                return stages.plan if (stages := staged()) else None
+
+            zones = zones_of(self._views.values(), self._runs.values())
+            engine.set_zone(self.connection, timezone or zone_for(zones, plan))
+            if (bound := plan()) is None or any(roundings(bound)):
+                self.scanner.narrow = True
+                self._add_named(query, named)
+                if refusal := next(roundings(plan() or {}), None):
+                    raise refusal
+            if not runs_as_written(query) and found and not given and (stages := staged()):
+                return stages.result()
             return self._frame(text, given)
+
+    def _add_named(self, query: Tree, named: Mapping[Path, list[Tree]]) -> list[Path]:
+        """Define the store's tables that a query names, and return those."""
+        found = []
+        for path in named:
+            places = [place for other in named if other[-1] == path[-1] for place in named[other]]
+            own = path[-1:] if set(path[:-1]) <= {"main", *DATABASES} else path  # `main.sales` is `sales`
+            if added := next((each for each in dict.fromkeys([path, own]) if self.add(each, query, places)), None):
+                found.append(added)
+            elif _is_plain_name(path) and not _looks_around(query):
+                raise no_table(self.state, path[0])
+        if _looks_around(query):
+            self._add_all()
+        return found
 
     def _frame(self, text: str, parameters: list[object]) -> pl.DataFrame:
         relation = self.connection.sql(text, params=parameters)
