@@ -1,9 +1,4 @@
-"""What an output version is made of: row-wise steps, then sums and counts. Neither depends on how deliveries split."""
-
-from __future__ import annotations
-
-from functools import lru_cache
-from typing import TYPE_CHECKING
+"""An output version's totals: sums and counts by period, which do not depend on how deliveries were split."""
 
 import polars as pl
 
@@ -12,17 +7,6 @@ from lab.errors import ContractError
 from lab.expressions import scale_of
 from lab.lineage.combining import Aggregate
 from lab.lineage.steps import RESERVED
-
-if TYPE_CHECKING:
-    from lab.lineage.transformation import Transformation
-
-
-@lru_cache(maxsize=32)
-def load_transform(source: str) -> Transformation:
-    """The steps of the `transform(records)` that `source` defines. A feed without one never loads the engine."""
-    from lab.lineage.transformation import load_transform
-
-    return load_transform(source)
 
 
 def total(
