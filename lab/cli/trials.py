@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from lab.cli.experimenting import section
+from lab.cli import experimenting
 from lab.cli.options import scheduler_option, together, wants_json
 from lab.cli.printing import print_json, say, tell
 from lab.errors import LabError
 
 if TYPE_CHECKING:
-    from lab.trials.faults.checks import Judgement
+    from lab.trials.faults.campaign import Replayed
     from lab.trials.faults.history import History
 
 SUBJECTS = (
     "SUBJECT is lab, lab-tiny, duckdb, sqlite, dlt, delta, iceberg, sqlite-utils, broken/NAME, FILE.toml, "
     "FILE.py:CLASS or MODULE:CLASS. With command/ before it, a class gets a new process for each operation."
 )
+
+section = experimenting.section
 
 supply_options = together(
     click.option("--size", type=int, metavar="N", help="Records in each delivery. Default: 300."),
@@ -46,11 +49,14 @@ def trial(subject: str, text: str, seed: int, shrink: bool, **supply: Any) -> in
 
     from lab.trials.faults import campaign, checks, schedule, timeline
 
-    (history,) = campaign.run(subject, [schedule.parse(text, seed, supply=schedule.Supply.chosen(**supply))])
-    if shrink and checks.judge(history).verdict == "fail":
-        history = campaign.shrink(history)
-    story = "\n".join([*timeline.lines(history), "", timeline.conclusion(history)])
-    tell(story, checks.summary(history) | {"entries": msgspec.to_builtins(history.entries)})
+    with closing(campaign.run(subject, [schedule.parse(text, seed, supply=schedule.Supply.chosen(**supply))])) as ran:
+        history, replayed = next(ran), None
+        if checks.judge(history).verdict == "fail":
+            history = campaign.shrink(history) if shrink else history
+            replayed = campaign.replay(history)
+    story = "\n".join([*timeline.lines(history), "", timeline.conclusion(history, replayed)])
+    more = {"replayed": replayed and str(replayed), "entries": msgspec.to_builtins(history.entries)}
+    tell(story, checks.summary(history) | more)
     return int(checks.judge(history).verdict not in ("pass", "detected"))
 
 
@@ -61,6 +67,7 @@ def trial(subject: str, text: str, seed: int, shrink: bool, **supply: Any) -> in
 @click.option("--seed", default=0, help="Draws them.")
 @click.option("--every", type=click.IntRange(1), default=1, metavar="N", help="Run only each Nth enumerated schedule.")
 @click.option("--thorough", is_flag=True, help="Try every point, even of an operation that has hundreds.")
+@click.option("--minutes", type=click.FloatRange(0, min_open=True), metavar="N", help="Stop after so long.")
 @supply_options
 @click.option("--journal", type=Path, metavar="FILE", help="Keep histories here, and resume from it.")
 @click.option("--pack", is_flag=True, help="Write an evidence pack, in $LAB_EVIDENCE or ./evidence.")
@@ -72,33 +79,49 @@ def campaign(
     seed: int,
     every: int,
     thorough: bool,
+    minutes: float | None,
     journal: Path | None,
     pack: bool,
     scheduler: str | None,
     **supply: Any,
 ) -> int:
-    """Run every schedule that a pipeline can take, and some drawn at random.
+    """Run every schedule that a pipeline can take, and some drawn at random, the most telling first.
 
     Exits 1 if it breaks a promise, or if a promise was never put to the test.
     """
     from tqdm import tqdm
 
-    from lab.trials.faults import campaign, plans, schedule, timeline
+    from lab.trials.faults import campaign, checks, plans, schedule, timeline
 
     if pack and supply["contract"]:
         raise LabError("a pack holds every reading, and so would hold your records. Use --json for the verdicts alone.")
+    deadline = minutes and time.monotonic() + 60 * minutes
     plan = plans.Plan(subject, supply=schedule.Supply.chosen(**supply), families=families)
     schedules = plan.campaign(every=every, drawn=random, seed=seed, thorough=thorough)
+    found, examples, interrupted = [], campaign.Examples(shrinking=not wants_json()), False
     with ExitStack() as stack:
         spread = None
         if scheduler:
             from lab.scheduler import connected
 
             spread = stack.enter_context(connected(scheduler)).get_executor(pure=False).map
-        ran = campaign.run(subject, schedules, map=spread, journal=journal)
-        found = list(announced(tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None)))
+        ran = stack.enter_context(
+            closing(campaign.run(subject, schedules, map=spread, journal=journal, deadline=deadline))
+        )
+        try:
+            for history in tqdm(ran, total=len(schedules), unit=" schedules", leave=False, disable=None):
+                found.append((history, checks.judge(history)))
+                announce(history, examples.offer(history))
+        except KeyboardInterrupt:
+            interrupted = True
+    for example in examples.held_back():
+        click.echo(f"{timeline.conclusion(example.history, example)}\n", err=wants_json())
     kept, words = timeline.outcome(found, [promise for promise in plan.description.promises if promise in plan.wanted])
     click.echo(words, err=wants_json())
+    if untried := schedules[len(found) :]:
+        click.echo(timeline.untried(untried), err=wants_json())
+    if interrupted:
+        raise KeyboardInterrupt
     if pack:
         from lab.evidence import campaigns
 
@@ -108,21 +131,13 @@ def campaign(
     return int(not kept)
 
 
-def announced(histories: Iterable[History]) -> Iterator[tuple[History, Judgement]]:
-    """Judge each history as it comes, and print the first failure of each kind."""
+def announce(history: History, example: Replayed | None) -> None:
     from tqdm import tqdm
 
-    from lab.trials.faults import campaign, checks, timeline
+    from lab.trials.faults import checks, timeline
 
-    shown = set()
-    for history in histories:
-        judgement = checks.judge(history)
-        if wants_json():
-            print_json(checks.summary(history))
-        elif judgement.verdict == "fail" and judgement.kind not in shown:
-            smallest = campaign.shrink(history) if judgement.promised else history
-            if (kind := checks.judge(smallest).kind) not in shown:
-                with tqdm.external_write_mode(sys.stdout):
-                    say(f"{timeline.conclusion(smallest)}\n")
-            shown |= {judgement.kind, kind}
-        yield history, judgement
+    if wants_json():
+        print_json(checks.summary(history) | {"replayed": example and str(example)})
+    elif example:
+        with tqdm.external_write_mode(sys.stdout):
+            say(f"{timeline.conclusion(example.history, example)}\n")

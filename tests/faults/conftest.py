@@ -6,8 +6,8 @@ import pytest
 from lab.trials.faults import syscalls
 
 SHOW = """
-import json, pathlib, sys
-lines = [line.split(",") for file in pathlib.Path(sys.argv[1]).glob("all") for line in file.read_text().splitlines()]
+import csv, json, pathlib, sys
+lines = [cells for file in pathlib.Path(sys.argv[1]).glob("all") for cells in csv.reader(file.open(encoding="utf-8"))]
 print(json.dumps({"versions": {"v1": {"events": [cells[:3] for cells in lines]}}}))
 """
 

@@ -54,7 +54,7 @@ def test_tearing_keeps_synced_bytes_and_may_cut_or_zero_the_rest(disk):
     for seed in range(60):
         write(disk, "log", "safe", "log", ".")
         write(disk, "log", "safe12")
-        disk.outage(Random(seed))
+        disk.outage(str(seed))
         seen.add(contents(disk.root)["log"])
     assert seen == {"safe", "safe1", "safe12", "safe\0\0", "safe1\0"}
 
@@ -64,6 +64,45 @@ def test_tearing_may_keep_a_later_sector_of_an_overwrite_and_lose_an_earlier_one
     for seed in range(60):
         write(disk, "pages", "o" * 2 * SECTOR_BYTES, "pages", ".")
         write(disk, "pages", "n" * 2 * SECTOR_BYTES)
-        disk.outage(Random(seed))
+        disk.outage(str(seed))
         seen.add(contents(disk.root)["pages"][::SECTOR_BYTES])
     assert seen == {"oo", "no", "on", "nn"}
+
+
+def rename(disk, source, target):
+    disk.changing("rename", disk.root / source, disk.root / target)
+    (disk.root / source).replace(disk.root / target)
+
+
+@pytest.mark.parametrize(("synced", "possible"), [((), {"p/f", "q/f"}), (("p",), {"q/f"}), (("q",), {"q/f"})])
+def test_a_rename_across_folders_leaves_exactly_one_name(disk, synced, possible):
+    seen = set()
+    for folder in "pq":
+        (disk.root / folder).mkdir()
+    for seed in range(20):
+        (disk.root / "q/f").unlink(missing_ok=True)
+        write(disk, "p/f", "x")
+        disk.flush()
+        rename(disk, "p/f", "q/f")
+        for folder in synced:
+            disk.synced(disk.root / folder)
+        disk.outage(str(seed))
+        (name,) = contents(disk.root)
+        seen.add(name)
+    assert seen == possible
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_after_any_renames_and_syncs_a_file_has_exactly_one_name(disk, seed):
+    chance, names = Random(seed), [f"{folder}/{name}" for folder in "pq" for name in "abc"]
+    for name in names[::2]:
+        (disk.root / name).parent.mkdir(exist_ok=True)
+        write(disk, name, name)
+    disk.flush()
+    for _ in range(8):
+        taken = sorted(contents(disk.root))
+        rename(disk, chance.choice(taken), chance.choice([name for name in names if name not in taken]))
+        if chance.random() < 0.2:
+            disk.synced(disk.root / chance.choice("pq"))
+    disk.outage(str(seed))
+    assert sorted(contents(disk.root).values()) == names[::2]

@@ -121,7 +121,7 @@ def test_where_calls_cannot_be_watched_a_trial_says_so(monkeypatch, tmp_path):
     pool = WorkerPool(adapter.resolve("sqlite"), tmp_path)
     order = Order(parse("deliver a kill@3"), {}, {}, ".csv", {})
     try:
-        (entry,) = Trial(order, adapter.Description((), frozenset(), ()), pool, tmp_path, 1).run().entries
+        (entry,) = Trial(order, adapter.Description((), frozenset(), ()), pool, tmp_path).run().entries
     finally:
         pool.close()
     assert (entry.kind, "it needs 64-bit Linux on x86-64 or Arm" in entry.text) == ("blind", True)

@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -33,6 +34,7 @@ FORMS = (
     f"{', '.join(SHIPPED)}, broken/NAME, FILE.toml, FILE.py:CLASS, MODULE:CLASS, or command/ and any of those classes"
 )
 AS_COMMAND = "command/"
+MUTANT = "without/"  # without/SAFEGUARD/SUBJECT: the bench ignores one of the subject's syncs or locks
 # The operations that a command can offer, with the words that a class is given when it runs as one.
 COMMANDS = {
     **{name: ["{place}"] for name in ("read", "replay", "recover", "export", "sweep", "audit")},
@@ -53,6 +55,9 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
     promises: list[str] = []
     refused_status: int = host.REFUSED
     patience: Annotated[float, msgspec.Meta(gt=0)] = 20  # seconds for which an operation may do nothing but wait
+    prepare: list[str] = []  # a command that fills the place of which each trial gets a copy
+    versions: list[str] = []  # a command that prints the versions of what the subject uses
+    without: str = ""  # for a mutant
     once: list[str] = []  # for a class that runs as a command: the words that start it
 
     def hosting(self, *words: str) -> list[str]:
@@ -62,6 +67,16 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
     def words(self, operation: str, paths: Mapping[str, Path]) -> list[str]:
         """The command that does an operation, to be started in `folder`."""
         return host.filled([*self.once, operation] * bool(self.once) + self.commands[operation], paths)
+
+    def run(self, words: list[str]) -> str:
+        """What a command prints, outside any trial."""
+        with TemporaryFile() as printed:  # a pipe would make us wait for what it leaves in the background
+            status = subprocess.call(words, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed)
+            printed.seek(0)
+            text = printed.read().decode(errors="replace")
+        if status:
+            raise LabError(f"{words[0]} ended with exit status {status}: {text.strip()[-300:]}")
+        return text
 
     def as_command(self) -> "Adapter":
         """The same class, with a process of its own for each operation."""
@@ -95,6 +110,9 @@ def resolve(name: str) -> Adapter:
         raise LabError(f"{reason}; it comes with the `peers` extra")
     if name in SHIPPED:
         return Adapter(here, f"lab.trials.subjects.{SHIPPED[name]}")
+    if name.startswith(MUTANT):
+        safeguard, _, subject = name.removeprefix(MUTANT).partition("/")
+        return msgspec.structs.replace(resolve(subject), without=safeguard)
     if name.endswith(".toml"):
         return _from_file(Path(name))
     if name.startswith(AS_COMMAND):
@@ -120,7 +138,7 @@ def _from_file(path: Path) -> Adapter:
         folder = path.absolute().parent
         adapter = msgspec.convert(settings | {"folder": str(folder), "target": target, "commands": commands}, Adapter)
         adapter.python = _program(adapter.python, folder)
-        for words in commands.values():
+        for words in filter(None, [*commands.values(), adapter.prepare, adapter.versions]):
             _program(words[0], folder)
     except (OSError, ValueError) as error:
         raise LabError(f"{path}: {error}") from None
@@ -148,7 +166,7 @@ def provenance(name: str, description: Description) -> list[dict[str, str | None
     adapter = resolve(name.removeprefix(AS_COMMAND))
     folder, python = Path(adapter.folder), adapter.python
     files = [*map(Path, description.sources), *[Path(name)] * name.endswith(".toml")]
-    for program, *words in adapter.commands.values():
+    for program, *words in filter(None, [adapter.prepare, *adapter.commands.values()]):
         program = _program(program, folder)
         files += [Path(program), *(folder / word for word in words if "\n" not in word and len(word) < 200)]
         python = program if Path(program).name.startswith("python") else python
@@ -163,5 +181,7 @@ def provenance(name: str, description: Description) -> list[dict[str, str | None
             imported |= {module.strip().partition(".")[0] for module in names.split(",")}
     asking = msgspec.structs.replace(adapter, python=python).hosting("versions", *sorted(imported))
     versions = json.loads(subprocess.run(asking, capture_output=True, check=True).stdout) if imported else {}
+    if adapter.versions:
+        versions[Path(adapter.versions[0]).name] = adapter.run(adapter.versions).strip()
     rows += [{"kind": "package", "name": package, "version": versions[package], "code": None} for package in versions]
     return [{"subject": name} | row for row in rows]

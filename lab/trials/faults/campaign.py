@@ -2,12 +2,15 @@
 
 import hashlib
 import os
+import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,15 +19,20 @@ from lab.trials.faults import runner
 from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
 from lab.trials.faults.history import Archive, History
 from lab.trials.faults.plans import Plan
+from lab.trials.faults.power import Leniency
 from lab.trials.faults.runner import Options
-from lab.trials.faults.schedule import Action, Schedule
+from lab.trials.faults.schedule import LONG_HISTORY, Action, Schedule
 from lab.trials.faults.supervisor import NO_ANSWER
-from lab.trials.faults.trial import ERRORS, Course
+from lab.trials.faults.trial import ERRORS, Course, Proceedings
 from lab.trials.faults.workload import SIZES
 
 Map = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
 REDRAWS = 3
 SMALL_SIZES = (SIZES[0], 30)
+REPLAYS = 5
+MOST_CAUSES = 3
+MOST_VARYING = 3  # failures of a kind that are replayed in search of a steady one
+STANDING = {True: "A file system like ext4 can lose it too.", False: "That needs the strict POSIX model."}
 
 
 class Attempter:
@@ -33,6 +41,7 @@ class Attempter:
     def __init__(self, subject: str, options: Options) -> None:
         self.subject, self.options = subject, options
         self.smaller: dict[Schedule, History] = {}
+        self.causes: dict[object, list[str]] = {}  # by what an outage lost, when, and with what result
 
     def __call__(self, schedule: Schedule) -> History:
         history, proceedings = runner.perform(self.subject, schedule, self.options)
@@ -42,20 +51,61 @@ class Attempter:
             history, proceedings = runner.perform(self.subject, aimed, self.options)
         if judge(history).verdict != "fail":
             return history
-        cause = self.shrink(history, _fewer_families)
-        return history if cause is history else msgspec.structs.replace(history, shrunk=cause)
+        smaller = self.shrink(history, _fewer_families)
+        if smaller is history:
+            return self._with_causes(history, proceedings)
+        return msgspec.structs.replace(history, shrunk=smaller)
 
     def shrink(self, history: History, candidates: Callable[[History], Iterator[Schedule]]) -> History:
         """Take smaller schedules for as long as one fails in the same way."""
-        while smaller := next(filter(partial(_fails_alike, judge(history)), map(self._run, candidates(history))), None):
+        while True:
+            tried = (self._run(schedule) for schedule in candidates(history) if schedule.actions)
+            if not (smaller := next(filter(partial(_fails_alike, judge(history)), tried), None)):
+                return history
             history = smaller
-        return history
 
     def _run(self, schedule: Schedule) -> History:
         schedule = schedule._replace(origin="shrunk")
         if schedule not in self.smaller:
-            self.smaller[schedule] = runner.perform(self.subject, schedule, self.options)[0]
+            self.smaller[schedule] = self._with_causes(*runner.perform(self.subject, schedule, self.options))
         return self.smaller[schedule]
+
+    def _with_causes(self, history: History, proceedings: Proceedings) -> History:
+        if not proceedings.losses or (judgement := judge(history)).verdict != "fail" or _hangs(history):
+            return history
+        faults = tuple(entry.text for entry in history.entries if entry.kind == "fault")
+        if (key := (frozenset(proceedings.losses), faults, judgement.symptom)) not in self.causes:
+            self.causes[key] = list(islice(self._causes(history.planned), MOST_CAUSES))
+        return msgspec.structs.replace(history, causes=self.causes[key])
+
+    def _causes(self, schedule: Schedule) -> Iterator[str]:
+        """Find the fewest losses with which the schedule fails, spare those, and go on until it passes."""
+
+        @cache
+        def failing(leniency: Leniency) -> list[str] | None:
+            """What was lost, if the schedule failed."""
+            history, proceedings = runner.perform(self.subject, schedule, self.options, leniency)
+            return list(dict.fromkeys(proceedings.losses)) if judge(history).verdict == "fail" else None
+
+        def sparing(leniency: Leniency, losses: list[str]) -> Leniency:
+            """As many of these as can be spared without mending the failure."""
+            if failing(more := leniency._replace(spared=leniency.spared | {*losses})) is not None:
+                return more
+            half = len(losses) // 2
+            return sparing(sparing(leniency, losses[:half]), losses[half:]) if half else leniency
+
+        named = frozenset[str]()
+        for like_ext4 in (True, False):
+            leniency = Leniency(like_ext4, named)
+            while losses := failing(leniency):
+                # Sparing a folder entry can bring a file to light, and with it another loss.
+                while losses and (more := sparing(leniency, losses)) != leniency:
+                    leniency, losses = more, failing(more) or []
+                if not losses:  # it fails though nothing is lost, as it would after a kill
+                    return
+                yield f"The outage dropped {'; and '.join(losses)}. {STANDING[like_ext4]}"
+                named |= {*losses}
+                leniency = Leniency(like_ext4, named)
 
 
 def _aimed(history: History, courses: dict[int, Course]) -> Schedule:
@@ -71,12 +121,9 @@ def _aimed(history: History, courses: dict[int, Course]) -> Schedule:
         if action.fault in ERRORS and number not in fired:
             targets = [at for at, point in enumerate(points) if point.can_fail(ERRORS[action.fault])]
             return action._replace(at=str(targets[int(action.at) % len(targets)])) if targets else action.plain
-        if (
-            history.origin == "drawn"
-            and action.at.isdigit()
-            and int(action.at) >= len(points)
-            and action.fault != "watch"
-        ):
+        if action.fault == "watch" and action.at.isdigit() and number not in fired and len(points) > 2:
+            return action._replace(at=str(1 + int(action.at) % (len(points) - 2)))
+        if history.origin == "drawn" and action.at.isdigit() and int(action.at) >= len(points):
             return action._replace(at=str(int(action.at) % len(points)))
         return action
 
@@ -87,17 +134,25 @@ def _aimed(history: History, courses: dict[int, Course]) -> Schedule:
 def _fails_alike(was: Judgement, history: History) -> bool:
     """A broken promise must stay one. Without its kill, a retry is a repeat, which may be unpromised."""
     now = judge(history)
-    return now.verdict == "fail" and now.symptom == was.symptom and now.promised >= was.promised
+    same_cause = now.causes == was.causes or not was.causes
+    return now.verdict == "fail" and now.symptom == was.symptom and now.promised >= was.promised and same_cause
+
+
+def _hangs(history: History) -> bool:
+    """If so, each further trial would hang as well."""
+    return any(entry.text.startswith(NO_ANSWER) for entry in history.entries)
 
 
 def _less(schedule: Schedule, index: int, *replacement: Action) -> Schedule:
+    if schedule.actions[index] in LONG_HISTORY:
+        return schedule._replace(actions=tuple(action for action in schedule.actions if action not in LONG_HISTORY))
     return schedule._replace(actions=(*schedule.actions[:index], *replacement, *schedule.actions[index + 1 :]))
 
 
 def _fewer_families(history: History) -> Iterator[Schedule]:
     """Just enough shrinking to tell what is to blame: without each fault, and without what was never promised."""
     schedule, judgement = history.planned, judge(history)
-    if any(entry.text.startswith(NO_ANSWER) for entry in history.entries):  # each further trial would hang as well
+    if _hangs(history):
         return
     calm = tuple(action.plain for action in schedule.actions if action.operation not in ("wake", "damage", "flush"))
     faults = [index for index, action in enumerate(schedule.actions) if action.fault]
@@ -120,6 +175,11 @@ def _anything_smaller(history: History) -> Iterator[Schedule]:
             yield _less(schedule, index)
         if action.fault and action.operation != "damage":
             yield _less(schedule, index, action.plain)
+        if action.fault == "rush":  # what depends on time is better replaced by what does not
+            yield from (_less(schedule, index, action._replace(fault="race", at=str(turns))) for turns in range(4))
+        elif action.at.endswith("ms"):
+            points = [entry.point or 0 for entry in history.entries if (entry.action, entry.kind) == (index, "fault")]
+            yield from (_less(schedule, index, action._replace(at=str(at + on))) for at in points for on in (1, 0))
     for size in SMALL_SIZES:
         if size < schedule.supply.size and not schedule.supply.contract:
             yield schedule._replace(supply=schedule.supply._replace(size=size))
@@ -127,10 +187,57 @@ def _anything_smaller(history: History) -> Iterator[Schedule]:
 
 def shrink(history: History, options: Options = None) -> History:
     """Drop actions and faults one at a time, then records, for as long as the same check still fails."""
-    try:
-        return Attempter(history.subject, options).shrink(history.shrunk or history, _anything_smaller)
-    finally:
-        runner.dismiss(history.subject)
+    return Attempter(history.subject, options).shrink(history.shrunk or history, _anything_smaller)
+
+
+class Replayed(NamedTuple):
+    """A failure, and how often its command failed alike when it was run again."""
+
+    history: History
+    failed: int
+    runs: int
+
+    def __str__(self) -> str:
+        return f"failed {self.failed} of {self.runs}" + ", so it varies" * (self.failed < self.runs)
+
+
+def replay(history: History, options: Options = None) -> Replayed:
+    was, planned = judge(history)._replace(causes=()), (history.shrunk or history).planned
+    runs = 1 if _hangs(history) else REPLAYS
+    again = (runner.perform(history.subject, planned, options, fresh=True)[0] for _ in range(runs))
+    return Replayed(history, sum(_fails_alike(was, each) for each in again), runs)
+
+
+class Examples:
+    """Picks a failure of each kind. One whose replay varies is held back, in case a steady one follows."""
+
+    def __init__(self, *, shrinking: bool = True) -> None:
+        self.shrinking = shrinking
+        self.settled: set[object] = set()
+        self.varying: defaultdict[object, list[Replayed]] = defaultdict(list)
+
+    def offer(self, history: History) -> Replayed | None:
+        """Returns it if it is the first steady failure of its kind."""
+        if (judgement := judge(history)).verdict != "fail" or (history.subject, judgement.kind) in self.settled:
+            return None
+        smallest = shrink(history) if self.shrinking and judgement.promised else history
+        first_kind, kind = ((history.subject, judge(each).kind) for each in (history, smallest))
+        is_new = kind not in self.settled and len(self.varying[kind]) < MOST_VARYING
+        if (example := replay(smallest) if is_new else None) and example.failed < example.runs:
+            self.varying[kind].append(example)
+            return None
+        self.settled |= {first_kind, kind} if example else {first_kind} - {kind}
+        return example
+
+    def held_back(self) -> list[Replayed]:
+        """The steadiest of each kind that had no steady one."""
+        kinds = (tried for kind, tried in self.varying.items() if tried and kind not in self.settled)
+        return [max(tried, key=lambda example: example.failed) for tried in kinds]
+
+
+def examples(histories: Iterable[History]) -> list[Replayed]:
+    picker = Examples(shrinking=False)
+    return [*filter(None, map(picker.offer, histories)), *picker.held_back()]
 
 
 def run(
@@ -140,11 +247,13 @@ def run(
     options: Options = None,
     map: Map | None = None,
     journal: Path | None = None,
+    deadline: float | None = None,
 ) -> Generator[History, None, None]:
     """Yield a history for each schedule, in order.
 
     `map` is anything like the built-in one, such as an executor's; by default there is a thread for each core, as the
     work is done in child processes. Each history is appended to `journal`, and one found there is not run again.
+    It stops early at `deadline`, which is a reading of `time.monotonic`.
     """
     schedules = list(schedules)
     with ExitStack() as stack:
@@ -152,10 +261,14 @@ def run(
         log = stack.enter_context(closing(TrialLog(journal, subject))) if journal else None
         known = [log.take(schedule) if log else None for schedule in schedules]
         missing = [schedule for schedule, history in zip(schedules, known, strict=True) if not history]
-        spread = map or partial(map_ahead, stack.enter_context(ThreadPoolExecutor(_cores())), by=2 * _cores())
+        threads = ThreadPoolExecutor(_cores())
+        stack.callback(threads.shutdown, cancel_futures=True)
+        spread = map or partial(map_ahead, threads, by=2 * _cores())
         fresh = iter(spread(Attempter(subject, options), missing))
         for schedule, history in zip(schedules, known, strict=True):
             if not history:
+                if deadline and time.monotonic() > deadline:
+                    return
                 history = next(fresh)
                 if log:
                     log.add(schedule, history)
@@ -204,9 +317,13 @@ def journal_for(name: str) -> Path:
 
 def hunt(plan: Plan, *, map: Map | None = None, **sizes: Any) -> tuple[int, History | None]:
     """Run a plan's campaign until a promise is broken. Returns the trials used, and the shrunk failure."""
-    schedules = plan.campaign(**sizes)
-    with closing(run(plan.subject, schedules, options=plan.options, map=map)) as histories:
+    return first_conviction(plan.subject, plan.campaign(**sizes), options=plan.options, map=map)
+
+
+def first_conviction(subject: str, schedules: list[Schedule], **how: Any) -> tuple[int, History | None]:
+    count = 0
+    with closing(run(subject, schedules, **how)) as histories:
         for count, history in enumerate(histories, 1):
             if judge(history).breaks_promise:
-                return count, shrink(history, plan.options)
-    return len(schedules), None
+                return count, shrink(history, how.get("options"))
+    return count, None

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from lab.trials.faults.damage import SLACK
 from lab.trials.faults.history import Amount, Happening, History, Id, Output, Readout, Workload
 from lab.trials.faults.model import Expected, Model, World
-from lab.trials.faults.schedule import FAULTS, Action
+from lab.trials.faults.schedule import FAULTS, OTHERS, Action
 
 CHECKS = {
     "events": "each version holds exactly the events it should, once each",
@@ -29,7 +29,9 @@ FILE_FAMILIES = {
     **dict.fromkeys(("conflict", "contested"), "conflict"),
     **dict.fromkeys(("truncated", "miscounted"), "truncation"),
     "invalid": "invalid",
+    "reused": "reuse",
 }
+IN_ORDER = ("a", "c", *OTHERS, "quoted", "wide")  # each follows the one before it in id and time
 ENDS = ("reply", "error", "death")
 NAMED_EVENTS = 3
 SYMPTOM_LETTERS = 100
@@ -54,6 +56,8 @@ class Judgement(NamedTuple):
     promised: bool  # whether the subject claims to withstand all that happened to it
     why: str = ""
     involved: frozenset[str] = frozenset()  # every family that played a part
+    causes: tuple[str, ...] = ()  # the losses in an outage that a failure needs
+    setting: frozenset[str] = frozenset()  # the operations that met a fault, and the unusual files that were sent
 
     @property
     def breaks_promise(self) -> bool:
@@ -68,7 +72,10 @@ class Judgement(NamedTuple):
     @property
     def kind(self) -> tuple[object, ...]:
         """Equal for failures that are likely to have one cause."""
-        return self.promised, *self.families, self.symptom
+        if self.causes:
+            return self.promised, *self.causes
+        wording = re.sub(r"`.*?`|events? \d.*?(more|\d)(?= [b-z]|$)|\S*[\d/]\S*", "", self.problems[0].message)
+        return self.promised, *self.families, self.symptom, self.setting, wording.partition(":")[0]
 
 
 def judge(history: History) -> Judgement:
@@ -83,13 +90,19 @@ def judge(history: History) -> Judgement:
     involved = frozenset({*injected, *implied})
     passed = Judgement("pass", [], injected or implied[:1], involved <= {*history.promises}, "", involved)
     if problems and not blind:
-        return passed._replace(verdict="fail", problems=problems, why=f"{problems[0].check}: {problems[0].message}")
+        setting = {action.operation for action in actions if action.fault} | history.planned.files & {*IN_ORDER[-3:]}
+        why = f"{problems[0].check}: {problems[0].message}"
+        return passed._replace(
+            verdict="fail", problems=problems, why=why, causes=tuple(history.causes), setting=frozenset(setting)
+        )
     if doubt := blind or _doubt(actions, entries):
         meant = planned_families(actions) or passed.families
         return passed._replace(verdict="unknown", families=sorted(meant), why=doubt)
     unreadable = [entry for entry in entries if entry.kind == "unreadable"]
     if unreadable and involved & {"flip", "artifact"}:
-        return passed._replace(verdict="detected", why=f"detected, and unreadable: {unreadable[-1].text}")
+        return passed._replace(
+            verdict="detected", why=f"the damaged store gave an error in place of a result: {unreadable[-1].text}"
+        )
     return passed
 
 
@@ -104,6 +117,7 @@ def summary(history: History) -> dict[str, Any]:
         "verdict": judgement.verdict,
         "promised": judgement.promised,
         "why": judgement.why,
+        "causes": list(judgement.causes),
         "replay": (history.shrunk or history).command,
     }
 
@@ -131,10 +145,13 @@ def untested(promises: Iterable[str], judgements: Iterable[Judgement]) -> list[s
 
 
 def _doubt(actions: Sequence[Action], entries: list[Happening]) -> str | None:
+    if noted := [entry.text for entry in entries if entry.kind == "doubt"]:
+        return noted[0]
     fired = {entry.action for entry in entries if entry.kind == "fault"}
     for number, action in enumerate(actions):
         if action.fault and number not in fired:
-            return f"the fault in `{action}` did not fire"
+            missed = "met no point inside the operation" if action.fault == "watch" else "did not fire"
+            return f"the fault in `{action}` {missed}"
     ran = any(entry.kind == "start" for entry in entries)
     return None if ran and any(entry.action == len(actions) for entry in entries) else "nothing was observed"
 
@@ -186,6 +203,8 @@ def _out_of_order(workload: Workload, sent: list[str]) -> bool:
     """Whether good files overlap, or come in another order than that of their ids and times."""
     good = ["a" if file == "copy" else file for file in sent if file not in (*FILE_FAMILIES, "twice")]
     turns = [file for file, _ in groupby(good)]
+    if not set(good).isdisjoint(IN_ORDER[2:]):  # a file that returns after these is a repeat, and no more
+        return list(dict.fromkeys(good)) != [file for file in IN_ORDER if file in good]
     if turns == ["a", "c"]:
         return not {event[0] for event in workload.events["a"] or ()}.isdisjoint(
             e[0] for e in workload.events["c"] or ()
@@ -364,7 +383,7 @@ def _attempts(history: History) -> Iterator[Violation]:
         if entry.kind in ENDS:
             action = actions[entry.action]
             if action.operation in ("deliver", "publish"):
-                due[action.file + history.workload.suffix] += entry.kind == "reply" or entry.worked > 0
+                due[history.workload.name(action.file)] += entry.kind == "reply" or entry.worked > 0
             elif action.operation in ("work", "recover"):
                 due["queued files"] += entry.worked > 0
         elif entry.kind == "reading" and entry.reading and (recorded := entry.reading.attempts) is not None:
@@ -399,6 +418,7 @@ def _purges(history: History) -> Iterator[Violation]:
             if action.operation == "purge" and entry.text == "done" and not overlapped:
                 has_copy = action.target == "a" and applied[:2] == ["a", "copy"]
                 purged |= {file + history.workload.suffix for file in [action.target, *["copy"] * has_copy]}
+                purged -= {history.workload.name("reused")} if "reused" in history.planned.files else set()
         elif entry.reading and (left := purged.intersection(entry.reading.retained or ())):
             yield Violation("purged", entry.action, f"the bytes of {min(left)} are still stored", index)
             return

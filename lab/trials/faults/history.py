@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec import Struct
 
-from lab.trials.faults.schedule import CORPUS, Schedule, Supply, parse
+from lab.trials.faults.schedule import CORPUS, Schedule, Supply, parse, sent_as
 
 Id: TypeAlias = int | str
 Amount: TypeAlias = int | Decimal
@@ -26,7 +26,7 @@ def as_id(value: object) -> Id:
     if type(value) is int:
         return value
     text = as_text(value)
-    return int(text) if text.removeprefix("-").isdecimal() and len(text) < 19 and str(int(text)) == text else text
+    return int(text) if text.removeprefix("-").isdecimal() and len(text) < 21 and str(int(text)) == text else text
 
 
 def as_text(value: object) -> str:
@@ -62,6 +62,9 @@ class Workload(Shared):
     events: dict[str, list[Event] | None]  # None if a record is invalid
     doubted: list[str] = []  # those that disagree with their control files
     suffix: str = ".csv"
+
+    def name(self, file: str) -> str:
+        return sent_as(file + self.suffix)
 
 
 class Output(Shared):
@@ -123,12 +126,12 @@ def each_output(reading: dict[str, Any], change: Callable[[Any], Any]) -> dict[s
 class Happening(Observed, frozen=True):
     """`action` indexes the schedule; one past its end is the closing reading.
 
-    An operation has a `start`, then a `reply`, an `error` or a `death`. A `fault` is written when one really fires, and
-    `blind` when the bench could not see all that the subject did.
+    An operation has a `start`, then a `reply`, an `error` or a `death`. A `fault` is written when one really fires,
+    `blind` when the bench could not see all that the subject did, and `doubt` when it could not keep to the schedule.
     """
 
     action: int
-    kind: Literal["start", "fault", "reply", "error", "death", "reading", "unreadable", "recalled", "blind"]
+    kind: Literal["start", "fault", "reply", "error", "death", "reading", "unreadable", "recalled", "blind", "doubt"]
     text: str = ""
     point: int | None = None
     worked: int = 0  # how often the operation had begun to interpret a file
@@ -146,6 +149,7 @@ class History(Observed, frozen=True):
     entries: list[Happening]
     supply: Supply = CORPUS
     shrunk: "History | None" = None  # of a failure: the same failure, less the faults that it did not need
+    causes: list[str] = []  # of a failure after an outage: the losses that it needs
 
     @property
     def planned(self) -> Schedule:

@@ -7,6 +7,7 @@ failed may or may not have done so, and a delivery left like that may be finishe
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ def expected(workload: Workload, batches: tuple[str, ...], factor: int, aside: A
                 counted[id] = id, account, amount * factor
                 totals[account] = totals.get(account, 0) + amount * factor
                 if batch not in purged:
-                    shown[counted[id]] = batch + workload.suffix, record
+                    shown[counted[id]] = workload.name(batch), record
     return Expected(counted, shown, totals)
 
 
@@ -87,7 +88,7 @@ def _twins(workload: Workload, file: str) -> Files:
 
 
 def answer_to_query(amounts: list[Amount]) -> str:
-    return f"{len(amounts)} events that sum to {sum(amounts):.2f}"
+    return f"{len(amounts)} events that sum to {Decimal(sum(amounts)):.2f}"
 
 
 class Model:

@@ -2,17 +2,17 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import chain, pairwise, starmap, zip_longest
 from random import Random
 from typing import NamedTuple
 
 from lab.errors import LabError
 from lab.trials.faults import runner, workload
-from lab.trials.faults.checks import FILE_FAMILIES, planned_families
+from lab.trials.faults.checks import FILE_FAMILIES, IN_ORDER, planned_families
 from lab.trials.faults.history import History
 from lab.trials.faults.schedule import CORPUS, FAMILIES, FAULTS, OWN_PARTS, Action, Schedule, Supply, parse
-from lab.trials.faults.supervisor import Point
+from lab.trials.faults.supervisor import Point, safeguard
 from lab.trials.faults.trial import ERRORS
 
 SEEDS = 4  # few, so that thousands of saved histories share their deliveries and outputs
@@ -60,6 +60,13 @@ WRITTEN = (
     "deliver a; deliver c; deliver b",
     "deliver b; deliver a; deliver c; deliver twice; deliver b",
     "deliver a; deliver c; deliver copy",
+    "deliver wide",
+    "deliver wide; deliver wide",
+    "deliver quoted",
+    "deliver quoted; deliver quoted",
+    "deliver a; deliver reused",
+    "deliver a; deliver reused; deliver a; deliver reused",
+    "deliver a; deliver others; deliver a",
     "deliver a; deliver invalid",
     "deliver invalid; deliver a",
     "deliver a; deliver conflict",
@@ -86,6 +93,7 @@ WRITTEN = (
     "deliver a; deliver b kill@ack; read; deliver b",
     "deliver a; deliver b power@ack; read; deliver b; deliver c power@0",
     "deliver a; deliver b; purge a; deliver a; deliver c power@0",
+    "deliver a; deliver reused kill@ack; deliver reused",
     "deliver a quota@64; read; deliver a",
     "deliver a quota@5000; read; deliver a",
     "deliver a; deliver b quota@64; read; deliver b",
@@ -136,6 +144,20 @@ def telling(points: Sequence[Point], most: int) -> list[int]:
     if len(points) <= most:
         return list(range(1, len(points)))
     return sorted({number for like in kinds.values() for number in (like[0], like[len(like) // 2], like[-1])})
+
+
+def in_turns(schedules: Iterable[Schedule], kind: Callable[[Schedule], Hashable]) -> list[Schedule]:
+    """The first of each kind, then the second of each, and so on."""
+    kinds: defaultdict[Hashable, list[Schedule]] = defaultdict(list)
+    for schedule in schedules:
+        kinds[kind(schedule)].append(schedule)
+    return list(filter(None, chain(*zip_longest(*kinds.values()))))
+
+
+def families_of(schedule: Schedule) -> frozenset[str]:
+    """Those of its faults; or if it has none, of its files."""
+    of_files = {FILE_FAMILIES[file] for file in schedule.files if file in FILE_FAMILIES}
+    return frozenset(planned_families(schedule.actions) or of_files)
 
 
 class Plan:
@@ -207,15 +229,30 @@ class Plan:
         seed: int = 0,
         thorough: bool = False,
     ) -> list[Schedule]:
-        """All that `lab campaign` runs. `every` thins out what is enumerated, timed and flipped.
+        """All that `lab campaign` runs, the most telling first. `every` thins what is enumerated, timed and flipped.
 
         If `thorough`, even an operation with very many points is tried at each of them.
         """
         rough = [*self.enumerated(thorough=thorough), *self.enlarged(), *self.timed(timed, seed), *self.flips(flips)]
         rough = self.chosen(rough, every)
         rough += [self.drawn(seed, number) for number in range(drawn if self._drawable() else 0)]
-        Random(seed).shuffle(rough)  # so that a mistake of any kind is likely to show early
-        return [*self.chosen(self.written()), *rough]
+        # Families take turns, and within each so do the scenes. A mistake of any kind is then likely to show early.
+        Random(seed).shuffle(rough)
+        ordered = [*self.chosen(self.written()), *in_turns(rough, lambda schedule: schedule.origin)]
+        ordered = in_turns(ordered, lambda schedule: schedule.origin == "drawn" or families_of(schedule))
+        return sorted(ordered, key=lambda schedule: not families_of(schedule) <= self.wanted)
+
+    def mutants(self) -> dict[str, list[Schedule]]:
+        """For each sync and lock that the subject was seen to make: the schedules that could miss it."""
+        scenes: defaultdict[str, set[str]] = defaultdict(set)
+        for name, scene in self.scenes.items():
+            for guard in filter(None, starmap(safeguard, pairwise(scene.points))):
+                scenes[guard].add(f"enumerated: {name}")
+        schedules, found = self.campaign(drawn=0, timed=0, flips=0), {}
+        for guard, origins in scenes.items():
+            needed = self.wanted & ({"pause", "race", "reader"} if guard.startswith("lock") else {"power"})
+            found[guard] = [s for s in schedules if s.origin in origins and families_of(s) & needed]
+        return found
 
     def chosen(self, schedules: Iterable[Schedule], every: int = 1) -> list[Schedule]:
         """Those whose faults are wanted; and unless families were chosen, a few of each other kind."""
@@ -275,6 +312,8 @@ class Plan:
         if about_to_sync and point.can_fail(errno.EIO):  # only an outage shows whether a failed sync was heeded
             failed = scene.action._replace(fault="eio", at=where)
             yield Schedule((*scene.before, failed, OUTAGE, *self.audit), 0, origin, self.supply)
+            if "aftermath" in self.wanted:  # nor may a retry trust what that sync covered
+                yield Schedule((*scene.before, failed, scene.action, OUTAGE, *self.audit), 0, origin, self.supply)
         if about_to_sync:  # a retry must not trust what the killed attempt left unsynced
             killed = scene.action._replace(fault="kill", at=where)
             yield Schedule((*scene.before, killed, scene.action, OUTAGE, *self.audit), 0, origin, self.supply)
@@ -318,7 +357,8 @@ class Plan:
         if self.supply.contract or self.large == self.supply or not usual or works_by_the_record:
             return
         for schedule in self.written():
-            if all(not action.fault and action.operation in ("deliver", "audit") for action in schedule.actions):
+            is_plain = all(not action.fault and action.operation in ("deliver", "audit") for action in schedule.actions)
+            if is_plain and schedule.files.isdisjoint(IN_ORDER[2:]):
                 yield schedule._replace(origin="enlarged", supply=self.large)
         if scene := self._survey(*SCENES["delivery"], self.large):
             yield self._staged(scene, "watch", "all", "enlarged")

@@ -12,10 +12,7 @@ import polars as pl
 
 from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
 from lab.trials.faults.history import Event, History, Output, Readout, Workload
-from lab.trials.faults.schedule import FAMILIES as TODAYS_FAMILIES
 from lab.trials.faults.schedule import FAULTS
-
-FAMILIES = {family: name for family, name in TODAYS_FAMILIES.items() if family != "aftermath"}
 
 
 def holds(table: pl.DataFrame) -> bool:

@@ -9,25 +9,28 @@ import resource
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, NamedTuple
 
 import msgspec
 
 from lab.errors import LabError
-from lab.trials.faults import adapter
+from lab.trials.faults import adapter, host
 from lab.trials.faults.adapter import Adapter, Description
 from lab.trials.faults.history import Happening, History, Readout
+from lab.trials.faults.power import STRICT, Leniency
 from lab.trials.faults.schedule import Schedule
 from lab.trials.faults.supervisor import Supervisor
-from lab.trials.faults.trial import Order, Proceedings, Trial
+from lab.trials.faults.trial import Order, Proceedings, Trial, unfit
 from lab.trials.faults.worker_pool import WorkerPool
 
 MEMORY = Path("/dev/shm")  # the power model needs no real fsync, and memory makes a trial several times cheaper
+ROOM_BYTES = 256 * 2**20
 
 Options = Mapping[str, str] | None
 
@@ -52,6 +55,29 @@ class Runner(NamedTuple):
 
 
 _resting: dict[tuple[str, Path], list[Runner]] = {}
+_templates: dict[tuple[str, Path], TemporaryDirectory[str] | None] = {}
+_preparing = threading.Lock()
+
+
+def trials_folder() -> Path:
+    """Memory, unless it is short of room or runs no programs, as in Docker."""
+    fit = (folder for folder in [MEMORY] if os.access(folder, os.W_OK) and not unfit(folder, ROOM_BYTES))
+    return Path(os.environ.get("LAB_TRIALS_DIR") or next(fit, gettempdir())).resolve()
+
+
+def _template(subject: str, contract: bytes) -> Path | None:
+    """What the subject's `prepare` leaves. It runs once, until the subject is dismissed."""
+    with _preparing:
+        if (key := (subject, Path.cwd())) not in _templates:
+            settings, made = adapter.resolve(subject), None
+            if settings.prepare:
+                made = TemporaryDirectory(prefix="lab-prepared-", dir=trials_folder())
+                paths = {"place": Path(made.name, "place"), "contract": Path(made.name, "contract.toml")}
+                paths["place"].mkdir()
+                paths["contract"].write_bytes(contract)
+                settings.run(host.filled(settings.prepare, paths))
+            _templates[key] = made
+        return Path(made.name, "place") if (made := _templates[key]) else None
 
 
 def describe(subject: str) -> Description:
@@ -59,7 +85,10 @@ def describe(subject: str) -> Description:
     return description
 
 
-def perform(subject: str, schedule: Schedule, options: Options = None) -> tuple[History, Proceedings]:
+def perform(
+    subject: str, schedule: Schedule, options: Options = None, leniency: Leniency = STRICT, *, fresh: bool = False
+) -> tuple[History, Proceedings]:
+    """If `fresh`, no process has served an earlier trial, as under `lab trial`."""
     from lab.trials.faults.workload import CONTRACT, deliveries  # a runner itself has no need of numpy
 
     description, (files, workload) = describe(subject), deliveries(schedule.seed, schedule.supply)
@@ -69,7 +98,9 @@ def perform(subject: str, schedule: Schedule, options: Options = None) -> tuple[
         raise LabError(f"none of your files can be `{absent[0]}`; they are {', '.join(workload.events)}")
     needed = {name: files[name] for name in files if name == CONTRACT or name.partition(".")[0] in schedule.files}
     amounts: dict[str, object] = {name: events[0][2] for name, events in workload.events.items() if events}
-    result: Proceedings = _ask(subject, Order(schedule, dict(options or {}), needed, workload.suffix, amounts))
+    template = _template(subject, files[CONTRACT])
+    order = Order(schedule, dict(options or {}), needed, workload.suffix, amounts, template, leniency, fresh)
+    result: Proceedings = _ask(subject, order)
     about = subject, schedule.origin, str(schedule), schedule.seed, list(description.promises)
     return History(*about, workload, list(map(_sharing, result.entries)), schedule.supply), result
 
@@ -78,6 +109,8 @@ def dismiss(subject: str) -> None:
     """End a subject's resting runners. The next trial then imports its code afresh."""
     for runner in _resting.pop((subject, Path.cwd()), []):
         runner.close()
+    if template := _templates.pop((subject, Path.cwd()), None):
+        template.cleanup()
 
 
 def _sharing(entry: Happening) -> Happening:
@@ -111,28 +144,25 @@ def serve(descriptor: int) -> None:
     line = Connection(descriptor)
     with suppress(ValueError):  # the power model holds every file open
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    parent = os.environ.get("LAB_TRIALS_DIR") or (MEMORY if os.access(MEMORY, os.W_OK) else None)
     with (
         suppress(EOFError, ConnectionError, KeyboardInterrupt),
-        TemporaryDirectory(prefix="lab-trials-", dir=parent, ignore_cleanup_errors=True) as temporary,
+        TemporaryDirectory(prefix="lab-trials-", dir=trials_folder(), ignore_cleanup_errors=True) as temporary,
     ):
         subject, scratch = line.recv(), Path(temporary).resolve()
         with closing(WorkerPool(subject, scratch)) as pool:
             try:
-                asked = Supervisor(pool, scratch / "no" / "place", None, subject.patience).ask(
-                    {"operation": "describe"}
-                )
+                asked = Supervisor(pool, scratch / "no" / "place").ask({"operation": "describe"})
                 if asked.error:
                     raise LabError(asked.error)
                 description = adapter.described(asked.value)
                 while True:
                     order = line.recv()
-                    line.send(_run(order, description, pool, scratch, subject.patience) if order else description)
-            except LabError as error:
-                line.send(str(error))
+                    line.send(_run(order, description, pool, scratch) if order else description)
+            except (LabError, OSError) as error:
+                line.send(str(error) if isinstance(error, LabError) else f"{unfit(scratch) or error}")
                 line.poll(None)
 
 
-def _run(order: Order, description: Description, pool: WorkerPool, scratch: Path, patience_s: float) -> Proceedings:
+def _run(order: Order, description: Description, pool: WorkerPool, scratch: Path) -> Proceedings:
     with TemporaryDirectory(prefix="lab-trial-", dir=scratch, ignore_cleanup_errors=True) as folder:
-        return Trial(order, description, pool, Path(folder), patience_s).run()
+        return Trial(order, description, pool, Path(folder)).run()

@@ -12,7 +12,11 @@ from typing import NamedTuple
 
 from lab.errors import LabError
 
-EVENT_FILES = ("a", "b", "c", "late", "copy", "twice", "conflict", "contested", "invalid", "truncated", "miscounted")
+EVENT_FILES = (
+    *("a", "b", "c", "late", "copy", "twice", "wide", "quoted", "reused"),
+    *("conflict", "contested", "invalid", "truncated", "miscounted"),
+)
+OTHERS = tuple(f"other{number}" for number in range(1, 41))  # `deliver others` delivers each in turn
 PUBLICATIONS = ("p", "q")
 CORRECTIONS = {"a": "corrected", "copy": "corrected", "invalid": "mended"}  # the file that supersedes each
 DEFAULT_SIZE = 300
@@ -55,6 +59,7 @@ FAULTS = {
 FAMILIES = {
     "repeat": "repeated delivery",
     "order": "overlapping, out-of-order files",
+    "reuse": "new records under an old file name",
     "invalid": "invalid record",
     "conflict": "changed payload",
     "truncation": "truncated delivery",
@@ -107,6 +112,14 @@ class Action(NamedTuple):
         return self.target if self.operation in ("deliver", "submit", "publish") else ""
 
 
+LONG_HISTORY = tuple(Action("deliver", name) for name in OTHERS)
+
+
+def sent_as(file: str) -> str:
+    """The name under which a subject gets a file."""
+    return "a.csv" if file == "reused.csv" else file
+
+
 class Supply(NamedTuple):
     """Where deliveries come from: the corpus, with `size` records in each, or the user's own contract and files."""
 
@@ -142,7 +155,7 @@ class Schedule(NamedTuple):
     supply: Supply = CORPUS
 
     def __str__(self) -> str:
-        return "; ".join(map(str, self.actions))
+        return "; ".join(map(str, self.actions)).replace("; ".join(map(str, LONG_HISTORY)), "deliver others")
 
     @property
     def files(self) -> set[str]:
@@ -153,7 +166,9 @@ class Schedule(NamedTuple):
 
 
 def parse(text: str, seed: int = 0, origin: str = "written", supply: Supply = CORPUS) -> Schedule:
-    actions = tuple(_action(part.split()) for part in text.split(";") if part.strip())
+    actions: tuple[Action, ...] = ()
+    for words in filter(None, map(str.split, text.split(";"))):
+        actions += LONG_HISTORY if words == ["deliver", "others"] else (_action(words),)
     if not actions:
         raise LabError("the schedule is empty; one looks like 'deliver a; deliver b kill@7; read; deliver b'")
     return Schedule(actions, seed, origin, supply)

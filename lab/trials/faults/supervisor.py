@@ -3,17 +3,16 @@
 A *point* is a moment at which a writer stands still: before it starts, before each call that changes the trial's place
 or locks a file there, and once it is done but has not said so. All other calls go through at once.
 
-Whether a task is *waiting* is a guess, made from its threads' states. A wrong guess only lets a paused writer go on
-early, which is another order that could have happened. So a busy machine makes a trial slower, and never wrong.
+A paused writer stands still until another task *waits for it*: that one asks for a lock which the paused writer holds,
+and then sleeps or keeps asking. Time alone proves nothing, so no verdict depends on how fast a subject is.
 """
 
 import errno
 import os
-import re
 import resource
 import select
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -23,17 +22,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lab.trials.faults import syscalls
-from lab.trials.faults.power import Disk
+from lab.trials.faults.power import Disk, generic
 from lab.trials.faults.syscalls import Syscall
 from lab.trials.faults.worker_pool import Worker, WorkerPool
 
 CHANGES = ("create", "truncate", "write", "rename", "link", "unlink", "mkdir", "fsync", "sync")
-CLAIMS = ("lock", "share", "create", "mkdir", "link")  # the ways to take a lock, which a waiter tries again and again
+LOCKING = ("lock", "share", "unlock")
+NAMING = ("create", "mkdir", "link")  # each fails if the name exists, and so can serve as a lock
+CLAIMS = ("lock", "share", *NAMING)
 TICK_S = 0.005
-LOCK_WAIT_S = 0.015  # asleep for this long after asking for a lock, a task is taken to wait for it
-OTHER_WAIT_S = 0.5  # the same, if it has asked for none
-OVERTAKING_S = 3  # after this long, a task is taken to wait whatever it is doing
-SPINS = 5  # so many equal claims in a row are a wait too
+SPINS = 20  # asking so often for the same lock is waiting, even without sleep
 GIVE_UP_S = 600
 NO_ANSWER = "no answer"
 
@@ -48,12 +46,23 @@ class Point(NamedTuple):
     def __str__(self) -> str:
         return f"before {self.step} {self.name}".strip()
 
+    @property
+    def is_inner(self) -> bool:
+        return self.step not in ("start", "acknowledgement")
+
     def can_fail(self, error: int) -> bool:
         frees_space = self.step in ("unlink", "truncate")
         return self.step in CHANGES[:-1] and not self.futile and not (frees_space and error == errno.ENOSPC)
 
 
 START, ACKNOWLEDGEMENT = Point("start"), Point("acknowledgement")
+
+
+def safeguard(earlier: Point, point: Point) -> str | None:
+    """The name of a sync or lock, by which a mutant of the subject goes without it."""
+    if point.step in ("fsync", "sync"):
+        return " ".join(filter(None, (point.step, point.name, "after", earlier.step, earlier.name)))
+    return f"lock {point.name}" if point.step == "lock" else None
 
 
 @dataclass(eq=False)
@@ -72,24 +81,28 @@ class Task:
     failing: int = 0  # the error that each further call gets, if it can
     quota_bytes: int | None = None
     over_quota: bool = False
-    locking: bool = False  # it has asked for a lock since it last changed anything
+    sync_failed: bool = False
     ever_locked: bool = False
     last: Syscall | None = None
-    spins: int = 0
+    spins: int = 0  # equal claims in a row
+    claims: Counter[Syscall] = field(default_factory=Counter)  # locks, and names that existed, since its last change
+    made: set[str] = field(default_factory=set)  # paths
 
     @property
     def midway(self) -> bool:
         """Stopped where it may hold a lock."""
-        return self.standing and self.points[-1] not in (START, ACKNOWLEDGEMENT)
+        return self.standing and self.points[-1].is_inner
 
 
 class Supervisor:
-    def __init__(self, pool: WorkerPool, place: Path, disk: Disk | None, patience_s: float) -> None:
-        self.pool, self.disk, self.patience_s = pool, disk, patience_s
-        self.place, self.scratch = str(place), f"{place.parents[1]}/"
+    def __init__(self, pool: WorkerPool, place: Path, disk: Disk | None = None) -> None:
+        self.pool, self.place, self.disk = pool, str(place), disk
+        self.patience_s, self.ignored = pool.adapter.patience, pool.adapter.without
+        self.template: str | None = None  # the folder of which the place is a copy
         self.tasks: dict[Worker, Task | None] = {}  # each worker that has served this trial
         self.named: set[str] = set()  # every file name that a call has used
         self.blind: str | None = None  # why the trial cannot be trusted
+        self.gave_way = False  # a paused writer was let go without proof that another waited for it
 
     def assign(self, request: dict[str, Any], *, worker: Worker | None = None) -> Task:
         """A task that stands before its start."""
@@ -126,16 +139,20 @@ class Supervisor:
         """Wait until a task stands at its next point. False if the deadline came, or it waits for a paused writer."""
         waited, checked, spins = 0.0, time.monotonic(), task.spins
         while not task.standing:
-            overtaking = any(other and other.midway for other in self.tasks.values())
-            tick = TICK_S if overtaking else 10 * TICK_S
+            paused = [other for other in self.tasks.values() if other and other.midway]
+            tick = TICK_S if paused else 10 * TICK_S
             quiet = not self.poll(max(0, min(tick, deadline - time.monotonic())) if deadline else tick)
             now = time.monotonic()
             if task.standing or (deadline and now >= deadline):
                 break
-            if task.spins > max(spins, SPINS) or (quiet and task.worker.asleep()):
+            asleep = quiet and task.worker.asleep()
+            if asleep or task.spins > max(spins, SPINS):
                 waited += min(now - checked, 2 * tick)
             checked, spins = now, task.spins
-            if overtaking and (waited > (LOCK_WAIT_S if task.locking else OTHER_WAIT_S) or self._overdue(task)):
+            if any(self._waits_for(task, other, asleep=asleep) for other in paused):
+                break
+            if paused and waited > (tick if self.gave_way else self.patience_s):
+                self.gave_way = True
                 break
             if waited > self.patience_s:
                 self._abandon(task, f"{NO_ANSWER} after waiting for {self.patience_s:g} s")
@@ -143,15 +160,23 @@ class Supervisor:
         self._give_up_if_endless(task)
         return task.standing
 
-    def reach_any(self, tasks: list[Task]) -> None:
-        """Wait until one of these stands at a point, or for a moment. If all are asleep, wait for the first alone."""
-        if tasks and not any(task.standing for task in tasks):
-            idle = not self.poll(10 * TICK_S) and all(task.worker.asleep() for task in tasks)
-            if idle or self._overdue(tasks[0]):
-                self.reach(tasks[0])
+    def _waits_for(self, task: Task, paused: Task, *, asleep: bool) -> bool:
+        """A name must have been asked for again, since `mkdir -p` also asks once for one that exists."""
+        tries = {claim: count for claim, count in task.claims.items() if asleep or count % SPINS == 0}
+        names = {claim.path for claim, count in tries.items() if claim.step in NAMING and count > 1}
+        return (
+            any(map(os.path.lexists, names & paused.made))
+            or paused.worker.locks_out([claim for claim in tries if claim.step in LOCKING])
+            or (asleep and task.worker.waits_on_a_mutex_in(self.place))
+        )
 
-    def _overdue(self, task: Task) -> bool:
-        return time.monotonic() - task.began > OVERTAKING_S
+    def reach_any(self, tasks: list[Task]) -> None:
+        """Wait until one of these stands at a point, or for a moment. If all are waiting, wait for the first alone."""
+        if tasks and not any(task.standing for task in tasks):
+            quiet = not self.poll(10 * TICK_S)
+            if all(task.spins > SPINS or (quiet and task.worker.asleep()) for task in tasks):
+                self.reach(tasks[0])
+            self._give_up_if_endless(tasks[0])
 
     def _give_up_if_endless(self, task: Task) -> None:
         if not task.answered and time.monotonic() - task.began > GIVE_UP_S:
@@ -223,25 +248,31 @@ class Supervisor:
         task.standing = True
 
     def _inside(self, call: Syscall) -> bool:
-        return f"{call.path}/".startswith(f"{self.place}/") or call.step in ("work", "sync")
+        return call.step in ("work", "sync") or any(_within(path, self.place) for path in (call.path, call.source))
 
     def _sort(self, worker: Worker, call: Syscall) -> None:
         task, inside = self.tasks[worker], self._inside(call)
-        if call.step == "unseen":
-            self.blind = "the subject ran a program whose system calls cannot be read, such as a 32-bit one"
-        if inside:
-            self.named.add(call.path.rpartition("/")[2])
-        if task and not task.answered and (inside or call.step in ("lock", "share", "unlock")):
+        self.blind = call.unseen or self.blind
+        self.named.add(call.path.rpartition("/")[2])
+        if self.template and call.step in (*CHANGES, "open") and _within(call.path, self.template):
+            self.blind = "the subject wrote to the folder in which `prepare` ran, whose path it must have stored"
+            return self._let_through(worker, call, errno.EROFS)
+        if task and not task.answered and (inside or call.step in (*LOCKING, *NAMING)):
             self._check_quota(task)
-            repeats = task.last and call.step in CLAIMS and (call.step, call.path) == (task.last.step, task.last.path)
-            task.spins = task.spins + 1 if repeats else 0
-            task.last = call
-            task.locking = call.step in CLAIMS or (task.locking and call.step not in CHANGES)
-            task.ever_locked |= call.step in CLAIMS
+            self._count_claim(task, call, inside=inside)
             if task.request["writes"] and inside and call.step in (*CHANGES, "lock", "work"):
                 task.held.append(call)
                 return self._advance(task)
         self._let_through(worker, call)
+
+    def _count_claim(self, task: Task, call: Syscall, *, inside: bool) -> None:
+        repeats = task.last and call.step in CLAIMS and (call.step, call.path) == (task.last.step, task.last.path)
+        task.spins, task.last = task.spins + 1 if repeats else 0, call
+        task.ever_locked |= call.step in CLAIMS and (inside or call.step in LOCKING)
+        if call.step in ("lock", "share") or (call.step in NAMING and self._point(call).futile):
+            task.claims[Syscall(0, 0, call.step, call.path, span=call.span, exclusive=call.exclusive)] += 1
+        elif inside and call.step in CHANGES:  # each try at a link comes with a new file to link
+            task.claims = Counter({claim: count for claim, count in task.claims.items() if claim.step == "link"})
 
     def _advance(self, task: Task) -> None:
         """Stand at the first held call. Trying again for the same lock is no new point."""
@@ -254,9 +285,8 @@ class Supervisor:
                 task.standing = True
 
     def _point(self, call: Syscall) -> Point:
-        name = call.path.rpartition("/")[2]
-        name = re.sub(r"[0-9a-f][0-9a-f-]{11,}|(?<=^tmp)\.?\w{6,10}|\d{4,}", "*", name)
-        exists = call.step in CLAIMS[2:] and os.path.lexists(call.path)
+        name = generic(call.path.rpartition("/")[2])
+        exists = call.step in NAMING and os.path.lexists(call.path)
         return Point(call.step, name, exists and not (call.step == "create" and Path(call.path).is_dir()))
 
     def _let_through(self, worker: Worker, call: Syscall, error: int = 0) -> None:
@@ -267,24 +297,50 @@ class Supervisor:
             error = task.failing
         if task and task.quota_bytes is not None and call.step in ("write", "truncate"):
             _limit_files(call.thread, task.quota_bytes if inside else None)
-        if self.disk and not error:
-            self._tell_disk(self.disk, call)
-        worker.listener.answer(call, error)
+        if task and call.step in NAMING and not error and not os.path.lexists(call.path):
+            task.made.add(call.path)
+        ignored = not error and inside and self._is_ignored(task, call)
+        if self.disk and not ignored:
+            with suppress(OSError):  # its thread has gone, or it will fail by itself
+                self._tell_disk(self.disk, task, call, error)
+        worker.listener.answer(call, error, ignored=ignored)
 
-    def _tell_disk(self, disk: Disk, call: Syscall) -> None:
-        """A file may be synced in a temporary folder, and then moved into the place."""
-        if call.step == "sync":
-            disk.flush()
-        elif call.step in ("fsync", "write", "truncate") and call.path.startswith(self.scratch):
-            if call.step == "fsync":
-                disk.synced(Path(call.handle))
-            else:
-                disk.writing(Path(call.handle), through=call.step == "write" and syscalls.writes_through(call))
+    def _is_ignored(self, task: Task | None, call: Syscall) -> bool:
+        if not self.ignored:
+            return False
+        if call.step in LOCKING:
+            return self.ignored == safeguard(START, self._point(call)._replace(step="lock"))
+        stands_here = task and task.points[-1] == self._point(call)
+        return bool(task and stands_here and self.ignored == safeguard(*task.points[-2:]))
+
+    def _tell_disk(self, disk: Disk, task: Task | None, call: Syscall, error: int) -> None:
+        """Calls outside the place count too: a file may be synced in a temporary folder, and then moved in."""
+        handle = Path(call.handle)
+        if call.step == "fsync" and error and task:
+            task.sync_failed = True
+            disk.sync_failed(handle, call.span)
+        elif error or not (call.path.startswith("/") or call.step == "sync"):
+            return
+        elif call.step == "sync":
+            disk.flush(even_dropped=False)
+        elif call.step == "fsync":
+            if call.span and not (task and task.sync_failed):  # writes to a mapping are unseen: a retry is believed
+                disk.writing(handle, call.span)
+            disk.synced(handle, call.span)
+        elif call.step in ("write", "truncate"):
+            span, through = syscalls.extent(call)
+            disk.writing(handle, span, through=through)
+        elif call.step in CHANGES:
+            disk.changing(call.step, *map(Path, filter(None, (call.source, call.path))))
 
     def _check_quota(self, task: Task) -> None:
         if task.quota_bytes is not None and task.last and task.last.step == "write":
             with suppress(OSError):
                 task.over_quota |= Path(task.last.path).stat().st_size >= task.quota_bytes
+
+
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
 
 
 def _limit_files(process: int, size_bytes: int | None) -> None:

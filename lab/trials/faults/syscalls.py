@@ -7,11 +7,13 @@ sandbox: it watches a subject that has no reason to hide.
 
 import errno
 import fcntl
+import mmap
 import os
 import platform
 import re
 import struct
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +28,8 @@ class Signature(NamedTuple):
     descriptor: int | None = None  # of the file; or of the folder in which `path` is looked up
     path: int | None = None
     flags: int | None = None
+    length: int | None = None  # in bytes; or in buffers, which the argument before it lists
+    offset: int | None = None  # at which bytes are written, or to which the file is truncated
 
 
 CALLS = {
@@ -33,17 +37,17 @@ CALLS = {
     "creat": Signature("open", 85, None, path=0),
     "openat": Signature("open", 257, 56, descriptor=0, path=1, flags=2),
     "openat2": Signature("open", 437, 437, descriptor=0, path=1),
-    "write": Signature("write", 1, 64, descriptor=0),
-    "pwrite64": Signature("write", 18, 68, descriptor=0),
-    "writev": Signature("write", 20, 66, descriptor=0),
-    "pwritev": Signature("write", 296, 70, descriptor=0),
-    "pwritev2": Signature("write", 328, 287, descriptor=0, flags=5),
-    "sendfile": Signature("write", 40, 71, descriptor=0),
-    "splice": Signature("write", 275, 76, descriptor=2),
-    "copy_file_range": Signature("write", 326, 285, descriptor=2),
+    "write": Signature("write", 1, 64, descriptor=0, length=2),
+    "pwrite64": Signature("write", 18, 68, descriptor=0, length=2, offset=3),
+    "writev": Signature("write", 20, 66, descriptor=0, length=2),
+    "pwritev": Signature("write", 296, 70, descriptor=0, length=2, offset=3),
+    "pwritev2": Signature("write", 328, 287, descriptor=0, flags=5, length=2, offset=3),
+    "sendfile": Signature("write", 40, 71, descriptor=0, length=3),
+    "splice": Signature("write", 275, 76, descriptor=2, length=4, offset=3),
+    "copy_file_range": Signature("write", 326, 285, descriptor=2, length=4, offset=3),
     "fallocate": Signature("write", 285, 47, descriptor=0),
-    "truncate": Signature("truncate", 76, 45, path=0),
-    "ftruncate": Signature("truncate", 77, 46, descriptor=0),
+    "truncate": Signature("truncate", 76, 45, path=0, offset=1),
+    "ftruncate": Signature("truncate", 77, 46, descriptor=0, offset=1),
     "rename": Signature("rename", 82, None, path=1),
     "renameat": Signature("rename", 264, 38, descriptor=2, path=3),
     "renameat2": Signature("rename", 316, 276, descriptor=2, path=3),
@@ -79,7 +83,9 @@ RET_ALLOW, RET_ERRNO, RET_USER_NOTIF = 0x7FFF0000, 0x00050000, 0x7FC00000
 NR_OFFSET, ARCH_OFFSET, ARGUMENTS_OFFSET = 0, 4, 16
 LOAD, IF_EQUAL, IF_AT_LEAST, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 X32_SYSCALL_BIT = 0x40000000
-AT_FDCWD, MS_SYNC, RWF_DSYNC, RWF_SYNC, O_TMPFILE_BIT = -100, 4, 2, 4, 0o20000000
+AT_FDCWD, MS_SYNC, RWF_DSYNC, RWF_SYNC, RWF_APPEND, O_TMPFILE_BIT = -100, 4, 2, 4, 16, 0o20000000
+FUTEX = {"x86_64": "202", "aarch64": "98"}
+WHOLE = range(sys.maxsize)  # all the bytes of a file
 SET_LOCK = (6, 7, 37, 38)  # F_SETLK and F_SETLKW, then the same for an open file description
 MAY_WRITE = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 WORK_DESCRIPTOR = 0x7FFFFFFF  # no file has it. A child syncs it to say that it has begun to interpret a delivery
@@ -88,7 +94,7 @@ WORK_DESCRIPTOR = 0x7FFFFFFF  # no file has it. A child syncs it to say that it 
 class Syscall(NamedTuple):
     """A held call. Its `step` is one of `CALLS`, made exact, or else one that changes nothing:
 
-    open (of a file that exists), share and unlock (of a lock), work (see above), unseen (it cannot be read), other.
+    open (of a file that exists), share and unlock (of a lock), work (see above), other.
     """
 
     id: int
@@ -96,7 +102,12 @@ class Syscall(NamedTuple):
     step: str
     path: str = ""
     handle: str = ""  # leads to the very file, even once it has lost its name
-    synchronous: bool = False  # a write that asks, by itself, to be durable
+    name: str = ""  # in `CALLS`
+    arguments: tuple[int, ...] = ()
+    source: str = ""  # the path that a rename moves
+    span: range | None = None  # the bytes that a lock or an msync covers
+    exclusive: bool = False  # of a lock
+    unseen: str = ""  # why it cannot be read
 
 
 def unavailable() -> str | None:
@@ -115,7 +126,7 @@ def numbers(machine: str) -> dict[str, int]:
 def program(machine: str) -> bytes:
     """The filter, in classic BPF. A jump skips so many instructions."""
     hold, allow = (RETURN, 0, 0, RET_USER_NOTIF), (RETURN, 0, 0, RET_ALLOW)
-    # A 32-bit program numbers its calls otherwise. All of them are held, and reported as unseen.
+    # A 32-bit program numbers its calls otherwise. All of them are held, and reported as unreadable.
     code = [(LOAD, 0, 0, ARCH_OFFSET), (IF_EQUAL, 1, 0, AUDIT_ARCH[machine]), hold]
     code += [(LOAD, 0, 0, NR_OFFSET), (IF_AT_LEAST, 0, 1, X32_SYSCALL_BIT), hold]
     for name, number in numbers(machine).items():
@@ -149,60 +160,92 @@ class Listener:
             return None
         id, thread, _, number, arch, _, *arguments = NOTIFICATION.unpack(notification)
         if arch != self.arch or number not in self.names:
-            return Syscall(id, thread, "unseen")
+            return Syscall(id, thread, "other", unseen="the subject ran a 32-bit program, whose calls cannot be read")
         try:
-            return _decode(Syscall(id, thread, "other"), self.names[number], arguments)
-        except PermissionError:
-            return Syscall(id, thread, "unseen")
+            return _decode(Syscall(id, thread, "other", name=self.names[number], arguments=tuple(arguments)))
+        except PermissionError as error:
+            file = re.sub(r"\d+", "PID", str(error.filename), count=1)
+            why = f"the bench may not read {file}: the process is not dumpable, or this machine restricts ptrace"
+            return Syscall(id, thread, "other", unseen=why)
         except (OSError, OverflowError):  # a bad descriptor or address, which the kernel will refuse in its turn
             return Syscall(id, thread, "other")
 
-    def answer(self, call: Syscall, error: int = 0) -> None:
-        """Let the call run, or fail it. A `sync` is only reported as done: it would flush the whole machine."""
-        runs = not error and call.step != "sync"
+    def answer(self, call: Syscall, error: int = 0, *, ignored: bool = False) -> None:
+        """Let the call run, fail it, or only report it as done. So is a `sync`: it would flush the whole machine."""
+        runs = not error and not ignored and call.step != "sync"
         with suppress(FileNotFoundError):
             fcntl.ioctl(self.descriptor, NOTIF_SEND, RESPONSE.pack(call.id, 0, -error, runs))
 
 
-def writes_through(call: Syscall) -> bool:
-    """Whether a write is durable once it returns, as under O_DSYNC and O_SYNC."""
-    flags = re.search(r"flags:\s*(\d+)", _about(call))
-    return call.synchronous or bool(flags and int(flags[1], 8) & os.O_DSYNC)
+def extent(call: Syscall) -> tuple[range, bool]:
+    """The bytes that a write or truncation will reach, and whether they are durable once it returns. Raises OSError."""
+    signature, arguments, process = CALLS[call.name], call.arguments, f"/proc/{call.thread}"
+    offset = arguments[signature.offset] if signature.offset else None
+    if call.step == "truncate":
+        return WHOLE[offset:], False
+    count = arguments[signature.length] if signature.length else 0
+    if "writev" in call.name:
+        count = sum(size for _, size in struct.iter_unpack("=QQ", _memory(process, arguments[1], 16 * count)))
+    elif call.name in ("splice", "copy_file_range"):  # they take the offset's address
+        offset = struct.unpack("=Q", _memory(process, offset, 8))[0] if offset else None
+    about = dict(re.findall(r"(pos|flags):\s*(\d+)", _about(call.handle)))
+    opened_with, flags = int(about.get("flags", "0"), 8), arguments[signature.flags] if signature.flags else 0
+    if opened_with & os.O_APPEND or flags & RWF_APPEND:
+        offset = Path(call.handle).stat().st_size
+    elif offset is None or offset > sys.maxsize:  # which is -1
+        offset = int(about.get("pos", 0))
+    return range(offset, offset + count), bool(opened_with & os.O_DSYNC or flags & (RWF_DSYNC | RWF_SYNC))
 
 
-def _about(call: Syscall) -> str:
+def locks_out(pid: int, claims: Sequence[Syscall]) -> bool:
+    """Whether a process holds a lock that conflicts with one of these. Raises OSError."""
+    for handle in Path(f"/proc/{pid}/fd").iterdir():
+        about = _about(str(handle))
+        for kind, start, last in re.findall(r"(?m)^lock:.* (READ|WRITE) .* (\d+) (\d+|EOF)$", about):
+            path, stop = str(handle.readlink()), sys.maxsize if last == "EOF" else int(last) + 1
+            for claim in claims:
+                overlaps = claim.span and claim.span.start < stop and int(start) < claim.span.stop
+                if claim.path == path and overlaps and (claim.exclusive or kind == "WRITE"):
+                    return True
+    return False
+
+
+def awaited_file(thread: Path) -> str:
+    """The mapped file in which a thread waits on a mutex, as LMDB's writers do; or nothing. Raises OSError."""
+    number, *arguments = (thread / "syscall").read_text().split()
+    return _mapped(str(thread), int(arguments[0], 16))[0] if number == FUTEX[platform.machine()] else ""
+
+
+def _about(handle: str) -> str:
     try:
-        return Path(call.handle.replace("/fd/", "/fdinfo/")).read_text()
+        return Path(handle.replace("/fd/", "/fdinfo/")).read_text()
     except OSError:
         return ""
 
 
-def _decode(call: Syscall, name: str, arguments: list[int]) -> Syscall:
+def _decode(call: Syscall) -> Syscall:
+    name, arguments = call.name, call.arguments
     signature, process = CALLS[name], f"/proc/{call.thread}"
     flags = arguments[signature.flags] if signature.flags else 0
     descriptor = AT_FDCWD if signature.descriptor is None else _as_int(arguments[signature.descriptor])
-    handle = f"{process}/cwd" if descriptor == AT_FDCWD else f"{process}/fd/{descriptor}"
+    handle = _handle(process, descriptor)
     if descriptor == WORK_DESCRIPTOR:
         return call._replace(step="work")
     if name == "sync":
         return call._replace(step="sync")
     if name == "msync":
-        path = _mapped(process, arguments[0])
-        return call._replace(step="fsync", path=path, handle=path) if flags & MS_SYNC else call
+        path, offset = _mapped(process, arguments[0])
+        span = range(offset, offset + arguments[1] + -arguments[1] % mmap.PAGESIZE)
+        return call._replace(step="fsync", path=path, handle=path, span=span) if flags & MS_SYNC else call
     if signature.path is None:
         call = call._replace(step=signature.step, path=os.readlink(handle), handle=handle)  # noqa: PTH115 (speed)
-        if signature.step == "lock":
-            return call._replace(step=_lock_step(call, name, arguments))
-        return call._replace(synchronous=bool(flags & (RWF_DSYNC | RWF_SYNC)))
+        return _as_lock(call) if signature.step == "lock" else call
 
-    given = os.fsdecode(_memory(process, arguments[signature.path], 4096).partition(b"\0")[0])
-    given = re.sub(r"^/(proc/self|dev(?=/fd/))", process, given)
-    named = Path(handle, given)
-    if signature.step in ("open", "truncate"):  # only these follow a link in the last place
-        path = os.path.realpath(named)
-    else:
-        path = str(Path(os.path.realpath(named.parent), named.name))
     step = signature.step
+    path = _resolved(process, handle, arguments[signature.path], follow=step in ("open", "truncate"))
+    if step == "rename":  # its first arguments name the source in the same way
+        folder = _handle(process, AT_FDCWD if signature.descriptor is None else _as_int(arguments[0]))
+        call = call._replace(source=_resolved(process, folder, arguments[signature.path // 2], follow=False))
     if name == "creat":
         flags = os.O_CREAT | os.O_TRUNC
     elif name == "openat2":
@@ -214,6 +257,17 @@ def _decode(call: Syscall, name: str, arguments: list[int]) -> Syscall:
     return call._replace(step=step, path=path, handle=path)
 
 
+def _handle(process: str, descriptor: int) -> str:
+    return f"{process}/cwd" if descriptor == AT_FDCWD else f"{process}/fd/{descriptor}"
+
+
+def _resolved(process: str, folder: str, address: int, *, follow: bool) -> str:
+    """The path at an address, made absolute. `follow` is about a link in its last place."""
+    given = os.fsdecode(_memory(process, address, 4096).partition(b"\0")[0])
+    named = Path(folder, re.sub(r"^/(proc/self|dev(?=/fd/))", process, given))
+    return os.path.realpath(named) if follow else str(Path(os.path.realpath(named.parent), named.name))
+
+
 def _open_step(path: str, flags: int) -> str:
     exists = os.path.lexists(path)
     if flags & O_TMPFILE_BIT or (flags & os.O_CREAT and (flags & os.O_EXCL or not exists)):
@@ -221,25 +275,27 @@ def _open_step(path: str, flags: int) -> str:
     return "truncate" if flags & os.O_TRUNC and exists else "open"
 
 
-def _lock_step(call: Syscall, name: str, arguments: list[int]) -> str:
+def _as_lock(call: Syscall) -> Syscall:
     """Only a writer's first lock on a file is a `lock`. SQLite takes three in each commit."""
-    if name == "flock":
-        releases, excludes = bool(arguments[1] & fcntl.LOCK_UN), bool(arguments[1] & fcntl.LOCK_EX)
+    span, request = WHOLE, call.arguments[1]
+    if call.name == "flock":
+        releases, excludes = bool(request & fcntl.LOCK_UN), bool(request & fcntl.LOCK_EX)
     else:
-        (kind,) = struct.unpack("=h", _memory(f"/proc/{call.thread}", arguments[2], 2))  # flock.l_type comes first
+        kind, whence, start, length = struct.unpack("hhqq", _memory(f"/proc/{call.thread}", call.arguments[2], 24))
         releases, excludes = kind == fcntl.F_UNLCK, kind == fcntl.F_WRLCK
-    if releases:
-        return "unlock"
-    return "lock" if excludes and " WRITE " not in _about(call) else "share"
+        span = WHOLE[start:][: length or None] if whence == os.SEEK_SET and length >= 0 else WHOLE
+    step = "unlock" if releases else "lock" if excludes and " WRITE " not in _about(call.handle) else "share"
+    return call._replace(step=step, span=span, exclusive=excludes)
 
 
-def _mapped(process: str, address: int) -> str:
+def _mapped(process: str, address: int) -> tuple[str, int]:
+    """The file that is mapped at an address, and the offset in it."""
     for line in os.fsdecode(Path(process, "maps").read_bytes()).splitlines():
-        span, *fields = line.split(maxsplit=5)
+        span, _, offset, *fields = line.split(maxsplit=5)
         low, high = (int(edge, 16) for edge in span.split("-"))
         if low <= address < high:
-            return fields[-1]
-    return ""
+            return fields[-1], int(offset, 16) + address - low
+    return "", 0
 
 
 def _memory(process: str, address: int, size: int) -> bytes:

@@ -1,10 +1,13 @@
 """Histories and their verdicts, for people to read."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from lab.trials.faults.campaign import Replayed
 from lab.trials.faults.checks import Judgement, in_words, judge, tally, untested
 from lab.trials.faults.history import Happening, History, Readout
-from lab.trials.faults.schedule import FAMILIES
+from lab.trials.faults.plans import families_of
+from lab.trials.faults.schedule import FAMILIES, Schedule
 
 LISTED_EVENTS = 10
 
@@ -19,21 +22,31 @@ def lines(history: History) -> Iterator[str]:
             yield f"{name:<20} {_outcome(entry)}"
 
 
-def conclusion(history: History) -> str:
-    verdict, problems, families, promised, why, _ = judge(history)
-    if not problems:
-        return f"{verdict}: {why}" if why else verdict
-    standing = "broke a promise" if promised else "never promised"
-    head = f"fail, {standing} ({', '.join(FAMILIES[family] for family in families) or 'no fault'})"
-    shown = dict.fromkeys(f"  {problem.check}: {problem.message}" for problem in problems)
-    return "\n".join([head, *shown, f"  replay: {(history.shrunk or history).command}"])
+def conclusion(history: History, replayed: Replayed | None = None) -> str:
+    judgement = judge(history)
+    if not judgement.problems:
+        return f"{judgement.verdict}: {judgement.why}" if judgement.why else judgement.verdict
+    standing = "broke a promise" if judgement.promised else "never promised"
+    head = f"fail, {standing} ({', '.join(FAMILIES[family] for family in judgement.families) or 'no fault'})"
+    shown = list(dict.fromkeys(f"{problem.check}: {problem.message}" for problem in judgement.problems))
+    shown += [f"cause: {cause}" for cause in judgement.causes]
+    shown.append(f"replay: {(history.shrunk or history).command}")
+    shown += [f"run again: {replayed}"] if replayed else []
+    return "\n  ".join([head, *shown])
+
+
+def untried(schedules: Sequence[Schedule]) -> str:
+    kinds = Counter(" with ".join(sorted(families_of(schedule))) or "no fault" for schedule in schedules)
+    return (
+        f"Left untried: {len(schedules):,} ({', '.join(f'{kind} {count:,}' for kind, count in kinds.most_common())})."
+    )
 
 
 def outcome(found: Sequence[tuple[History, Judgement]], promises: Sequence[str]) -> tuple[bool, str]:
     """Whether a campaign tested each of these promises and broke none, and its closing words."""
     judgements = [judgement for _, judgement in found]
     counts, absent = tally(judgements), untested(promises, judgements)
-    unseen = {entry.text for history, _ in found for entry in history.entries if entry.kind == "blind"}
+    unseen = {entry.text for history, _ in found for entry in history.entries if entry.kind in ("blind", "doubt")}
     words = [f"{in_words(counts)}.", *(f"Undecided: {why}." for why in sorted(unseen)[:3])]
     if absent:
         words.append(f"Promised, and never put to the test: {', '.join(absent)}.")
@@ -46,7 +59,7 @@ def _outcome(entry: Happening) -> str:
         return f"recalls an earlier total of {'; '.join(sums) or 'nothing'}"
     if entry.reading:
         return f"reads {_seen(entry.reading)}"
-    forms = {"reply": "answers {}", "death": "dies of {}", "blind": "not seen: {}"}
+    forms = {"reply": "answers {}", "death": "dies of {}", "blind": "not seen: {}", "doubt": "in doubt: {}"}
     return forms.get(entry.kind, "fails with {}").format(entry.text)
 
 

@@ -1,6 +1,8 @@
 """Runs one schedule. The bench holds every writer at every point, so each fault lands exactly where it was planned."""
 
 import errno
+import os
+import shutil
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -12,14 +14,15 @@ from typing import Any, NamedTuple
 from lab.trials.faults import damage
 from lab.trials.faults.adapter import Description
 from lab.trials.faults.history import Happening, Readout
-from lab.trials.faults.power import Disk
-from lab.trials.faults.schedule import FAULTS, Action, Schedule
+from lab.trials.faults.power import STRICT, Disk, Leniency
+from lab.trials.faults.schedule import FAULTS, Action, Schedule, sent_as
 from lab.trials.faults.supervisor import ACKNOWLEDGEMENT, Point, Supervisor, Task
 from lab.trials.faults.worker_pool import WorkerPool
 
 ERRORS = {"full": errno.ENOSPC, "stays-full": errno.ENOSPC, "eio": errno.EIO, "stays-eio": errno.EIO}
 WATCHES_OF_A_POINT = 6  # `watch@all` reads at most so often at points that look alike
 COLLECTOR_WAIT_S = 10
+LEAST_ROOM_BYTES = 16 * 2**20
 
 
 class Order(NamedTuple):
@@ -30,6 +33,9 @@ class Order(NamedTuple):
     files: dict[str, bytes]
     suffix: str
     amounts: dict[str, object]  # the first of each delivery, for `tamper`
+    template: Path | None = None  # what the place starts as a copy of
+    leniency: Leniency = STRICT
+    fresh: bool = False
 
 
 class Course(NamedTuple):
@@ -43,6 +49,7 @@ class Proceedings(NamedTuple):
     entries: list[Happening]
     courses: dict[int, Course]  # by action
     kinds: list[str]  # of stored file, in a survey
+    losses: list[str]  # in outages
 
 
 @dataclass(eq=False)
@@ -67,21 +74,38 @@ def is_due(at: str, points: list[Point]) -> bool:
     return here.step == "work" if at == "work" else any(point.step == at for point in passed)
 
 
+def unfit(folder: Path, room_bytes: int = LEAST_ROOM_BYTES) -> str | None:
+    """Why a subject could fail in this folder through no fault of its own."""
+    status, advice = os.statvfs(folder), "set LAB_TRIALS_DIR to another"
+    if status.f_bavail * status.f_frsize < room_bytes:
+        return f"the folder in which trials run is all but full; {advice}"
+    no_programs = status.f_flag & getattr(os, "ST_NOEXEC", 0)
+    return f"the folder in which trials run is mounted noexec; {advice}" if no_programs else None
+
+
 class Trial:
-    def __init__(self, order: Order, description: Description, pool: WorkerPool, folder: Path, patience_s: float):
+    def __init__(self, order: Order, description: Description, pool: WorkerPool, folder: Path) -> None:
         self.order, self.description, self.pool = order, description, pool
         self.actions = order.schedule.actions
         self.inbox, self.place = folder / "inbox", folder / "place"
         self.stack = ExitStack()
         self.disk: Disk | None = None
         if any(FAULTS.get(action.fault) == "power" for action in self.actions):
-            self.disk = self.stack.enter_context(closing(Disk(self.place)))
-        self.supervisor = Supervisor(pool, self.place, self.disk, patience_s)
+            self.disk = self.stack.enter_context(closing(Disk(self.place, order.leniency)))
+        self.supervisor = Supervisor(pool, self.place, self.disk)
         self.operations: list[Operation] = []
-        self.result = Proceedings([], {}, [])
+        self.result = Proceedings([], {}, [], [])
         self.marks: list[int] = []
         for path in (self.inbox, self.place, folder / "tmp"):
             path.mkdir()
+        if order.template:
+            shutil.copytree(order.template, self.place, symlinks=True, dirs_exist_ok=True)
+            self.supervisor.template = str(order.template)
+            self.supervisor.named |= {path.name for path in self.place.rglob("*")}
+        if self.disk:
+            self.disk.flush()
+        for worker in list(pool.living) if order.fresh else ():
+            pool.kill(worker)
 
     def run(self) -> Proceedings:
         closing_number = len(self.actions)
@@ -99,9 +123,10 @@ class Trial:
             if self.order.schedule.origin == "survey":
                 self.result.kinds.extend(self.files())
             self.forget()
-            self.look_for_unseen_writes()
-            if self.supervisor.blind:
-                self.note(closing_number, "blind", self.supervisor.blind)
+            if blind := self.supervisor.blind or self.unseen_writes() or self.unfit_folder():
+                self.note(closing_number, "blind", blind)
+            elif doubt := self.doubt():
+                self.note(closing_number, "doubt", doubt)
         return self.result
 
     def act(self, number: int, action: Action) -> None:
@@ -130,12 +155,13 @@ class Trial:
         return {"operation": operation, "writes": True} | usual | more
 
     def put(self, name: str) -> Path:
-        """A file in the inbox, put there again if the subject has taken it away."""
-        path = self.inbox / name
-        if name in self.order.files and not path.exists():
+        """A file in the inbox, put there again if the subject has taken it away or another has had its name."""
+        path = self.inbox / sent_as(name)
+        if name in self.order.files and not (path.exists() and path.read_bytes() == self.order.files[name]):
+            path.unlink(missing_ok=True)
             path.write_bytes(self.order.files[name])
             if self.disk:
-                self.disk.synced(path)
+                self.disk.given(path)
         return path
 
     def read(self, number: int, mark: int | None = None) -> None:
@@ -165,14 +191,35 @@ class Trial:
             if worker in self.supervisor.tasks and self.supervisor.ask(self.request("forget"), worker=worker).value:
                 self.supervisor.kill(worker)
 
-    def look_for_unseen_writes(self) -> None:
-        last = [entry.reading for entry in self.result.entries if entry.kind == "reading"][-1:]
-        has_events = any(output.events for reading in last if reading for output in reading.versions.values())
-        if self.disk and has_events and not damage.stored(self.place):
-            self.supervisor.blind = "the subject keeps its events outside its place, where no outage reaches"
+    def steps(self) -> set[str]:
+        return {point.step for each in self.operations for point in each.task.points if point.is_inner}
+
+    def unseen_writes(self) -> str | None:
         for path in damage.regular_files(self.place):
             if path.name not in self.supervisor.named:
-                self.supervisor.blind = f"{path.name} was written by a process that the bench did not start"
+                return f"{path.name} was written by a process that the bench did not start"
+        last = [entry.reading for entry in self.result.entries if entry.kind == "reading"][-1:]
+        has_events = any(output.events for reading in last if reading for output in reading.versions.values())
+        wrote_here = damage.stored(self.place) and self.steps() & {"write", "truncate", "rename", "link", "fsync"}
+        if self.disk and has_events and not wrote_here:
+            return "the subject keeps its events outside its place, where no outage reaches"
+        return None
+
+    def unfit_folder(self) -> str | None:
+        errors = [entry.text for entry in self.result.entries if entry.kind in ("error", "unreadable")]
+        staged = any(ERRORS.get(action.fault) == errno.ENOSPC for action in self.actions)
+        if not staged and any(os.strerror(errno.ENOSPC) in error for error in errors):
+            return "a disk was really full; set LAB_TRIALS_DIR to a folder with more room"
+        return unfit(self.place) if errors else None
+
+    def doubt(self) -> str | None:
+        """Why a trial that finds nothing wrong has not tested what its schedule says."""
+        faults = {action.fault for action in self.actions}
+        if self.supervisor.gave_way:
+            return "an operation waited out its `patience` for no lock that the bench sees, so a paused writer went on"
+        if "pause" in faults and "rush" not in faults and not self.steps():
+            return "no operation had a point inside it at which to pause"
+        return None
 
     def damage(self, number: int, action: Action) -> None:
         self.forget()
@@ -224,7 +271,8 @@ class Trial:
             error = ERRORS[fault]
             task.failing = error if fault.startswith("stays") else 0
         elif fault == "watch" and (operation.watched[point] < WATCHES_OF_A_POINT if at == "all" else due):
-            self.fire(operation, "at each point" if at == "all" else str(point))
+            if point.is_inner:  # before and after, a reader meets no writer
+                self.fire(operation, "at each point" if at == "all" else str(point))
             operation.watched[point] += 1
             passed = len(task.points)
             self.read(operation.number)
@@ -252,9 +300,10 @@ class Trial:
         causes = {worker: self.supervisor.kill(worker) for worker in list(self.supervisor.tasks)}
         for victim in self.unfinished():
             self.end(victim, "death", causes.get(victim.task.worker, "SIGKILL"))
-        self.disk.outage(self.chance(operation.action) if operation.action.fault == "tear" else None)
+        seed = f"{self.order.schedule.seed} {operation.action}"
+        self.result.losses.extend(self.disk.outage(seed if operation.action.fault == "tear" else None))
         for name in self.order.files:
-            self.disk.synced(self.inbox / name)
+            self.disk.given(self.inbox / name)
 
     def fire(self, operation: Operation, text: str) -> None:
         if not operation.fired:

@@ -103,8 +103,7 @@ def by_fault(found: Judged, subjects: Sequence[str], *, as_released: bool = Fals
         lacks_the_part = family in OWN_PARTS and family not in promises.get(subject, OWN_PARTS) and not as_released
         return "not applicable" if lacks_the_part else _cell(cells[subject, family])
 
-    families = released.FAMILIES if as_released else FAMILIES
-    rows = [[name, *(cell(subject, family) for subject in subjects)] for family, name in families.items()]
+    rows = [[name, *(cell(subject, family) for subject in subjects)] for family, name in FAMILIES.items()]
     return pl.DataFrame(rows, schema=["fault", *subjects], orient="row")
 
 
@@ -124,8 +123,9 @@ def _cell(judgements: list[Judgement]) -> str:
 
 def interview(description: Description, supply: Supply = CORPUS) -> Schedule:
     """The schedule whose last reading answers the questions."""
+    refusal = "; deliver invalid" * ("invalid" in description.promises)
     correction = "; replay" * ("replay" in description.operations)
-    return parse(f"deliver a; deliver b; deliver a; deliver invalid{correction}", origin="interview", supply=supply)
+    return parse(f"deliver a; deliver b; deliver a{refusal}{correction}", origin="interview", supply=supply)
 
 
 def _last_reading(history: History) -> Readout:
@@ -150,8 +150,18 @@ def first_failures(found: Judged) -> pl.DataFrame:
     rows = []
     for (history, judgement), *others in kinds.values():
         fault = ", ".join(FAMILIES[family] for family in judgement.families) or "no fault"
-        rows.append(summary(history) | {"fault": fault, "schedules": 1 + len(others)})
-    columns = {"subject": str, "fault": str, "promised": bool, "schedules": int, "why": str, "replay": str}
+        rows.append(
+            summary(history) | {"fault": fault, "schedules": 1 + len(others), "cause": " ".join(judgement.causes)}
+        )
+    columns = {
+        "subject": str,
+        "fault": str,
+        "promised": bool,
+        "schedules": int,
+        "why": str,
+        "cause": str,
+        "replay": str,
+    }
     return pl.DataFrame(rows, columns)
 
 
@@ -186,5 +196,9 @@ def tabulated(*tables: pl.DataFrame) -> tuple[bool, str]:
     if as_released:
         last = {history.subject: _last_reading(history) for history, _ in found if history.origin == "interview"}
         answers = released.with_version_question(answers, [last.get(subject) for subject in subjects])
-    same = by_fault(found, subjects, as_released=as_released).equals(faults) and answers.equals(questions)
+    # A family that is newer than the pack has no row in it.
+    is_shown = pl.col("fault").is_in(faults["fault"].to_list()) | pl.any_horizontal(pl.exclude("fault") != "not run")
+    same = by_fault(found, subjects, as_released=as_released).filter(is_shown).equals(faults) and answers.equals(
+        questions
+    )
     return same, f"{faults.height + questions.height} rows from {len(found):,} histories"

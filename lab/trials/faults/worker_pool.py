@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,18 +31,29 @@ class Worker:
         self.pid, self.line, self.listener = pid, line, listener
         self.answers = line.makefile("rb")
 
+    def processes(self) -> Iterator[int]:
+        yield self.pid
+        yield from (child.pid for child in psutil.Process(self.pid).children(recursive=True))  # slow, so it comes last
+
+    def threads(self) -> Iterator[Path]:
+        return (thread for pid in self.processes() for thread in Path(f"/proc/{pid}/task").iterdir())
+
     def asleep(self) -> bool:
         """Whether no thread of it, or of its children, wants a processor. One that is only starved is awake."""
-        try:
-            children = psutil.Process(self.pid).children  # listing them is slow, and seldom needed
-            return _asleep(self.pid) and all(_asleep(child.pid) for child in children(recursive=True))
-        except (OSError, psutil.Error):  # one of them has just ended
-            return False
+        with suppress(OSError, psutil.Error):  # one of them has just ended
+            states = ((thread / "stat").read_bytes().rpartition(b") ")[2][:1] for thread in self.threads())
+            return not any(state in b"RD" for state in states)
+        return False
 
+    def locks_out(self, claims: list[syscalls.Syscall]) -> bool:
+        with suppress(OSError, psutil.Error):
+            return bool(claims) and any(syscalls.locks_out(pid, claims) for pid in self.processes())
+        return False
 
-def _asleep(pid: int) -> bool:
-    states = ((thread / "stat").read_bytes().rpartition(b") ")[2][:1] for thread in Path(f"/proc/{pid}/task").iterdir())
-    return not any(state in b"RD" for state in states)
+    def waits_on_a_mutex_in(self, folder: str) -> bool:
+        with suppress(OSError, psutil.Error):
+            return any(syscalls.awaited_file(thread).startswith(f"{folder}/") for thread in self.threads())
+        return False
 
 
 class WorkerPool:
@@ -51,6 +63,7 @@ class WorkerPool:
     """
 
     def __init__(self, adapter: Adapter, temporary: Path) -> None:
+        self.adapter = adapter
         self.blind = syscalls.unavailable()  # why system calls cannot be watched, if they cannot
         settings = msgspec.structs.asdict(adapter) | {"filter": "", "work_descriptor": syscalls.WORK_DESCRIPTOR}
         if not self.blind:

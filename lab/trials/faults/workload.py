@@ -1,7 +1,10 @@
 """The deliveries of a trial: drawn from the corpus and laid out to expose mistakes, or the user's own."""
 
+import csv
+import io
 import json
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -10,7 +13,7 @@ from typing import NamedTuple
 from lab.errors import LabError
 from lab.trials import corpus
 from lab.trials.faults.history import Event, Id, Workload, as_amount, as_id, as_text
-from lab.trials.faults.schedule import CORPUS, Supply
+from lab.trials.faults.schedule import CORPUS, OTHERS, Supply
 from lab.trials.oracle import Record, Unreadable
 from lab.trials.oracle.reading import FeedReader
 
@@ -18,6 +21,9 @@ SIZES = range(3, 100_001)
 CONTRACT = "contract.toml"
 ACCOUNTS = 7
 STRETCHES = 11  # of the corpus, each as long as a delivery and eight months in time
+# Neighbours that a double cannot tell apart. The amounts of an account, and of all together, add up within 64 bits.
+WIDE = ((2**53, 2**53 + 1), (2**53 + 1, 2**62 + 1), (2**63 - 2, -(2**62) - 3), (2**63 - 1, 2**31))
+QUOTED = ("Mill, Dale & Sons", 'The "Crown" Inn', "O'Neill", "Zo\u00eb", "Zoe", "\u0141\u00f3d\u017a")
 
 Cells = list[str]  # event_id, account, amount, unit, effective_at
 
@@ -39,12 +45,16 @@ def deliveries(seed: int, supply: Supply = CORPUS) -> Inbox:
     return _drawn(seed, supply.size)
 
 
+def _cells(source: corpus.Corpus) -> list[Cells]:
+    with TemporaryDirectory() as folder:
+        return [line.split(",") for line in source.write(folder).paths[0].read_text().splitlines()[1:]]
+
+
 @lru_cache(32)
 def _drawn(seed: int, size: int) -> Inbox:
     """The seed draws the values, and each file's role is fixed. docs/your-pipeline.md lists the roles."""
     source = corpus.Corpus(STRETCHES * size, seed=seed % 2**64, accounts=ACCOUNTS, per_year=size * 3 // 2)
-    with TemporaryDirectory() as folder:
-        lines = [line.split(",") for line in source.write(folder).paths[0].read_text().splitlines()[1:]]
+    lines = _cells(source)
     b, a, c, late, twice, conflict, contested, invalid, truncated, miscounted, p = (
         lines[start : start + size] for start in range(0, len(lines), size)
     )
@@ -76,6 +86,11 @@ def _drawn(seed: int, size: int) -> Inbox:
         "p": p[:-1],
         "q": [changed(p[0]), *p[1:]],
     }
+    following = iter(_cells(source.part(len(lines) + 1, len(OTHERS) * some + size + len(QUOTED) + len(WIDE))))
+    files |= {name: list(islice(following, some)) for name in OTHERS}
+    files["reused"] = list(islice(following, size))
+    files["quoted"] = [[cells[0], account, *cells[2:]] for account, cells in zip(QUOTED, following, strict=False)]
+    files["wide"] = [[str(id), cells[1], str(n), *cells[3:]] for (id, n), cells in zip(WIDE, following, strict=True)]
     files["copy"] = files["a"][::-1]
     controls = {"truncated": size, "miscounted": size - 1}
 
@@ -83,7 +98,8 @@ def _drawn(seed: int, size: int) -> Inbox:
     written |= {f"{name}.json": json.dumps({"records": records}).encode() for name, records in controls.items()}
     events: dict[str, list[Event] | None] = {}
     for name, rows in files.items():
-        written[f"{name}.csv"] = corpus.HEADER + "".join(f"{','.join(cells)}\n" for cells in rows).encode()
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+        written[f"{name}.csv"] = corpus.HEADER + text.getvalue().encode()
         events[name] = None if name == "invalid" else [(int(row[0]), row[1], int(row[2])) for row in rows]
     return Inbox(written, Workload(events, list(controls)).shared())
 

@@ -233,7 +233,7 @@ class SynchronousOff(SqliteRows):
 class Snapshot:
     """Control: one checksummed file, replaced by write, fsync, rename and fsync of the folder."""
 
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "power", "reader", "invalid", "flip")
+    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "power", "reader", "invalid", "flip")
 
     def __init__(self, place: Path) -> None:
         self.file = place / "events.json"

@@ -47,7 +47,7 @@ def view(table: DeltaTable) -> dict[str, Any]:
 
 class DeltaMerge:
     # Delta Lake documents ACID transactions, with optimistic concurrency between writers and snapshots for readers.
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
 
     def __init__(self, place: Path) -> None:
         self.place = place

@@ -46,7 +46,7 @@ def totals(place: Path) -> list[tuple[Any, ...]]:
 
 class DltMerge:
     # dlt documents resuming an interrupted load, and warns against running one pipeline twice at once.
-    promises = ("repeat", "order", "kill", "acknowledgement", "invalid")
+    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "invalid")
     preload = (
         "dlt._workspace._plugins",
         "dlt.sources.helpers.requests",

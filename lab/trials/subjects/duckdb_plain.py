@@ -51,7 +51,19 @@ def totals(place: Path) -> list[tuple[Any, ...]]:
 
 class PlainDuckDB:
     # DuckDB documents ACID transactions and block checksums, and refuses a second process rather than racing it.
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid", "flip", "power")
+    promises = (
+        "repeat",
+        "order",
+        "reuse",
+        "kill",
+        "acknowledgement",
+        "disk",
+        "race",
+        "reader",
+        "invalid",
+        "flip",
+        "power",
+    )
 
     def __init__(self, place: Path) -> None:
         self.place = place

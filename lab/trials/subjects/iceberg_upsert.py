@@ -13,7 +13,7 @@ TABLE = "feed.events"
 
 class IcebergUpsert:
     # Iceberg documents atomic commits, snapshots for readers, and serializable isolation between writers.
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
     preload = ("pyiceberg.io.pyarrow", "pyiceberg.table.upsert_util", "pyarrow.dataset", "sqlalchemy.dialects.sqlite")
 
     def __init__(self, place: Path) -> None:

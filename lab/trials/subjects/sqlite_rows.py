@@ -36,7 +36,7 @@ class Conflict(ValueError):
 
 class SqliteRows:
     promises = (
-        *("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid"),
+        *("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid"),
         *("power", "conflict", "pause"),
     )
     synchronous = "EXTRA"

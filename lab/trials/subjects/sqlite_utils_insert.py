@@ -10,7 +10,7 @@ from sqlite_utils import Database
 
 class SqliteUtilsInsert:
     # By default SQLite does not sync the folder after a commit, and says that an outage may then roll it back.
-    promises = ("repeat", "order", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
 
     def __init__(self, place: Path) -> None:
         self.file = place / "events.db"
