@@ -32,46 +32,35 @@ YEAR_SECONDS = 365 * 86_400
 AMOUNTS = range(-40_000, 60_000)
 CLEAN, DUPLICATE, CONFLICT, INVALID = range(4)
 
-
-def contract(ids: Ids = "integer", *, name: str = "adjustments", max_invalid: int | str = 0) -> str:
-    """The TOML of the contract that a corpus with such ids meets."""
-    if ids == "none":
-        return _exported_contract(name, max_invalid)
-    return f"""\
-name = {json.dumps(name)}
+KEYED = """\
 key = ["event_id"]
 
 [columns]
-event_id = {{ type = "{"text" if ids == "uuid" else "integer"}" }}
-account = {{ type = "text" }}
-amount = {{ type = "integer" }}
-unit = {{ type = "text", one_of = ["cent"] }}
-effective_at = {{ type = "timestamp" }}
-
-[totals]
-by = ["account"]
-period = {{ column = "effective_at", every = "month" }}
-sum = "amount"
-
-[policy]
-max_invalid = {json.dumps(max_invalid)}
+event_id = { type = "KEY_TYPE" }
+account = { type = "text" }
+amount = { type = "integer" }
+unit = { type = "text", one_of = ["cent"] }
+effective_at = { type = "timestamp" }
 """
-
-
-def _exported_contract(name: str, max_invalid: int | str) -> str:
-    return f"""\
-name = {json.dumps(name)}
-
+EXPORTED = """
 [file]
 date_order = "dmy"
 
 [columns]
-event_id = {{ type = "text" }}
-account = {{ type = "text" }}
-amount = {{ type = "decimal", scale = 2 }}
-unit = {{ type = "text" }}
-effective_at = {{ type = "date" }}
+event_id = { type = "text" }
+account = { type = "text" }
+amount = { type = "decimal", scale = 2 }
+unit = { type = "text" }
+effective_at = { type = "date" }
+"""
 
+
+def contract(ids: Ids = "integer", *, name: str = "adjustments", max_invalid: int | str = 0) -> str:
+    """The TOML of the contract that a corpus with such ids meets."""
+    keyed = KEYED.replace("KEY_TYPE", "text" if ids == "uuid" else "integer")
+    return f"""\
+name = {json.dumps(name)}
+{EXPORTED if ids == "none" else keyed}
 [totals]
 by = ["account"]
 period = {{ column = "effective_at", every = "month" }}

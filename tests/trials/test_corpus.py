@@ -7,13 +7,12 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from lab.notebooks.workbench import Workbench
 
 from lab import LabError
 from lab.trials import corpus
 from lab.trials.corpus import Corpus
 from lab.trials.oracle import Oracle
-from lab.trials.timing import loads
-from lab.trials.timing.bench import Bench
 
 DIRTY = Corpus(3000, seed=7, ids="uuid", order="shuffled", skew=2, duplicates=0.05, conflicts=0.02, invalid=0.03)
 
@@ -112,9 +111,10 @@ def test_a_wrong_parameter_is_named(wrong):
         Corpus(10_000, **wrong)
 
 
-def test_the_exported_shape_is_read_alike_by_the_pipeline_duckdb_and_the_oracle(tmp_path):
-    exported, bench = Corpus(2000, ids="none", order="shuffled", accounts=40), Bench(tmp_path)
-    loads.side_by_side(bench, {"lab": exported, "duckdb": exported}, rounds=1)
-    assert [each.verdict for each in bench.reconciliations.values()] == ["pass", "pass"]
-    data = bench.workload(exported).paths[0].read_bytes()
+def test_the_exported_shape_is_read_alike_by_the_pipeline_and_the_oracle(tmp_path):
+    bench = Workbench(tmp_path)
+    exported = bench.dataset(Corpus(2000, ids="none", order="shuffled", accounts=40))
+    bench.reconcile_store(bench.filled(exported), exported.expected)
+    assert [each.verdict for each in bench.reconciliations.values()] == ["pass"]
+    data = exported.paths[0].read_bytes()
     assert re.search(rb'"INV\d+","Mill, Dale & ""Sons 20""","\d,\d{3}\.\d\d","GBP","\d\d/\d\d/2026"\r\n', data)

@@ -1,7 +1,7 @@
 import polars as pl
 
 from lab.evidence import checks, figures
-from lab.trials.timing import loads
+from lab.trials.timing import ratios
 
 LAB_S = [1.0, 2.0, 3.0, 4.0, 5.0]
 PEERS_S = {
@@ -13,9 +13,11 @@ PEERS_S = {
 
 
 def against():
-    timings = {"lab": LAB_S, **PEERS_S}
-    rows = [("uuid", turn, name, 100, s, s, 1.0) for name, times in timings.items() for turn, s in enumerate(times)]
-    return loads.against(pl.DataFrame(rows, loads.RUNS, orient="row"), list(PEERS_S))
+    rows = [(peer, *pair) for peer, times in PEERS_S.items() for pair in zip(LAB_S, times, strict=True)]
+    table = ratios.summarised(
+        pl.DataFrame(rows, ["peer", "lab_s", "peer_s"], orient="row"), "lab_s", "peer_s", ["peer"]
+    )
+    return table.with_columns(faster=ratios.faster(pl.lit("lab"), pl.col("peer")))
 
 
 def test_either_side_is_called_faster_only_if_the_whole_interval_says_so():

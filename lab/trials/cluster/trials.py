@@ -10,7 +10,7 @@ from lab.trials.faults.history import History
 from lab.trials.faults.plans import SCENES, WRITTEN
 from lab.trials.faults.schedule import FAULTS, Schedule, Supply, parse
 
-SUBJECT = "lab.trials.cluster.subject:OnServices"
+SUBJECT = "lab.notebooks.on_services:OnServices"
 # The others act on a local disk, or have nothing to do with where the store is.
 FAMILIES = {"kill", "reader", "pause", "race", "notification"}
 POINTS = 14  # an operation that has fewer is killed at its last

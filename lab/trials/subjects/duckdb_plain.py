@@ -7,8 +7,8 @@ import duckdb
 
 # TIMESTAMP drops an offset. It is right for the corpus, whose times are UTC, and loads faster than TIMESTAMPTZ.
 READ = """
-SELECT * FROM read_csv($file, header = true, filename = $name_files, columns = {
-    'event_id': $key, 'account': 'VARCHAR', 'amount': 'BIGINT', 'unit': 'VARCHAR', 'effective_at': 'TIMESTAMP'})
+SELECT DISTINCT * FROM read_csv($file, header = true, filename = true, columns = {
+    'event_id': 'BIGINT', 'account': 'VARCHAR', 'amount': 'BIGINT', 'unit': 'VARCHAR', 'effective_at': 'TIMESTAMP'})
 """
 TOTALS = """
 CREATE OR REPLACE TABLE totals AS
@@ -18,19 +18,15 @@ SELECT account, strftime(month, '%Y-%m') AS period, total FROM (
 """
 
 
-def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
-    """An anti-join skips known events. It is much faster than a primary key, and safe under DuckDB's single writer.
-
-    A `careful` load also keeps the file's name, and drops repeats within the file. A timed load is spared both.
-    """
-    read = f"SELECT DISTINCT * FROM ({READ})" if careful else READ
-    source = {"file": str(file), "key": "BIGINT" if integer_ids else "UUID", "name_files": careful}
+def load(place: Path, file: Path) -> None:
+    """An anti-join skips known events. It is much faster than a primary key, and safe under DuckDB's single writer."""
+    source = {"file": str(file)}
     with duckdb.connect(place / "plain.duckdb", config={"preserve_insertion_order": False}) as database:
         database.begin()
         if database.execute("FROM duckdb_tables() WHERE table_name = 'events'").fetchall():
-            database.execute(f"INSERT INTO events FROM ({read}) ANTI JOIN events USING (event_id)", source)
+            database.execute(f"INSERT INTO events FROM ({READ}) ANTI JOIN events USING (event_id)", source)
         else:
-            database.execute(f"CREATE TABLE events AS {read}", source)
+            database.execute(f"CREATE TABLE events AS {READ}", source)
         database.execute(TOTALS)
         database.commit()
 
@@ -70,7 +66,7 @@ class PlainDuckDB:
 
     def deliver(self, file: Path) -> str:
         try:
-            load(self.place, file, careful=True)
+            load(self.place, file)
         except (duckdb.ConversionException, duckdb.InvalidInputException):
             return "refused"
         return "applied"

@@ -1,1 +1,1 @@
-"""Benchmarks. Every timed run is reconciled with the oracle afterwards, outside the timed part."""
+"""Taking times, and comparing them."""

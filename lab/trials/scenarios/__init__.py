@@ -1,1 +1,0 @@
-"""Made-up suppliers and worked cases that only the notebooks use."""
