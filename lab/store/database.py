@@ -13,7 +13,7 @@ from lab.errors import Damaged, StoreError
 from lab.store.retrying import retried
 
 T = TypeVar("T")
-FORMAT = 2  # an earlier one is read as it is, and becomes this one with its next commit
+FORMAT = 3  # an earlier one is read as it is, and becomes this one with its next commit
 BUSY_TIMEOUT_S = 120
 
 metadata = sa.MetaData()

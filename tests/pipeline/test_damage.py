@@ -108,8 +108,8 @@ def test_delivering_a_file_again_mends_its_artifact(desk, location):
 
 
 def test_a_newer_format_is_refused_clearly(store, location):
-    edit_ledger(location, "UPDATE store SET format = 3")
-    with pytest.raises(StoreError, match=r"has format 3, and this release reads up to format 2.*Upgrade"):
+    edit_ledger(location, "UPDATE store SET format = 4")
+    with pytest.raises(StoreError, match=r"has format 4, and this release reads up to format 3.*Upgrade"):
         Store(location)
 
 

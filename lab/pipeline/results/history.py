@@ -28,7 +28,7 @@ def account_for(view: View) -> list[Application | Batch] | None:
     if view.gaps or len(view.parts) != len(steps):
         return None
     # A conflict stays set aside when the batch that it contested is withdrawn, so then that batch is needed too.
-    whole_history = not view.admission and any(part.counts.conflicts for part in view.parts)
+    whole_history = view.contract.mode == "events" and any(part.counts.conflicts for part in view.parts)
     if whole_history:
         steps = list(_history(state, view.feed))
     if any(step.batch in state.purged for step in steps):

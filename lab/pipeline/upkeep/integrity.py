@@ -79,6 +79,7 @@ def counted_by_old_rules(context: Context) -> Iterator[str]:
             before, earlier[place] = earlier.get(place), filled.own
             counts = batch.stands and not batch.purged and filled.version == batch.feed.current
             took_over = before is not None or (batch.id in admitted and not batch.superseded)
+            counts = counts and batch.feed.version().declared.mode in ("events", "replace")  # format 1 had no others
             if gone and counts and took_over and (notice := inherited(context, batch, before, filled.own, gone)):
                 yield notice
 

@@ -118,6 +118,8 @@ def expired(feed: Feed, before: datetime | None, names: Sequence[str] | None) ->
     published = feed.published()
     filled = feed.version().filled.get(published.number) if published else None
     in_use = {part.batch for part in filled.parts} if filled else set()
+    if feed.current and feed.version().declared.mode == "changes":  # a later change must take these out of their totals
+        in_use = {batch.id for batch in feed.batches if batch.part and batch.part.counts.accepted}
     return [batch for batch in feed.batches if batch.received_at < aware(before) and batch.id not in in_use]
 
 
@@ -125,7 +127,7 @@ def copies(context: Context, feed: Feed, chosen: list[Batch]) -> Iterator[Batch]
     """Batches that never had an effect of their own, and hold the same records as a chosen one that had."""
     parts = (filled.own for version in feed.versions.values() for filled in version.filled.values())
     effective = {part.batch for part in parts if part.counts.accepted}
-    events = feed.current is not None and feed.version().declared.mode == "events"
+    events = feed.current is not None and feed.version().declared.mode != "replace"
     originals = [batch for batch in chosen if batch.id in effective and events]
 
     def repeats(batch: Batch, original: Batch) -> bool:
@@ -161,8 +163,8 @@ class Removal:
         context, feed = self.context, self.feed
         if not (self.batches or self.totals):
             return []
-        # Only an event feed needs to know purged records again: each one while it counts, or else the whole file.
-        events = [a.batch for a in feed.admissions if feed.version().declared.mode == "events" and not a.repeats]
+        # Unless each file replaces all, purged records must be known again: each while it counts, or else the file.
+        events = [a.batch for a in feed.admissions if feed.version().declared.mode != "replace" and not a.repeats]
         readings = [reading for batch in self.batches if batch.id in events for reading in batch.readings]
         counting = [reading for reading in readings if reading.batch in feed.in_force]
         for reading in counting:
