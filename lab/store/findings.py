@@ -20,6 +20,8 @@ class Control(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     supplier_id: str | None = None
     pages: int | None = None
     snapshot: str | None = None
+    first_date: date | None = None  # with `last_date`, the days that a window is the whole truth for
+    last_date: date | None = None
 
 
 class Check(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -55,3 +57,4 @@ class Measurements(Struct, frozen=True, omit_defaults=True, gc=False):
     columns: dict[str, ColumnMeasure] = {}
     respelled: bool = False  # the first edition of the reading rules may have given some record other values
     currency: str | None = None  # a digest of the currency sign or code in the summed column's cells, if they have one
+    title: str | None = None  # a digest of the rows above the header, if there are any
