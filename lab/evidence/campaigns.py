@@ -55,7 +55,7 @@ def conclude(run: Experiment, id: str, subject: str, found: verdict.Judged, *, s
         how: dict[str, Any] = {"check": "convicted", "of": TABLES, "where": where, "subjects": [subject]}
         statement = f"{subject} breaks a promise under: {'; '.join(_faults_failed(broken))}."
         replay = (history.shrunk or history).command
-        return run.finding(id, statement, scope=scope, cause=first.why, replay=replay, **how)
+        return run.finding(id, statement, scope=scope, cause=" ".join(first.causes) or first.why, replay=replay, **how)
     statement = f"In these schedules, {subject} breaks no promise."
     return run.claim(id, statement, scope=scope, check="withstood", of=TABLES, where=where)
 

@@ -4,7 +4,7 @@ import ast
 import difflib
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,20 +33,24 @@ class Notebook:
     path: Path
     defaults: dict[str, Any]
     settings: Settings
+    document: Any
 
     @classmethod
     def load(cls, path: Path) -> "Notebook":
         try:
             document = read(path)
-            cells = [cell.source for cell in document.cells if "parameters" in cell.metadata.get("tags", [])]
             settings = msgspec.convert(document.metadata.get("lab", {}), Settings)
         except ValueError as error:
             raise LabError(f"{path.name} cannot be read as a notebook: {error}") from error
-        defaults = literals("\n".join(cells))
+        code = [cell for cell in document.cells if cell.cell_type == "code"]
+        tagged = [cell for cell in code if "parameters" in cell.metadata.get("tags", [])]
+        if not tagged and (place := likely_parameters([cell.source for cell in code])) is not None:
+            code[place].metadata.tags, tagged = ["parameters"], [code[place]]
+        defaults = literals("\n".join(cell.source for cell in tagged))
         if defaults is None:
             raise LabError(f"the parameters cell of {path.name} may hold only lines such as `name = literal`")
         refuse_unknown([*settings.standard, *settings.large], defaults)
-        return cls(path, defaults, settings)
+        return cls(path, defaults, settings, document)
 
     @property
     def name(self) -> str:
@@ -55,7 +59,7 @@ class Notebook:
     @property
     def source_sha256(self) -> str:
         """Of its code cells, and of the modules beside it."""
-        code = [cell.source.encode() for cell in read(self.path).cells if cell.cell_type == "code"]
+        code = [cell.source.encode() for cell in self.document.cells if cell.cell_type == "code"]
         modules = [path.read_bytes() for path in sorted(self.path.parent.glob("*.py"))]
         return hashlib.sha256(b"\0".join(code + modules)).hexdigest()
 
@@ -93,6 +97,13 @@ def find(name: str) -> Notebook:
     if path is None:
         raise LabError(f"no notebook is named {name!r}; give a path, or one of {', '.join(known)}")
     return Notebook.load(path)
+
+
+def likely_parameters(cells: Sequence[str]) -> int | None:
+    """Where no tag is to be seen, the parameters cell is the first cell of literals that later code reads."""
+    assigned = [literals(cell) or {} for cell in cells]
+    code = ["" if names else cell for cell, names in zip(cells, assigned, strict=True)]
+    return next((n for n, names in enumerate(assigned) if names.keys() & re.findall(r"\w+", " ".join(code[n:]))), None)
 
 
 class _Infinities(ast.NodeTransformer):

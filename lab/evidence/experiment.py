@@ -52,7 +52,7 @@ class Experiment:
         self.scratch = Path(self._temporary.name, "scratch")
         self.scratch.mkdir()
         joined = os.environ.get("LAB_RUN")
-        self._folder = Path(joined or Path(self._temporary.name, "findings"))
+        self._folder = Path(joined or Path(self._temporary.name, "record"))
         self._folder.mkdir(exist_ok=True)
         self.pack: Path | None = None  # its own, once it has finished
         self._own_pack: OwnPack | None = None
@@ -72,21 +72,19 @@ class Experiment:
 
     def observe(self, name: str, frame: pl.DataFrame, *, public: bool = False) -> pl.DataFrame:
         """Keep rows that the same parameters must give again, in any order. Returns the frame."""
-        self._keep(name, "observations", frame, fingerprint=self._record.private and not public)
-        return frame
+        return self._keep(name, "observations", frame, hashed=self._record.private and not public)
 
     def timings(self, name: str, frame: pl.DataFrame) -> pl.DataFrame:
         """Keep raw times and memory, with null for what did not run. Float columns are compared only as ratios."""
-        self._keep(name, "timings", frame)
-        return frame
+        return self._keep(name, "timings", frame)
 
     def history(self, name: str, frame: pl.DataFrame, *, show: Sequence[str] | None = None) -> pl.DataFrame:
         """Keep raw rows that another run need not repeat, such as the outcome of a race.
 
         The report has only the columns in `show`. If one is `verdict`, each claim on the table links to its rows.
         """
-        self._keep(name, "histories", frame, fingerprint=self._record.private, shown=show)
-        return frame
+        shown = None if show is None or self._record.private else list(show)
+        return self._keep(name, "histories", frame, hashed=self._record.private, shown=shown)
 
     def table(
         self,
@@ -110,8 +108,7 @@ class Experiment:
             if missing := [wanted for wanted in (row, column) if wanted is not None and wanted not in columns]:
                 raise LabError(f"{cases} has no column {missing[0]!r}; there are: {', '.join(columns)}")
         links = Cases(cases, row, column) if cases else None
-        self._keep(name, "histories", frame, caption=self._scrubber.prose(caption), cases=links)
-        return frame
+        return self._keep(name, "histories", frame, caption=self._scrubber.prose(caption), cases=links)
 
     def claim(
         self,
@@ -226,29 +223,20 @@ class Experiment:
             advice = ". To start afresh, without any claim that you have renamed or removed, run all the cells again"
             raise Refused(error + advice * (not self._session.is_one_pass))
 
-    def _keep(
-        self,
-        name: str,
-        kind: Kind,
-        frame: pl.DataFrame,
-        *,
-        fingerprint: bool = False,
-        shown: Sequence[str] | None = None,
-        **how: Any,
-    ) -> None:
+    def _keep(self, name: str, kind: Kind, frame: pl.DataFrame, *, hashed: bool = False, **how: Any) -> pl.DataFrame:
         if not isinstance(frame, pl.DataFrame):
             raise LabError(f"{name} must be a polars DataFrame, and is a {type(frame).__name__}")
-        columns = None if shown is None or fingerprint else frame.select(shown).columns
+        frame.select(how.get("shown") or [])  # refuses a misspelt column
         if (earlier := self._record.tables.get(named(name))) and earlier.kind != kind:
             raise LabError(f"{name} already names one of the {earlier.kind}; give this table another name")
         path = self._folder / kind / f"{name}.parquet"
-        frame = tables.portable(tables.fingerprint(frame) if fingerprint else frame)
-        kept = tables.scrubbed(frame, self._scrubber)
+        given = tables.portable(tables.fingerprint(frame) if hashed else frame)
+        kept = tables.scrubbed(given, self._scrubber)
         tables.write(kept, path)
         digest = tables.digest(tables.read(path))
-        scrubbed = not kept.equals(frame)
-        self._record.tables[name] = SavedTable(kind, kept.height, digest, shown=columns, scrubbed=scrubbed, **how)
+        self._record.tables[name] = SavedTable(kind, kept.height, digest, scrubbed=not kept.equals(given), **how)
         self._save()
+        return frame
 
     def _keep_modules(self) -> None:
         """Attach the modules that were imported from beside the notebook."""

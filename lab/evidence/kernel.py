@@ -1,8 +1,7 @@
 """What an experiment learns from the IPython kernel that it runs in, and what it shows there."""
 
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -13,7 +12,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from lab.errors import LabError
-from lab.evidence.catalogue import literals
+from lab.evidence.catalogue import likely_parameters, literals
 
 INJECTED = "# Parameters\n"  # begins the cell that papermill adds after a notebook's own parameters
 
@@ -33,15 +32,10 @@ class Session:
         self._cells_before = len(self.cells)
 
     def parameter_cells(self) -> dict[int, dict[str, Any]]:
-        """What each assigns, by its place. A kernel cannot see a cell's tags, so they are known by their form.
-
-        They are the first cell of literals that later code reads, papermill's cell and the one before it, and any cell
-        of literals that sets one of their names again.
-        """
+        """What each assigns, by its place. A cell of literals that sets a parameter again is one of them."""
         assigned = [literals(cell) or {} for cell in self.cells]
-        code = ["" if names else cell for cell, names in zip(self.cells, assigned, strict=True)]
-        read = (names for n, names in enumerate(assigned) if names.keys() & re.findall(r"\w+", " ".join(code[n:])))
-        declared = set(next(read, {}))
+        first = likely_parameters(self.cells)
+        declared = set() if first is None else set(assigned[first])
         for n, cell in enumerate(self.cells):
             if self.is_one_pass and cell.startswith(INJECTED):
                 declared |= {*assigned[n - 1], *assigned[n]}
@@ -58,12 +52,14 @@ class Session:
         return values, sorted(changed)
 
 
-def show_draft(page: Path, reason: str, values: Mapping[str, Any]) -> None:
+def show_draft(page: Path, others: Iterable[Path], reason: str, values: Mapping[str, Any]) -> None:
     stated = ", ".join(f"{name} = {value!r}" for name, value in values.items())
     print(f"Parameters: {stated or 'none found. Give them a cell that holds only lines such as `seed = 7`.'}")
     words = f"This is a draft: {reason}. For a pack to publish, save the notebook and give it to `lab run`."
-    link = f"[Open the report]({quote(os.path.relpath(page))}). {words}"
-    display({"text/markdown": link, "text/plain": f"Report: {page}\n{words}"}, raw=True)
+    # JupyterLab's viewer follows no link from one file to another, so each page needs one here.
+    pages = {"Open the report": page} | {other.stem: other for other in others}
+    links = " · ".join(f"[{text}]({quote(os.path.relpath(path))})" for text, path in pages.items())
+    display({"text/markdown": f"{links}\n\n{words}", "text/plain": f"Report: {page}\n{words}"}, raw=True)
 
 
 def shorten_errors() -> None:

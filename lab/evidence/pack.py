@@ -114,24 +114,24 @@ class OwnPack:
             manifest.draft = f"{' and '.join(changed)} changed midway, so some results may come from an earlier value"
         elif not session.is_one_pass:
             manifest.draft = "its cells were run by hand"
-        root = self._draft_folder() if manifest.draft else self._out / manifest.id
+        root = (self._emptied_drafts() if manifest.draft else self._out) / manifest.id
         shutil.copytree(self._folder, root / run.name)
         close_run(root, run, parameters, None if manifest.draft else transcript.of_code(session), error)
         if manifest.draft:
             _write_report(root, manifest)
-            kernel.show_draft(root / "index.html", manifest.draft, run.parameters)
+            kernel.show_draft(root / "index.html", sorted(root.glob("*/*.html")), manifest.draft, run.parameters)
         else:
             seal(root, manifest)
             print(f"Report: {root / 'index.html'}")
         return root
 
-    def _draft_folder(self) -> Path:
+    def _emptied_drafts(self) -> Path:
         """JupyterLab opens only what is under its root, as the notebook's own folder is. Git is kept out."""
-        root = (Path.cwd() if "JPY_SESSION_NAME" in os.environ else self._out) / "lab-drafts" / self._name
-        shutil.rmtree(root, ignore_errors=True)
-        root.mkdir(parents=True)
-        (root.parent / ".gitignore").write_text("*\n")
-        return root
+        folder = (Path.cwd() if "JPY_SESSION_NAME" in os.environ else self._out) / "lab-drafts" / self._name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (folder / ".gitignore").write_text("*\n")
+        return folder
 
 
 def _seal_failure(pack: OwnPack) -> None:

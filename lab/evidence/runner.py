@@ -116,7 +116,7 @@ def _run(planned: PlannedRun, run: NotebookRun, root: Path, cwd: Path | None) ->
         environment["LAB_TERMINAL"] = os.ttyname(sys.stderr.fileno()) if terminal else ""
         try:
             papermill.execute_notebook(
-                catalogue.read(planned.notebook.path),
+                planned.notebook.document,
                 output,
                 changed,
                 kernel_name="python3",

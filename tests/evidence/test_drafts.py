@@ -48,10 +48,11 @@ def run(client, tmp_path):
 
 def test_a_run_by_hand_is_a_draft_that_names_a_parameter_which_changed_midway(run, tmp_path, capsys):
     assert run("count = 3\nseed = 0", BEGIN, ROLL, "count = 5\nseed = 0", "run.finish()") == []
-    draft = tmp_path / "lab-drafts/dice"
+    (draft,) = tmp_path.glob("lab-drafts/dice/*/")
     assert "count changed midway" in (draft / "index.html").read_text()
     assert main(["verify", str(draft)]) == 1 and "this is a draft" in capsys.readouterr().out
     assert run(BEGIN, ROLL, "run.finish()") == []
+    (draft,) = tmp_path.glob("lab-drafts/dice/*/")
     manifest = json.loads((draft / "manifest.json").read_text())
     assert manifest["draft"] == "its cells were run by hand"
     assert manifest["runs"][0]["parameters"] == {"count": 5, "seed": 0}
@@ -135,5 +136,10 @@ def test_in_jupyterlab_a_new_notebook_with_a_changed_parameter_opens_its_report(
     expect(report.locator(".chip")).to_have_css("background-color", "rgb(218, 243, 233)")
     assert report.get_by_alt_text("Flat").bounding_box()["height"] > 200
     page.screenshot(path=tmp_path / "report.png")
-    report.get_by_role("link", name="7 rows, expected 7").click()
-    expect(report.locator("h2").first).to_have_text("How each verdict was derived", timeout=30_000)
+    report.get_by_role("link", name="How many rolls?").click()
+    expect(report.locator("section:target")).to_contain_text("count = 7", timeout=30_000)
+
+    page.locator(".lm-DockPanel-tabBar").get_by_text("Untitled.ipynb").click()
+    page.get_by_role("link", name="data", exact=True).click()
+    rows = page.frame_locator(".jp-HTMLViewer:visible iframe").locator("body")
+    expect(rows).to_contain_text("How each verdict was derived", timeout=PATIENCE_MS)

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbformat import v4
 
 from lab.cli import main
 from lab.evidence import load, plan
@@ -200,3 +202,11 @@ def test_a_module_beside_a_notebook_is_imported_from_any_folder_and_carried_if_i
     assert {path.name: path.read_text() for path in pack.glob("subjects/*.py")} == {"dice.py": "SIDES = 6\n"}
     notebook(path, "subject = 'lab'", source)
     assert main(["reproduce", str(pack), "--notebook", path]) == 0
+
+
+def test_a_notebook_with_no_tag_takes_and_states_the_parameters_of_its_first_cell_of_literals():
+    sources = ["note = 'unread'", "subject = 'lab'\nlimit = 1", SUBJECTS]
+    nbformat.write(v4.new_notebook(cells=list(map(v4.new_code_cell, sources))), "Untitled.ipynb")
+    assert main(["run", "Untitled.ipynb", "-p", "limit", "7"]) == 0
+    assert manifest()["runs"][0]["parameters"] == {"subject": "lab", "limit": 7}
+    assert load("seen")["limit"].to_list() == [7]
