@@ -37,7 +37,7 @@ lint: install .venv/with-cluster
 	$(BIN)/mypy
 
 lab: install
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab notebooks/01-tour.ipynb --ServerApp.root_dir=.
 
 # Keeps the versions already locked. To move one: make lock UPGRADE="--upgrade-package polars"
 lock: install

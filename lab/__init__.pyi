@@ -12,6 +12,11 @@ from .pipeline.derived.calculation import Calculation as Calculation
 from .pipeline.derived.changes import Changes as Changes
 from .pipeline.derived.export import Export as Export
 from .pipeline.derived.inputs import Pick as Pick
+from .pipeline.derived.recipes import Recipe as Recipe
+from .pipeline.derived.recipes import write_recipe as write_recipe
+from .pipeline.derived.rederiving import Rederived as Rederived
+from .pipeline.derived.rederiving import RederivedFile as RederivedFile
+from .pipeline.derived.rederiving import rederive as rederive
 from .pipeline.intake.receive import Delivery as Delivery
 from .pipeline.results.diff import Difference as Difference
 from .pipeline.results.explain import Explanation as Explanation

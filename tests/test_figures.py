@@ -15,7 +15,7 @@ QUOTE = re.compile(r'\[([^\]]+)\]\((?:\.\./)?evidence/([^/]+)/([^/]+)/data\.html
 
 def claims(pack):
     root = ROOT / "evidence" / pack
-    found = {run.name: model.findings(root, run).claims for run in model.manifest(root).runs}
+    found = {run.name: model.experiment(root, run).claims for run in model.manifest(root).runs}
     return {(run, id): claim for run, each in found.items() for id, claim in each.items()}
 
 

@@ -13,6 +13,7 @@ import click
 
 from lab.cli.options import CommandGroup, together, wants_json
 from lab.cli.printing import print_json, say, show, tell
+from lab.cli.values import verify_value
 from lab.errors import LabError, NotFound
 
 if TYPE_CHECKING:
@@ -89,27 +90,6 @@ def verify(pack: Path, run_code: bool) -> int:
         say(f"{result.files} files match their hashes. Derived again: {report.tally(result.claims.values())}.")
         for run in failed:
             say(f"The pack is a true record of a failed run. {run.name}: {run.error}")
-    return int(status != "complete")
-
-
-def verify_value(pack: Path, run_code: bool) -> int:
-    import polars as pl
-
-    from lab.evidence.value.checking import check
-
-    result = check(pack, run_code=run_code)
-    status = "damaged" if result.problems else "unconfirmed" if result.unconfirmed else "complete"
-    if wants_json():
-        rows = result.value.rows if result.value and not result.problems else None
-        facts = {"files": result.accounts, "problems": result.problems, "unconfirmed": result.unconfirmed}
-        print_json({"pack": pack, "status": status, "rows": rows} | facts)
-    elif result.problems or result.value is None:
-        say("\n".join([*result.problems, f"{pack} does not verify."]))
-    else:
-        show(pl.DataFrame(result.accounts, infer_schema_length=None).fill_null(0))
-        say(f"\nThese files give this value of {result.value.subject}:")
-        show(pl.DataFrame(result.value.rows))
-        say("\n".join(result.unconfirmed) or "No record of them was left out.")
     return int(status != "complete")
 
 

@@ -1,11 +1,19 @@
+import csv
 import json
+import os
+import re
 import shutil
+from pathlib import Path
 
+import msgspec
+import polars as pl
 import pytest
 
 import lab
 from lab.cli import main
 from lab.evidence.pack import write_sums
+from lab.evidence.value.checking import check, derived
+from lab.evidence.value.pages import ValuePack
 
 SALES = """
 name = "sales"
@@ -50,11 +58,14 @@ def test_a_pack_gives_its_value_with_no_store_and_accounts_for_every_record(run,
     shutil.rmtree("store")
     status, found = run("verify", "pack")
     assert (status, found["rows"]) == (0, answer["rows"])
-    assert found["files"] == [
-        {"feed": "sales", "file": "one.csv", "used": 3, "invalid": 1},
-        {"feed": "sales", "file": "two.csv", "used": 1, "invalid": 0, "duplicate": 1, "conflict": 1},
-        {"feed": "sales", "file": "other.csv", "used": 1, "invalid": 0},
+    assert [
+        list(file.values()) for file in found["files"]
+    ] == [  # used, duplicate, conflict, invalid, passed over, unused
+        ["sales", "one.csv", 3, 0, 0, 1, 0, 0],
+        ["sales", "two.csv", 1, 1, 1, 0, 0, 0],
+        ["sales", "other.csv", 1, 0, 0, 0, 0, 0],
     ]
+    assert found["calculations"] == {"best@1": BEST}
     assert sorted(path.read_text() for path in (tmp_path / "pack/sources").iterdir()) == sorted(FILES.values())
     assert "whole source files" in (tmp_path / "pack/index.html").read_text()
 
@@ -68,29 +79,163 @@ def test_the_pack_of_a_total_has_only_the_files_that_add_to_it(run, tmp_path):
     assert "exists already" in run("explain", "sales", "--pack", "pack")[1]
 
 
-def set_aside(number):
-    return lambda value: value["runs"][0]["inputs"]["sales"]["deliveries"][0].update(set_aside={"duplicate": [number]})
+def sealed_again(root):
+    (root / "SHA256SUMS").unlink()
+    write_sums(root)
+    return check(root)
+
+
+def mutants(item):
+    """Copies of a JSON value, each with one field changed, dropped or repeated."""
+    if isinstance(item, dict):
+        for key, inner in item.items():
+            changes = [{}] if key == "inputs" else mutants(inner)  # an input has the form of a total
+            yield from (item | {key: changed} for changed in changes)
+        yield from [{}] if item else [{"duplicate": [1]}, {"shop": "c"}]
+    elif isinstance(item, list):
+        for place, inner in enumerate(item):
+            yield from ([*item[:place], changed, *item[place + 1 :]] for changed in mutants(inner))
+            yield item[:place] + item[place + 1 :]
+        yield [*item, *item[:1]] if item else ["x"]
+    else:
+        yield item + 1 if isinstance(item, int) else f"{item or ''}1"
+
+
+def printed(checked):
+    return checked.value.subject, checked.value.where, checked.value.rows, checked.accounts, checked.caveats
+
+
+@pytest.mark.parametrize("asked", [("sales", "shop=<b>"), ("total",)])
+def test_no_change_to_a_field_passes_unless_all_that_is_printed_stays_true(run, tmp_path, asked):
+    store = lab.Store("store")
+    store.withdraw(store.batches("sales")["batch"][-1], actor="test", reason="fewer fields")
+    store.calculate("total", sql="SELECT sum(amount) AS total FROM sales")
+    run("explain", *asked, "--pack", "pack")
+    root = tmp_path / "pack"
+    true, honest, noticed = printed(check(root)), json.loads((root / "value.json").read_text()), 0
+    for mutant in (mutant for mutant in mutants(honest) if mutant != honest):
+        (root / "value.json").write_text(json.dumps(mutant))
+        try:
+            found = sealed_again(root)
+        except lab.LabError:  # a later format, or Python to run
+            continue
+        if found.problems or found.unconfirmed:
+            noticed += 1
+        else:
+            assert printed(found) == true, mutant
+    assert noticed > 20
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_no_change_to_a_file_passes(run, tmp_path, released):
+    root = tmp_path / "query"
+    if released:
+        shutil.unpack_archive(Path(__file__).parents[1] / "formats/value-packs-1.zip", tmp_path)
+    else:
+        run("sql", "SELECT sum(amount) AS total FROM sales WHERE amount > 1", "--explain", "--pack", root)
+    files = [path for path in root.rglob("*.*") if path.name != "value.json"]
+    assert len(files) >= 7
+    for path in files:
+        honest = path.read_bytes()
+        if path.suffix == ".parquet":
+            pl.read_parquet(path).with_columns(pl.last() * 2).write_parquet(path)
+        else:
+            path.write_bytes(re.sub(rb"2|sum|amount", b"max", honest))
+        assert path.read_bytes() != honest and sealed_again(root).problems, path.name
+        path.unlink()
+        assert sealed_again(root).problems, path.name
+        path.write_bytes(honest)
+    assert sealed_again(root).problems == []
+    (root / "sources/more.csv").write_text(FILES["other.csv"])
+    assert sealed_again(root).problems == ["sources/more.csv is in the pack, and the value does not account for it"]
+
+
+def set_aside(file, **outcomes):
+    return lambda files: files[file].update(set_aside=outcomes)
 
 
 @pytest.mark.parametrize(
-    ("change", "status", "says"),
+    ("forge", "total", "records", "says"),
     [
-        (lambda value: value["rows"][0].update(total="8"), "damaged", "does not show the value"),
-        (lambda value: value["runs"][0]["inputs"]["sales"]["deliveries"].pop(), "damaged", "do not give this value"),
-        (lambda value: value["runs"][0].update(source="../one.csv"), "damaged", "cannot be read"),
-        (set_aside(3), "unconfirmed", "the first on line 4"),  # an amount of 0, so the value still comes out
+        (lambda files: files.append(files[0]), 26, 8, "twice"),
+        (lambda files: files.append(files[0] | {"batch": "another"}), 33, 8, "give total 21, records 5, and not"),
+        (set_aside(1), 96, 7, "give total 21, records 5, and not"),
+        (set_aside(0, conflict=[2]), 14, 4, "With them, it is total 21"),
+        (set_aside(0, duplicate=[3]), 21, 4, "one.csv: 1 of its well-formed records"),  # an amount of 0
     ],
 )
-def test_a_pack_that_was_changed_and_sealed_again_does_not_pass(run, tmp_path, change, status, says):
-    run("sql", "SELECT sum(amount) AS total FROM sales", "--explain", "--pack", "pack")
-    value = json.loads((tmp_path / "pack/value.json").read_text())
-    change(value)
-    (tmp_path / "pack/value.json").write_text(json.dumps(value))
-    assert run("verify", "pack")[1]["problems"] == ["value.json has changed since the pack was sealed"]
-    (tmp_path / "pack/SHA256SUMS").unlink()
-    write_sums(tmp_path / "pack")
-    code, found = run("verify", "pack")
-    assert (code, found["status"]) == (1, status) and says in str(found)
+def test_a_sender_who_forges_every_file_alike_is_still_found_out(run, tmp_path, forge, total, records, says):
+    run("explain", "sales", "--pack", "pack")
+    root = tmp_path / "pack"
+    value = json.loads((root / "value.json").read_text())
+    forge(value["total"]["deliveries"])
+    value["rows"] = [{"total": str(total), "records": str(records)}]
+    (root / "value.json").write_text(json.dumps(value))
+    pl.DataFrame({"total": [str(total)], "records": [records]}).write_parquet(root / "rows.parquet")
+    for name, content in derived(root, msgspec.convert(value, ValuePack)).pages.items():
+        (root / name).write_bytes(content)
+    sealed_again(root)
+    status, found = run("verify", "pack")
+    assert status == 1 and says in " ".join(found["problems"] + found["unconfirmed"])
+
+
+def test_what_people_decided_is_followed_and_printed(run, tmp_path):
+    """With no key, a release says whether equal records are repeats. A file may have any name."""
+    store, contract = lab.Store("keyless"), lab.Contract.parse(SALES.replace('key = ["id"]', ""))
+    for name, rows, overlap in [
+        ("a.new", "1,c,5", None),
+        ("b.csv", "1,c,5\n2,c,1", "new"),
+        ("c", "2,c,1\n3,c,30", "duplicate"),
+    ]:
+        (tmp_path / name).write_text(f"id,shop,amount\n{rows}\n")
+        batch = store.ingest(contract, name).batch
+        assert (
+            overlap is None or store.release(batch, overlap=overlap, actor="clerk", reason=overlap).status == "applied"
+        )
+    run("explain", "sales", "--pack", "pack", "--store", "keyless")
+    status, found = run("verify", "pack")
+    assert (status, found["rows"]) == (0, [{"total": "41", "records": "4"}])
+    assert "b.csv was applied by clerk: new" in found["caveats"]
+
+
+def test_a_correction_that_takes_over_a_repeated_record_verifies(run, tmp_path):
+    store = lab.Store("store")
+    (tmp_path / "mended.csv").write_text("id,shop,amount\n1,<b>,5\n3,<b>,40\n")
+    store.ingest(lab.Contract.parse(SALES), "mended.csv", supersedes=store.batches("sales")["batch"][0])
+    run("explain", "sales", "shop=<b>", "--pack", "pack")
+    status, found = run("verify", "pack")
+    assert (status, found["rows"]) == (0, [{"total": "47", "records": "3"}])
+
+
+def test_a_publication_that_keeps_earlier_values_verifies(run, tmp_path):
+    terms = SALES.replace("[columns]", 'mode = "replace"\n[columns]') + 'on_failure = "keep"'
+    store = lab.Store("kept")
+    for name, rows in [("a.csv", "1,c,5\n2,c,7"), ("b.csv", "1,c,50\n2,c,x")]:
+        (tmp_path / name).write_text(f"id,shop,amount\n{rows}\n")
+        assert store.ingest(lab.Contract.parse(terms), name).status == "applied"
+    run("explain", "sales", "--pack", "pack", "--store", "kept")
+    status, found = run("verify", "pack")
+    assert (status, found["rows"]) == (0, [{"total": "57", "records": "2"}])
+
+
+def test_the_page_shows_each_field_and_line_and_the_csv_has_every_record(run, tmp_path, monkeypatch, page):
+    monkeypatch.setattr("lab.evidence.value.pages.RECORDS_SHOWN", 2)
+    doubling = "[transform]\nsource = \"def transform(r): return r.map('double', amount=pl.col('amount') * 2)\""
+    store = lab.Store("doubled")
+    (tmp_path / "in.csv").write_text('id,shop,amount\n1,=1+1,"5"\n2,c,-7\n3,c,x\n4,c,100\n')
+    store.ingest(lab.Contract.parse(SALES + doubling), "in.csv")
+    umask = os.umask(0o022)
+    run("explain", "sales", "--pack", "pack", "--store", "doubled")
+    os.umask(umask)
+    assert (tmp_path / "pack").stat().st_mode & 0o777 == 0o755
+    page.goto((tmp_path / "pack/index.html").as_uri())
+    rows = [row.split() for row in page.locator("tr").all_inner_texts()]
+    assert ["in.csv", "3", "-14", "-4", "2", "c"] in rows and ['1,=1+1,"5"'] in rows
+    assert ["With", "the", "other", "1", "196"] in rows and ["4", "amount", "type", "3,c,x"] in rows
+    assert "pl.col('amount') * 2" in page.inner_text("body")
+    assert all((tmp_path / "pack" / link.get_attribute("href")).is_file() for link in page.locator("a").all())
+    listed = csv.DictReader((tmp_path / "pack/contributors/1.csv").read_text().splitlines())
+    assert [(row["shop"], row["amount"]) for row in listed] == [("'=1+1", "10"), ("c", "-14"), ("c", "200")]
 
 
 def test_python_in_a_pack_runs_only_when_asked(run):

@@ -1,0 +1,170 @@
+"""Following a recipe: its files are delivered to an empty store, and its calculations are run there.
+
+So the pipeline's own rules say which records count, and the recipe's word for that is not needed.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+from msgspec.structs import replace
+
+from lab.errors import Refused
+from lab.feeds import non_records
+from lab.feeds.contract import Contract
+from lab.feeds.raw import raw_records, raw_text
+from lab.pipeline import ingest
+from lab.pipeline.context import Context
+from lab.pipeline.derived import calculation
+from lab.pipeline.derived.recipes import FeedInput, Recipe, SourceFile, total_row
+from lab.pipeline.intake.receive import Delivery, receive
+from lab.pipeline.results import explain, outcome
+from lab.pipeline.results.view import View
+from lab.pipeline.settling import skips, versions
+from lab.pipeline.settling.decide import Case
+from lab.pipeline.settling.settle import Settled, Settler
+from lab.store import entries as e
+from lab.store.findings import Check, Control
+from lab.store.ledger import now
+from lab.store.state import Batch
+from lab.store.storage import Storage
+
+
+@dataclass
+class _Redelivery(Case):
+    """A batch that was applied once. No check refuses it now: its holds were answered, and its history is not here."""
+
+    leave_out: list[int] = field(default_factory=list)
+    taken_on_trust: int = 0  # of those records, how many would otherwise have counted
+
+    def settle(self, settler: Settler, admission: e.Admitted, reading: e.Reading, failed: pl.DataFrame) -> Settled:
+        settled = super().settle(settler, admission, reading, failed)
+        accepted = settled.counts.accepted
+        settled.skip(skips.marked(pl.DataFrame({"_record": self.leave_out}, {"_record": pl.Int64}), skips.UNUSED))
+        self.taken_on_trust = accepted - settled.counts.accepted
+        return settled
+
+    def _refusal(self, reading: e.Reading, checks: list[Check], *, applied_before: bool) -> None:
+        return None
+
+
+@dataclass
+class RederivedFile:
+    """What became of one of a recipe's files."""
+
+    source: SourceFile
+    feed: str
+    batch: Batch
+    context: Context
+    taken_on_trust: int
+    used: int = 0
+
+    @property
+    def reading(self) -> e.Reading:
+        assert self.batch.judged
+        return self.batch.judged
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Every row below the header is in one of these. `unused` ones gave way to another file, or to trust."""
+        counts = self.batch.counts or e.Counts()
+        found = {"used": self.used, "duplicate": counts.duplicates, "conflict": counts.conflicts}
+        found["invalid"] = counts.invalid
+        unused = self.reading.measurements.records - sum(found.values())
+        return found | {
+            "passed_over": non_records.passed_over(self.reading.checks),
+            "unused": unused,
+        }
+
+    def problems(self, limit: int) -> pl.DataFrame:
+        """The first of its invalid and conflicting records' problems."""
+        problems = outcome.problems_of(self.context, self.batch).drop_nulls("line")
+        return problems.select("line", "column", "rule").unique().sort(pl.all()).head(limit).collect()
+
+    def supplied(self, lines: Iterable[int]) -> dict[int, str]:
+        """The records that start on these lines, as text."""
+        path, contract = self.context.files.path(self.source.sha256), self.context.contract(self.reading.contract)
+        return {line: raw_text(path, contract, raw) for line, raw in raw_records(path, contract, list(lines)).items()}
+
+
+@dataclass
+class Rederived:
+    """`records` has the `input`, `batch`, `line` and JSON `values` of each record behind `rows`."""
+
+    rows: pl.DataFrame
+    records: pl.DataFrame
+    files: dict[str, RederivedFile]  # by the id that each batch has in `records`
+    notes: list[str]
+
+
+@contextmanager
+def rederive(folder: Path, recipe: Recipe, expected: pl.DataFrame, *, trusting: bool) -> Iterator[Rederived]:
+    """The `expected` rows only win a tie that a LIMIT cuts. With `trusting`, what the recipe sets aside stays out."""
+    with TemporaryDirectory(prefix="lab-") as scratch:
+        follower = _Follower(Context(Storage.in_folder(scratch, create=True, clock=now)), folder, recipe, trusting)
+        yield follower.total() if recipe.total else follower.result(expected)
+
+
+class _Follower:
+    def __init__(self, context: Context, folder: Path, recipe: Recipe, trusting: bool) -> None:
+        self.context, self.folder, self.recipe, self.trusting = context, folder, recipe, trusting
+        self.files: dict[str, RederivedFile] = {}
+        self.views = [self._deliver(used, f"input_{place}") for place, used in enumerate(recipe.inputs)]
+
+    def total(self) -> Rederived:
+        found = explain.explain(self.views[0], self.recipe.where)
+        values, feed = pl.col("values").struct.json_encode(), pl.lit(self.recipe.subject)
+        records = pl.DataFrame(found.records).with_columns(values, input=feed)
+        return Rederived(total_row(found), records, self.files, [])
+
+    def result(self, expected: pl.DataFrame) -> Rederived:
+        context, inputs, ids = self.context, self.recipe.inputs, dict[str, str]()
+        for place, run in enumerate(self.recipe.runs):
+            definition, text = run.definition, (self.folder / run.source).read_bytes().decode()
+            tables = {source: self.views[inputs.index(used)].feed for source, used in run.inputs.items()}
+            tables |= {source: ids[id] for source, (id, _) in definition.results.items()}
+            code = calculation.SourceCode(text, None if definition.language == "sql" else definition.function)
+            made = calculation.calculate(
+                context, f"run_{place}", code, tables, definition.parameters, context.state, None
+            )
+            ids[run.id] = made.id
+        found = made.explain(self.recipe.where, output=self.recipe.output)
+        return Rederived(pl.DataFrame(found.rows), pl.DataFrame(found.records), self.files, found.notes)
+
+    def _deliver(self, used: FeedInput, feed: str) -> View:
+        """Into a feed of its own, as two inputs may be different versions or publications of one."""
+        context, version = self.context, self._contract(used.contract, feed)
+        declared = versions.declare(context, version, versions.FIRST)
+        # A feed begins with a delivery, and an input may have none. This one is never judged.
+        beginning = e.Received(batch=feed, feed=feed, artifact=declared.contract, size_bytes=0, file=used.contract)
+        context.ledger.commit(lambda _: [beginning, declared, e.Promoted(feed=feed, version=versions.FIRST)])
+        for place, file in enumerate(sorted(used.deliveries, key=lambda file: file.decisions[-1]["commit"])):
+            contract = versions.with_settings(version, self._contract(file.contract, feed))
+            # A sequence makes each a batch of its own, as it was, even if two have the same bytes.
+            delivery = Delivery(self.folder / file.path, Control(sequence=place), sheet=contract.file.sheet)
+            started = receive(context, contract, delivery, None, "start")
+            assert isinstance(started, e.Started)
+            case = _Redelivery(context, started, contract, versions.Interpreter(contract))
+            if file.releases:
+                case.overlap = "duplicate" if skips.DUPLICATE in file.set_aside else "new"
+            if self.trusting:
+                case.leave_out = [number for numbers in file.set_aside.values() for number in numbers]
+            ingest.judge(case)
+            self.files[started.batch] = found = RederivedFile(file, used.feed, case.batch, context, case.taken_on_trust)
+            if case.batch.received.artifact != file.sha256:
+                raise Refused(f"{file.path} is not the file that was supplied as {file.file}")
+            if rejections := [check.message for check in found.reading.checks if check.action == "reject"]:
+                raise Refused(f"{file.file} cannot have been applied under its contract: {rejections[0]}")
+        view = View.of(context, context.state, feed)
+        for part in view.parts:
+            self.files[part.batch].used = part.counts.accepted
+        return view
+
+    def _contract(self, name: str, feed: str) -> Contract:
+        """Without references, as the feeds that they name are not here."""
+        contract = Contract.decode((self.folder / name).read_bytes())
+        columns = {name: replace(column, references=None) for name, column in contract.columns.items()}
+        return replace(contract, name=feed, columns=columns)
