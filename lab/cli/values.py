@@ -31,7 +31,8 @@ def verify_value(pack: Path, run_code: bool) -> int:
         show(pl.DataFrame(result.accounts))
         for run in value.runs:
             given = "".join(f", with {name} = {each!r}" for name, each in run.definition.parameters.items())
-            say(f"\n{run.id} is{given}:\n{sources[run.id].strip()}")
+            zone = "" if run.definition.timezone in (None, "UTC") else f", in {run.definition.timezone}"
+            say(f"\n{run.id} is{zone}{given}:\n{sources[run.id].strip()}")
         selection = "".join(f", where {column} is {cell or 'missing'}" for column, cell in value.where.items())
         say(f"\nThese files give this value of {value.subject}{selection}:")
         show(pl.DataFrame(value.rows))

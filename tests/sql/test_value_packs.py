@@ -160,8 +160,8 @@ def set_aside(file, **outcomes):
         (lambda files: files.append(files[0]), 26, 8, "twice"),
         (lambda files: files.append(files[0] | {"batch": "another"}), 33, 8, "give total 21, records 5, and not"),
         (set_aside(1), 96, 7, "give total 21, records 5, and not"),
-        (set_aside(0, conflict=[2]), 14, 4, "With them, it is total 21"),
-        (set_aside(0, duplicate=[3]), 21, 4, "one.csv: 1 of its well-formed records"),  # an amount of 0
+        (set_aside(0, conflict=[2]), 14, 4, "With them, the files give total 21"),
+        (set_aside(0, duplicate=[3]), 21, 4, "one.csv: the sender left out 1 of"),  # an amount of 0
     ],
 )
 def test_a_sender_who_forges_every_file_alike_is_still_found_out(run, tmp_path, forge, total, records, says):
@@ -205,6 +205,27 @@ def test_a_correction_that_takes_over_a_repeated_record_verifies(run, tmp_path):
     run("explain", "sales", "shop=<b>", "--pack", "pack")
     status, found = run("verify", "pack")
     assert (status, found["rows"]) == (0, [{"total": "47", "records": "3"}])
+
+
+def test_a_failed_reference_is_left_out_on_the_senders_word_and_said_to_be(run, tmp_path):
+    store = lab.Store("referring")
+    store.ingest(lab.Contract.parse('name = "shops"\ncolumns.shop.type = "text"'), pl.DataFrame({"shop": ["c"]}))
+    terms = SALES.replace('"text" }', '"text", references = { feed = "shops", column = "shop" } }')
+    store.ingest(lab.Contract.parse(terms), "two.csv")
+    run("explain", "sales", "--pack", "pack", "--store", "referring")
+    status, found = run("verify", "pack")
+    assert (status, found["status"], found["rows"]) == (1, "unconfirmed", [{"total": "70", "records": "1"}])
+    assert found["unconfirmed"][-1] == "With them, the files give total 77, records 3."
+
+
+def test_a_query_has_its_time_zone_and_an_input_may_have_no_file(run, tmp_path):
+    store = lab.Store("store")
+    zoned = lab.Contract.parse('name = "calls"\ntimezone = "Asia/Tokyo"\ncolumns.began.type = "timestamp"')
+    store.ingest(zoned, pl.DataFrame({"began": ["2026-02-01 03:00"]}))
+    for batch in store.batches("sales")["batch"]:
+        store.withdraw(batch, actor="test", reason="none is left")
+    run("sql", "SELECT month(began) AS m, (SELECT count(*) FROM sales) AS n FROM calls", "--explain", "--pack", "pack")
+    assert run("verify", "pack")[1]["rows"] == [{"m": "2", "n": "0"}]
 
 
 def test_a_publication_that_keeps_earlier_values_verifies(run, tmp_path):

@@ -5,6 +5,7 @@ Which records count, the value and the pages are derived from the source files, 
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,23 +71,20 @@ def derived(root: Path, value: ValuePack) -> Checked:
     if problem := next(_contradictions(value, rows), None):
         return Checked([problem])
     try:
-        with rederive(root, value, rows, trusting=True) as found:
-            if not _same_rows(found.rows, rows):
-                return Checked([f"the source files give {_in_words(found.rows)}, and not {_in_words(rows)}"])
-            result = Checked([], [], value, _accounts(found), _caveats(value, found), pages(root, value, found))
-            trusted = {file.source.file: file.taken_on_trust for file in found.files.values() if file.taken_on_trust}
-        if trusted:
-            with rederive(root, value, rows, trusting=False) as whole:
-                if _same_rows(whole.rows, rows) and whole.records.height == found.records.height:
-                    result.accounts = _accounts(whole)
-                else:
-                    result.unconfirmed = [
-                        *map(_left_out, trusted.items()),
-                        f"With them, it is {_in_words(whole.rows)}.",
-                    ]
+        with ExitStack() as scratch:
+            whole = trusting = scratch.enter_context(rederive(root, value, rows))
+            if disputed := {batch: file.disputed for batch, file in whole.files.items() if file.disputed}:
+                trusting = scratch.enter_context(rederive(root, value, rows, disputed))
+            if not _same_rows(trusting.rows, rows):
+                return Checked([f"the source files give {_in_words(whole.rows)}, and not {_in_words(rows)}"])
+            makes_no_difference = _same_rows(whole.rows, rows) and whole.records.height == trusting.records.height
+            printed = whole if makes_no_difference else trusting
+            unconfirmed = [] if makes_no_difference else list(_left_out(whole))
+            return Checked(
+                [], unconfirmed, value, _accounts(printed), _caveats(value, printed), pages(root, value, trusting)
+            )
     except LabError as error:
         return Checked([f"the source files do not give this value: {error}"])
-    return result
 
 
 def shown(rows: pl.DataFrame) -> list[dict[str, str]]:
@@ -138,9 +136,13 @@ def _in_words(rows: pl.DataFrame) -> str:
     return first if rows.height == 1 else f"{rows.height:,} rows (the first has {first})"
 
 
-def _left_out(trusted: tuple[str, int]) -> str:
-    file, count = trusted
-    return f"{file}: {count:,} of its well-formed records were left out, and these files show no reason for that."
+def _left_out(whole: Rederived) -> Iterator[str]:
+    for file in (file for file in whole.files.values() if file.disputed):
+        yield (
+            f"{file.source.file}: the sender left out {len(file.disputed):,} of its well-formed records, the first "
+            f"being record {min(file.disputed)}, and these files show no reason for that."
+        )
+    yield f"With them, the files give {_in_words(whole.rows)}."
 
 
 def _accounts(found: Rederived) -> list[dict[str, Any]]:

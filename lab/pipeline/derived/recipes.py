@@ -99,9 +99,9 @@ def write_recipe(
     writer, asked = _RecipeWriter(folder), {column: "" if cell is None else str(cell) for column, cell in where.items()}
     if isinstance(subject, Calculation):
         answer = subject.explain(where, output=output, summary=True)
-        writer.run(subject.stored)
+        writer.run(subject)
         recipe = Recipe(subject=subject.id, where=asked, commit=answer.commit, caveats=answer.caveats + answer.notes)
-        recipe.runs, recipe.output = list(writer.runs.values()), subject.stored.output_name(output)
+        recipe.runs, recipe.output = list(writer.runs.values()), subject.output_name(output)
         return recipe, pl.DataFrame(answer.rows)
     total = explain(subject, where)
     if total.purged:

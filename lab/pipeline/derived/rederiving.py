@@ -3,11 +3,12 @@
 So the pipeline's own rules say which records count, and the recipe's word for that is not needed.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import polars as pl
 from msgspec.structs import replace
@@ -18,15 +19,15 @@ from lab.feeds.contract import Contract
 from lab.feeds.raw import raw_records, raw_text
 from lab.pipeline import ingest
 from lab.pipeline.context import Context
-from lab.pipeline.derived import calculation
+from lab.pipeline.derived import running
 from lab.pipeline.derived.recipes import FeedInput, Recipe, SourceFile, total_row
 from lab.pipeline.intake.receive import Delivery, receive
 from lab.pipeline.results import explain, outcome
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import skips, versions
 from lab.pipeline.settling.decide import Case
-from lab.pipeline.settling.settle import Settled, Settler
 from lab.store import entries as e
+from lab.store import segments
 from lab.store.findings import Check, Control
 from lab.store.ledger import now
 from lab.store.state import Batch
@@ -38,14 +39,12 @@ class _Redelivery(Case):
     """A batch that was applied once. No check refuses it now: its holds were answered, and its history is not here."""
 
     leave_out: list[int] = field(default_factory=list)
-    taken_on_trust: int = 0  # of those records, how many would otherwise have counted
 
-    def settle(self, settler: Settler, admission: e.Admitted, reading: e.Reading, failed: pl.DataFrame) -> Settled:
-        settled = super().settle(settler, admission, reading, failed)
-        accepted = settled.counts.accepted
-        settled.skip(skips.marked(pl.DataFrame({"_record": self.leave_out}, {"_record": pl.Int64}), skips.UNUSED))
-        self.taken_on_trust = accepted - settled.counts.accepted
-        return settled
+    def _admission(self, *facts: Any, **named: Any) -> e.Admitted:
+        """What is left out goes where failed references do, as they too are facts from outside the feed."""
+        left_out = skips.marked(pl.DataFrame({"_record": sorted(self.leave_out)}, {"_record": pl.Int64}), skips.UNUSED)
+        listed = segments.write_any(self.context.files, [left_out])
+        return replace(super()._admission(*facts, **named), unreferenced=listed)
 
     def _refusal(self, reading: e.Reading, checks: list[Check], *, applied_before: bool) -> None:
         return None
@@ -61,6 +60,7 @@ class RederivedFile:
     context: Context
     taken_on_trust: int
     used: int = 0
+    disputed: list[int] = field(default_factory=list)  # records that count here, though the recipe sets them aside
 
     @property
     def reading(self) -> e.Reading:
@@ -101,16 +101,19 @@ class Rederived:
 
 
 @contextmanager
-def rederive(folder: Path, recipe: Recipe, expected: pl.DataFrame, *, trusting: bool) -> Iterator[Rederived]:
-    """The `expected` rows only win a tie that a LIMIT cuts. With `trusting`, what the recipe sets aside stays out."""
+def rederive(
+    folder: Path, recipe: Recipe, expected: pl.DataFrame, leave_out: Mapping[str, list[int]] | None = None
+) -> Iterator[Rederived]:
+    """The `expected` rows only win a tie that a LIMIT cuts. `leave_out` has record numbers by the keys of `files`."""
     with TemporaryDirectory(prefix="lab-") as scratch:
-        follower = _Follower(Context(Storage.in_folder(scratch, create=True, clock=now)), folder, recipe, trusting)
+        context = Context(Storage.in_folder(scratch, create=True, clock=now))
+        follower = _Follower(context, folder, recipe, leave_out or {})
         yield follower.total() if recipe.total else follower.result(expected)
 
 
 class _Follower:
-    def __init__(self, context: Context, folder: Path, recipe: Recipe, trusting: bool) -> None:
-        self.context, self.folder, self.recipe, self.trusting = context, folder, recipe, trusting
+    def __init__(self, context: Context, folder: Path, recipe: Recipe, leave_out: Mapping[str, list[int]]) -> None:
+        self.context, self.folder, self.recipe, self.leave_out = context, folder, recipe, leave_out
         self.files: dict[str, RederivedFile] = {}
         self.views = [self._deliver(used, f"input_{place}") for place, used in enumerate(recipe.inputs)]
 
@@ -126,9 +129,15 @@ class _Follower:
             definition, text = run.definition, (self.folder / run.source).read_bytes().decode()
             tables = {source: self.views[inputs.index(used)].feed for source, used in run.inputs.items()}
             tables |= {source: ids[id] for source, (id, _) in definition.results.items()}
-            code = calculation.SourceCode(text, None if definition.language == "sql" else definition.function)
-            made = calculation.calculate(
-                context, f"run_{place}", code, tables, definition.parameters, context.state, None
+            is_sql, is_last = definition.language == "sql", run is self.recipe.runs[-1]
+            made = running.calculate(
+                context,
+                f"run_{place}",
+                running.SourceCode(text, None if is_sql else definition.function),
+                tables,
+                definition.parameters,
+                timezone=(definition.timezone or "UTC") if is_sql else None,
+                favoured=expected if is_last else None,
             )
             ids[run.id] = made.id
         found = made.explain(self.recipe.where, output=self.recipe.output)
@@ -150,17 +159,18 @@ class _Follower:
             case = _Redelivery(context, started, contract, versions.Interpreter(contract))
             if file.releases:
                 case.overlap = "duplicate" if skips.DUPLICATE in file.set_aside else "new"
-            if self.trusting:
-                case.leave_out = [number for numbers in file.set_aside.values() for number in numbers]
+            case.leave_out = self.leave_out.get(started.batch, [])
             ingest.judge(case)
-            self.files[started.batch] = found = RederivedFile(file, used.feed, case.batch, context, case.taken_on_trust)
+            self.files[started.batch] = found = RederivedFile(file, used.feed, case.batch, context, len(case.leave_out))
             if case.batch.received.artifact != file.sha256:
                 raise Refused(f"{file.path} is not the file that was supplied as {file.file}")
             if rejections := [check.message for check in found.reading.checks if check.action == "reject"]:
                 raise Refused(f"{file.file} cannot have been applied under its contract: {rejections[0]}")
         view = View.of(context, context.state, feed)
         for part in view.parts:
-            self.files[part.batch].used = part.counts.accepted
+            found, skipped = self.files[part.batch], set(skips.load(context.files, part.skipped)["_record"])
+            found.used = part.counts.accepted
+            found.disputed = list(set().union(*found.source.set_aside.values()) - skipped)
         return view
 
     def _contract(self, name: str, feed: str) -> Contract:
