@@ -73,8 +73,10 @@ def derived(root: Path, value: ValuePack) -> Checked:
     try:
         with ExitStack() as scratch:
             whole = trusting = scratch.enter_context(rederive(root, value, rows))
-            if disputed := {batch: file.disputed for batch, file in whole.files.items() if file.disputed}:
-                trusting = scratch.enter_context(rederive(root, value, rows, disputed))
+            if any(file.disputed for file in whole.files.values()):
+                trusting = scratch.enter_context(rederive(root, value, rows, trusting=True))
+                for batch, file in trusting.files.items():
+                    file.disputed = whole.files[batch].disputed
             if not _same_rows(trusting.rows, rows):
                 return Checked([f"the source files give {_in_words(whole.rows)}, and not {_in_words(rows)}"])
             makes_no_difference = _same_rows(whole.rows, rows) and whole.records.height == trusting.records.height

@@ -39,6 +39,10 @@ class SourceFile(Struct):
     decisions: list[dict[str, Any]]
 
     @property
+    def left_out(self) -> set[int]:
+        return {number for numbers in self.set_aside.values() for number in numbers}
+
+    @property
     def releases(self) -> list[dict[str, Any]]:
         """The decisions that a person made."""
         return [decision for decision in self.decisions if decision["actor"]]

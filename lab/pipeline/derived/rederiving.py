@@ -3,7 +3,7 @@
 So the pipeline's own rules say which records count, and the recipe's word for that is not needed.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,7 @@ from lab.store.storage import Storage
 class _Redelivery(Case):
     """A batch that was applied once. No check refuses it now: its holds were answered, and its history is not here."""
 
-    leave_out: list[int] = field(default_factory=list)
+    leave_out: set[int] = field(default_factory=set)
 
     def _admission(self, *facts: Any, **named: Any) -> e.Admitted:
         """What is left out goes where failed references do, as they too are facts from outside the feed."""
@@ -58,7 +58,6 @@ class RederivedFile:
     feed: str
     batch: Batch
     context: Context
-    taken_on_trust: int
     used: int = 0
     disputed: list[int] = field(default_factory=list)  # records that count here, though the recipe sets them aside
 
@@ -101,19 +100,17 @@ class Rederived:
 
 
 @contextmanager
-def rederive(
-    folder: Path, recipe: Recipe, expected: pl.DataFrame, leave_out: Mapping[str, list[int]] | None = None
-) -> Iterator[Rederived]:
-    """The `expected` rows only win a tie that a LIMIT cuts. `leave_out` has record numbers by the keys of `files`."""
+def rederive(folder: Path, recipe: Recipe, expected: pl.DataFrame, *, trusting: bool = False) -> Iterator[Rederived]:
+    """The `expected` rows only win a tie that a LIMIT cuts. With `trusting`, what the recipe sets aside stays out."""
     with TemporaryDirectory(prefix="lab-") as scratch:
         context = Context(Storage.in_folder(scratch, create=True, clock=now))
-        follower = _Follower(context, folder, recipe, leave_out or {})
+        follower = _Follower(context, folder, recipe, trusting)
         yield follower.total() if recipe.total else follower.result(expected)
 
 
 class _Follower:
-    def __init__(self, context: Context, folder: Path, recipe: Recipe, leave_out: Mapping[str, list[int]]) -> None:
-        self.context, self.folder, self.recipe, self.leave_out = context, folder, recipe, leave_out
+    def __init__(self, context: Context, folder: Path, recipe: Recipe, trusting: bool) -> None:
+        self.context, self.folder, self.recipe, self.trusting = context, folder, recipe, trusting
         self.files: dict[str, RederivedFile] = {}
         self.views = [self._deliver(used, f"input_{place}") for place, used in enumerate(recipe.inputs)]
 
@@ -159,9 +156,9 @@ class _Follower:
             case = _Redelivery(context, started, contract, versions.Interpreter(contract))
             if file.releases:
                 case.overlap = "duplicate" if skips.DUPLICATE in file.set_aside else "new"
-            case.leave_out = self.leave_out.get(started.batch, [])
+            case.leave_out = file.left_out if self.trusting else set()
             ingest.judge(case)
-            self.files[started.batch] = found = RederivedFile(file, used.feed, case.batch, context, len(case.leave_out))
+            self.files[started.batch] = found = RederivedFile(file, used.feed, case.batch, context)
             if case.batch.received.artifact != file.sha256:
                 raise Refused(f"{file.path} is not the file that was supplied as {file.file}")
             if rejections := [check.message for check in found.reading.checks if check.action == "reject"]:
@@ -170,7 +167,7 @@ class _Follower:
         for part in view.parts:
             found, skipped = self.files[part.batch], set(skips.load(context.files, part.skipped)["_record"])
             found.used = part.counts.accepted
-            found.disputed = list(set().union(*found.source.set_aside.values()) - skipped)
+            found.disputed = list(found.source.left_out - skipped)
         return view
 
     def _contract(self, name: str, feed: str) -> Contract:
