@@ -6,7 +6,7 @@ from lab.cli.options import wants_json
 from lab.cli.printing import print_json, say, show
 
 UNKNOWABLE = (
-    "The sender's word stands for the contracts, the order of the files, and that no other file was supplied. "
+    "The sender's word stands for the contracts, the order of the files, and that no other file was supplied.\n"
     "index.html has the contracts, and each file's hash."
 )
 
