@@ -106,6 +106,9 @@ def test_a_rounding_that_cannot_be_avoided_is_refused_with_the_cast_that_mends_i
     deliver()
     with pytest.raises(LabError, match=rf"::DECIMAL\({cast}\)"):
         store.calculate("q", sql=query.format(""))
+    if "median" not in query:
+        with pytest.raises(LabError, match="would round"):
+            store.sql(query.format(""))
     assert store.calculate("q", sql=query.format(f"::DECIMAL({cast})")).result.item() == Decimal(value)
 
 
@@ -115,6 +118,7 @@ def test_a_rounding_that_is_written_stays_and_a_large_value_is_never_cut(store, 
         Decimal(f"{10**25}.01"),
         Decimal("0.005"),
     )
+    assert store.query("SELECT coalesce(sum(amount), 0.000) FROM fx WHERE amount > '1.000'").result.height == 1
     assert store.query("SELECT greatest(amount, rate) FROM fx").result.item() == Decimal(f"{10**25}.01")
 
 
@@ -127,6 +131,9 @@ def test_feeds_of_two_zones_need_one_named_unless_it_cannot_matter(store, delive
             run(query)
     assert store.sql(query, timezone="Asia/Tokyo").item() == 2
     assert store.calculate("q", sql=query, timezone="America/New_York").result.item() == 1
+    assert store.sql("SELECT count(*) FROM fx JOIN east USING (ts)").item() == 2
+    months = store.query("SELECT date_trunc('month', ts) AS month, sum(amount) FROM east GROUP BY 1")
+    assert months.explain({"month": "2026-02-01"}).count == 1
     store.calculate("both", sql="SELECT fx.ts FROM fx JOIN east USING (ts)")
     store.calculate("one", sql="FROM fx")
     assert store.calculate("months", sql="SELECT max(month(ts)) FROM one").result.item() == 1
@@ -251,6 +258,16 @@ def test_a_chain_is_brought_up_to_date_and_what_was_pinned_stays(store, deliver)
     assert store.calculation("final").result.item() == Decimal("1.01")
     with pytest.raises(LabError, match=r'staged reads final reads middle reads staged.*"staged@3"'):
         store.calculate("staged", sql="FROM final")
+
+
+def test_a_run_that_cannot_be_refreshed_is_named_and_stops_no_other(store, deliver):
+    deliver()
+    store.calculate("fragile", sql="SELECT CASE WHEN id > 2 THEN error('too many') END::INT FROM fx")
+    store.calculate("counted", python="def calculate(fx):\n    return fx.aggregate('n', n=pl.len())")
+    deliver("3,a,100,1,2026-03-01T00:00:00Z\n")
+    with pytest.raises(Refused, match=r"fragile@1 cannot.*too many\nNew runs: counted@2"):
+        store.refresh()
+    assert store.calculation("counted").result.item() == 3
 
 
 def test_check_names_the_released_runs_that_todays_rules_change_and_a_refresh_mends_them(tmp_path, caplog):

@@ -23,6 +23,7 @@ Made: TypeAlias = frozenset[str]  # what a value is made from: the labels of inp
 LABEL = f"{RESERVED}_column"  # starts a constant that stands in for a column of an input
 FLOAT = "a float"
 NOTHING: Made = frozenset()
+EXACTLY = Context(MAX_PREC)
 INTERPOLATING = {"median", "quantile_cont", "mad"}  # of decimals, these keep the scale and cut off the rest
 
 
@@ -42,12 +43,10 @@ def roundings(plan: Tree) -> Iterator[Unsupported]:
     """A refusal for each cast that DuckDB has added, and that drops places."""
     for cast in everything(plan):
         if called(cast) == "__cast" and not cast["function_data"]["try_cast"]:
-            for had, kept in zip(
-                _scales_of(cast["children"][0], cast["arguments"][0]), _scales(cast["return_type"]), strict=False
-            ):
+            for had, kept in zip(_places(cast), _scales(cast["return_type"]), strict=False):
                 if had > kept:
                     yield Unsupported(
-                        f"a value with {had} decimal places where DuckDB would round it to {kept}",
+                        f"a value of scale {had} where DuckDB would round it to scale {kept}",
                         f"Cast the values that it meets, as in sum(amount)::DECIMAL(38, {had}), or round it yourself.",
                     )
 
@@ -70,11 +69,13 @@ def _scales(dtype: Tree) -> list[int]:
     return [(part.get("type_info") or {}).get("scale", 0) for part in numbers]
 
 
-def _scales_of(value: Tree, dtype: Tree) -> list[int]:
-    """Text such as '1.005', which is how a parameter comes, has the places that it spells."""
-    if value["type"] == "VALUE_CONSTANT" and dtype["id"] == "VARCHAR":
-        with suppress(ArithmeticError, ValueError):
-            return [-int(Decimal(str(value["value"].get("value"))).normalize(Context(MAX_PREC)).as_tuple().exponent)]
+def _places(cast: Tree) -> list[int]:
+    """The same for what is cast. A constant needs only those up to its last digit: 0.500, or a parameter's '0.5'."""
+    dtype, constant = cast["arguments"][0], cast["children"][0].get("value", {}).get("value")
+    with suppress(ArithmeticError, TypeError):
+        if dtype["id"] in ("VARCHAR", "DECIMAL"):
+            number = Decimal(constant).scaleb(-sum(_scales(dtype)), EXACTLY).normalize(EXACTLY)
+            return [-number.as_tuple().exponent]  # type: ignore[operator]
     return _scales(dtype)
 
 

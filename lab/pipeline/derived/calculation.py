@@ -98,7 +98,7 @@ class Calculation(Stored):
         if self.purged and not prove:
             return self._nothing_explained()
         result = self.output(output)
-        chosen = matching_rows(result, where)
+        chosen = matching_rows(result, where, self.timezone)
         if chosen.is_empty():
             asked = " ".join(f"{column}={value}" for column, value in where.items())
             raise NotFound(f"no row of {self.id} matches {asked}" if where else f"{self.id} has no rows")
@@ -169,8 +169,8 @@ def _as_json(rows: pl.DataFrame) -> pl.Series:
     return rows.with_columns(written).to_struct().struct.json_encode()
 
 
-def matching_rows(result: pl.DataFrame, where: Where) -> pl.Series:
-    return result.with_columns(equal(where, result.schema).alias("_chosen"))["_chosen"].arg_true()
+def matching_rows(result: pl.DataFrame, where: Where, timezone: str = "UTC") -> pl.Series:
+    return result.with_columns(equal(where, result.schema, timezone).alias("_chosen"))["_chosen"].arg_true()
 
 
 def find(context: Context, state: State, name: str) -> Calculation:

@@ -77,7 +77,7 @@ def of_calculation(context: Context, state: State, name: str, where: Where, outp
     made = calculation.find(context, state, name)
     rows = made.output(output)
     output = made.output_name(output)
-    chosen = calculation.matching_rows(rows, where)
+    chosen = calculation.matching_rows(rows, where, made.timezone)
     waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
     gaps, notes = list(made.entry.caveats), list(dict.fromkeys([*made.entry.notes, *waiting, *made.behind_notice]))
     pieces = [(rows[chosen], pl.DataFrame({"row": chosen.cast(pl.Int64)}))]

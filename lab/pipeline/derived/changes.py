@@ -40,7 +40,7 @@ def changes(old: Calculation, new: Calculation, where: Where, output: str | None
 
     def compared(result: pl.DataFrame) -> pl.DataFrame:
         numbered = result.select(list(types)).cast(pl.Schema(types)).with_columns(_place=pl.int_range(pl.len()))
-        return numbered[matching_rows(result, where)]
+        return numbered[matching_rows(result, where, new.timezone)]
 
     differing = unmatched(compared(was), compared(now), list(types))
     rows = pl.concat(

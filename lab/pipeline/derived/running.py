@@ -1,7 +1,7 @@
 """Running a calculation and storing it, and running again those that are behind."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from graphlib import CycleError, TopologicalSorter
@@ -11,7 +11,7 @@ from typing import TypeAlias
 import msgspec
 import polars as pl
 
-from lab.errors import ContractError, LabError
+from lab.errors import ContractError, LabError, Refused
 from lab.lineage import Options
 from lab.lineage.source_text import source_of
 from lab.pipeline.context import Context
@@ -76,7 +76,7 @@ def calculate(
     if source.function is None and as_of is None:
         picks, results = in_sql.tables_of(context, state, source.text, inputs)
         followed = [picks[each]["feed"] for each in results if not is_pinned(picks[each])]
-        list(_refreshed(context, followed, {name: followed}))
+        _refreshed(context, followed, {name: followed})
     pinned = context.ledger.as_of(as_of).head
 
     def store() -> Calculated:
@@ -115,22 +115,20 @@ def repeats(entry: Calculated, last: Calculated, *, is_sql: bool) -> bool:
     return last == msgspec.structs.replace(entry, id=last.id, pinned=last.pinned, payloads=payloads)
 
 
-def refresh(context: Context, names: Iterable[str]) -> Iterator[Calculation]:
-    """Run again what is behind among these calculations and those that they read, or among all. Gives each new run."""
+def refresh(context: Context, names: Iterable[str]) -> list[Calculation]:
+    """Run again what is behind among these calculations and those that they read, or all. Returns the new runs."""
     state = context.ledger.refresh()
     asked = [find(context, state, name).name for name in names]
     return _refreshed(context, asked or [entry.name for entry in runs(state)], {})
 
 
-def _refreshed(context: Context, names: list[str], new: dict[str, list[str]]) -> Iterator[Calculation]:
+def _refreshed(context: Context, names: list[str], new: dict[str, list[str]]) -> list[Calculation]:
     """`new` has a calculation that is about to be run, with those that it will read by their bare names."""
     reads, waiting = dict(new), list(names)
     for name in waiting:  # which grows
         if name not in reads:
             run = find(context, context.state, name)
-            reads[name] = (
-                [] if run.purged else [run.followed[each] for each in run.definition.results if each in run.followed]
-            )
+            reads[name] = [run.followed[each] for each in run.followed if each in run.definition.results]
             waiting += reads[name]
     try:
         order = [name for name in TopologicalSorter(reads).static_order() if name not in new]
@@ -140,17 +138,20 @@ def _refreshed(context: Context, names: list[str], new: dict[str, list[str]]) ->
             f"{' reads '.join(reversed(circle))}, so none of them could ever be up to date. Nothing was stored. "
             f'Name one run, as in "{find(context, context.state, circle[0]).id}".'
         ) from None
+    made, failures = [], []
     for name in order:
         run = find(context, context.ledger.refresh(), name)
-        if run.behind or run.changed:
-            made = run.definition
-            source, zone = SourceCode(run.source, made.function or None), run.timezone if made.timezone_named else None
-            try:
-                again = calculate(context, name, source, run.picks, made.parameters, run.as_of, timezone=zone)
-            except LabError as error:
-                error.args = (f"{run.id} cannot be brought up to date: {error}",)
-                raise
-            yield from [again] if again.id != run.id else []
+        try:
+            if run.behind or run.changed:
+                source = SourceCode(run.source, run.definition.function or None)
+                zone = run.timezone if run.definition.timezone_named else None
+                again = calculate(context, name, source, run.picks, run.parameters, run.as_of, timezone=zone)
+                made += [again] if again.id != run.id else []
+        except LabError as error:  # the others need not wait for it
+            failures.append(f"{run.id} cannot be brought up to date: {error}")
+    if failures:
+        raise Refused("\n".join([*failures, f"New runs: {', '.join(run.id for run in made) or 'none'}."]))
+    return made
 
 
 def unstored(

@@ -60,12 +60,8 @@ class UncommittedRun:
             inputs |= {f"{source}/{own}": used for own, used in inner.entry.inputs.items()}
             batches += inner.entry.batches
             caveats += [*inner.entry.caveats, *outdated(inner.context.ledger.as_of(pinned), inner.entry)]
-            notes += inner.entry.notes
-            notes += (
-                []
-                if is_pinned(decoded((self.definition.picks or {})[source])) or self.definition.as_of
-                else inner.behind_notice
-            )
+            is_followed = not (self.definition.as_of or is_pinned((self.definition.picks or {})[source]))
+            notes += [*inner.entry.notes, *(inner.behind_notice if is_followed else ())]
         return Calculated(
             id=name,
             name=name,
@@ -115,7 +111,7 @@ class Stored:
     def behind(self) -> list[str]:
         """The inputs that have moved on since. Only the latest run of a name can be behind, and no pinned input is."""
         state = self.context.ledger.refresh()
-        if self._draft or self.id in state.purged or runs(state, self.name)[-1].id != self.id:
+        if self._draft or runs(state, self.name)[-1].id != self.id:
             return []
         moved = []
         for source, name in self.followed.items():
@@ -137,7 +133,7 @@ class Stored:
     @property
     def followed(self) -> dict[str, str]:
         """For each input that was not pinned, the feed or calculation whose latest rows it stands for."""
-        picks = {} if self.as_of else self.picks
+        picks = {} if self.purged or self.as_of else self.picks
         return {source: pick["feed"] for source, pick in picks.items() if not is_pinned(pick)}
 
     @property

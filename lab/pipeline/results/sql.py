@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from itertools import chain
 from typing import Any, TypeAlias
 
 import duckdb
@@ -12,11 +13,11 @@ from duckdb import DuckDBPyConnection
 
 from lab.errors import ContractError, LabError, Refused
 from lab.lineage.sql import engine
-from lab.lineage.sql.bound import depends_on_zone, plan_of, roundings
+from lab.lineage.sql.bound import LABEL, depends_on_zone, plan_of, roundings
 from lab.lineage.sql.functions import GENERATORS
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written
-from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text
+from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text, table_text
 from lab.pipeline.context import Context
 from lab.pipeline.derived.stored import Stored, runs, zones_of
 from lab.pipeline.display import notices
@@ -104,9 +105,9 @@ def define(connection: DuckDBPyConnection, path: Path, query: str, kind: str = "
     connection.execute(f"CREATE OR REPLACE {kind} memory.{quoted(path[-2])}.{quoted(path[-1])} AS {query}")
 
 
-def zone_for(zones: set[str], plan: Callable[[], Tree | None]) -> str:
+def zone_for(zones: set[str], plan: Callable[[], Tree]) -> str:
     """The one time zone of a query's inputs. If they have several, the query must be one that needs none."""
-    if len(zones) > 1 and ((bound := plan()) is None or depends_on_zone(bound)):
+    if len(zones) > 1 and (not (bound := plan()) or depends_on_zone(bound)):
         raise LabError(f"the query reads timestamps of {' and '.join(sorted(zones))}; name its zone with --timezone")
     return min(zones) if len(zones) == 1 else "UTC"
 
@@ -123,20 +124,14 @@ class Catalogue:
         self._views: dict[str, View] = {}
         self._runs: dict[str, Stored] = {}
 
-    def whole(self) -> DuckDBPyConnection:
+    def whole(self, timezone: str | None = None) -> DuckDBPyConnection:
         """The connection with every table, for queries that are not seen here and so cannot be judged."""
         self.scanner.narrow = True
         self._add_all()
         engine.define_quotient(self.connection)
-        zones = (
-            zones_of([self._views[self.default.name]], [])
-            if self.default and self.default.name in self._views
-            else set()
-        )
-        if len(zones := zones or zones_of(self._views.values(), self._runs.values())) > 1:
-            notices.warning(
-                f"The feeds' time zones differ ({', '.join(sorted(zones))}), so SQL has UTC until you SET TimeZone."
-            )
+        views = [view for view in self._views.values() if self.default is None or view.feed == self.default.name]
+        if len(zones := {timezone} if timezone else zones_of(views, [])) > 1:
+            notices.warning("The feeds' time zones differ, so SQL has UTC until you SET TimeZone.")
         engine.set_zone(self.connection, min(zones) if len(zones) == 1 else "UTC")
         return self.connection
 
@@ -212,44 +207,46 @@ class Catalogue:
             try:
                 query = deepcopy(parse(text))
             except (ContractError, RecursionError):  # it is no single SELECT, so what it names is not known
-                self.whole()
-                if timezone:
-                    engine.set_zone(self.connection, timezone)
+                self.whole(timezone)
                 return self._frame(text, given)
             if query == parse("SHOW TABLES"):
-                return pl.DataFrame(
-                    {"name": sorted(path[0] for path in self._paths() if len(path) == 1)}, {"name": pl.String}
-                )
+                return pl.Series(
+                    "name", sorted(path[0] for path in self._paths() if len(path) == 1), pl.String
+                ).to_frame()
             engine.define_quotient(self.connection, text)
             named = mentions(query)
             found = self._add_named(query, named)
-            for place in (
-                place for path in found if path[0] in DATABASES and len(path) == 2 for place in named.get(path, ())
-            ):
+            clashing = (path for path in found if path[0] in DATABASES and len(path) == 2)
+            for place in (place for path in clashing for place in named[path]):
                 place["qualified_name"]["path"].insert(0, "memory")
                 place["catalog_name"] = "memory"
                 text = query_text(query)
-
-            def staged() -> Query | None:
-                with suppress(ContractError, duckdb.Error):
-                    return Query(self.connection, text, self.traceable) if len(self.traceable) == len(found) else None
-                return None
-
-            def plan() -> Tree | None:
-                with suppress(ContractError):
-                    return plan_of(self.connection, query_text(query))
-                return stages.plan if (stages := staged()) else None
-
-            zones = zones_of(self._views.values(), self._runs.values())
-            engine.set_zone(self.connection, timezone or zone_for(zones, plan))
-            if (bound := plan()) is None or any(roundings(bound)):
+            plan, zones = self._plan(query), zones_of(self._views.values(), self._runs.values())
+            engine.set_zone(self.connection, timezone or zone_for(zones, lambda: plan))
+            if not plan or any(roundings(plan)):
                 self.scanner.narrow = True
                 self._add_named(query, named)
-                if refusal := next(roundings(plan() or {}), None):
+                if refusal := next(roundings(self._plan(query)), None):
                     raise refusal
-            if not runs_as_written(query) and found and not given and (stages := staged()):
-                return stages.result()
+            if not runs_as_written(query) and found and len(self.traceable) == len(found) and not given:
+                with suppress(ContractError):
+                    return Query(self.connection, text, self.traceable).result()
             return self._frame(text, given)
+
+    def _plan(self, query: Tree) -> Tree:
+        """With labels for the tables' rows. Empty where DuckDB gives none, as for a PIVOT that lists no values."""
+        query = deepcopy(query)
+        with suppress(ContractError, duckdb.Error):
+            for place in chain(*mentions(query).values()):
+                rows, alias = self.connection.sql(f"FROM {table_text(place)}"), place["alias"] or place["table_name"]
+                labels = (
+                    f"CAST('{LABEL}' AS {t}) AS {quoted(name)}"
+                    for name, t in zip(rows.columns, rows.types, strict=True)
+                )
+                place.clear()
+                place.update(parse(f"FROM (SELECT {', '.join(labels)}) {quoted(alias)}")["from_table"])
+            return plan_of(self.connection, query_text(query))
+        return {}
 
     def _add_named(self, query: Tree, named: Mapping[Path, list[Tree]]) -> list[Path]:
         """Define the store's tables that a query names, and return those."""
