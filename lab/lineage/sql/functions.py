@@ -68,7 +68,7 @@ def require_repeatable(query: Tree) -> None:
     for part in everything(query):
         name = called(part) or str(part.get("function_name", "")).lower()
         has_receiver = part.get("schema", "") not in ("", "main")
-        if name in catalogue().unrepeatable or (name == "age" and len(part["arguments"]) + has_receiver == 1):
+        if name in catalogue().unrepeatable or (name == "age" and len(part["arguments"]) == 1 and not has_receiver):
             raise Unsupported(f"{name}()", NOT_REPEATABLE)
         if bare_name(part) in CLOCK_WORDS:
             raise Unsupported(bare_name(part), f"{NOT_REPEATABLE} Pass the time as a parameter, such as $day.")

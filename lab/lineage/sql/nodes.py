@@ -134,6 +134,7 @@ class Graph:
     connection: duckdb.DuckDBPyConnection
     tables: Mapping[str, "InputTable"]
     origin_named: bool
+    limited: bool  # to MAX_DEPTH and MAX_WIDTH, as a new query is; one that is stored stays readable
     nodes: list[Node] = field(default_factory=list)
     breaks_ties: bool = False  # whether some stage's answer depends on the order of equal rows
     depth: int = 0  # of the query that is being planned
@@ -196,7 +197,7 @@ class Scope:
     outer: tuple[str, ...] = ()
 
     def plan(self, query: Tree) -> Node:
-        if self.graph.depth == MAX_DEPTH:
+        if self.graph.limited and self.graph.depth == MAX_DEPTH:
             raise too_deep()
         self.graph.depth += 1
         node = self.planner(query, self)
@@ -219,7 +220,7 @@ class Scope:
 
     def add(self, names: Sequence[str], sql: str, *edges: Edge) -> Node:
         width = sum(edge.child.width for edge in edges if edge.in_token) or 1
-        if width > MAX_WIDTH:
+        if self.graph.limited and width > MAX_WIDTH:
             what = f"joins or unions that together read tables more than {MAX_WIDTH} times"
             raise Unsupported(what, "Store its inner parts as calculations.")
         types = self.describe(sql).types[:-1]

@@ -66,13 +66,14 @@ class Query:
         text: str,
         tables: Mapping[str, InputTable],
         parameters: Parameters | None = None,
+        limited: bool = False,
     ) -> None:
         self.connection, self.text, self.parameters = connection, text, dict(parameters or {})
         tree = read(text, self.parameters)
         # In DuckDB 2.0.1 this optimiser fails on an aggregate of a correlated aggregate.
         connection.execute("SET disabled_optimizers = 'join_elimination'")
         define_quotient(connection, text)
-        self.graph = Graph(connection, tables, origin_named=names_origin(tree))
+        self.graph = Graph(connection, tables, names_origin(tree), limited)
         self._can_run_text = runs_as_written(tree)
         self.root, self.sorting = self._plan(tree)
         self.names = self.graph.describe(f"FROM ({self._named(f'FROM {self.root.rows}')})").columns

@@ -41,10 +41,6 @@ class Calculation(Stored):
     """One stored run. Nothing that the store takes in later changes it; only a purge of its records removes it."""
 
     @property
-    def stored(self) -> Stored:
-        return self
-
-    @property
     def parameters(self) -> dict[str, Parameter]:
         return self.definition.parameters
 

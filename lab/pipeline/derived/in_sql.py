@@ -14,7 +14,7 @@ from lab.lineage.engine import holds
 from lab.lineage.sql import engine
 from lab.lineage.sql.bound import interpolations, roundings
 from lab.lineage.sql.functions import require_repeatable
-from lab.lineage.sql.nodes import TOKEN, InputTable
+from lab.lineage.sql.nodes import TOKEN
 from lab.lineage.sql.query import Query, read
 from lab.lineage.sql.syntax import parse
 from lab.lineage.sql.trail import Trail
@@ -88,11 +88,10 @@ def run(
 ) -> UncommittedRun:
     """The `favoured` rows win any tie that the last LIMIT cuts through."""
     with engine.failing_clearly():
-        read(text, parameters)
         picks, results = tables_of(context, state, text, inputs)
         views = {source: view_of(context, state, pick) for source, pick in picks.items() if source not in results}
         read_runs = {source: stored for source, (stored, _) in results.items()}
-        box = partial(Sandbox, context, text, parameters, views, results)
+        box = partial(Sandbox, context, text, parameters, views, results, limited=True)
         zone = timezone or sql.zone_for(zones_of(views.values(), read_runs.values()), lambda: box("UTC").query.plan)
         result = exact(partial(box, zone)).query.result_with(favoured)
     definition = Definition(
@@ -119,16 +118,6 @@ def exact(sandbox: Callable[..., "Sandbox"]) -> "Sandbox":
     return box
 
 
-def declared(
-    connection: duckdb.DuckDBPyConnection, path: sql.Path, table: InputTable, feed: str, rows: str
-) -> InputTable:
-    """Give the query as written its view of an input. Under the name `records`, a `*` takes in the origin too."""
-    if table.origin and path[-1] == "records" and path != (feed.lower(),):
-        table = replace(table, columns=[*table.columns, *table.origin], origin=())
-    sql.define(connection, path, f"SELECT {', '.join(map(quoted, table.columns))} FROM {rows}")
-    return table
-
-
 class Sandbox:
     """A query on a connection that can read its inputs' files and nothing else. Those last as long as this does."""
 
@@ -142,26 +131,31 @@ class Sandbox:
         timezone: str,
         *,
         narrow: bool = False,
+        limited: bool = False,
     ) -> None:
         scanner, tree = Scanner(context.files, engine.connect()), read(text, parameters)
         scanner.narrow = narrow
         engine.set_zone(scanner.connection, timezone)
-        places = sql.places_by_name(tree)
-        self.feeds = {
-            source: FeedRows(scanner, view, pruning.needed(view, tree, places[source][1]))
-            for source, view in views.items()
-        }
-        tables = [
-            declared(scanner.connection, places[source][0], rows.table(source), rows.view.feed, rows.outputs)
-            for source, rows in self.feeds.items()
-        ]
-        for source, (stored, output) in results.items():
-            table = scanner.result(source, stored.file(f"output/{output}"))
-            tables.append(declared(scanner.connection, places[source][0], table, "", table.relation))
+        self.feeds: dict[str, FeedRows] = {}
+        tables = {}
+        for path, places in sql.mentions(tree).items():
+            if (source := ".".join(path)) in views:
+                feed = self.feeds[source] = FeedRows(
+                    scanner, views[source], pruning.needed(views[source], tree, places)
+                )
+                table, rows = feed.table(source), feed.outputs
+                if path[-1] == "records" and source != feed.view.feed.lower():  # there, `*` takes in the origin too
+                    table = replace(table, columns=[*table.columns, *table.origin], origin=())
+            else:
+                stored, output = results[source]
+                table = scanner.result(source, stored.file(f"output/{output}"))
+                rows = table.relation
+            sql.define(scanner.connection, path, f"SELECT {', '.join(map(quoted, table.columns))} FROM {rows}")
+            tables[source] = table
         self._scanner, self._spill = scanner, TemporaryDirectory(prefix="lab-")
         paths = [*map(str, scanner.paths.values()), *scanner.patterns(scanner.paths)]
         engine.confine(scanner.connection, paths, self._spill.name)
-        self.query = Query(scanner.connection, text, {table.name: table for table in tables}, parameters)
+        self.query = Query(scanner.connection, text, tables, parameters, limited=limited)
 
 
 class InSql:
@@ -193,9 +187,8 @@ class InSql:
         except LabError as refusal:
             return f"today's refuse it, since {refusal}"
         was = was.cast(now.schema, strict=False)
-        return (
-            None if was.height == now.height and holds(was, now) and holds(now, was) else "today's give another figure."
-        )
+        is_same = was.height == now.height and holds(was, now) and holds(now, was)
+        return None if is_same else "today's give another figure."
 
     @cached_property
     def miscalculated(self) -> str | None:
@@ -241,8 +234,9 @@ class InSql:
         }
 
         def proves() -> bool:
-            if self.miscalculated:
-                raise Refused(f"{self.miscalculated} It is not proved; `lab refresh {self.stored.name}` runs it again.")
+            for run in (self, *(method for method, _ in self._inner.values())):
+                if run.miscalculated:
+                    raise Refused(f"{run.miscalculated} It is not proved; see `lab refresh {run.stored.name}`.")
             given = {source: from_bytes(*own[source]).with_columns(box.feeds[source].token()) for source in own}
             for source in self._inner.keys() & tokens.keys():
                 stored, of = self.stored.inner(source)

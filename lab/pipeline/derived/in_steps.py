@@ -79,7 +79,7 @@ def _losses(ran: Run) -> list[str]:
 
 
 class InSteps:
-    changed = None  # as InSql has it; the rules for steps have stayed the same
+    changed = miscalculated = None  # as InSql has them; the rules for steps have stayed the same
 
     def __init__(self, stored: Stored) -> None:
         self.stored = stored

@@ -57,11 +57,6 @@ def mentions(query: Tree) -> dict[Path, list[Tree]]:
     return found
 
 
-def places_by_name(query: Tree) -> dict[str, tuple[Path, list[Tree]]]:
-    """The same, under the names that a calculation has for its inputs."""
-    return {".".join(path): (path, places) for path, places in mentions(query).items()}
-
-
 def feed_named(state: State, lowered: str) -> Feed | None:
     return next((feed for feed in state.feeds.values() if feed.name.lower() == lowered), None)
 
