@@ -91,15 +91,18 @@ def index(folder: Path) -> list[dict[str, Any]]:
 
 
 def _largest(packs: list[list["RunSection"]]) -> dict[str, Any]:
-    """Each question, and each claim, from the largest pack that ran it. Of packs of one size, the first is taken."""
-    questions: dict[str, RunSection] = {}
+    """Each answer, and each claim, from the largest pack that has it. Of each size only the newest run counts."""
+    newest = {(section.run.name, section.manifest.profile): section for pack in reversed(packs) for section in pack}
+    answers: dict[str, RunSection] = {}
     claims: dict[tuple[str, str], tuple[RunSection, str, Claim]] = {}
-    by_size = sorted((run for pack in packs for run in pack), key=lambda run: -SIZES.get(run.manifest.profile, 0))
-    for section in by_size:
-        is_largest = questions.setdefault(section.run.name, section) is section
-        for id, claim in section.found.claims.items():
-            earlier = claims.get((section.run.name, id))
-            if is_largest or (claim.verdict != "not run" and (earlier is None or earlier[2].verdict == "not run")):
-                claims[section.run.name, id] = section, id, claim
+    for section in sorted(newest.values(), key=lambda section: SIZES.get(section.manifest.profile, 0)):
+        name, found = section.run.name, section.found
+        if found.answer or section.run.error or name not in answers or not answers[name].found.answer:
+            answers[name] = section
+        # What a smaller pack left out is no longer of interest, and what it judged stands until this one does so.
+        claims = {key: kept for key, kept in claims.items() if key[0] != name or kept[2].verdict != "not run"}
+        for id, claim in found.claims.items():
+            if claim.verdict != "not run" or (name, id) not in claims:
+                claims[name, id] = section, id, claim
     order = dict.fromkeys(section.run.name for pack in sorted(packs, key=len, reverse=True) for section in pack)
-    return {"sections": [questions[name] for name in order], "claims": list(claims.values())}
+    return {"sections": [answers[name] for name in order], "claims": list(claims.values())}

@@ -6,6 +6,7 @@ import math
 import re
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import papermill
@@ -237,13 +238,16 @@ def test_one_call_loads_a_table_from_many_packs_with_their_parameters(out):
 
 
 def test_the_index_shows_each_answer_and_claim_once_from_the_largest_pack_that_ran_it(out, page):
-    for profile, seconds, left_out in [
+    runs = [
+        ("large", {"quick": 1.0, "retired": 1.0}, []),
         ("large", {"quick": 3.0}, ["lean", "remote"]),
         ("standard", {"quick": 1.0, "lean": 1.0}, ["remote", "rare"]),
         ("smoke", {"quick": 1.0, "lean": 9.0}, []),
-    ]:
+    ]
+    for day, (profile, seconds, left_out) in enumerate(runs, 1):
         run = Experiment("speed", "Is it fast?")
         run._own_pack._manifest.profile = profile
+        run._own_pack._manifest.started = datetime(2026, 1, day, tzinfo=UTC)
         run.timings("runs", pl.DataFrame(seconds))
         for id in seconds:
             run.bar(id, f"It is {id}.", scope="", check="median", of="runs", column=id, at_most=2)
