@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lab import Outcome
 
 ROWS_MEASURED = 10_000  # for column widths, so that a long table starts to print at once
-COUNTS = ("records", "accepted", "duplicates", "invalid", "conflicts", "withheld")
+COUNTS = ("records", "accepted", "duplicates", "invalid", "conflicts", "withheld", "replaced")
 
 
 def plain(value: object) -> str:

@@ -5,7 +5,7 @@ from datetime import date, datetime
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from lab.store.findings import Check, Control, Measurements
 
@@ -34,10 +34,21 @@ class Counts(Value, frozen=True, kw_only=True):
     invalid: int = 0
     conflicts: int = 0
     withheld: int = 0
+    replaced: int = 0
+    deletes: int = 0  # that stand. They have an effect and no receipt, and are shown among the accepted
 
     @property
     def records(self) -> int:
-        return self.accepted + self.duplicates + self.invalid + self.conflicts + self.withheld
+        return self.effective + self.duplicates + self.set_aside + self.withheld
+
+    @property
+    def effective(self) -> int:
+        """The records that stand, or would but for another batch or a later line."""
+        return self.accepted + self.replaced + self.deletes
+
+    def shown(self) -> dict[str, int]:
+        counts = asdict(replace(self, accepted=self.accepted + self.deletes))
+        return {"records": self.records} | {name: count for name, count in counts.items() if name != "deletes"}
 
     @property
     def set_aside(self) -> int:
@@ -45,11 +56,12 @@ class Counts(Value, frozen=True, kw_only=True):
 
     def withholding(self) -> "Counts":
         """The same records in a batch that has no effect."""
-        return replace(self, accepted=0, withheld=self.withheld + self.accepted)
+        return replace(self, accepted=0, replaced=0, deletes=0, withheld=self.withheld + self.effective)
 
     def repeating(self, receipts: int) -> "Counts":
         """The same records when they come again, after so many of them have had their effect."""
-        return replace(self, accepted=self.accepted - receipts, duplicates=self.duplicates + receipts)
+        repeats = self.duplicates + receipts + self.replaced + self.deletes
+        return replace(self, accepted=self.accepted - receipts, replaced=0, deletes=0, duplicates=repeats)
 
 
 class Segment(Value, frozen=True, kw_only=True):
@@ -59,6 +71,7 @@ class Segment(Value, frozen=True, kw_only=True):
     records: int
     first: int
     last: int
+    days: tuple[date, date] | None = None  # in a feed of windows, the first and last of its records
 
 
 class Reading(Value, frozen=True, kw_only=True):
@@ -213,6 +226,12 @@ class Admitted(FeedEntry, frozen=True, kw_only=True):
     corrects: bool = False  # its records stand against those that earlier batches only repeated
     keep: bool = False
     effective: date | None = None
+    instead_of: int | None = None  # in a feed of changes or windows, the place of the batch that it supersedes
+
+    @property
+    def place(self) -> int:
+        """Its rank among the batches in force. A correction of an old batch must not undo the later ones."""
+        return self.instead_of or self.number
 
     def claims(self) -> Claims:
         yield None, self.unreferenced

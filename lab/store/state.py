@@ -88,7 +88,7 @@ class Batch:
         admission = self.admission
         if admission is None:
             return False
-        if self.feed.version().declared.mode == "events":
+        if not self.feed.version().publishes:
             return True
         published = self.feed.published()
         return published is not None and published.number in (admission.number, admission.repeats)
@@ -150,7 +150,7 @@ class Batch:
 
 
 def applied_status(counts: e.Counts, *, corrects: bool) -> e.Status:
-    brings_nothing_new = counts.duplicates > 0 and counts.accepted == 0
+    brings_nothing_new = counts.duplicates > 0 and counts.effective == 0
     return "duplicate" if brings_nothing_new and not corrects else "applied"
 
 
@@ -163,6 +163,11 @@ class Version:
     @property
     def name(self) -> str:
         return self.declared.version
+
+    @property
+    def publishes(self) -> bool:
+        """Whether readers see one batch, a publication. In every other mode they see all the batches in force."""
+        return self.declared.mode == "replace"
 
     def part(self, admission: e.Admitted) -> e.Part | None:
         filled = self.filled.get(admission.number)
@@ -181,7 +186,7 @@ class Feed:
     current: str | None = None
     promotions: list[tuple[int, str]] = field(default_factory=list)  # each commit that made a version current
     admissions: list[e.Admitted] = field(default_factory=list)  # every one, by number from 1
-    active: dict[int, e.Admitted] = field(default_factory=dict)  # those not withdrawn
+    active: dict[int, e.Admitted] = field(default_factory=dict)  # those not withdrawn, in order of place
     in_force: dict[str, e.Admitted] = field(default_factory=dict)  # the latest of those, by batch
     admitted_at: dict[int, datetime] = field(default_factory=dict)
     batches: list[Batch] = field(default_factory=list)
@@ -203,6 +208,8 @@ class Feed:
             case e.Admitted():
                 self.admissions.append(entry)
                 self.active[entry.number] = self.in_force[entry.batch] = entry
+                if entry.instead_of:
+                    self.active = {a.number: a for a in sorted(self.active.values(), key=lambda a: a.place)}
             case e.Filled():
                 self.versions[entry.version].filled[entry.admission] = entry
             case e.Withdrawn():

@@ -72,7 +72,8 @@ def write_segment(context: Context, contract: Contract, chunk: Chunk) -> Segment
         return None
     file = segments.write_records(context.files, chunk.records.drop("_rest", strict=False), contract.key)
     numbers = chunk.records["_record"]
-    return Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1])
+    days = keys.bounds_of(chunk.records.select(keys.when(contract)).to_series()) if contract.window else None
+    return Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1], days=days)
 
 
 @telemetry.stage("validate")
@@ -133,12 +134,18 @@ def validate(context: Context, batch: Batch, contract: Contract, listen: Listene
 
 
 def repeated_keys(suspects: pl.DataFrame, contract: Contract) -> tuple[list[pl.DataFrame], pl.DataFrame]:
-    """Equal records under one key leave the first standing; any difference makes conflicts of them all."""
+    """Equal records under one key leave the first standing; any difference makes conflicts of them all.
+
+    In a feed of changes that holds for records of one key and order, and a key's last change replaces the others.
+    """
+    same = keys.change_identity(contract)
+    if contract.mode == "changes" and not contract.changes.order:
+        same.append("_record")
     payload = pl.struct(name for name in suspects.columns if name not in ("_record", "_line"))
     compared = suspects.with_columns(
-        _differs=payload.n_unique().over(contract.key) > 1,
-        _first=pl.col("_record").min().over(contract.key),
-        _last=pl.col("_record").max().over(contract.key),
+        _differs=payload.n_unique().over(same) > 1,
+        _first=pl.col("_record").min().over(same),
+        _last=pl.col("_record").max().over(same),
     )
     conflicts = compared.filter("_differs")
     duplicates = compared.filter(~pl.col("_differs"), pl.col("_record") != pl.col("_first"))
@@ -149,4 +156,7 @@ def repeated_keys(suspects: pl.DataFrame, contract: Contract) -> tuple[list[pl.D
         other,
     )
     marks = [skips.marked(conflicts, skips.CONFLICT), skips.marked(duplicates, skips.DUPLICATE)]
+    if contract.mode == "changes":
+        order = pl.col(same[-1])
+        marks.append(skips.marked(suspects.filter(order < order.max().over(contract.key)), skips.REPLACED))
     return marks, skips.problems(conflicts, contract.key[0], "conflict", message)

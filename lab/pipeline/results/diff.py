@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from lab.errors import LabError, Refused
 from lab.expressions import scale_of
+from lab.feeds.rules import is_delete
 from lab.lineage.versions import period_label
 from lab.pipeline.context import Context
 from lab.pipeline.derived.export import Export, status_of
@@ -60,7 +61,8 @@ class FileView(View):
 
     def outputs(self, part: Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
         interpreter = versions.Interpreter(self.contract)
-        return (interpreter.run(records.collect())[0].lazy() for records in self.sources(part, near))
+        records = (rows.filter(~is_delete(self.contract)) for rows in self.sources(part, near))
+        return (interpreter.run(rows.collect())[0].lazy() for rows in records)
 
     def stored_totals(self, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
         for part in parts:

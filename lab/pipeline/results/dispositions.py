@@ -117,7 +117,14 @@ class Dispositions:
         part = filled.own
         reading = self.state.readings[part.reading]
         skipped = self._own(part.skipped) if part.skipped else skips.SKIPPED.to_frame()
-        marks = [skipped.with_columns(reason=pl.when(outcome=skips.PENDING).then(pl.lit(behind)))]
+        why: pl.Expr = pl.when(outcome=skips.PENDING).then(pl.lit(behind))
+        if "by" in skipped.columns:
+            labels = {a.number: self.state.batches[a.batch].label for a in self.feed.active.values()}
+            replacer = pl.col("by").replace_strict(labels, default=None, return_dtype=pl.String)
+            why = pl.coalesce(
+                why, pl.when(outcome=skips.DELETE).then(pl.lit("it deletes its key")), "replaced by " + replacer
+            )
+        marks = [skipped.select("_record", pl.col("outcome").replace(skips.DELETE, "accepted"), reason=why)]
         marks += [self._own(file).select("_record", "outcome", reason=at_step()) for file in part.ends]
         history = self._history(self.feed, version, reading, admission.number)
         return self._judged(reading, marks, "accepted", None, history)
@@ -138,7 +145,7 @@ class Dispositions:
             judged = [c.number for c, said in batch.history if isinstance(said, e.Decided) and said.attempt][-1]
             then = self.context.ledger.as_of(judged).feeds[self.feed.name]
             history = self._history(then, then.version(), reading, len(then.admissions) + 1) if then.current else []
-            marks.append(skips.load(self.context.files, reading.repeats))
+            marks.append(skips.load(self.context.files, reading.repeats).filter(pl.col("outcome") != skips.REPLACED))
             if self.context.contract(reading.contract).key:
                 marks.append(skips.marked(self._originals(reading, self.numbers, history), skips.DUPLICATE))
         return self._judged(reading, marks, "withheld", f"its batch was {batch.status} {why}", history)
@@ -201,7 +208,7 @@ class Dispositions:
         contract, holdings = self.context.contract(reading.contract), []
         earlier = [n for n in feed.active if n < before]
         corrections = [n for n, admission in feed.active.items() if n > before and admission.corrects]
-        for number in earlier + corrections if contract.mode == "events" else ():
+        for number in earlier + corrections if contract.mode == "events" or contract.changes.order else ():
             for part in (v.filled[number].own for v in (version, *feed.versions.values()) if number in v.filled):
                 theirs = self.state.readings[part.reading]
                 if versions.shape(self.context.contract(theirs.contract)) == versions.shape(contract):
@@ -215,9 +222,11 @@ class Dispositions:
         schema = pl.Schema({"_record": pl.Int64, "original_record": pl.Int64, "original_batch": pl.String})
         found = [schema.to_frame().with_columns(original_file=pl.lit(""))]
         for frame in valid(self.context, reading, numbers) if history else ():
-            new = frame.collect().with_columns(_first=pl.col("_record").min().over(keys.identity(contract)))
+            new = frame.collect().with_columns(_first=pl.col("_record").min().over(keys.change_identity(contract)))
             for holding, pairs in paired(new.filter(pl.col("_record") == pl.col("_first")), contract, history):
                 source = self.state.batches[holding.reading.batch].received
+                if order := contract.changes.order:
+                    pairs = pairs.filter(pl.col(order) == pl.col("_was__when" if holding.purged else f"_was_{order}"))
                 first = pairs.group_by("_first").agg(original_record=pl.col("_was__record").min())
                 named = {"original_batch": pl.lit(source.batch), "original_file": pl.lit(source.file)}
                 found.append(new.join(first, on="_first").select("_record", "original_record", **named))

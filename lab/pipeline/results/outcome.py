@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import polars as pl
-from msgspec.structs import asdict
 
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
@@ -16,7 +15,7 @@ PROBLEMS_QUOTED = 3
 
 @dataclass(repr=False)
 class Outcome(Shown):
-    """`records` is the sum of the five counts after it."""
+    """`records` is the sum of the six counts after it."""
 
     batch: str
     file: str
@@ -27,6 +26,7 @@ class Outcome(Shown):
     invalid: int
     conflicts: int
     withheld: int
+    replaced: int
     commit: int
     reasons: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -57,7 +57,7 @@ def in_file_order(problems: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def counted(batch: Batch, status: str, counts: e.Counts, commit: int) -> Outcome:
-    return Outcome(batch.id, batch.received.file, status, counts.records, **asdict(counts), commit=commit)
+    return Outcome(batch.id, batch.received.file, status, **counts.shown(), commit=commit, reasons=[], notes=[])
 
 
 def standing(context: Context, batch: Batch) -> Outcome:

@@ -11,7 +11,7 @@ from lab.store import entries as e
 from lab.store.findings import Check
 from lab.store.state import State
 
-COUNTS = dict.fromkeys(("records", *e.Counts.__struct_fields__), COUNT)
+COUNTS = dict.fromkeys(e.Counts().shown(), COUNT)
 
 
 def batches(state: State, name: str) -> pl.DataFrame:
@@ -21,7 +21,7 @@ def batches(state: State, name: str) -> pl.DataFrame:
         admission, control, counts = admissions.get(batch.id), batch.control, batch.counts
         rows.append(
             msgspec.structs.asdict(batch.received)
-            | ({"records": counts.records, **msgspec.structs.asdict(counts)} if counts else {})
+            | (counts.shown() if counts else {})
             | {
                 "status": batch.status,
                 "attempts": len(batch.attempts),

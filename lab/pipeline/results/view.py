@@ -118,9 +118,9 @@ class View:
         chosen = feed.version(version)
         view = cls(context, name, chosen, context.contract(chosen.declared.contract), state.head)
         view.gaps, view.waiting = [BEHIND] if context.ledger.behind() else [], unresolved(feed)
-        if chosen.declared.mode == "events":
+        if not chosen.publishes:
             if publication is not None or effective_on or received_by:
-                raise LabError(f"{name} is an event feed, and only a replacement feed has publications to choose from")
+                raise LabError(f"{name} is no replacement feed, and only those have publications to choose from")
             view.parts = [chosen.filled[n].own for n in feed.active if n in chosen.filled]
             if missing := feed.missing(chosen):
                 view.gaps.append(
@@ -191,7 +191,7 @@ class View:
         return replace(self, parts=[part for part in self.parts if part.batch in batches])
 
     def require_publication(self) -> None:
-        if self.version.declared.mode == "replace" and self.admission is None:
+        if self.version.publishes and self.admission is None:
             raise NotFound(f"{self.feed} has no standing publication in {self.version.name}")
 
     def as_input(self) -> e.Input:

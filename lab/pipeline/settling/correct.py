@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
-from lab.pipeline.settling.identity import columns_of, lacking, paired
+from lab.pipeline.settling import skips
+from lab.pipeline.settling.identity import columns_of, count_lacking, lacking, paired
 from lab.pipeline.settling.settle import Settler, all_new
 from lab.pipeline.settling.withdraw import closing, consequences, heirs, original_of, with_copies, withdrawals
 from lab.store import entries as e
@@ -28,6 +30,11 @@ class Correction:
 
     def __bool__(self) -> bool:
         return bool(self.refused or self.applied)
+
+    def place(self, contract: Contract) -> int | None:
+        """Where later batches retire the records of earlier ones, a correction takes the place of what it mends."""
+        places = (old.admission.place for old in self.applied if old.admission)
+        return min(places, default=None) if contract.mode in ("changes", "window") else None
 
     def make_room(self, feed: Feed, incoming: e.Admitted, actor: str | None) -> None:
         """Work out the entries that close the superseded batches. `feed` follows them."""
@@ -54,11 +61,33 @@ class Correction:
                     f"If this file is the later correction, ingest it with --supersedes {rival.id}."
                 )
                 yield Check("superseded_meanwhile", "hold", message, rival.id)
+        for old in self.applied:
+            yield from self._losses(settler, old, reading)
         if settler.contract.mode == "events":
             for note in consequences(self.context.state, self.entries, [self.batch, *self.named]):
                 yield Check("superseded", "note", note)
             if not settler.contract.key:
                 yield from self._survivors(settler, admission, reading)
+
+    def _losses(self, settler: Settler, old: Batch, reading: e.Reading) -> Iterator[Check]:
+        """A correction stands for the whole of the old file, so one with only the changed records loses the others."""
+        assert old.admission
+        context, theirs = self.context, settler.reading(old.admission)
+        had = theirs.valid - skips.load(context.files, theirs.repeats).height
+        if old.purged:
+            dropped, added = max(0, had - reading.valid), 0
+        else:
+            dropped, added = count_lacking(context, theirs, reading), count_lacking(context, reading, theirs)
+        said = f"It drops {'at least ' * bool(old.purged)}{dropped:,} of the {had:,} records of {old.received.file}."
+        if settler.contract.key and not added and dropped * 2 > had and not settler.version.publishes:
+            advice = 'set mode = "changes", `lab replay` into a new version, ' * (settler.contract.mode != "changes")
+            said += (
+                f" If it holds only changes, {advice}`lab discard` this batch, ingest it without --supersedes, and "
+                "release it."
+            )
+            yield Check("patch", "hold", said, str(dropped), f"at most {had // 2}")
+        else:
+            yield Check("drops", "note", said, str(dropped))
 
     def _survivors(self, settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iterator[Check]:
         """With no key, a changed record replaces nothing: if another batch keeps the old one, both would count."""

@@ -95,6 +95,7 @@ class Case:
         correction = Correction(context, self.batch)
         admission = self._admission(feed, reading, unreferenced, corrects=bool(correction))
         if correction:
+            admission = replace(admission, instead_of=correction.place(contract))
             correction.make_room(feed, admission, self.authority.actor if self.authority else None)
 
         settler = self.settler(feed)
@@ -129,7 +130,9 @@ class Case:
             return [*correction.entries, admission], decision
         if contract.mode == "replace":
             admission = replace(admission, publication=feed.next_publication())
-        return [*correction.entries, admission, settler.fill(admission, settled, attempt)], decision
+        feed.apply(admission)
+        own = settler.fill(admission, settled, attempt)
+        return [*correction.entries, admission, own, *settler.retire(admission, settled)], decision
 
     def _admission(self, feed: Feed, reading: e.Reading, unreferenced: pl.DataFrame, *, corrects: bool) -> e.Admitted:
         context, contract, batch = self.context, self.contract, self.batch

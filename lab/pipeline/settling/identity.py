@@ -34,8 +34,12 @@ def declared_content(context: Context, reading: Reading) -> str | None:
     if context.state.batches[reading.batch].purged or not reading.segments:
         return context.state.contents.get(reading.id)
     contract = context.contract(reading.contract)
-    twice = skips.with_outcome(skips.load(context.files, reading.repeats), skips.DUPLICATE)
+    repeats = skips.load(context.files, reading.repeats)
+    twice, replaced = (skips.with_outcome(repeats, outcome) for outcome in (skips.DUPLICATE, skips.REPLACED))
     frames = (skips.without(segments.scan(context.files, segment.file), twice) for segment in reading.segments)
+    if replaced.height:  # the same changes in another order may leave other ones standing
+        is_replaced = pl.col("_record").is_in(replaced["_record"].implode())
+        frames = (frame.with_columns(_rest=is_replaced.cast(pl.String)) for frame in frames)
     return keys.content_digest(keys.content_sum(frame.collect(), contract) for frame in frames)
 
 
@@ -70,13 +74,14 @@ def resaves(context: Context, ours: Reading, theirs: Reading) -> bool:
 
 
 def dated_apart(ours: Control, theirs: Control) -> bool:
-    """Whether a control file gives a business date or a sequence that another does not."""
-    return ours.business_date not in (None, theirs.business_date) or ours.sequence not in (None, theirs.sequence)
+    """Whether a control file gives a date or a sequence that another does not."""
+    stated = ("business_date", "sequence", "first_date", "last_date")
+    return any(getattr(ours, name) not in (None, getattr(theirs, name)) for name in stated)
 
 
 @dataclass
 class Holding:
-    """The events that an earlier batch registered: its reading's valid records, less those it set aside."""
+    """The events that a batch registered: its reading's valid records, less those it set aside or only repeated."""
 
     context: Context
     reading: Reading
@@ -86,7 +91,7 @@ class Holding:
     def unregistered(self) -> pl.DataFrame:
         frame = self.skipped
         frame = frame if isinstance(frame, pl.DataFrame) else skips.load(self.context.files, frame)
-        return frame.filter(pl.col("outcome") != skips.PENDING)
+        return skips.with_outcome(frame, *skips.VOID).select("_record")
 
     @property
     def purged(self) -> bool:
@@ -153,17 +158,32 @@ def known(
         return [], []
     if not contract.key:
         return [skips.marked(overlapping(context, reading, suspects), skips.DUPLICATE)], []
-    marks, problems, wanted = [], [], keys.index_of(common) if common else None
+    pieces = sifted(context, reading, contract, common)
+    return compared((found for new in pieces for found in paired(new, contract, suspects)), contract)
+
+
+def sifted(context: Context, reading: Reading, contract: Contract, common: list[keys.Hashes]) -> Iterator[pl.DataFrame]:
+    """A reading's records in pieces, less those whose keys `narrow` has ruled out."""
+    wanted = keys.index_of(common) if common else None
     for start in range(0, len(reading.segments), SEGMENTS_AT_ONCE):
         frames = (segments.read(context.files, s.file) for s in reading.segments[start : start + SEGMENTS_AT_ONCE])
         new = pl.concat(f if wanted is None else f.filter(keys.among(keys.hashes(f, contract), wanted)) for f in frames)
-        for holding, pairs in paired(new, contract, suspects) if new.height else ():
-            columns = ["_payload"] if holding.purged else [c for c in contract.columns if c not in contract.key]
-            differs = pl.any_horizontal(False, *(pl.col(c).ne_missing(pl.col(f"_was_{c}")) for c in columns))
-            outcome = pl.when(differs).then(pl.lit(skips.CONFLICT)).otherwise(pl.lit(skips.DUPLICATE))
-            marks.append(pairs.select("_record", outcome=outcome))
-            if (changed := pairs.filter(differs)).height:
-                problems += conflicts(changed, contract, holding, columns)
+        if new.height:
+            yield new
+
+
+def compared(
+    found: Iterable[tuple[Holding, pl.DataFrame]], contract: Contract
+) -> tuple[list[pl.DataFrame], list[pl.DataFrame]]:
+    """Each of these pairs is a duplicate, or a conflict with its problems."""
+    marks, problems = [], []
+    for holding, pairs in found:
+        columns = ["_payload"] if holding.purged else [c for c in contract.columns if c not in contract.key]
+        differs = pl.any_horizontal(False, *(pl.col(c).ne_missing(pl.col(f"_was_{c}")) for c in columns))
+        outcome = pl.when(differs).then(pl.lit(skips.CONFLICT)).otherwise(pl.lit(skips.DUPLICATE))
+        marks.append(pairs.select("_record", outcome=outcome))
+        if (changed := pairs.filter(differs)).height:
+            problems += conflicts(changed, contract, holding, columns)
     return marks, problems
 
 
@@ -271,11 +291,12 @@ def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterato
 
 
 def count_lacking(context: Context, reading: Reading, other: Reading) -> int:
-    """How many records `lacking` would give, going by hashes alone. That is enough for a suspicion."""
+    """How many of a reading's keys, or with no key its records, another lacks. Hashes are enough for a suspicion."""
     if not (reading.segments and other.segments):
         return reading.valid
-    ours, theirs = (pl.Series(index_for(context, each, context.contract(each.contract))) for each in (reading, other))
-    place, count = tallied(ours, [theirs])
+    contract = context.contract(reading.contract)
+    ours, theirs = (index_for(context, each, contract) for each in (reading, other))
+    place, count = tallied(pl.Series(keys.distinct(ours) if contract.key else ours), [pl.Series(theirs)])
     return int((place >= count).sum())
 
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.feeds.values import schema
+from lab.lineage.versions import local_day
 from lab.store import merged
 from lab.store.entries import Reading
 from lab.store.files import Files
@@ -56,11 +57,24 @@ def sha256(text: pl.Expr) -> pl.Expr:
     return digest.str.decode("hex")
 
 
+def change_identity(contract: Contract) -> list[str]:
+    """The columns in which a record equals those that it repeats or contradicts."""
+    return [*identity(contract), *filter(None, [contract.changes.order])]
+
+
+def when(contract: Contract) -> list[pl.Expr]:
+    """`_when`, where it decides what replaces a record: the order of a change, or the day in a window."""
+    if window := contract.window:
+        return [local_day(window.column, schema(contract)[window.column], contract.timezone).alias("_when")]
+    return [pl.col(contract.changes.order).alias("_when")] if contract.changes.order else []
+
+
 def digested(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
     """Records as a purge leaves them."""
     return records.select(
         "_record",
         "_line",
+        *when(contract),
         _key=sha256(canonical(records, identity(contract))),
         _payload=sha256(canonical(records, sorted(contract.columns))),
     )

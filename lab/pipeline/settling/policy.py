@@ -10,13 +10,14 @@ from lab import zones
 from lab.errors import ContractError, LabError
 from lab.feeds.contract import Contract
 from lab.feeds.reading import PROBLEMS
+from lab.feeds.rules import is_delete
 from lab.feeds.values.times import ORDERS
 from lab.pipeline.context import Context
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import skips
 from lab.pipeline.settling.identity import columns_of
 from lab.store.entries import Admitted, Counts, Reading
-from lab.store.findings import Action, Check, ColumnMeasure, verdict
+from lab.store.findings import Action, Check, Measurements, verdict
 from lab.store.state import Feed, State
 
 
@@ -44,13 +45,18 @@ def referenced_feeds(contract: Contract) -> list[str]:
     return [column.references.feed for column in contract.columns.values() if column.references]
 
 
+def deleting(contract: Contract) -> list[str]:
+    """The column that marks a delete, if there is one."""
+    return [contract.changes.delete.column] if contract.changes.delete else []
+
+
 def unreferenced(context: Context, reading: Reading, contract: Contract) -> pl.DataFrame:
     """Problems of the records whose reference fails in the state as last read."""
     found = [PROBLEMS.to_frame()]
     for name, column in contract.columns.items():
         if not (reference := column.references) or not reading.segments:
             continue
-        ours = columns_of(context, reading, [name]).drop_nulls(name)
+        ours = columns_of(context, reading, [name, *deleting(contract)]).filter(~is_delete(contract)).drop_nulls(name)
         try:
             view = View.of(context, context.state, reference.feed)
             theirs = view.records(reference.where)[reference.column].cast(ours.schema[name])
@@ -95,9 +101,15 @@ def latest_day(context: Context, reading: Reading, contract: Contract) -> date |
 def order(state: State, feed: Feed, admission: Admitted, contract: Contract) -> Iterator[Check]:
     """Sequence gaps, reused numbers and identifiers, and a batch that comes after a later one."""
     control = state.batches[admission.batch].control
-    late = contract.policy.late or ("hold" if contract.mode == "replace" else "apply")
+    # Where the order of batches decides what stands, a late one would bring old values back.
+    stated_late = control.business_date == admission.effective or control.sequence is not None
+    last_stands = contract.mode == "replace" or (
+        contract.mode == "changes" and not contract.changes.order and stated_late
+    )
+    late = contract.policy.late or ("hold" if last_stands else "apply")
     when_late: Action = "note" if late == "apply" else late
-    if admission.effective and (dates := [a.effective for a in feed.active.values() if a.effective]):
+    dates = [a.effective for a in feed.active.values() if a.effective and a.place < admission.place]
+    if admission.effective and dates and not contract.window:
         message = f"This batch is effective {admission.effective}, and one for {max(dates)} is applied (late = {late})."
         in_order = admission.effective >= max(dates)
         yield verdict("late", in_order, message, admission.effective, f"{max(dates)} or later", when_late)
@@ -116,24 +128,33 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract) -> 
         message = f"This is sequence {number} and the last applied is {last}, so there is a gap."
         yield verdict("sequence", number <= last + 1, message, number, last + 1)
         newest = max((other.sequence or 0 for other in standing.values()), default=0)
-        if number < newest and not (admission.corrects and contract.mode == "events"):
+        if number < newest and not (admission.corrects and contract.mode != "replace"):
             message = f"This is sequence {number}, and {newest} is already applied (late = {late})."
             yield verdict("late_sequence", False, message, number, f"above {newest}", when_late)
 
 
 def drift(state: State, feed: Feed, reading: Reading, contract: Contract) -> Iterator[Check]:
     """A file should be written as the feed's last ones were, where its contract leaves that open."""
+    if currency := reading.measurements.currency:
+        signs = ((batch, last.currency) for batch, last in _earlier(state, feed) if last.currency)
+        batch, before = next(signs, ("", currency))
+        message = (
+            f"the currency sign or code in {contract.summed()} is not that of batch {batch}, and totals would add "
+            "the two. Deliver each currency to a feed of its own; if it is only written another way, release this batch"
+        )
+        if before != currency:
+            yield Check("currency", "hold", message, "another currency", f"that of batch {batch}")
     for name, column in reading.measurements.columns.items():
         if column.absent and name not in contract.policy.may_lack:
-            batch, last = next(_earlier(state, feed), ("", {}))
-            if name in last and not last[name].absent:
+            batch, last = next(_earlier(state, feed), ("", Measurements()))
+            if name in last.columns and not last.columns[name].absent:
                 message = (
                     f"the file has no column for {name}, which batch {batch} had. If it was renamed, add the new name "
                     "to its `header`; if it comes and goes, list it in may_lack under [policy]"
                 )
                 yield Check("absent", "hold", message, f"no {name}", name)
         if column.inferred:
-            inferences = ((batch, last[name].inferred) for batch, last in _earlier(state, feed) if name in last)
+            inferences = ((batch, m.columns[name].inferred) for batch, m in _earlier(state, feed) if name in m.columns)
             batch, before = next(((batch, each) for batch, each in inferences if each), ("", column.inferred))
             if before != column.inferred:
                 setting = "date_order" if column.inferred in ORDERS else "decimal"
@@ -144,8 +165,8 @@ def drift(state: State, feed: Feed, reading: Reading, contract: Contract) -> Ite
                 yield Check(setting, "hold", message, column.inferred, before)
 
 
-def _earlier(state: State, feed: Feed) -> Iterator[tuple[str, dict[str, ColumnMeasure]]]:
-    """The batches in force, the latest first, with their columns as the current version read them."""
+def _earlier(state: State, feed: Feed) -> Iterator[tuple[str, Measurements]]:
+    """The batches in force, the latest first, as the current version read them."""
     for admission in reversed(feed.active.values()):
         reading = state.readings[(feed.version().part(admission) or admission).reading]
-        yield admission.batch, reading.measurements.columns
+        yield admission.batch, reading.measurements

@@ -41,7 +41,7 @@ def bring(
     source = settler.context.state.batches[admission.batch]
     subject = f"{source.label} is not in {settler.version.name}"
     if source.purged:
-        return [carry_totals(settler, admission, subject)]
+        return [carry_totals(settler, admission, subject), *settler.retire(admission, None)]
     reading = reading or settler.reading(admission)
     if refusals := [check.message for check in reading.checks if check.action == "reject"]:
         raise Unfit(f"{subject}: {' '.join(refusals)}")
@@ -57,6 +57,11 @@ def bring(
             f"and {allowed:,} may be set aside."
         )
     read_as = settler.context.contract(reading.contract)
+    if doubts := settler.doubts(admission, settled):
+        raise Unfit(
+            f"{subject}: {' '.join(doubts)} It was not judged in this mode: withdraw it and replay again; then, if it "
+            "is right, ingest it again and release it."
+        )
     unchosen = not (read_as.key or admission.overlap) and read_as.policy.overlap == "hold"
     if (
         unchosen
@@ -68,7 +73,8 @@ def bring(
             f"{subject}: read this way {counts.duplicates:,} of its records equal earlier ones, and with no key they "
             "may be repeats or new. Set overlap under [policy], and replay into a new version."
         )
-    return [settler.fill(admission, settled, attempt, limit), *settler.restate(admission.number)]
+    own = settler.fill(admission, settled, attempt, limit)
+    return [own, *settler.retire(admission, settled), *settler.restate(admission.number)]
 
 
 def carry_totals(settler: Settler, admission: e.Admitted, subject: str) -> e.Filled:
@@ -92,8 +98,10 @@ def open_version(context: Context, contract: Contract, name: str, *, reread: boo
 
     def decide(state: State) -> list[e.AnyEntry]:
         feed = state.feed(contract.name)
-        if feed.version().declared.mode != contract.mode:
-            raise ContractError(f"{feed.name} cannot change its mode; deliver the files to a feed of another name")
+        if feed.version().publishes != (contract.mode == "replace"):
+            raise ContractError(
+                f'{feed.name} cannot change its mode to or from "replace"; deliver the files to a feed of another name'
+            )
         if name not in feed.versions:
             return [versions.declare(context, contract, name, reread=reread)]
         declared = feed.versions[name].declared
@@ -145,9 +153,13 @@ def fill(
 
 def lost_by_promotion(state: State, feed: Feed, version: str) -> list[str]:
     """The purged batches that count now and that a version lacks. No later replay could bring them back."""
-    shown = feed.active.values() if feed.version().declared.mode == "events" else filter(None, [feed.published()])
+    shown = filter(None, [feed.published()]) if feed.version().publishes else feed.active.values()
     lacking = (state.batches[a.batch] for a in shown if not feed.versions[version].has(a))
-    return [batch.id for batch in lacking if batch.purged and batch.part and batch.part.counts.accepted]
+    return [
+        batch.id
+        for batch in lacking
+        if batch.purged and batch.part and batch.part.counts.accepted + batch.part.counts.deletes
+    ]
 
 
 def conclude(context: Context, feed: Feed, result: Replay, *, promote: bool) -> None:
@@ -161,8 +173,8 @@ def conclude(context: Context, feed: Feed, result: Replay, *, promote: bool) -> 
         if lost := lost_by_promotion(state, feed, version):
             raise Refused(
                 f"{version} was not made current: it lacks purged batch {', '.join(lost)}, so that would drop out of "
-                f"the totals for good. Keep the key, the totals and the transformation of {feed.current}, or, to give "
-                "those records up, withdraw the batch first."
+                f"the totals for good. Keep the mode, the key, the totals and the transformation of {feed.current}, "
+                "or, to give those records up, withdraw the batch first."
             )
         return [e.Promoted(feed=feed.name, version=version)]
 

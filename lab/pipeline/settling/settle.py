@@ -6,6 +6,7 @@ This is what every mode of feed shares. A subclass in `modes/` says which record
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import polars as pl
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from lab.feeds.terms import Group
 from lab.pipeline.context import Context
 from lab.pipeline.intake.validate import validate
 from lab.pipeline.settling import skips, versions
-from lab.pipeline.settling.identity import Holding, columns_of, dated_apart
+from lab.pipeline.settling.identity import Holding, columns_of, dated_apart, sharing
 from lab.pipeline.settling.respelling import resaves
 from lab.store import segments
 from lab.store.entries import Admitted, Counts, Filled, Part, Reading
@@ -31,6 +32,8 @@ class Settled:
     problems: list[pl.DataFrame] = field(default_factory=list)
     carried: list[tuple[Part, pl.DataFrame]] = field(default_factory=list)  # earlier parts, and the records kept
     incomplete: bool = False
+    met: list[tuple[Admitted, pl.DataFrame]] = field(default_factory=list)  # other batches' records of the same keys
+    retires: dict[Admitted, pl.DataFrame] = field(default_factory=dict)  # other batches' records that stood
 
     def __post_init__(self) -> None:
         self.counts = self._counted()
@@ -43,6 +46,8 @@ class Settled:
             invalid=self.reading.measurements.invalid + found.get(skips.INVALID, 0),
             conflicts=found.get(skips.CONFLICT, 0),
             withheld=found.get(skips.PENDING, 0),
+            replaced=found.get(skips.REPLACED, 0),
+            deletes=found.get(skips.DELETE, 0),
         )
 
     def skip(self, *marks: pl.DataFrame) -> None:
@@ -72,9 +77,21 @@ class Settler(ABC):
         self._interpreter, self._incoming = interpreter, incoming
         self._unfilled: dict[int, Holding] = {}
 
-    @abstractmethod
+    @cached_property
+    def interpreter(self) -> versions.Interpreter:
+        return self._interpreter or versions.Interpreter(self.contract)
+
     def copy_of(self, admission: Admitted, reading: Reading) -> Admitted | None:
         """The batch that a new one only repeats. A copy has no effect of its own."""
+        return None if admission.corrects else self.original(admission, reading)
+
+    def retire(self, admission: Admitted, settled: Settled | None) -> list[Filled]:
+        """Once a batch is filled: the other batches' parts that it changes. A purged batch is not `settled`."""
+        return []
+
+    def doubts(self, admission: Admitted, settled: Settled) -> list[str]:
+        """What this mode would have held a batch for that was applied in another."""
+        return []
 
     @abstractmethod
     def compare(self, admission: Admitted, settled: Settled, contract: Contract) -> None:
@@ -117,10 +134,12 @@ class Settler(ABC):
     def original(self, admission: Admitted, reading: Reading) -> Admitted | None:
         """The earlier batch that has the very same records."""
         batches, contract = self.context.state.batches, self.context.contract(reading.contract)
-        may_recur, ours = all_new(admission, contract), batches[admission.batch].control
+        ours = batches[admission.batch].control
         for earlier in self.earlier(admission):
-            recurs = may_recur and dated_apart(ours, batches[earlier.batch].control)
-            if not recurs and resaves(self.context, reading, self.reading(earlier)):
+            if may_recur(admission, contract) and dated_apart(ours, batches[earlier.batch].control):
+                continue
+            theirs = self.reading(earlier)
+            if not retitled(admission, contract, reading, theirs) and resaves(self.context, reading, theirs):
                 return earlier
         return None
 
@@ -130,7 +149,7 @@ class Settler(ABC):
         repeats = skips.load(context.files, reading.repeats)
         settled = Settled(reading, skips.with_outcome(repeats, skips.CONFLICT) if repeats.height else repeats)
         self.compare(admission, settled, contract)
-        settled.skip(skips.load(context.files, admission.unreferenced), repeats)
+        settled.skip(skips.load(context.files, admission.unreferenced), skips.with_outcome(repeats, skips.DUPLICATE))
         if admission.unreferenced:
             rows = self._reference_problems(admission) if unreferenced is None else unreferenced
             settled.problems.append(skips.about(rows, skips.with_outcome(settled.skipped, skips.INVALID)))
@@ -182,7 +201,7 @@ class Settler(ABC):
         if limit is not None and limit < settled.counts.accepted:
             pending = self.receipts(settled.reading, settled.skipped).sort("_record").slice(limit)
             settled.skip(skips.marked(pending, skips.PENDING))
-        interpreter = self._interpreter = self._interpreter or versions.Interpreter(self.contract)
+        interpreter = self.interpreter
         own = interpreter.part(context, settled.reading, settled.skipped, settled.counts, attempt)
         parts = [replace(own, problems=skips.write_problems(context.files, settled.problems))]
         for part, kept in settled.carried:
@@ -203,25 +222,59 @@ class Settler(ABC):
 
     def settle_again(self, admission: Admitted, part: Part) -> Filled | None:
         """The admission's new effect, or None if that is as it was."""
-        state, files = self.context.state, self.context.files
-        if part.batch in state.purged:
+        return self.fill_again(admission, part, self.settle(admission, self.retained(part)))
+
+    def retained(self, part: Part) -> Reading:
+        if part.batch in self.context.state.purged:
             raise Refused(
                 f"the results of batch {part.batch} may depend on this one, and cannot be worked out again "
                 "because its records were purged. Withdraw it first. Nothing was changed.",
                 batch=part.batch,
             )
-        settled = self.settle(admission, state.readings[part.reading])
-        same_skips = settled.skipped.equals(skips.load(files, part.skipped).filter(pl.col("outcome") != skips.PENDING))
+        return self.context.state.readings[part.reading]
+
+    def fill_again(self, admission: Admitted, part: Part, settled: Settled) -> Filled | None:
+        state, files = self.context.state, self.context.files
+        before = skips.load(files, part.skipped).filter(pl.col("outcome") != skips.PENDING)
+        same_skips = skips.as_stored(settled.skipped, self.contract.mode).equals(
+            skips.as_stored(before, self.contract.mode)
+        )
         same_problems = skips.write_problems(files, settled.problems) == state.as_redacted(part.problems)
         if same_skips and same_problems and not admission.keep:
             return None
         partly_replayed = part.counts.withheld > 0
         return self.fill(admission, settled, part.attempt, part.counts.accepted if partly_replayed else None)
 
+    def sharing(self, some: Sequence[Admitted], others: Sequence[tuple[Admitted, Part]]) -> set[str]:
+        """The batches among `others` that have an event of `some`. Where that cannot be told, all of them."""
+        context, readings = self.context, self.context.state.readings
+        parts = [part for admission in some if (part := self.version.part(admission))]
+        holdings = [Holding(context, readings[part.reading], None) for _, part in others]
+        unfilled = any(not (admission.repeats or self.version.part(admission)) for admission in some)
+        purged = any(part.batch in context.state.purged for part in parts)
+        respelled = any(readings[part.reading].measurements.respelled for part in (*parts, *(p for _, p in others)))
+        if unfilled or purged or respelled:
+            return {part.batch for _, part in others}
+        return {
+            holding.reading.batch for part in parts for holding in sharing(context, readings[part.reading], holdings)
+        }
+
 
 def all_new(admission: Admitted, contract: Contract) -> bool:
     """Whether, with no key, records that equal earlier ones are taken for new events."""
     return not contract.key and (admission.overlap or contract.policy.overlap) == "new"
+
+
+def may_recur(admission: Admitted, contract: Contract) -> bool:
+    """Whether an earlier batch's very records are news when a control file gives them a new date or sequence."""
+    return contract.mode != "events" or all_new(admission, contract)
+
+
+def retitled(admission: Admitted, contract: Contract, ours: Reading, theirs: Reading) -> bool:
+    """With no key, equal records under another title may be another account's. Someone must say, unless policy has."""
+    titles = {ours.measurements.title, theirs.measurements.title} - {None}
+    may_be_new = contract.mode == "events" and not contract.key and admission.overlap != "duplicate"
+    return len(titles) == 2 and may_be_new and contract.policy.overlap == "hold"
 
 
 def broken_groups(context: Context, reading: Reading, group: Group, skipped: pl.DataFrame) -> pl.DataFrame:

@@ -4,26 +4,31 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import polars as pl
+
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
 from lab.pipeline.settling import keys
-from lab.pipeline.settling.identity import columns_of, count_lacking, dated_apart, resaves
-from lab.pipeline.settling.settle import Settled, Settler, all_new
+from lab.pipeline.settling.identity import columns_of, count_lacking, dated_apart, registered, resaves
+from lab.pipeline.settling.settle import Settled, Settler, all_new, may_recur
 from lab.store import entries as e
 from lab.store.findings import Check
 from lab.store.state import Batch
 
 UNNAMED = "frame.parquet"  # the file name of every frame
 PIECE_BYTES = 1 << 20
+COINCIDENCES = 2  # so many records may have the date and amount of others by chance
 
 
 def returns_withdrawn(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iterator[Check]:
     """A copy of a withdrawn batch is held, as that batch's own bytes are."""
     context, contract = settler.context, settler.context.contract(reading.contract)
     batch = context.state.batches[admission.batch]
+    if admission.corrects or batch.retired:
+        return
     gone = {a.batch for a in settler.feed.admissions} - batch.feed.in_force.keys() - {batch.id}
     for old in (other for other in batch.feed.batches if other.id in gone):
-        recurs = all_new(admission, contract) and dated_apart(batch.control, old.control)
+        recurs = may_recur(admission, contract) and dated_apart(batch.control, old.control)
         if not recurs and any(resaves(context, reading, theirs) for theirs in old.readings):
             message = f"These are the records of {old.label}, which was withdrawn; only a release applies them again."
             yield Check("retired", "hold", message, old.id)
@@ -50,6 +55,39 @@ def reissue(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iter
             )
             yield Check("reissue", "hold", message, old.id)
             return
+
+
+def reworded(settler: Settler, admission: e.Admitted, settled: Settled) -> Iterator[Check]:
+    """With no key: records that have the date and amount of applied ones, and differ elsewhere, may be the same."""
+    context, reading = settler.context, settled.reading
+    contract, bounds = context.contract(reading.contract), context.keys.bounds(reading)[0]
+    day, amount = keys.dating(contract), contract.summed()
+    if not (day and amount) or settled.counts.accepted <= COINCIDENCES:
+        return
+    if not (
+        near := [holding for holding in settler.history(admission) if not holding.purged and holding.may_hold(bounds)]
+    ):
+        return
+    shared = keys.within(keys.span([context.keys.bounds(holding.reading)[0] for holding in near]), contract)
+    ours = columns_of(context, reading, [day, amount]).filter(shared).select(day, amount)
+    theirs = (
+        rows.select(day, amount).join(ours, [day, amount], "semi", nulls_equal=True)
+        for rows in registered(near, bounds)
+    )
+    if (count := matched(ours, pl.concat([ours.clear(), *theirs])) - settled.counts.duplicates) > COINCIDENCES:
+        message = (
+            f"{count:,} records have the date and amount of applied ones and differ elsewhere, so they may be the same "
+            f'ones reworded. If each file is the whole truth for its dates, set mode = "window" and column = "{day}" '
+            "under [window], `lab replay` into a new version, and `lab retry` this batch. A release counts both."
+        )
+        yield Check("reworded", "hold", message, str(count), f"at most {COINCIDENCES}")
+
+
+def matched(ours: pl.DataFrame, theirs: pl.DataFrame) -> int:
+    """How many rows two frames have in common, occurrence for occurrence."""
+    left, right = (rows.group_by(pl.all()).len("_count") for rows in (ours, theirs))
+    both = left.join(right, on=ours.columns, nulls_equal=True)
+    return int(both.select(pl.min_horizontal("_count", "_count_right").sum()).item())
 
 
 def dates(context: Context, reading: e.Reading, contract: Contract) -> keys.Bounds:

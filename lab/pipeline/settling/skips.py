@@ -12,6 +12,9 @@ SKIPPED = pl.Schema({"_record": pl.Int64(), "outcome": pl.String()})
 # duplicate, conflict and invalid are counted under those names. A pending record awaits the rest of a partial
 # replay; an unused one belongs to an earlier publication, and was not carried into this one.
 DUPLICATE, CONFLICT, INVALID, PENDING, UNUSED = "duplicate", "conflict", "invalid", "pending", "unused"
+# In a feed of changes or windows, skips also have `by`: for a replaced record, the admission that replaced it.
+REPLACED, DELETE = "replaced", "delete"
+VOID = (DUPLICATE, CONFLICT, INVALID)  # such a record registers no event, and replaces none
 
 
 def marked(records: pl.DataFrame, outcome: str) -> pl.DataFrame:
@@ -23,9 +26,15 @@ def merged(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     filled = [frame for frame in frames if frame.height]
     if not filled:
         return SKIPPED.to_frame()
-    rows = pl.concat(filled)
+    rows = pl.concat(filled, how="diagonal")
     in_order = (rows["_record"].diff() > 0).all()
     return rows if in_order else rows.unique("_record", keep="first").sort("_record")
+
+
+def as_stored(skipped: pl.DataFrame, mode: str) -> pl.DataFrame:
+    """All the lists of one version have the same columns, as SQL reads them together."""
+    lacks_by = mode in ("changes", "window") and "by" not in skipped.columns
+    return skipped.with_columns(by=pl.lit(None, pl.Int64)) if lacks_by else skipped
 
 
 def load(files: Files, file: str | None) -> pl.DataFrame:

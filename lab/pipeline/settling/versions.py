@@ -16,7 +16,7 @@ from lab.feeds.terms import NUMERIC, TEMPORAL, Column
 from lab.feeds.values import schema
 from lab.lineage.versions import total
 from lab.pipeline.context import Context
-from lab.pipeline.settling import skips
+from lab.pipeline.settling import keys, skips
 from lab.pipeline.settling.grid import Grid
 from lab.store import segments
 from lab.store.entries import Counts, Declared, Part, Reading, Segment
@@ -28,7 +28,9 @@ FIRST = "v1"
 def shape(contract: Contract) -> dict[str, object]:
     """What two readings must share for their records to be comparable."""
     types = {name: (column.type, column.scale or 0) for name, column in sorted(contract.columns.items())}
-    return {"mode": contract.mode, "key": contract.key, "types": types, "time zone": contract.timezone}
+    shared = {"mode": contract.mode, "key": contract.key, "types": types, "time zone": contract.timezone}
+    rules = {"changes": contract.changes, "window": contract.window}
+    return shared | {mode: rule for mode, rule in rules.items() if mode == contract.mode}
 
 
 def meaning(contract: Contract) -> dict[str, object]:
@@ -49,7 +51,7 @@ def require_name(name: str) -> str:
 def require_same(context: Context, declared: Declared, contract: Contract) -> None:
     if declared.fingerprint != fingerprint(contract):
         bound = meaning(context.contract(declared.contract))
-        changed = [name for name, value in meaning(contract).items() if value != bound[name]]
+        changed = [name for name, value in meaning(contract).items() if value != bound.get(name)]
         raise ContractError(
             f"this contract differs from output version {declared.version} of {contract.name} in its "
             f"{' and '.join(changed)}. Nothing was changed. Replay it into a new output version: "
@@ -116,7 +118,10 @@ def _written_as(new: Column, old: Column) -> Column:
 
 def totals_carry_over(old: Contract, new: Contract) -> bool:
     """Whether records that can no longer be read would give the same totals in a new version, and still be known."""
-    if not set(old.key or old.columns) <= set(new.columns):
+    same_mode = (old.mode, old.changes, old.window) == (new.mode, new.changes, new.window)
+    if not (same_mode and set(keys.identity(old)) <= set(keys.identity(new))):
+        return False
+    if old.mode in ("changes", "window") and shape(old) != shape(new):  # other records would replace each other
         return False
     if (totals := new.totals) is None:
         return True
@@ -213,17 +218,36 @@ class Interpreter:
             if self._transformation:
                 outputs.append(segments.write_any(files, [emitted]))
                 ends.append(segments.write_any(files, [ended]))
-        totals = running.totals()
-        labels = pl.Series(dtype=pl.String) if totals is None else totals.get_column("period", default=pl.Series([]))
-        return Part(
+        part = Part(
             batch=reading.batch,
             attempt=attempt,
             reading=reading.id,
             counts=counts,
-            skipped=segments.write_any(files, [skipped]),
+            skipped=segments.write_any(files, [skips.as_stored(skipped, self.contract.mode)]),
             outputs=tuple(filter(None, outputs)) if self._transformation else None,
             ends=tuple(filter(None, ends)),
-            totals=None if totals is None else segments.write(files, totals),
-            periods=(str(labels.min()), str(labels.max())) if labels.count() else None,
             zone_rules=None if self.contract.timezone == "UTC" else zones.VERSION,
         )
+        return with_totals(context, part, running.totals())
+
+    def without(self, context: Context, part: Part, skipped: pl.DataFrame, lost: pl.DataFrame) -> Part:
+        """The effect of a part that has `lost` some records. Where it is safe, the others are not read again."""
+        contract = self.contract
+        if not self._transformation and part.zone_rules in (None, zones.VERSION):
+            if not (contract.totals and part.totals) or (less := totals_of(lost, contract)) is None:
+                return part
+            stored = segments.read(context.files, part.totals)
+            left = combined([stored, less.with_columns(-pl.col("total", "records")).select(stored.columns)], contract)
+            zero_may_be_missing = not contract.columns[contract.totals.sum].required and (left["total"] == 0).any()
+            if not zero_may_be_missing:
+                return with_totals(context, part, left)
+        again = self.part(context, context.state.readings[part.reading], skipped, part.counts, part.attempt)
+        return replace(again, problems=context.state.as_redacted(part.problems))
+
+
+def with_totals(context: Context, part: Part, totals: pl.DataFrame | None) -> Part:
+    if totals is None:
+        return part
+    labels = totals.get_column("period", default=pl.Series([]))
+    periods = (str(labels.min()), str(labels.max())) if labels.count() else None
+    return replace(part, totals=segments.write(context.files, totals), periods=periods)

@@ -47,7 +47,7 @@ def is_copy(context: Context, batch: Batch, original: Batch) -> bool:
     if batch.copy_of:
         return batch.copy_of is original
     ours, theirs, readings = batch.part, original.part, context.state.readings
-    if batch is original or batch.superseded or not (ours and theirs) or ours.counts.accepted:
+    if batch is original or batch.superseded or not (ours and theirs) or ours.counts.effective:
         return False
     return same_records(context, readings[ours.reading], readings[theirs.reading])
 
@@ -98,6 +98,9 @@ def consequences(state: State, entries: Sequence[e.AnyEntry], named: Sequence[Ba
         if isinstance(entry, e.Withdrawn) and (other := state.batches[entry.batch]) not in named:
             yield f"{other.label} holds the same records, and is withdrawn too."
     for heir, gained in heirs(state, entries).items():
+        if heir.feed.version().declared.mode != "events":
+            yield f"{gained:,} more records of {heir.label} now count."
+            continue
         yield (
             f"{heir.received.file} also delivered {gained:,} of the withdrawn records, and keeps them in force. "
             f"If it is wrong too, run `lab withdraw {heir.id}`."

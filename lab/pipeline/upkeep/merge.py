@@ -27,7 +27,7 @@ def catch_up(context: Context, feed: Feed, name: str) -> None:
     """Merge whatever is due in one version. No result depends on it, so a failure is left to the next writer."""
     version = feed.versions.get(name)
     with suppress(LabError, OSError):
-        while version and version.declared.mode == "events" and len(version.unmerged) >= thresholds.MERGE_BATCHES:
+        while version and not version.publishes and len(version.unmerged) >= thresholds.MERGE_BATCHES:
             context.storage.persist(partial(merge, context, version))
 
 

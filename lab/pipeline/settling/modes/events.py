@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
 from lab.pipeline.settling import policy, signs, skips
-from lab.pipeline.settling.identity import Holding, columns_of, sharing
+from lab.pipeline.settling.identity import columns_of
 from lab.pipeline.settling.respelling import known
 from lab.pipeline.settling.settle import Settled, Settler, all_new
 from lab.store.entries import Admitted, Filled, Part, Reading
@@ -27,9 +27,6 @@ STILL_SET_ASIDE = (
 
 
 class EventSettler(Settler):
-    def copy_of(self, admission: Admitted, reading: Reading) -> Admitted | None:
-        return None if admission.corrects else self.original(admission, reading)
-
     def compare(self, admission: Admitted, settled: Settled, contract: Contract) -> None:
         context, reading = self.context, settled.reading
         if admission.repeats or (not contract.key and self.original(admission, reading)):
@@ -48,8 +45,7 @@ class EventSettler(Settler):
 
     def checks(self, admission: Admitted, settled: Settled, common: list[Check], waived: frozenset[str]) -> list[Check]:
         checks, counts, keyless = list(common), settled.counts, not self.contract.key
-        if not (admission.corrects or self.context.state.batches[admission.batch].retired):
-            checks += signs.returns_withdrawn(self, admission, settled.reading)
+        checks += signs.returns_withdrawn(self, admission, settled.reading)
         found = self.continuation(admission, settled)
         only_the_cut_line_failed = found and counts.set_aside == counts.conflicts == 1
         if only_the_cut_line_failed:
@@ -59,7 +55,7 @@ class EventSettler(Settler):
         if keyless and not found:
             found += signs.reissue(self, admission, settled.reading)
         if keyless and not admission.overlap and all(sign.rule in waived for sign in found):
-            found.append(policy.overlap(counts))
+            found += [*signs.reworded(self, admission, settled), policy.overlap(counts)]
         return [*checks, *found]
 
     def restate(self, after: int, gone: Sequence[Admitted] = ()) -> list[Filled]:
@@ -68,7 +64,7 @@ class EventSettler(Settler):
             again = (self.settle_again(admission, part) for admission, part in later if part.batch not in state.purged)
             return [filled for filled in again if filled]
         skipping = [(a, part) for a, part in later if part.counts.duplicates or part.counts.conflicts]
-        touched, changed = self._sharing(gone, skipping), []
+        touched, changed = self.sharing(gone, skipping), []
         for admission, part in skipping:
             may_take_over = part.counts.duplicates > 0
             has_conflicts_to_reword = part.counts.conflicts > 0 and part.batch not in state.purged
@@ -76,7 +72,7 @@ class EventSettler(Settler):
             if may_change and (filled := self.settle_again(admission, part)):
                 changed.append(filled)
                 if self.context.contract(state.readings[part.reading].contract).groups:  # its other keys may move too
-                    touched |= self._sharing([admission], skipping)
+                    touched |= self.sharing([admission], skipping)
         return changed
 
     def continuation(self, admission: Admitted, settled: Settled) -> list[Check]:
@@ -119,17 +115,3 @@ class EventSettler(Settler):
         found, problems = known(context, reading, context.contract(reading.contract), list(map(self.claimed, later)))
         settled.skip(skips.merged(found).join(freed, on="_record", how="semi"))
         settled.problems += [skips.about(rows, freed) for rows in problems]
-
-    def _sharing(self, some: Sequence[Admitted], others: Sequence[tuple[Admitted, Part]]) -> set[str]:
-        """The batches among `others` that have an event of `some`. Where that cannot be told, all of them."""
-        context, readings = self.context, self.context.state.readings
-        parts = [part for admission in some if (part := self.version.part(admission))]
-        holdings = [Holding(context, readings[part.reading], None) for _, part in others]
-        unfilled = any(not (admission.repeats or self.version.part(admission)) for admission in some)
-        purged = any(part.batch in context.state.purged for part in parts)
-        respelled = any(readings[part.reading].measurements.respelled for part in (*parts, *(p for _, p in others)))
-        if unfilled or purged or respelled:
-            return {part.batch for _, part in others}
-        return {
-            holding.reading.batch for part in parts for holding in sharing(context, readings[part.reading], holdings)
-        }
