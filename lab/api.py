@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, Unpack
 
 import polars as pl
 from msgspec import to_builtins
@@ -56,6 +55,8 @@ if TYPE_CHECKING:
     from lab.pipeline.results.trace import Trace
     from lab.scheduler import Scheduler
 
+P = ParamSpec("P")
+T = TypeVar("T")
 ContractLike: TypeAlias = Contract | str | Path
 Source: TypeAlias = str | Path | pl.DataFrame | Delivery
 ControlLike: TypeAlias = Control | str | Path | None
@@ -70,18 +71,26 @@ def as_control(control: ControlLike) -> Control | None:
     return load_control(Path(control)) if isinstance(control, str | Path) else control
 
 
-@contextmanager
-def as_delivery(contract: Contract, source: Source, control: ControlLike, supersedes: str | None) -> Iterator[Delivery]:
-    """A frame is delivered, and so retained, as a Parquet file."""
-    with ExitStack() as stack:
-        if isinstance(frame := source, pl.DataFrame):
-            source = Path(stack.enter_context(TemporaryDirectory()), "frame.parquet")
-            frame.rechunk().write_parquet(source)
-        assert not isinstance(source, pl.DataFrame)
-        found = look_up(source)
-        if not isinstance(found, Delivery):
-            raise LabError(f"{source} is not a file. Nothing was changed. For a folder, use ingest_all.")
-        yield as_one(found._replace(control=as_control(control) or found.control, supersedes=supersedes), contract)
+def choosing(method: Callable[P, T]) -> Callable[P, T]:
+    """Declare the keys of `Choice` as keywords in place of `**choice`: `help` lists them, and any other is an error."""
+    *own, _ = inspect.signature(method).parameters.values()
+    keywords = (inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None) for key in Choice.__annotations__)
+    declared = inspect.signature(method).replace(parameters=[*own, *keywords])
+
+    @wraps(method)
+    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+        declared.bind(*arguments, **options)
+        return method(*arguments, **options)
+
+    vars(checked)["__signature__"] = declared
+    return checked
+
+
+def as_delivery(contract: Contract, source: Source, control: ControlLike, supersedes: str | None) -> Delivery:
+    found = Delivery(Path("frame.parquet"), frame=source) if isinstance(source, pl.DataFrame) else look_up(source)
+    if not isinstance(found, Delivery):
+        raise LabError(f"{source} is not a file. Nothing was changed. For a folder, use ingest_all.")
+    return as_one(found._replace(control=as_control(control) or found.control, supersedes=supersedes), contract)
 
 
 class Store:
@@ -112,8 +121,7 @@ class Store:
     ) -> Outcome:
         """Apply all of a file or none of it. Whatever happens, calling again is safe."""
         contract = as_contract(contract)
-        with as_delivery(contract, source, control, supersedes) as delivery:
-            return ingest.ingest(self.context, contract, delivery, version)
+        return ingest.ingest(self.context, contract, as_delivery(contract, source, control, supersedes), version)
 
     def deliveries(self, contract: ContractLike, paths: Iterable[str | Path | inbox.Found]) -> list[Delivery]:
         """The named files, and the complete deliveries in the named folders and object-store prefixes."""
@@ -196,6 +204,7 @@ class Store:
         result.accepted += gained
         return result
 
+    @choosing
     def view(self, feed: str, **choice: Unpack[Choice]) -> View:
         """One consistent snapshot of a feed's results, unaffected by later commits."""
         return View.chosen(self.context, feed, choice)
@@ -208,25 +217,30 @@ class Store:
             notices.warning(caveat)
         return view
 
+    @choosing
     def records(self, feed: str, where: Where | None = None, **choice: Unpack[Choice]) -> pl.DataFrame:
         """Accepted records, as the version's transformation leaves them."""
         view = self._read(feed, choice, whole_records=True)
         return view.records(where) if view else pl.DataFrame()
 
+    @choosing
     def stream(self, feed: str, where: Where | None = None, **choice: Unpack[Choice]) -> Iterator[pl.DataFrame]:
         """The same records a piece at a time, for a feed that is too large to hold."""
         view = self._read(feed, choice, whole_records=True)
         return (rows.drop(ORIGIN) for rows in (view.pieces(where or {}) if view else ()) if rows.height)
 
+    @choosing
     def receipts(self, feed: str, **choice: Unpack[Choice]) -> pl.DataFrame:
         """Each event that has had its effect in the version: its key, and where it came from."""
         view = self._read(feed, choice, whole_records=True)
         return view.receipts() if view else pl.DataFrame()
 
+    @choosing
     def totals(self, feed: str, **choice: Unpack[Choice]) -> pl.DataFrame:
         view = self._read(feed, choice, whole_records=False)
         return view.totals() if view else pl.DataFrame()
 
+    @choosing
     def explain(
         self,
         feed: str,
@@ -345,6 +359,7 @@ class Store:
 
         return calculation.listing(self.context)
 
+    @choosing
     def export(
         self,
         source: str,
@@ -377,7 +392,7 @@ class Store:
     def exports(self) -> pl.DataFrame:
         from lab.pipeline.derived.export import listing
 
-        return listing(self.context.ledger.refresh())
+        return listing(self.context.ledger.as_of())
 
     def due(self, *feeds: ContractLike, now: datetime | None = None, max_age: timedelta | None = None) -> pl.DataFrame:
         """What each feed owes, and how old its usable data is. Give a contract for a feed that has never come."""
@@ -392,41 +407,41 @@ class Store:
         return calendar.arrivals(self.context, feeds, now)
 
     def feeds(self) -> list[str]:
-        return list(self.context.ledger.refresh().feeds)
+        return list(self.context.ledger.as_of().feeds)
 
     def contract(self, feed: str, version: str | None = None) -> Contract:
         """The contract that a version was declared with."""
-        return self.context.contract(self.context.ledger.refresh().feed(feed).version(version).declared.contract)
+        return self.context.contract(self.context.ledger.as_of().feed(feed).version(version).declared.contract)
 
     def latest_contract(self, feed: str) -> Contract | None:
         """The contract of the feed's latest attempt or job. It has the calendar, which is no part of a version."""
         from lab.pipeline import calendar
 
-        return calendar.latest_contract(self.context, self.context.ledger.refresh(), feed)
+        return calendar.latest_contract(self.context, self.context.ledger.as_of(), feed)
 
     def batch(self, batch: str) -> Batch:
         """What has happened to one batch."""
-        return self.context.ledger.refresh().batch(batch)
+        return self.context.ledger.as_of().batch(batch)
 
     def waiting(self) -> list[Batch]:
         """The batches of all feeds that wait for a worker, a decision or a correction, oldest first."""
-        return [batch for batch in self.context.ledger.refresh().batches.values() if batch.waiting]
+        return [batch for batch in self.context.ledger.as_of().batches.values() if batch.waiting]
 
     def batches(self, feed: str) -> pl.DataFrame:
-        return tables.batches(self.context.ledger.refresh(), feed)
+        return tables.batches(self.context.ledger.as_of(), feed)
 
     def attempts(self, feed: str) -> pl.DataFrame:
         """An attempt with no outcome is still running, or was killed."""
-        return tables.attempts(self.context.ledger.refresh(), feed)
+        return tables.attempts(self.context.ledger.as_of(), feed)
 
     def measurements(self, feed: str) -> pl.DataFrame:
-        return tables.measurements(self.context.ledger.refresh(), feed)
+        return tables.measurements(self.context.ledger.as_of(), feed)
 
     def publications(self, feed: str) -> pl.DataFrame:
-        return tables.publications(self.context.ledger.refresh(), feed)
+        return tables.publications(self.context.ledger.as_of(), feed)
 
     def versions(self, feed: str) -> pl.DataFrame:
-        return tables.versions(self.context, self.context.ledger.refresh(), feed)
+        return tables.versions(self.context, self.context.ledger.as_of(), feed)
 
     def history(self, view: View) -> list[Application | Batch] | None:
         """What was applied and withdrawn to give the latest results; None if no set of files accounts for them."""
@@ -441,15 +456,15 @@ class Store:
 
     def supplied(self, reading: str, line: int) -> str:
         """The record that starts on a line of a reading's artifact, as the text that was supplied."""
-        source = self.context.ledger.refresh().readings[reading]
+        source = self.context.ledger.as_of().readings[reading]
         path, contract = self.artifact(source.batch), self.context.contract(source.contract)
         return raw_text(path, contract, raw_records(path, contract, [line])[line])
 
     def checks(self, batch: str) -> pl.DataFrame:
-        return tables.checks(self.context.ledger.refresh(), batch)
+        return tables.checks(self.context.ledger.as_of(), batch)
 
     def decisions(self, batch: str) -> pl.DataFrame:
-        return tables.decisions(self.context.ledger.refresh(), batch)
+        return tables.decisions(self.context.ledger.as_of(), batch)
 
     def problems(self, batch: str) -> pl.DataFrame:
         return outcome.in_file_order(self.scan_problems(batch)).collect()
@@ -527,8 +542,7 @@ class Store:
     ) -> jobs.Submission:
         """Retain a file and record the job of ingesting it into the current version, for a worker to do."""
         contract = as_contract(contract)
-        with as_delivery(contract, source, control, supersedes) as delivery:
-            return jobs.submit(self.context, contract, delivery)
+        return jobs.submit(self.context, contract, as_delivery(contract, source, control, supersedes))
 
     def submitting(self, contract: Contract, found: Sequence[Delivery]) -> Iterator[jobs.Submission]:
         """Submit deliveries in order, giving each job as it is recorded."""
@@ -566,7 +580,7 @@ class Store:
 
     def files(self) -> list[str]:
         """The name of every stored file, orphans included."""
-        return sorted(blob.name for blob in self.context.files.blobs.listing())
+        return sorted(self.context.files.blobs.names())
 
     def orphans(self) -> pl.DataFrame:
         return retention.orphans(self.context)

@@ -39,6 +39,10 @@ class Refused(LabError):
     exit_status = 1
 
 
+class Overtaken(Refused):
+    """Another writer removed what this call was building on, so it must start again."""
+
+
 @contextmanager
 def needing_cluster() -> Iterator[None]:
     try:

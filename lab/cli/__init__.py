@@ -5,6 +5,7 @@ A command imports its libraries in its own body, so that no other command waits 
 
 import gc
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,16 @@ class BySection(click.Group):
                 formatter.write_dl([(name, c.get_short_help_str(limit=200)) for name, c in section.commands.items()])
 
 
+class NoRepeats(logging.Filter):
+    """A command may make several reads, and each warns of the same thing."""
+
+    last = ""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        before, self.last = self.last, record.getMessage()
+        return self.last != before
+
+
 @click.group(
     cls=BySection,
     commands={name: command for section in SECTIONS for name, command in section.commands.items()},
@@ -40,6 +51,7 @@ def run() -> int:
     gc.set_threshold(200_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character that a file has
+    logging.getLogger("lab").addFilter(NoRepeats())
     status = main()
     gc.freeze()
     return status

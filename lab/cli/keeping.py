@@ -71,7 +71,7 @@ def worker(once: bool, broker: str | None) -> int:
 
 @section.command()
 @click.option("--older-than", type=float, default=300, metavar="SECONDS", help="Leave younger work to finish.")
-@click.option("--ledger", is_flag=True, help="Bring a restored ledger up to date from the journal, and do no more.")
+@click.option("--ledger", is_flag=True, help="Only mend a restored ledger from the journal, or the journal from it.")
 @broker_option
 def recover(older_than: float, ledger: bool, broker: str | None) -> None:
     """Notify again for work that was lost or interrupted."""
@@ -105,7 +105,7 @@ def sweep(older_than: float) -> None:
 @click.option("--reason", default="", help="Why. It is kept for good, so leave personal data out.")
 @click.option("--dry-run", is_flag=True, help="Only list what would go, and the other batches that hold its records.")
 def purge(feed: str, before: datetime | None, batches: Sequence[str], **decision: Any) -> None:
-    """Delete old records from every file that holds them, keeping hashes, decisions and totals."""
+    """Delete old records from every file that holds them, keeping hashes, decisions and sums."""
     if bool(before) == bool(batches):
         raise LabError("give either --before or --batch")
     report(open_store().purge(feed, before=before, batches=batches or None, **decision))

@@ -2,11 +2,12 @@
 
 import shutil
 import stat
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lab.cluster.locations import open_storage
-from lab.errors import Damaged, Refused
+from lab.errors import Damaged, Overtaken, Refused, StoreError
 from lab.pipeline.display import Shown
 from lab.store.disk import Folder, removing
 from lab.store.storage import LEDGER, Storage
@@ -23,7 +24,7 @@ class Copied(Shown):
 
 
 def copy(source: Storage, destination: str | Path) -> Copied:
-    """Bring the destination up to the source's head, and mend any file that it has lost.
+    """Bring the destination up to the source's head, and mend any file or journal entry that it has lost.
 
     The commits arrive together, after their files. So a copy can be interrupted, and repeated to catch up.
     """
@@ -32,6 +33,10 @@ def copy(source: Storage, destination: str | Path) -> Copied:
     def run() -> Copied:
         head, known = source.state.head, target.ledger.refresh().head
         if known > head or target.state.commits != source.state.commits[:known]:
+            raise Refused(DIVERGED)
+        # The journal is ahead of a restored ledger. A digest covers all before it, so one entry shows that they agree.
+        shared = min(target.ledger.journal.last(), head)
+        if shared > known and target.ledger.journal.read(shared) != source.ledger.rows(shared - 1)[0]:
             raise Refused(DIVERGED)
         if isinstance(target.files.blobs, Folder):
             restrict(Path(target.location), source)
@@ -46,9 +51,11 @@ def copy(source: Storage, destination: str | Path) -> Copied:
             raise Refused(DIVERGED)
         return Copied(target.location, target.state.head, len(rows), len(wanted))
 
-    with target.ledger.writing():
-        copied = source.persist(run)
+    copied = source.persist(run)
     target.ledger.fill_journal()
+    target.ledger.mend_journal()
+    with suppress(OSError, StoreError):  # a source that can only be read is copied all the same
+        source.ledger.mend_journal()
     target.delete_condemned()  # what the source has purged since an earlier copy
     return copied
 
@@ -58,7 +65,7 @@ def holds(target: Storage, source: Storage, file: str) -> bool:
         return False
     try:
         target.files.path(file)
-    except Damaged:
+    except (Damaged, Overtaken):
         return False
     return True
 

@@ -164,6 +164,9 @@ class Objects:
             return bool(obstore.head(self._remote, self._folder + name))
         return False
 
+    def names(self) -> list[str]:
+        return [blob.name for blob in self.listing()]
+
     def listing(self) -> Iterator[Blob]:
         with requests(self.url):
             for page in obstore.list(self._remote, self._folder, chunk_size=1000):

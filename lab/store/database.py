@@ -42,9 +42,14 @@ store = sa.Table(
 )
 
 
+def damaged(how: str) -> Damaged:
+    return Damaged(f"the ledger is damaged: {how}. Restore it from a backup.", file="ledger")
+
+
 def sqlite_engine(path: Path) -> sa.Engine:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(path, BUSY_TIMEOUT_S, isolation_level="IMMEDIATE", check_same_thread=False)
+        connection.text_factory = lambda text: text.decode(errors="replace")  # so that damage fails its digest
         # A rollback journal, not WAL: older SQLite has a corruption race there with several writers.
         connection.execute("PRAGMA synchronous = EXTRA")
         connection.execute("PRAGMA fullfsync = ON")  # for macOS; see `disk.sync`
@@ -66,10 +71,13 @@ class Database:
                 yield connection
         except sa.exc.IntegrityError:
             raise
+        except UnicodeDecodeError as error:  # SQLite's complaint quotes the damage
+            raise damaged("its schema is not text") from error
         except sa.exc.DBAPIError as error:
             cause = str(error.orig).strip()
-            if getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-                raise Damaged(f"the ledger is damaged: {cause}. Restore it from a backup.", file="ledger") from error
+            corrupt = getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+            if corrupt or cause.startswith("no such "):  # table or column
+                raise damaged(cause) from error
             raise StoreError(f"the ledger failed: {cause}. Repeating the call is safe.") from error
 
     def run(self, statements: Callable[[sa.Connection], T]) -> T:
@@ -87,7 +95,9 @@ class Database:
             if not sa.inspect(connection).has_table(store.name, self.schema):
                 return False
             found = connection.scalar(sa.select(store.c.format))
-        if found is not None and found not in range(1, FORMAT + 1):
+        if found is not None and not (isinstance(found, int) and found > 0):
+            raise damaged("it names no format")
+        if found and found > FORMAT:
             raise StoreError(
                 f"this store has format {found}, and this release reads up to format {FORMAT}. "
                 "Nothing was changed. Upgrade lab to open it.",

@@ -31,6 +31,8 @@ class Blobs(Protocol):
 
     def exists(self, name: str) -> bool: ...
 
+    def names(self) -> list[str]: ...
+
     def listing(self) -> Iterator[Blob]: ...
 
     def delete(self, names: list[str]) -> None:
@@ -99,11 +101,14 @@ class Folder:
     def exists(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def names(self) -> list[str]:
+        return os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208  # far quicker than making paths
+
     def listing(self) -> Iterator[Blob]:
-        for path in self.path.glob("*"):
+        for name in self.names():
             with suppress(FileNotFoundError):
-                status = path.stat()
-                yield Blob(path.name, status.st_size, datetime.fromtimestamp(status.st_mtime, UTC))
+                status = (self.path / name).stat()
+                yield Blob(name, status.st_size, datetime.fromtimestamp(status.st_mtime, UTC))
 
     def delete(self, names: list[str]) -> None:
         for name in names:

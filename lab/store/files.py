@@ -2,15 +2,18 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+import polars as pl
+
 from lab import hashing, thresholds
-from lab.errors import Damaged, LabError
+from lab.errors import Damaged, LabError, Overtaken
 from lab.hashing import mark, sha256_of
 from lab.store.disk import Blobs, put, removing, sync
+from lab.store.state import State
 
 
 class Unfinished(LabError):
@@ -18,11 +21,9 @@ class Unfinished(LabError):
 
 
 class Files:
-    def __init__(
-        self, blobs: Blobs, condemned: Mapping[str, list[int]], merged_into: Mapping[str, tuple[str, int]]
-    ) -> None:
-        self.blobs, self.merged_into = blobs, merged_into
-        self._condemned = condemned
+    def __init__(self, blobs: Blobs, state: State, was_deleted: Callable[[str], bool]) -> None:
+        self.blobs, self.merged_into = blobs, state.merged_into
+        self._condemned, self._was_deleted = state.condemned, was_deleted
 
     def name(self, sha256: str) -> str:
         """A condemned name is never used again, so even a sweep that wakes up late cannot delete a live file."""
@@ -42,9 +43,13 @@ class Files:
         return sha256
 
     @contextmanager
-    def staged(self, source: Path) -> Iterator[tuple[Path, str]]:
-        """A private copy of a delivered file, and its hash. It is removed unless passed to `keep`."""
+    def staged(self, source: Path | pl.DataFrame) -> Iterator[tuple[Path, str]]:
+        """A private copy of a delivery, and its hash. It is removed unless passed to `keep`, or by a later sweep."""
         with removing(self.blobs.scratch()) as scratch:
+            if isinstance(source, pl.DataFrame):
+                source.rechunk().write_parquet(scratch)
+                yield scratch, sha256_of(scratch)
+                return
             before = source.stat()
             if before.st_size < thresholds.LARGE_FILE_BYTES:
                 shutil.copyfile(source, scratch)
@@ -104,6 +109,8 @@ class Files:
         try:
             yield
         except FileNotFoundError:
+            if self._was_deleted(sha256):
+                raise Overtaken("what this call was reading has been purged or swept meanwhile; run it again") from None
             raise self._damaged(sha256, "is missing") from None
 
     def _require(self, sha256: str, found: str) -> None:

@@ -5,6 +5,7 @@ A writer decides against commit N and inserts N+1. The primary key arbitrates; t
 
 import errno
 import hashlib
+import logging
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ import msgspec
 import sqlalchemy as sa
 
 from lab import thresholds
-from lab.errors import Damaged, LabError, NotFound, Refused, StoreError
+from lab.errors import Damaged, NotFound, Overtaken, Refused, StoreError
 from lab.store import database as tables
 from lab.store.database import Database
 from lab.store.disk import Blobs, put, sync
@@ -34,10 +35,6 @@ BEHIND = (
 )
 
 
-class Overtaken(LabError):
-    """Another writer removed what this operation was building on, so it must start again."""
-
-
 def now() -> datetime:
     return datetime.now(UTC)
 
@@ -54,7 +51,7 @@ def chain(previous: str, body: str) -> str:
 class Journal:
     """A second copy of each commit, kept with the files, which may be restored from a later backup than the ledger.
 
-    It then holds what the ledger lacks. It has no gaps, because a writer first adds any commits that are missing.
+    It then holds what the ledger lacks. A writer first adds any commits that are missing, so a gap is damage.
     """
 
     def __init__(self, blobs: Blobs) -> None:
@@ -63,13 +60,18 @@ class Journal:
     def holds(self, number: int) -> bool:
         return self.blobs.exists(str(number))
 
+    def last(self) -> int:
+        return max(map(int, filter(str.isdecimal, self.blobs.names())), default=0)
+
     def add(self, number: int, digest: str, body: str) -> None:
         put(self.blobs, str(number), f"{digest}\n{body}".encode())
 
-    def read(self, number: int) -> tuple[str, str]:
-        """A commit's digest and body, unchecked."""
-        digest, _, body = self.blobs.fetch(str(number)).read_bytes().decode(errors="replace").partition("\n")
-        return digest, body
+    def read(self, number: int) -> Row:
+        """A commit, unchecked. One that is missing has no digest and no body."""
+        with suppress(FileNotFoundError):
+            digest, _, body = self.blobs.fetch(str(number)).read_bytes().decode(errors="replace").partition("\n")
+            return number, digest, body
+        return number, "", ""
 
 
 class Ledger:
@@ -90,21 +92,22 @@ class Ledger:
             head, rows = self.database.run(self._next_page)
             for number, digest, body in rows:
                 if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
-                    raise self._damaged("does not match its digest")
+                    raise tables.damaged(f"commit {self.state.head + 1} does not match its digest")
                 self._advance(_decoder.decode(body), digest)
             if len(rows) < thresholds.COMMITS_AT_ONCE:
                 break
         if not isinstance(head, int) or head > self.state.head:
-            raise self._damaged("is missing")
+            raise tables.damaged(f"commit {self.state.head + 1} is missing")
         if head < known:
             raise Damaged(f"the ledger has gone back from commit {known} to {head}. {BEHIND}", file="ledger")
         if self._durable < self.state.head:
             self._make_durable()
         return self.state
 
-    def as_of(self, moment: int | datetime | None) -> State:
-        """The state just after a commit, or at a time; with None, the latest."""
-        self.behind()  # asked now, so that a reader can ask again without the state moving
+    def as_of(self, moment: int | datetime | None = None) -> State:
+        """The state just after a commit, or at a time; with None, the latest. Every read starts here."""
+        if self.behind():  # asked now, so that a reader can ask again without the state moving
+            logging.getLogger("lab").warning(BEHIND)
         state = self.refresh()
         if isinstance(moment, datetime):
             moment = aware(moment)
@@ -118,9 +121,12 @@ class Ledger:
     def behind(self) -> bool:
         """Whether the journal has a commit that the ledger lacks. Once it has none, `refresh` keeps watch."""
         if not self._up_to_date:
-            head = self.refresh().head
-            self._up_to_date = not self.journal.holds(head + 1) or self.refresh().head > head
+            self._up_to_date = self.journal.last() <= self.refresh().head
         return not self._up_to_date
+
+    def has_deleted(self, file: str) -> bool:
+        """Whether a purge or a sweep has removed a file, which nothing has stored again since."""
+        return file in self.refresh().condemned and file not in self.state.named()
 
     @contextmanager
     def writing(self, since: int | None = None) -> Iterator[int]:
@@ -175,23 +181,31 @@ class Ledger:
             self.journal.add(*row)
         self._journalled = head
 
+    def journal_gaps(self) -> list[Row]:
+        """The commits that the journal has lost or holds wrongly. The newest may still be on their way to it."""
+        return [row for row in self.rows(0)[: self.journal.last()] if self.journal.read(row[0]) != row]
+
+    def mend_journal(self) -> None:
+        for row in self.journal_gaps():
+            self.journal.add(*row)
+
     def roll_forward(self) -> int:
-        """Bring back the commits that only the journal has, and return how many."""
+        """Bring back the commits that only the journal has, and return how many. Mend the journal's own gaps."""
         head = self.refresh().head
         rows, previous = list[Row](), self._digest
-        while self.journal.holds(number := head + len(rows) + 1):
-            digest, body = self.journal.read(number)
+        for number, digest, body in map(self.journal.read, range(head + 1, self.journal.last() + 1)):
             if digest != chain(previous, body):
                 raise Damaged(
-                    f"commit {number} in the journal is damaged, or is another ledger's. Nothing was changed. Restore "
-                    "a later ledger, or move the journal away to go on without those commits: their deliveries are "
-                    "then among the files that `lab orphans` lists, until a sweep or purge.",
+                    f"commit {number} in the journal is missing or damaged, or is another ledger's. Nothing was "
+                    "changed. Restore a later ledger, or `lab copy` a later backup to this store. Or move the journal "
+                    "away to go on without those commits: their deliveries are then orphans, until a sweep or purge.",
                     file="journal",
                 )
             rows.append((number, digest, body))
             previous = digest
         if rows:
             self.append(rows)
+        self.mend_journal()
         return self.refresh().head - head
 
     def _next_page(self, connection: sa.Connection) -> tuple[object, Sequence[sa.Row[int, str, str]]]:
@@ -250,13 +264,9 @@ class Ledger:
             self._advance(commit, digest)
             return True
         if self.refresh().head < commit.number:
-            raise self._damaged("can be neither read nor written")
+            raise tables.damaged(f"commit {commit.number} can be neither read nor written")
         return self.state.commits[commit.number - 1].writer == commit.writer
 
     def _advance(self, commit: Commit, digest: str) -> None:
         self.state.advance(commit)
         self._digest = digest
-
-    def _damaged(self, how: str) -> Damaged:
-        message = f"the ledger is damaged: commit {self.state.head + 1} {how}. Restore it from a backup."
-        return Damaged(message, file="ledger")

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import polars as pl
 
 from lab import thresholds
-from lab.errors import Damaged
+from lab.errors import Damaged, Overtaken
 from lab.store import segments
 from lab.store.files import Files
 
@@ -42,7 +42,7 @@ def unless_lost(load: Callable[[str], T], home: str) -> T | None:
     """A merged file only repeats its sources. It may be gone because another process has just purged one of them."""
     try:
         return load(home)
-    except Damaged:
+    except (Damaged, Overtaken):
         return None
 
 

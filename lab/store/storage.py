@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from lab.errors import Damaged, StoreError
+from lab.errors import Damaged, Overtaken, StoreError
 from lab.store.database import Database, sqlite_engine
 from lab.store.disk import Blobs, Folder, make_folder
 from lab.store.files import Files
-from lab.store.ledger import Clock, Journal, Ledger, Overtaken, now
+from lab.store.ledger import Clock, Journal, Ledger, now
 from lab.store.state import State
 
 T = TypeVar("T")
@@ -23,7 +23,8 @@ class Storage:
         """`location` holds no password. `identity` is the same however the store is reached."""
         self.location, self.identity = location, identity
         self.ledger = Ledger(database, Journal(journal), clock)
-        self.files = Files(blobs, self.ledger.state.condemned, self.ledger.state.merged_into)
+        # A second ledger says why a file is missing, so that a reader's state does not move under it.
+        self.files = Files(blobs, self.state, Ledger(database, Journal(journal)).has_deleted)
 
     @classmethod
     def in_folder(cls, location: str | Path, *, create: bool, clock: Clock = now) -> "Storage":
@@ -37,7 +38,7 @@ class Storage:
             return (folder / LEDGER).exists() and database.exists()
 
         if not has_ledger():
-            if any(blobs.listing()) and not has_ledger():  # asked again, as a rival may just have made the store
+            if blobs.names() and not has_ledger():  # asked again, as a rival may just have made the store
                 raise Damaged(f"{location} has stored files but no ledger. Restore it from a backup.", file="ledger")
             if not create:
                 raise StoreError(f"there is no store at {location}; `lab ingest` creates one")
@@ -70,7 +71,7 @@ class Storage:
         """Remove every blob whose name is dead, including those that an interrupted sweep left."""
         condemned = self.state.condemned
         dead = {f"{file}.{n}" if n else file for file, marks in condemned.items() for n in range(len(marks))}
-        names = [blob.name for blob in self.files.blobs.listing() if blob.name in dead] if dead else []
+        names = sorted(dead.intersection(self.files.blobs.names())) if dead else []
         if dead:  # even if none is left, as whoever removed them may have died before syncing that
             self.files.blobs.delete(names)
         return len(names)

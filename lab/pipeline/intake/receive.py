@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+import polars as pl
 from msgspec.structs import replace
 
 from lab.errors import ContractError, LabError, Refused
@@ -42,6 +43,7 @@ class Delivery(NamedTuple):
     in_folder: bool = False  # nobody named it, so it can be left for a later run
     sheet: str | None = None
     remote: Remote | None = None  # if so, `path` is only its name
+    frame: pl.DataFrame | None = None  # likewise; it is retained as Parquet
 
     def local(self) -> Path:
         return self.remote.fetch() if self.remote else self.path
@@ -54,7 +56,7 @@ class Delivery(NamedTuple):
 
 def by_sheet(delivery: Delivery, contract: Contract) -> list[Delivery]:
     """Each sheet of a workbook that the contract asks for is a delivery of its own."""
-    if contract.file.sheet is None or delivery.sheet is not None:
+    if contract.file.sheet is None or delivery.sheet is not None or delivery.frame is not None:
         return [delivery]
     return [delivery._replace(sheet=sheet) for sheet in sheets_of(delivery.local(), contract)]
 
@@ -158,7 +160,7 @@ def job(batch: str, version: str, contract: str) -> e.Queued:
 
 def retain(context: Context, contract: Contract, delivery: Delivery) -> Retained:
     """Keep a delivery's bytes, unless they were purged. Until a commit names them they are an orphan."""
-    with context.files.staged(delivery.local()) as (scratch, artifact):
+    with context.files.staged(delivery.local() if delivery.frame is None else delivery.frame) as (scratch, artifact):
         size_bytes = scratch.stat().st_size
         batch = identify(context.state, contract, artifact, delivery)
         to_supersede(context.state, contract.name, batch, delivery.supersedes)  # refused before anything is kept

@@ -21,6 +21,7 @@ from lab.pipeline.results.selection import Where, among
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import versions
 from lab.store.entries import Exported
+from lab.store.ledger import BEHIND
 from lab.store.state import Batch, Feed, State, Version
 
 # Record numbers by batch. None stands for all of a batch's records.
@@ -72,6 +73,7 @@ def trace(
         raise LabError(f"say which records of {subject} to trace with COLUMN=VALUE, or name a batch or a file")
     candidates = batches_named(state, subject)
     chosen, caveats = choose(context, candidates, where, record, line)
+    caveats += [BEHIND] if context.ledger.behind() else []
     if not chosen:
         asked = {**where, "record": record, "line": line}
         words = " ".join(f"{name}={value}" for name, value in asked.items() if value is not None)
@@ -187,11 +189,13 @@ def choose(
     unsearched: dict[str, None] = {}
     refusal, understood = None, False
     for batch in batches:
-        if not batch.readings:
-            unsearched[f"{batch.received.file} has not been read"] = None
+        purged = batch.id in context.state.purged
+        searchable = [reading for reading in batch.readings if not purged or reading.id in context.state.digests]
+        if not searchable:
+            unsearched[f"{batch.received.file} {'was purged' if purged else 'has not been read'}"] = None
             chosen |= {} if where else {batch.id: numbers}
         found = [dispositions.POSITION.to_frame()]
-        for reading in batch.readings:
+        for reading in searchable:
             try:
                 positions = dispositions.locate(context, reading, where, place)
             except LabError as error:  # another version's reading may have the column, or another type for it

@@ -1,10 +1,11 @@
 """`lab check`: hash every named file, and work out every stored total again."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import polars as pl
 
-from lab.errors import Damaged
+from lab.errors import Damaged, Overtaken
 from lab.pipeline.context import Context
 from lab.pipeline.display import notices, progress
 from lab.pipeline.results.view import View
@@ -25,6 +26,8 @@ def check(context: Context) -> pl.DataFrame:
         found = list(damaged_files(context)) or list(wrong_totals(context))
         for notice in () if found else counted_by_old_rules(context):
             notices.warning("%s", notice)
+        lost = "is missing or damaged, and the ledger has that commit. `lab recover --ledger` mends it."
+        found += [(f"journal/{number}", None, lost) for number, _, _ in context.ledger.journal_gaps()]
     except Damaged as damage:
         found = [(str(damage.facts.get("file")), None, str(damage))]
     return pl.DataFrame(found, schema=dict.fromkeys(("damaged", "owner", "problem"), pl.String), orient="row")
@@ -36,11 +39,11 @@ def damaged_files(context: Context) -> Iterator[tuple[str, str | None, str]]:
     with progress("checking", " files", len(named)) as advance:
         for file in named:
             try:
-                context.files.path(file)
+                with suppress(Overtaken):  # purged meanwhile
+                    context.files.path(file)
             except Damaged as damage:
-                if file in context.ledger.refresh().named():  # not purged meanwhile
-                    owner = next((owner for owner, files in state.claims.items() if owner and file in files), None)
-                    yield damage.facts["file"], owner, damage.facts["problem"]
+                owner = next((owner for owner, files in state.claims.items() if owner and file in files), None)
+                yield damage.facts["file"], owner, damage.facts["problem"]
             advance(1)
 
 
