@@ -13,18 +13,18 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import polars as pl
+from IPython.core.getipython import get_ipython
+from IPython.display import Image, display
 
 from lab.errors import LabError, Refused
-from lab.evidence import checks, kernel, tables
+from lab.evidence import checks, tables
 from lab.evidence.model import Cases, Claim, Kind, SavedExperiment, SavedTable, attached_as, named, plain, write_json
-from lab.evidence.scrub import DataScrubber
+from lab.evidence.scrub import Scrubber
 from lab.hashing import sha256_of
 from lab.notebooks import FOLDER
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from lab.evidence.pack import OwnPack
 
 T = TypeVar("T")
 OFFENDING_ROWS_KEPT = 1000
@@ -46,8 +46,7 @@ class Experiment:
         from lab.evidence import figures
 
         self._record = SavedExperiment(named(name), question, private)
-        self._session = kernel.Session()
-        self._scrubber = DataScrubber()
+        self._scrubber = Scrubber()
         self._temporary = TemporaryDirectory(prefix="lab-", ignore_cleanup_errors=True)
         self.scratch = Path(self._temporary.name, "scratch")
         self.scratch.mkdir()
@@ -55,15 +54,15 @@ class Experiment:
         self._folder = Path(joined or Path(self._temporary.name, "record"))
         self._folder.mkdir(exist_ok=True)
         self.pack: Path | None = None  # its own, once it has finished
-        self._own_pack: OwnPack | None = None
+        self._own_pack = None
         if not joined:
-            from lab.evidence import pack
+            from lab.evidence.own_pack import OwnPack
 
-            self._own_pack = pack.OwnPack(name, parameters, self._folder, self._session)
+            self._own_pack = OwnPack(name, parameters, self._folder)
         self._keep_modules()
         self._save()
         figures.use_style()
-        kernel.shorten_errors()
+        _shorten_errors()
 
     def require(self, condition: object, advice: str) -> None:
         """Stop the notebook unless the condition holds, saying what to change."""
@@ -170,7 +169,6 @@ class Experiment:
 
     def figure(self, name: str, figure: "Figure") -> None:
         """Keep a figure and show it. Its title, which should state the finding, is its caption."""
-        from IPython.display import Image, display
         from matplotlib import pyplot
 
         from lab.evidence import figures
@@ -221,7 +219,7 @@ class Experiment:
             self.pack = self._own_pack.write(error)
         if error:
             advice = ". To start afresh, without any claim that you have renamed or removed, run all the cells again"
-            raise Refused(error + advice * (not self._session.is_one_pass))
+            raise Refused(error + (advice if self._own_pack and self._own_pack.by_hand else ""))
 
     def _keep(self, name: str, kind: Kind, frame: pl.DataFrame, *, hashed: bool = False, **how: Any) -> pl.DataFrame:
         if not isinstance(frame, pl.DataFrame):
@@ -240,7 +238,7 @@ class Experiment:
 
     def _keep_modules(self) -> None:
         """Attach the modules that were imported from beside the notebook."""
-        beside = Path(os.environ.get("LAB_NOTEBOOKS", Path.cwd())) if self._session.cells else FOLDER
+        beside = Path(os.environ.get("LAB_NOTEBOOKS", Path.cwd())) if get_ipython() else FOLDER
         imported = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
         for path in (path for folder in (FOLDER, beside) for path in folder.glob("*.py") if str(path) in imported):
             self.attach(path)
@@ -269,3 +267,16 @@ class Experiment:
 
     def _save(self) -> None:
         write_json(self._folder / "experiment.json", self._record)
+
+
+def _shorten_errors() -> None:
+    """Show a mistake that the reader can put right as its message alone. `%tb` still gives the traceback."""
+
+    def show(shell: Any, kind: type, error: Any, trace: object, tb_offset: int | None = None) -> None:
+        message = str(error) if isinstance(error, LabError) else str(error).partition("\n")[0]
+        error._render_traceback_ = lambda: [f"{kind.__name__}: {message}"]
+        shell.showtraceback()
+        del error._render_traceback_
+
+    if shell := get_ipython():
+        shell.set_custom_exc((LabError, OSError, pl.exceptions.ColumnNotFoundError), show)

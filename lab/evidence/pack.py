@@ -1,21 +1,21 @@
 """Writing a pack. It is a pack once SHA256SUMS, which comes last, is there; after that nothing changes it."""
 
-import atexit
 import os
 import secrets
-import shutil
-import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import nbformat
+from nbformat import v4
 
-from lab.evidence import collection, kernel, provenance, report, transcript
+from lab.evidence import collection, provenance, report
 from lab.evidence.model import DRAFT_SUFFIX, FORMAT, NotebookRun, PackManifest, experiment, plain, write_json
 from lab.evidence.scrub import Scrubber
 from lab.hashing import sha256_of
+
+TEXT_OUTPUTS = ("text/plain", "text/html", "text/markdown")
 
 
 def default_folder() -> Path:
@@ -53,7 +53,7 @@ def close_run(root: Path, run: NotebookRun, parameters: dict[str, Any], notebook
     if error is None and not found.finished:
         error = "Unfinished: the notebook ended without calling finish() on an Experiment"
     if notebook is not None:
-        clean = transcript.cleaned(notebook, run.parameters, private=found.private)
+        clean = _cleaned(notebook, run.parameters, private=found.private)
         nbformat.write(clean, root / run.name / "notebook.ipynb")
     if error is not None:
         run.error = error.partition(":")[0] if found.private else Scrubber().text(error)[:2000]
@@ -69,13 +69,13 @@ def _keep_parameters(run: NotebookRun, parameters: dict[str, Any], *, private: b
 def seal(root: Path, manifest: PackManifest) -> None:
     provenance.copy_sources(root)
     provenance.write_citation(root, manifest)
-    _write_report(root, manifest)
+    write_report(root, manifest)
     provenance.write_crate(root, manifest, _hashes(root))
     write_sums(root)
     collection.index(root.parent)
 
 
-def _write_report(root: Path, manifest: PackManifest) -> None:
+def write_report(root: Path, manifest: PackManifest) -> None:
     manifest.ended = now()
     manifest.status = "failed" if any(run.error for run in manifest.runs) else "complete"
     write_json(root / "manifest.json", manifest)
@@ -89,54 +89,45 @@ def write_sums(root: Path) -> None:
     draft.replace(root / "SHA256SUMS")
 
 
-class OwnPack:
-    """The record of an experiment that runs outside `lab run`.
+def _cleaned(notebook: Any, parameters: Mapping[str, Any], *, private: bool) -> Any:
+    """Built anew from what is known to be safe, since papermill and widgets leave paths all over the metadata.
 
-    A script, or one pass of papermill, gives a sealed pack when it finishes or ends with an error. Cells that were run
-    by hand give a draft: nobody can say which code and parameters made its results, so it is never sealed.
+    The parameters cell shows the run's `parameters` as the manifest does, and links lead to the pack's manual.
     """
-
-    def __init__(self, name: str, parameters: Mapping[str, Any] | None, folder: Path, session: kernel.Session) -> None:
-        self._name, self._given, self._folder, self._out = name, parameters, folder, default_folder()
-        self._manifest, self._session = begin("custom"), session
-        atexit.unregister(_seal_failure)  # an error from here on is no earlier experiment's
-        if session.is_one_pass:
-            atexit.register(_seal_failure, self)
-
-    def write(self, error: str | None) -> Path:
-        atexit.unregister(_seal_failure)
-        manifest, session = self._manifest, self._session
-        found, changed = session.parameters()
-        parameters = found if self._given is None else dict(self._given)
-        run = planned(self._name, self._name, parameters)
-        manifest.id, manifest.runs, run.started = new_id(), [run], manifest.started
-        if changed:
-            manifest.draft = f"{' and '.join(changed)} changed midway, so some results may come from an earlier value"
-        elif not session.is_one_pass:
-            manifest.draft = "its cells were run by hand"
-        root = (self._emptied_drafts() if manifest.draft else self._out) / manifest.id
-        shutil.copytree(self._folder, root / run.name)
-        close_run(root, run, parameters, None if manifest.draft else transcript.of_code(session), error)
-        if manifest.draft:
-            _write_report(root, manifest)
-            kernel.show_draft(root / "index.html", sorted(root.glob("*/*.html")), manifest.draft, run.parameters)
-        else:
-            seal(root, manifest)
-            print(f"Report: {root / 'index.html'}")
-        return root
-
-    def _emptied_drafts(self) -> Path:
-        """JupyterLab opens only what is under its root, as the notebook's own folder is. Git is kept out."""
-        folder = (Path.cwd() if "JPY_SESSION_NAME" in os.environ else self._out) / "lab-drafts" / self._name
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        (folder / ".gitignore").write_text("*\n")
-        return folder
+    scrubber, cells = Scrubber(), []
+    assignments = "\n".join(f"{name} = {value!r}" for name, value in parameters.items())
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags", [])
+        if "papermill-error-cell-tag" in tags or "injected-parameters" in tags:
+            continue
+        if cell.cell_type == "markdown":
+            cells.append(
+                v4.new_markdown_cell(
+                    scrubber.prose(cell.source).replace("](../docs/", f"](../{provenance.SOURCES}/docs/")
+                )
+            )
+        elif cell.cell_type == "code":
+            outputs = [] if private else [kept for output in cell.outputs if (kept := _output(output, scrubber))]
+            source = assignments if "parameters" in tags else scrubber.prose(cell.source)
+            count = cell.execution_count
+            cells.append(v4.new_code_cell(source, outputs=outputs, execution_count=count, metadata={"tags": tags}))
+    for number, cell in enumerate(cells):
+        cell.id = f"cell-{number}"
+    spec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return v4.new_notebook(cells=cells, metadata={"kernelspec": spec})
 
 
-def _seal_failure(pack: OwnPack) -> None:
-    if error := getattr(sys, "last_value", None):
-        pack.write(f"{type(error).__name__}: {error}")
+def _output(output: Any, scrubber: Scrubber) -> Any:
+    if output.output_type == "stream":
+        return v4.new_output("stream", name=output.name, text=scrubber.text(output.text))
+    if output.output_type == "error":
+        traceback = list(map(scrubber.text, output.traceback))
+        return v4.new_output("error", ename=output.ename, evalue=scrubber.text(output.evalue), traceback=traceback)
+    if "application/vnd.jupyter.widget-view+json" in output.data:
+        return None
+    data = {kind: scrubber.text(output.data[kind]) for kind in TEXT_OUTPUTS if kind in output.data}
+    images = {kind: output.data[kind] for kind in output.data if kind == "image/png"}
+    return v4.new_output("display_data", data | images)
 
 
 def _hashes(root: Path) -> dict[str, str]:

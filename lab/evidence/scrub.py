@@ -21,7 +21,11 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class Scrubber:
-    """Paths keep their last part, which says what the file was and not whose."""
+    """Paths keep their last part, which says what the file was and not whose.
+
+    Checks compare values, so equal ones stay equal and different ones stay different. A second value that would be kept
+    as an earlier one is numbered where it was cut: /shop/list is kept as …/list, and then /blog/list as (2)…/list.
+    """
 
     def __init__(self) -> None:
         secrets = [value for name, value in os.environ.items() if re.search(SECRET, name, re.I) and len(value) >= 8]
@@ -32,6 +36,8 @@ class Scrubber:
         host = socket.gethostname()
         names = {host: "[host]", host.partition(".")[0]: "[host]", getpass.getuser(): "[user]"}
         self._names = {name: mark for name, mark in names.items() if len(name) > 2 and name not in _ANONYMOUS}
+        self._aliases: dict[str, str] = {}
+        self._uses: Counter[str] = Counter()
 
     def prose(self, text: str) -> str:
         """For what an author wrote, where a word that happens to be the user's name is only a word."""
@@ -61,22 +67,6 @@ class Scrubber:
     def _field(self, name: str, value: Any) -> Any:
         is_secret = value and isinstance(value, str) and re.search(SECRET, name, re.I)
         return self._kept(value, HIDDEN) if is_secret else self.value(value)
-
-    def _kept(self, original: str, scrubbed: str) -> str:
-        return scrubbed
-
-
-class DataScrubber(Scrubber):
-    """For the values that checks will compare. Equal ones stay equal, and different ones stay different.
-
-    When scrubbing would make a second value the same as an earlier one, it is numbered where it was cut:
-    /shop/list is kept as …/list, and then /blog/list as (2)…/list.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._aliases: dict[str, str] = {}
-        self._uses: Counter[str] = Counter()
 
     def _kept(self, original: str, scrubbed: str) -> str:
         if original not in self._aliases:

@@ -10,7 +10,7 @@ import polars.selectors as cs
 from pyarrow import parquet
 
 from lab.errors import LabError
-from lab.evidence.scrub import DataScrubber
+from lab.evidence.scrub import Scrubber
 from lab.quoting import without_formulas
 
 MAX_CELLS = 20_000_000
@@ -41,7 +41,7 @@ def portable(frame: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def scrubbed(frame: pl.DataFrame, scrubber: DataScrubber) -> pl.DataFrame:
+def scrubbed(frame: pl.DataFrame, scrubber: Scrubber) -> pl.DataFrame:
     for column in frame.select(cs.string()):
         changed = {old: new for old in column.drop_nulls().unique().sort() if (new := scrubber.value(old)) != old}
         if changed:
