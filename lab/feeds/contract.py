@@ -23,8 +23,9 @@ from lab.feeds.terms import (
     MAX_COLUMNS,
     NUMERIC,
     TEMPORAL,
-    Changes,
+    ChangesSection,
     Column,
+    Header,
     Terms,
     Transform,
     fold,
@@ -59,7 +60,7 @@ class Contract(Terms, frozen=True):
             document = tomllib.loads(text.removeprefix("\ufeff"), parse_float=Decimal)
         except tomllib.TOMLDecodeError as error:
             raise ContractError(f"the contract is not valid TOML: {error}") from None
-        return _build(document, Path(folder or "."))
+        return _build(document, Path(folder or ".")).in_latest_edition()
 
     @classmethod
     def decode(cls, data: bytes | str) -> "Contract":
@@ -72,8 +73,8 @@ class Contract(Terms, frozen=True):
         return contract if "edition" in msgspec.json.decode(data) else replace(contract, edition=1)
 
     def in_latest_edition(self) -> "Contract":
-        """A stored contract as it reads new files."""
-        return replace(self, edition=EDITION)
+        """The contract as it reads new files."""
+        return replace(self, edition=self.latest_edition)
 
     def for_sheet(self, sheet: str | None) -> "Contract":
         """The contract of a batch that is one sheet of a workbook."""
@@ -216,16 +217,24 @@ def _column(name: str, column: Column, timezone: str) -> Column:
     return replace(column, one_of=one_of, null=[_composed(marker.strip()) for marker in column.null], **bounds)
 
 
+def _check_header(where: str, header: Header | None) -> None:
+    if isinstance(header, int):
+        _require(1 <= header <= MAX_COLUMNS, f"{where}: a position is from 1 to {MAX_COLUMNS}")
+    elif header is not None:
+        names = [header] if isinstance(header, str) else header
+        _require(names and all(map(fold, names)), f"{where} is empty; give a column's name or position")
+
+
 def _check_amount(where: str, column: Column) -> None:
     """The headers of a column, and the settings that make one number of two cells."""
     sign = column.sign
-    headers = {"header": column.header, "minus": column.minus, "plus": column.plus, "sign.header": sign and sign.header}
-    for key, header in headers.items():
-        if isinstance(header, int):
-            _require(1 <= header <= MAX_COLUMNS, f"{where}.{key}: a position is from 1 to {MAX_COLUMNS}")
-        elif header is not None:
-            names = [header] if isinstance(header, str) else header
-            _require(names and all(map(fold, names)), f"{where}.{key} is empty; give a column's name or position")
+    headers = {
+        "header": column.header,
+        "minus": column.minus,
+        "plus": column.plus,
+    }
+    for key, header in (headers | {"sign.header": sign.header if sign else None}).items():
+        _check_header(f"{where}.{key}", header)
     given = [key for key in ("minus", "plus", "sign") if getattr(column, key) is not None]
     _require(len(given) < 2, f"{where} has both {' and '.join(given)}; an amount gets its sign in one way")
     _require(not given or column.type in NUMERIC, f"{where}: only a number has a {''.join(given)}")
@@ -281,6 +290,13 @@ def _check_file(contract: Contract) -> None:
         _check_names(contract, "file.trailer.total", named[:1], EXACT)
         others = [name for name, column in contract.columns.items() if column.required and name not in named]
         _require(others, "file.trailer needs another required column, which the trailer leaves empty")
+    if file.balance:
+        _check_names(contract, "file.balance.of", [file.balance.of], EXACT)
+        _check_header("file.balance.header", file.balance.header)
+        _require(not file.unpivot, "file.balance cannot be combined with file.unpivot")
+    timed = [name for name in contract.key if contract.columns[name].type == "timestamp"]
+    why = "two records an hour apart would share a key; take it out of the key, or ask for times with an offset"
+    _require(not (file.repeated_hour and timed), f"file.repeated_hour: with {', '.join(timed)} in the key, {why}")
     _check_sources(contract)
 
 
@@ -345,9 +361,9 @@ def _check_window(contract: Contract) -> None:
         _check_names(contract, "window.column", [contract.window.column], TEMPORAL, required=True)
 
 
-def _changes(contract: Contract) -> Changes:
+def _changes(contract: Contract) -> ChangesSection:
     changes, delete = contract.changes, contract.changes.delete
-    _require(contract.mode == "changes" or changes == Changes(), '[changes] needs mode = "changes"')
+    _require(contract.mode == "changes" or changes == ChangesSection(), '[changes] needs mode = "changes"')
     _require(contract.mode != "changes" or contract.key, 'mode = "changes" needs a key, to say which record changes')
     _check_names(contract, "changes.order", [changes.order], EXACT + TEMPORAL, required=True)
     _require(changes.order not in contract.key, "changes.order is part of the key, so no record would replace another")

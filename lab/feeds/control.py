@@ -57,6 +57,8 @@ def _control(fields: Any) -> Control:
     for name in ("records", "sequence", "pages"):
         if not 0 <= (getattr(control, name) or 0) < 2**63:
             raise ValueError(f"{name} must be a count from 0")
+    if control.first_date and control.last_date and control.first_date > control.last_date:
+        raise ValueError("first_date is after last_date")
     return control
 
 

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from lab.feeds import first_edition
 from lab.feeds.formats import opening
 from lab.feeds.formats.blocks import Row, Table
@@ -25,4 +27,10 @@ class Edition(NamedTuple):
 def edition_of(contract: Terms) -> Edition:
     if contract.edition == 1:
         return Edition(first_edition.open_table, first_edition.sheet_rows, first_edition.FirstValueReader, False)
-    return Edition()
+    return Edition() if contract.edition >= contract.latest_edition else Edition(open_table=_open_with_1900_serials)
+
+
+def _open_with_1900_serials(path: Path, contract: Terms) -> AbstractContextManager[Table]:
+    """The second edition counted serial dates from 1900 in every workbook, as if it did not know their columns."""
+    columns = {name: replace(column, format=None) for name, column in contract.columns.items()}
+    return opening.open_table(path, replace(contract, columns=columns))

@@ -1,98 +1,26 @@
 """Signs that valid records would still give a wrong total. Each holds the batch, and names a setting."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
 
 import polars as pl
 
+from lab.feeds.arithmetic import RunningBalance, TotalRows
 from lab.feeds.formats.blocks import Block, from_rows, listed, trimmed
 from lab.feeds.formats.layout import Layout, skipped_lines
+from lab.feeds.formats.quoting import ESCAPED
 from lab.feeds.parsing import Chunk, Parser
 from lab.feeds.terms import EXACT, TEMPORAL, Terms
 from lab.feeds.values import numerals
-from lab.feeds.words import BEGINS_AS_BALANCE, MARKS, SAYS_TOTAL
+from lab.feeds.words import BEGINS_AS_BALANCE, IS_TOTAL, SAYS_TOTAL
 from lab.store.findings import Check, verdict
 
-END_ROWS = 1000
-_LABELLED = pl.any_horizontal(pl.exclude("_line").str.contains(SAYS_TOTAL).fill_null(False))
+_MOST_MARKS = 12
+_SKIP_ROWS = """by a whole cell that no payment has, as skip_rows = ['(^|{0})Sum of May({0}|$)'] under [file] does"""
 
 
-class TotalRows:
-    """Watches one column for rows that add up others.
-
-    Labels are dear to search for. They are sought in the first and last `END_ROWS` records, and in any record that
-    equals the sum of all before it, as the first subtotal of a file does. Sums are kept in units of the last place.
-    """
-
-    def __init__(self, name: str, *, unlabelled: bool, expected: bool) -> None:
-        self._name, self._unlabelled, self._expected = name, unlabelled, expected
-        self._count = self._nonzero = self._net = self._inflow = 0
-        self._first: list[tuple[int, int, bool]] = []  # line, amount, whether it is labelled
-        self._last: list[tuple[int, int, bool]] = []
-        self._invalid: list[tuple[int, int, bool]] = []
-        self._lines: set[int] = set()
-
-    def see(self, block: Block, chunk: Chunk) -> None:
-        amount = pl.col(self._name).to_physical().alias("amount")
-        valid = chunk.records.select("_line", amount).drop_nulls()
-        amounts = valid["amount"]
-        largest = max(abs(each or 0) for each in valid.select(low=pl.min("amount"), high=pl.max("amount")).row(0))
-        amounts = amounts.cast(pl.Int64 if largest * len(amounts) + abs(self._net) < 2**63 else pl.Int128)
-        before = amounts.cum_sum() - amounts + pl.Series([self._net], dtype=amounts.dtype)
-        equal = [at for at in (amounts == before).arg_true().head(END_ROWS) if self._count + at > 1 and amounts[at]]
-        self._lines.update(line for line, found, labelled in _labelled(valid[equal], block) if labelled)
-        self._count += len(amounts)
-        self._nonzero += int((amounts != 0).sum()) if self._nonzero < 3 else 0
-        self._net += int(amounts.sum())
-        self._inflow += int(amounts.clip(lower_bound=0).sum())
-        self._first += _labelled(valid.head(END_ROWS - len(self._first)), block)
-        self._last = (self._last + _labelled(valid.tail(END_ROWS), block))[-END_ROWS:]
-        # A closing row often leaves a required cell empty. It is invalid then, and this check says what to do.
-        last = _labelled(chunk.invalid.tail(1).select("_line", amount).drop_nulls(), block)
-        self._invalid = last if last and last[0][0] == block.rows["_line"][-1] else []
-
-    def lines(self) -> set[int]:
-        found = self._lines | set().union(
-            *(_subtotals(rows, expected=self._expected) for rows in (self._first, self._last))
-        )
-        labelled = {(line, amount) for line, amount, labelled in self._first + self._last if labelled}
-        for line, amount in labelled if self._count > 1 else ():
-            # The rest is all other records, or those that have no label.
-            for left_out in ([amount], [each for _, each in labelled]):
-                net, inflow = self._net - sum(left_out), self._inflow - sum(each for each in left_out if each > 0)
-                sums = (net, inflow, net - inflow) if self._count - len(left_out) > 1 else (net,)
-                if amount and abs(amount) in map(abs, sums):
-                    found.add(line)
-        last_line, last_amount, _ = self._last[-1] if self._last else (0, 0, False)
-        last_equals_the_rest = last_amount != 0 and last_amount == self._net - last_amount
-        has_several_parts = self._count > 3 and self._nonzero > 2
-        if self._unlabelled and last_equals_the_rest and has_several_parts:
-            found.add(last_line)
-        return found | {line for line, amount, labelled in self._invalid if labelled and amount == self._net != 0}
-
-
-def _labelled(amounts: pl.DataFrame, block: Block) -> list[tuple[int, int, bool]]:
-    if amounts.is_empty():
-        return []
-    rows = block.rows[block.rows["_line"].search_sorted(amounts["_line"])]
-    return amounts.hstack(rows.select(_LABELLED.alias("labelled"))).rows()
-
-
-def _subtotals(rows: list[tuple[int, int, bool]], *, expected: bool) -> set[int]:
-    """The labelled rows that equal unlabelled ones directly above them.
-
-    One that repeats a single row may be chance, unless there are others or subtotals are `expected`.
-    """
-    lengths, run = {}, []
-    for line, amount, labelled in rows:
-        if not labelled:
-            run.append(amount)
-            continue
-        if amount and amount in (sums := list(accumulate(reversed(run)))):
-            lengths[line] = len(sums) - sums[::-1].index(amount)
-        run = []
-    return set(lengths) if expected or sum(lengths.values()) > 1 else set()
+def says(pattern: str) -> pl.Expr:
+    """Whether any cell of a row does."""
+    return pl.any_horizontal(pl.col(pl.String).str.contains(pattern).fill_null(False))
 
 
 class PlausibilityChecks:
@@ -100,31 +28,34 @@ class PlausibilityChecks:
 
     def __init__(self, contract: Terms, layout: Layout, parser: Parser, again: Callable[[], Iterable[Block]]) -> None:
         self._contract, self._layout, self._parser, self._again = contract, layout, parser, again
-        columns, trailer = contract.columns, contract.file.trailer
+        trailer = contract.file.trailer
         summed = [name for name in (contract.summed(), trailer and trailer.total) if name]
-        exact = [name for name, column in columns.items() if column.type in EXACT and name not in contract.key]
-        self._totals = {
-            name: TotalRows(
-                name,
-                unlabelled=bool(summed or columns[name].type == "decimal"),
-                expected=bool(contract.file.skip_rows),
-            )
-            for name in summed or exact
-        }
+        exact = [name for name, column in contract.columns.items() if column.type in EXACT and name not in contract.key]
+        self._totals = {name: TotalRows() for name in summed or exact}
+        self._skip_rows = _SKIP_ROWS.format(ESCAPED[layout.separator or ","])
+        self._balance = RunningBalance()
+        self._unread_balances: list[int] = []
         self._swallowing: list[int] = []
         self._unnamed = {position: set[str]() for position in layout.undeclared if not layout.header[position]}
+        self._unnamed.pop(-1 if layout.balance is None else layout.balance, None)
         self._divided: list[int] = []
         self._ends: list[pl.DataFrame] = []  # the first row and the last
         self._last: Block | None = None
 
     def see(self, block: Block, chunk: Chunk) -> None:
-        for totals in self._totals.values():
-            totals.see(block, chunk)
+        def marks(lines: pl.Series) -> pl.DataFrame:
+            rows = block.rows[block.rows["_line"].search_sorted(lines)]
+            return rows.select(labelled=says(SAYS_TOTAL), invalid=lines.is_in(chunk.invalid["_line"].implode()))
+
+        for name, totals in self._totals.items():
+            totals.see(_amounts(chunk, name), marks)
+        if self._contract.file.balance and self._layout.balance is not None:
+            self._see_balances(block, chunk, self._contract.file.balance.of)
         if block.swallowed is not None and block.swallowed.height:
             self._swallowing += self._parser.try_rows(Block(block.swallowed)).records["_line"].to_list()
         for position, seen in self._unnamed.items():
-            if len(seen) < len(MARKS):
-                seen.update(block.rows[str(position)].drop_nulls().unique().head(len(MARKS)))
+            if len(seen) < _MOST_MARKS:
+                seen.update(block.rows[str(position)].drop_nulls().unique().head(_MOST_MARKS))
         if block.rows.height:
             self._ends = [*(self._ends[:1] or [block.rows.head(1)]), block.rows.tail(1)]
         self._divided += self._divided_amounts(block)
@@ -135,7 +66,8 @@ class PlausibilityChecks:
         yield self._total_rows()
         yield from self._records_above()
         yield from self._unnamed_columns()
-        yield from self._balance_rows()
+        yield from self._labelled_ends()
+        yield from self._running_balance()
         if self._divided:
             message = (
                 f"the {self._contract.summed()} on {listed(self._divided)} seems to go on in the next cell, as "
@@ -172,24 +104,50 @@ class PlausibilityChecks:
         return verdict("quoted_record", not lines, message, len(lines), 0)
 
     def _total_rows(self) -> Check:
-        found = ((name, totals.lines()) for name, totals in self._totals.items())
-        name, lines = next(((name, lines) for name, lines in found if lines), ("", set()))
-        message = (
-            f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. Under [file], "
-            f'declare a last row as trailer = {{ total = "{name}" }}, and name any other in skip_rows'
-        )
-        return verdict("total_row", not lines, message, listed(lines) if lines else "none", "none")
+        expected = bool(self._contract.file.skip_rows and self._contract.summed())
+        found = ((name, totals.found(expected=expected)) for name, totals in self._totals.items())
+        name, rows = next(((name, rows) for name, rows in found if rows), ("", []))
+        if not (lines := [row.line for row in rows]):
+            return verdict("total_row", True, "", "none", "none")
+        advice = f"Name each such row {self._skip_rows}"
+        if lines == [self._ends[-1]["_line"][0]] and rows[0].is_incomplete:
+            advice = f'Declare it under [file], as trailer = {{ total = "{name}" }}'
+        message = f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. {advice}"
+        return Check("total_row", "hold", message, listed(lines), "none")
 
-    def _balance_rows(self) -> Iterator[Check]:
+    def _labelled_ends(self) -> Iterator[Check]:
+        """A balance adds up nothing in the file, and a total may be rounded, so only their labels show them."""
         if not (self._ends and (summed := self._contract.summed())):
             return
-        rows = pl.concat(self._ends).filter(pl.any_horizontal(pl.exclude("_line").str.contains(BEGINS_AS_BALANCE)))
-        if (
-            rows.height
-            and (lines := self._parser.try_rows(Block(rows)).records.filter(pl.col(summed) != 0)["_line"]).len()
-        ):
-            message = f"the {summed} on {listed(lines)} is called a balance; if it is no payment, name it in skip_rows"
+        totals = [row.line for row in self._totals[summed].found()]
+        rows = pl.concat(self._ends).filter(says(BEGINS_AS_BALANCE) | says(IS_TOTAL), ~pl.col("_line").is_in(totals))
+        records = self._parser.try_rows(Block(rows)).records if rows.height else None
+        if records is not None and (lines := records.filter(pl.col(summed) != 0)["_line"].to_list()):
+            message = (
+                f"the {summed} on {listed(lines)} is called a balance or a total. If it is a payment, release the "
+                f"batch; if not, name the row {self._skip_rows}"
+            )
             yield Check("balance_row", "hold", message, listed(lines), "none")
+
+    def _see_balances(self, block: Block, chunk: Chunk, name: str) -> None:
+        cells = block.rows[str(self._layout.balance)]
+        cells = cells.set(cells.is_in(self._contract.columns[name].null).fill_null(False), None)
+        values = self._parser.readers[name].aside().values(cells)
+        self._unread_balances += block.rows["_line"].filter(values.is_null() & cells.is_not_null()).head(10).to_list()
+        self._balance.see(_amounts(chunk, name).with_columns(balance=values.to_physical()))
+
+    def _running_balance(self) -> Iterator[Check]:
+        if not (balance := self._contract.file.balance):
+            return
+        if self._unread_balances:
+            why = f"on {listed(self._unread_balances)} is not a number like {balance.of}"
+        elif self._ends and not self._balance.stated:
+            why = "is not in the file; if its column was renamed, add the new name to its `header`"
+        elif lines := self._balance.disagreeing():
+            why = f"on {listed(lines)} does not follow from {balance.of}: a row may be missing, or an amount wrong"
+        else:
+            why = ""
+        yield verdict("balance", not why, f"the running balance {why}", f"{self._balance.stated} stated", "all agree")
 
     def _records_above(self) -> Iterator[Check]:
         """A file that lacks its header, or was joined to one that does, has records where a title or header belongs."""
@@ -204,7 +162,7 @@ class PlausibilityChecks:
             if lines := self._parser.try_rows(Block(cells)).records["_line"].to_list():
                 message = (
                     f"a valid record stands where the title or header belongs ({listed(lines)}), and was not read. "
-                    "If the file has no header, set header_rows = 0; if that is no record, name it in skip_rows"
+                    f"If the file has no header, set header_rows = 0; if that is no record, name it {self._skip_rows}"
                 )
                 yield Check("title_record", "hold", message, str(len(lines)), "0")
 
@@ -212,7 +170,7 @@ class PlausibilityChecks:
         filled = [position for position, seen in self._unnamed.items() if seen]
         summed = self._contract.summed() or ""
         after = self._layout.positions.get(summed, -2) + 1
-        if after in filled and all(map(_is_mark, self._unnamed[after])):
+        if after in filled and _are_marks(self._unnamed[after]):
             filled.remove(after)
             message = (
                 f"column {after + 1} has no name, and holds marks that may give the sign of {summed}. If they do, add "
@@ -260,6 +218,16 @@ class PlausibilityChecks:
         return None
 
 
-def _is_mark(cell: str) -> bool:
-    is_short = re.fullmatch(r"[^\W\d_]{1,3}\.?|[^\w\s]", cell) and not numerals.currencies(pl.Series([cell]))[0]
-    return bool(is_short) or cell.casefold() in MARKS
+def _amounts(chunk: Chunk, name: str) -> pl.DataFrame:
+    """Of every row in file order, invalid ones too: the supplier's sums include them."""
+    valid, invalid = (
+        rows.select("_line", amount=pl.col(name).to_physical()) for rows in (chunk.records, chunk.invalid)
+    )
+    return valid.merge_sorted(invalid, "_line") if invalid.height else valid
+
+
+def _are_marks(cells: set[str]) -> bool:
+    """Whether a column has only short words such as CR, or two words such as Debit and Credit, and no currency."""
+    marks = pl.Series(list(cells))
+    pattern = r"\A(?:\p{L}+\.?|[^\w\s])\z" if len(marks) <= 2 else r"\A(?:\p{L}{1,3}\.?|[^\w\s])\z"
+    return marks.str.contains(pattern).all() and not numerals.currencies(marks).count()

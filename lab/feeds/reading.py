@@ -1,7 +1,9 @@
 """An artifact to typed records, problems, measurements and checks, in one pass and in bounded memory."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 import polars as pl
@@ -90,7 +92,11 @@ def _described(measured: Measurements, contract: Contract, table: Table, parser:
     }
     zoned = contract.timezone != "UTC" and any(column.type == "timestamp" for column in contract.columns.values())
     respelled = table.respelled or parser.respelled or zoned
-    return replace(measured, columns=columns, respelled=respelled, currency=parser.currency(contract.summed()))
+    title = [cell.strip() for row in table.layout.title for cell in row.cells if cell.strip()]
+    digest = sha256(json.dumps(title).encode()).hexdigest()[:16] if title else None
+    return replace(
+        measured, columns=columns, respelled=respelled, currency=parser.currency(contract.summed()), title=digest
+    )
 
 
 def _problem(error: UnreadableFile) -> pl.DataFrame:
@@ -107,7 +113,7 @@ def _layout_notes(layout: Layout, contract: Contract) -> Iterator[Check]:
         message = f"the header is on line {layout.line}; what is above it was taken for a title"
         yield Check("title", "note", message, str(layout.line - 1))
     # By position: what was taken for a header may be a record, and no cell enters the ledger.
-    named = [position + 1 for position in layout.undeclared if layout.header[position]]
+    named = [position + 1 for position in layout.undeclared if layout.header[position] and position != layout.balance]
     if named and not contract.file.unpivot:
         message = f"undeclared columns are left in the artifact: {listed(named, 'column')}"
         yield Check("undeclared", "note", message, str(len(named)))

@@ -16,7 +16,7 @@ NUMERIC = (*EXACT, "float")
 TEMPORAL = ("date", "timestamp")
 DIGITS = 28  # of the 38 that a decimal has, so ten billion records can be summed without overflow
 MAX_COLUMNS = 4096
-EDITION = 2  # of the rules for reading a file; see `Terms.edition`
+EDITION = 3  # the latest of the rules for reading a file; see `Terms.edition`
 EVERY_SHEET = "*"  # which no sheet can be called
 COUNTED_TIMES = ("epoch", "epoch_ms", "epoch_us", "epoch_ns", "spreadsheet")  # formats in which a time is a number
 
@@ -40,6 +40,13 @@ class Unpivot(Section, frozen=True):
     values: str
 
 
+class Balance(Section, frozen=True):
+    """A column of the file that has the running balance `of` a declared one. It is checked, and is in no record."""
+
+    header: Header
+    of: str
+
+
 class File(Section, frozen=True):
     encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
@@ -51,6 +58,8 @@ class File(Section, frozen=True):
     skip_rows: list[str] = []
     min_fields: int | None = None
     language: str | None = None
+    balance: Balance | None = None
+    repeated_hour: Literal["earlier", "later"] | None = None
 
 
 class Reference(Section, frozen=True):
@@ -131,12 +140,12 @@ class Delete(Section, frozen=True):
     values: list[Any]
 
 
-class Changes(Section, frozen=True):
+class ChangesSection(Section, frozen=True):
     order: str | None = None
     delete: Delete | None = None
 
 
-class Window(Section, frozen=True):
+class WindowSection(Section, frozen=True):
     column: str
 
 
@@ -187,14 +196,19 @@ class Terms(Section, frozen=True):
     groups: list[Group] = []
     calendar: Calendar | None = None
     transform: Transform | None = None
-    changes: Changes = field(default_factory=Changes)
-    window: Window | None = None
-    edition: int = EDITION
+    changes: ChangesSection = field(default_factory=ChangesSection)
+    window: WindowSection | None = None
+    edition: int = 2
 
     def encode(self) -> bytes:
         """Canonical JSON: layout, comments and spelled-out defaults make no difference; the columns' order does."""
         said = {key: value for key, value in _without_defaults(self).items() if key != "edition"}
         return msgspec.json.encode(said | ({"edition": self.edition} if self.edition > 1 else {}))
+
+    @property
+    def latest_edition(self) -> int:
+        """The third edition changed only serial dates. Other contracts stay in the second, and so encode as before."""
+        return EDITION if any(column.format == "spreadsheet" for column in self.columns.values()) else 2
 
     def sources(self) -> dict[str, ColumnSource]:
         """The columns that are sought in a file, under the names that their cells go by."""

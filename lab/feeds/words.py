@@ -1,4 +1,4 @@
-"""Words by which statements in many languages mark their totals and the direction of an amount."""
+"""The labels by which statements in many languages mark a row as a total or a balance."""
 
 # Read alike by Python and polars. A word ends where its letters do, so "Totally" is no label.
 TOTALS = (
@@ -17,39 +17,5 @@ BALANCES = (
     r"|(?:sākuma|beigu) atlikums|likutis (?:pradžiai|pabaigai)"
 )
 BEGINS_AS_BALANCE = rf"(?i)\A\W*(?:{BALANCES})\b"
-
-# Money out, then money in.
-MARK_PAIRS = (
-    ("DR", "CR"),
-    ("DB", "CR"),
-    ("D", "C"),
-    ("D", "K"),
-    ("D", "H"),
-    ("S", "H"),
-    ("-", "+"),
-    ("Af", "Bij"),
-    ("Debit", "Credit"),
-    ("Debit", "Kredit"),
-    ("Debet", "Credit"),
-    ("Debet", "Kredit"),
-    ("Débit", "Crédit"),
-    ("Débito", "Crédito"),
-    ("Debito", "Credito"),
-    ("DBIT", "CRDT"),
-    ("Soll", "Haben"),
-    ("Dare", "Avere"),
-    ("Debe", "Haber"),
-    ("Cargo", "Abono"),
-    ("Out", "In"),
-    ("Odchozí", "Příchozí"),
-    ("Borç", "Alacak"),
-    ("Outflow", "Inflow"),
-    ("Outgoing", "Incoming"),
-    ("Ausgang", "Eingang"),
-    ("Withdrawal", "Deposit"),
-    ("Expense", "Income"),
-    ("支出", "收入"),
-    ("出金", "入金"),
-    ("출금", "입금"),
-)
-MARKS = {mark.casefold() for pair in MARK_PAIRS for mark in pair}
+IS_BALANCE = rf"{BEGINS_AS_BALANCE}(?:[\W0-9]*| (?:as (?:of|at|on)|on|at) .*[0-9])\z"  # with at most a date
+IS_TOTAL = rf"(?i)\A\W*(?:grand |net )?(?:{TOTALS})\W*\z"

@@ -128,6 +128,12 @@ def test_the_summed_columns_currency_is_measured_without_its_cell(read):
     assert plain.currency is None and zloty.currency and "PLN" not in repr(zloty)
 
 
+def test_a_title_is_measured_whatever_its_padding(read):
+    titles = ("Account 1\n", " Account 1,,,\n\n", "Account 2\n", "")
+    first, resaved, other, none = (read(title + amounts("1")).reader.measurements.title for title in titles)
+    assert first == resaved != other and none is None
+
+
 def test_a_control_total_stays_exact(tmp_path):
     (tmp_path / "c.json").write_text('\ufeff{"total": 9007199254740993.01, "records": 2}')
     assert load_control(tmp_path / "c.json") == Control(records=2, total="9007199254740993.01")
@@ -145,6 +151,7 @@ def test_a_control_total_stays_exact(tmp_path):
         ('{"total": 1, "total": 2}', "twice"),
         ('{"sha256": "abc"}', "sha256"),
         ('{"business_date": "01/02/2026"}', "business_date"),
+        ('{"first_date": "2026-02-01", "last_date": "2026-01-31"}', "after last_date"),
     ],
 )
 def test_a_wrong_control_file_is_refused_by_name(tmp_path, text, says):

@@ -1,13 +1,16 @@
 import io
 import json
+import zipfile
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import polars as pl
 import pytest
 import xlsxwriter
+from msgspec.structs import replace
 
-from lab.feeds.raw import raw_records
+from lab.feeds.raw import raw_records, raw_text
+from lab.feeds.reading import Reader
 
 DAY = date(2026, 1, 15)
 HEADER = ["ID", "Account", "Amount", "At"]
@@ -88,6 +91,32 @@ def test_parquet_columns_are_judged_like_text(read):
     assert found.records.select("n", "x", "t").rows() == [(1, Decimal("1.234"), moment), (2, Decimal("1e-7"), moment)]
     assert found.problems.select("line", "column", "rule").rows() == [(3, "n", "scale"), (4, "x", "type")]
     assert json.loads(raw_records(found.path, found.reader.contract, [2, 9])[2])["x"] == 1e-7
+
+
+def one_row(*cells, **options):
+    with xlsxwriter.Workbook(data := io.BytesIO(), options) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["a"])
+        sheet.write_row(1, 0, cells)
+    return data.getvalue()
+
+
+def test_serial_dates_count_from_the_workbooks_own_epoch_except_in_what_release_0_2_read(read):
+    column = 'a = { type = "date", format = "spreadsheet" }'
+    assert read(one_row(46037), column).texts("a") == ["2026-01-15"]
+    found = read(one_row(46037 - 1462, date_1904=True), column)
+    assert found.texts("a") == ["2026-01-15"]
+    (chunk,) = Reader(found.path, replace(found.reader.contract, edition=2))
+    assert chunk.records["a"].item() == date(2022, 1, 14)
+
+
+def test_a_workbooks_parts_ignore_case_and_its_rows_are_shown_in_any_encoding(read):
+    with zipfile.ZipFile(io.BytesIO(one_row("Zoë"))) as book, zipfile.ZipFile(data := io.BytesIO(), "w") as renamed:
+        for name in book.namelist():
+            renamed.writestr(name.replace("sharedStrings", "SharedStrings"), book.read(name))
+    found = read(data.getvalue(), 'a = { type = "text" }', file='encoding = "cp1252"')
+    (raw,) = raw_records(found.path, found.reader.contract, [2]).values()
+    assert (found.texts("a"), raw_text(found.path, found.reader.contract, raw)) == (["Zoë"], '{"a": "Zoë"}')
 
 
 def test_a_damaged_document_is_rejected(read):

@@ -18,6 +18,7 @@ FILES = {
     "sparse rows": ("Title\nsub, title\n\nw,x,y,z\n1,2,,\n2,3,,\n", "integer integer text text"),
     "commas in tabs": ("name\tnote\na\tx, y, z\nb\tp, q, r\n", "text text"),
     "decimal commas": ("a;b\n1,5;2,5\n3,5;4,5\n5,5;1,5\n", "decimal decimal"),
+    "words for a first value": ("land,rate\nChad,Not available\nMali,1.5\nPeru,2.5\n", "text decimal"),
     "one column": ("name\nAda\nAlan\n", "text"),
     "awkward headers": ('_x,"a ""b""\nc",金額,x,*\n1,b,c,d,e\n', "integer text text text text"),
     "json lines": ('{"n": 1.25, "big": 1e-30}\n{"n": 2, "note": "x"}\n', "decimal float text"),

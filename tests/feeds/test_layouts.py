@@ -1,5 +1,6 @@
 """Rows that are no records, amounts in two cells, and the signs of a wrong total."""
 
+import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -76,6 +77,55 @@ def test_a_first_or_last_record_that_is_called_a_balance_holds_the_file(read):
     assert read(HEAD + "0,Balance Gym,2026-01-01,500.00\n" + ROWS).refusals == {}
 
 
+BALANCE = 'balance = { header = "Balance", of = "amount" }'
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_running_balance_holds_a_file_with_any_one_row_lost_or_changed(read, seed):
+    rng, left, rows = random.Random(seed), Decimal(500), []
+    for n in range(8):
+        left += (paid := Decimal(rng.randint(-9000, 9000)) / 100)
+        rows.append([str(n), "A", "2026-01-02", str(paid), str(left)])
+    rows, at = rows[:: rng.choice([1, -1])], rng.randint(1, 6)
+
+    def found(rows):
+        return read("id,account,at,amount,Balance\n" + "".join(",".join(row) + "\n" for row in rows), file=BALANCE)
+
+    assert found(rows).check("balance").action == "pass"
+    assert found([*rows[:at], [*rows[at][:4], ""], *rows[at + 1 :]]).refusals == {}
+    assert found(rows[:at] + rows[at + 1 :]).refusals == {"balance": "hold"}
+    rows[at][3] = str(Decimal(rows[at][3]) + Decimal("0.01"))
+    assert f"on line {at + 2} does not follow" in found(rows).check("balance").message
+
+
+def test_a_running_balance_that_is_gone_or_no_number_holds_the_file(read):
+    assert read(HEAD + ROWS, file=BALANCE).refusals == {"balance": "hold"}
+    assert read("id,account,at,amount,Balance\n1,A,2026-01-02,1.00,x\n", file=BALANCE).refusals == {"balance": "hold"}
+
+
+@pytest.mark.parametrize(
+    ("last", "setting"),
+    [
+        ("4,Summe,2026-01-31,26.25\n", "skip_rows = ['(^|,)Summe(,|$)']"),
+        (",,,26.25\n", 'trailer = { total = "amount" }'),
+    ],
+)
+def test_the_advice_on_a_total_row_ends_in_the_right_total(read, last, setting):
+    content = HEAD + ROWS.replace("2,A", "2,Summe und Sohn") + last
+    assert setting.replace("Summe", "Sum of May") in read(content).check("total_row").message
+    mended = read(content, file=setting)
+    assert (mended.refusals, mended.reader.measurements.total) == ({}, "26.25")
+
+
+@pytest.mark.parametrize(("choice", "hour"), [("earlier", 0), ("later", 1)])
+def test_the_hour_that_occurs_twice_is_read_as_the_contract_chooses(read, choice, hour):
+    content, zone = "at\n2026-10-25 01:30:00\n2026-03-29 01:30:00\n", 'timezone = "Europe/London"'
+    column = 'at = { type = "timestamp" }'
+    assert "repeated_hour" in read(content, column, top=zone).problems["message"][0]
+    found = read(content, column, top=zone, file=f'repeated_hour = "{choice}"')
+    assert (found.records["at"].to_list(), found.invalid.height) == ([datetime(2026, 10, 25, hour, 30, tzinfo=UTC)], 1)
+
+
 def test_two_sides_make_one_amount(read):
     found = read("id,In,Out\n1,5.00,\n2,,2.00\n3,1.00,0.25\n4,,\n5,x,1\n", amount('header = "In", minus = "Out"'))
     assert found.texts("amount") == ["5.00", "-2.00", "0.75"]
@@ -123,7 +173,9 @@ def test_local_times_follow_the_tzdata_package(read):
 
 
 def test_a_refusal_names_its_mend(read):
-    serial, blank = read(HEAD + "1,A,46037,1\n2,,2026-01-02,1\n").problems["message"]
+    rows = "1,A,46037,1\n2,,2026-01-02,1\n3,A,2026-01-02,:\n4,A,2026-01-02\n"
+    serial, blank, marker, short = read(HEAD + rows).problems["message"]
+    assert "`null`" in marker and "min_fields = 3" in short
     assert 'serial date; set format = "spreadsheet"' in serial
     assert "required = false" in blank
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lab.feeds.formats import objects
 from lab.feeds.formats.delimited import Head
-from lab.feeds.formats.layout import HeadRow, UnreadableFile, check_width, extent, joined
+from lab.feeds.formats.layout import HeadRow, UnreadableFile, check_width, extent, joined, unwrapped
 from lab.feeds.formats.opening import format_of
 from lab.feeds.formats.streams import open_lines
 from lab.feeds.terms import EVERY_SHEET, File, Terms, fold
@@ -34,6 +34,11 @@ class FileShape:
     sheet: str | None = None
     other_sheets: int = 0
 
+    def places(self) -> list[str | int]:
+        """How a contract finds each column: by its header, or by position if that is empty or not its own."""
+        counts = Counter(map(fold, self.header))
+        return [text if text and counts[fold(text)] == 1 else n for n, text in enumerate(self.header, 1)]
+
 
 def guess_shape(path: Path, file: File) -> FileShape:
     kind = format_of(path, Terms(name="draft", columns={}, file=file))
@@ -53,7 +58,10 @@ def guess_shape(path: Path, file: File) -> FileShape:
             rows = splits.setdefault(row.separator, [])
             is_new = not rows or row.line > rows[-1].end
             if is_new and extent(row.cells) and not re.fullmatch(r'"?sep=."?\s*', row.written or ""):
-                rows.append(row._replace(cells=[re.sub(r'\A="(.*)"\Z', r"\1", cell.strip()) for cell in row.cells]))
+                rows.append(row._replace(cells=[unwrapped(cell.strip()) for cell in row.cells]))
+    lines = splits.get("|", [])
+    if 2 * sum(bool(re.match(r'\s*\{\s*".*\}\s*\Z', row.written or "")) for row in lines) >= len(lines) > 0:
+        raise UnreadableFile("format", "it has JSON lines below a first line that is no JSON object; remove that line")
     return _shape(max(splits.values(), key=_agreement, default=[]))
 
 
@@ -64,9 +72,8 @@ def _workbook_shape(path: Path, wanted: str | None) -> FileShape:
     with opened(path) as book:
         sheets = [sheet for sheet in book.sheets if sheet.name == wanted or not (wanted or sheet.hidden)]
         if not sheets:
-            raise UnreadableFile(
-                "sheet", f"it has no sheet {wanted}, only {', '.join(each.name for each in book.sheets)}"
-            )
+            names = ", ".join(each.name for each in book.sheets)
+            raise UnreadableFile("sheet", f"it has no sheet {wanted}, only {names}")
         shapes: dict[str, FileShape] = {}
         sizes: dict[str, int] = {}
         for sheet in sheets:
@@ -133,9 +140,14 @@ def _shape(rows: list[HeadRow], known: FileShape | None = None) -> FileShape:
         return FileShape([""] * width, header_rows=0)
     valued = [row.line for row in rows if _values(row)]
     # Of two tables, the later is the one that most records are in. Of adjacent rows, the first is the header.
+    amid_records: set[int] = set()  # A record may have words alone, as "Chad,Not available" does.
+    for above, row in pairwise(rows):
+        is_record = usual and _values(above) == usual and len(above.cells) >= len(row.cells)
+        if row.line == above.end + 1 and (is_record or above.line in amid_records):
+            amid_records.add(row.line)
     fullest = max(
         headers if records else (headers or rows)[:1],
-        key=lambda row: (sum(map(bool, row.cells)), sum(line < row.line for line in valued)),
+        key=lambda row: (row.line not in amid_records, sum(map(bool, row.cells)), sum(n < row.line for n in valued)),
     )
     first, last = _header_span(rows, rows.index(fullest), wordy, usual)
     header = joined(rows[first : last + 1])
@@ -170,7 +182,7 @@ def _header_span(
         named = {position for position, cell in enumerate(row.cells) if cell}
         return row in wordy and bool(named & numbers) and not _values(row)
 
-    while last + 1 < len(rows) and last < at + 2 and continues(rows[last + 1]):
+    while last + 1 < len(rows) and last < at + 2 and continues(rows[last + 1]) and not all(rows[last + 1].cells):
         last += 1
     for first in range(last, max(last - 3, -1), -1):
         if first < at and not (continues(rows[first]) and rows[first].end + 1 == rows[first + 1].line):

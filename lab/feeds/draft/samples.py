@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,27 +20,19 @@ _LAST_ROWS = 1000
 
 @dataclass
 class Sample:
-    """Rows of one file or sheet, with a column for each position: all of them if `whole`, or else its ends.
-
-    `faults` are those of its misshapen rows, by line.
-    """
+    """Rows of one file or sheet, with a column for each position: all of them if `whole`, or else its ends."""
 
     path: Path
     file: File
     shape: FileShape
     rows: pl.DataFrame
-    faults: dict[int, Fault]
+    faults: dict[int, Fault]  # of its misshapen rows, by line
     separator: str | None
     whole: bool
 
     @property
     def name(self) -> str:
         return self.path.name + (f", sheet {self.file.sheet}" if self.file.sheet else "")
-
-    def places(self) -> list[str | int]:
-        """How a contract finds each column: by its header, or by position if that is empty or not its own."""
-        counts = Counter(map(fold, self.shape.header))
-        return [text if text and counts[fold(text)] == 1 else n for n, text in enumerate(self.shape.header, 1)]
 
 
 @dataclass
@@ -58,14 +49,10 @@ class Field:
 
 
 def probe(shape: FileShape, file: File) -> Terms:
-    """A contract that takes every column. They are numbers, so that a typed file's true numbers have one reading."""
-    counts = Counter(map(fold, shape.header))
+    """A contract that takes every column. They are numbers, so that a typed file's true numbers are unambiguous."""
     if not shape.header:
         raise UnreadableFile("header", "it has no rows")
-    columns = {
-        str(n): Column("float", header=text if text and counts[fold(text)] == 1 else n)
-        for n, text in enumerate(shape.header, 1)
-    }
+    columns = {str(n): Column("float", header=place) for n, place in enumerate(shape.places(), 1)}
     return Terms(name="draft", columns=columns, file=replace(file, header_rows=shape.header_rows))
 
 
@@ -99,7 +86,7 @@ def fields_of(samples: list[Sample], names: list[str]) -> list[Field]:
     fields: list[Field] = []
     for number, sample in enumerate(samples):
         unknown = []
-        for position, place in enumerate(sample.places()):
+        for position, place in enumerate(sample.shape.places()):
             same = (field for field in fields if fold(str(place)) in (fold(str(each)) for each in field.places))
             if field := next(same, None):
                 field.positions[number] = position
@@ -121,49 +108,24 @@ def fields_of(samples: list[Sample], names: list[str]) -> list[Field]:
 def _renamed(fields: list[Field], samples: list[Sample], number: int, position: int) -> Field | None:
     """The column that this sample lacks and whose place a new one has taken, with cells of the same look."""
 
-    def look(sample: int, at: int) -> bool | None:
-        cells = samples[sample].rows[str(at)].drop_nulls()
-        return 2 * cells.str.contains(r"\A[^\p{L}]*\p{L}{0,3}[^\p{L}]*[0-9]").sum() > len(cells) if len(cells) else None
+    def has_digits(sample: int) -> bool:
+        cells = samples[sample].rows[str(position)].drop_nulls()
+        return bool(2 * cells.str.contains(r"\A[^\p{L}]*\p{L}{0,3}[^\p{L}]*[0-9]").sum() > len(cells))
 
-    def before(sample: int, at: int) -> str | None:
-        return next((field.name for field in fields if field.positions.get(sample) == at - 1), None)
-
-    lacking = [field for field in fields if number not in field.positions and isinstance(field.places[0], str)]
-    alike = [
-        (field, sample, at)
-        for field in lacking
-        for sample, at in list(field.positions.items())[-1:]
-        if None in (looks := {look(sample, at), look(number, position)}) or len(looks) == 1
-    ]
-    in_place = (
-        field for field, sample, at in alike if before(sample, at) == before(number, position) or at == position
-    )
-    only_one = len(alike) == 1 and look(number, position) and look(*alike[0][1:])
-    return next(in_place, alike[0][0] if only_one else None)
+    lacking = (field for field in fields if number not in field.positions and isinstance(field.places[0], str))
+    in_place = (field for field in lacking if field.positions.get(number - 1) == position)
+    return next((field for field in in_place if has_digits(number - 1) == has_digits(number)), None)
 
 
 def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
-    """All rows, with their `_sample` and `_line`, and whether that sample is `_whole`.
-
-    `_misshapen` is "short", "long" or null. `_is_header` is true of a row that may be the header again.
-    """
+    """All rows, with their `_sample` and `_line`. `_misshapen` is "short", "long" or null."""
     frames = []
     for number, sample in enumerate(samples):
         cells = {
             field.name: pl.col(str(field.positions[number])) if number in field.positions else pl.lit(None, pl.String)
             for field in fields
         }
-        shapes = {line: fault.width or "long" for line, fault in sample.faults.items()}
-        misshapen = pl.col("_line").replace_strict(shapes, default=None, return_dtype=pl.String)
-        repeats = (pl.col(str(at)).eq_missing(text) for at, text in enumerate(sample.shape.header) if text)
-        is_header = pl.all_horizontal(True, *repeats) | (sample.shape.header_rows != 1)
-        frames.append(
-            sample.rows.select(
-                "_line",
-                _sample=pl.lit(number, pl.Int64),
-                _whole=sample.whole,
-                _misshapen=misshapen,
-                _is_header=is_header,
-            ).hstack(sample.rows.with_columns(**cells).select(list(cells)))
-        )
+        widths = {line: fault.width or "long" for line, fault in sample.faults.items()}
+        misshapen = pl.col("_line").replace_strict(widths, default=None, return_dtype=pl.String)
+        frames.append(sample.rows.select("_line", _sample=pl.lit(number, pl.Int64), _misshapen=misshapen, **cells))
     return pl.concat(frames)

@@ -98,7 +98,8 @@ def finished(
 
 def shape_fault(cells: Sequence[str | None], layout: Layout, line: int, text: str) -> Fault | None:
     if len(cells) < layout.least and any(cell and cell.strip() for cell in cells):
-        message = f"the row has only {len(cells)} of the {layout.least} fields that it needs"
+        advice = f"if the supplier leaves off empty last cells, set min_fields = {len(cells)} under [file]"
+        message = f"the row has only {len(cells)} of the {layout.least} fields that it needs; {advice}"
         return Fault(line, "fields", text, message, width="short")
     if any(cell and cell.strip() for cell in cells[layout.width :]):
         return Fault(line, "fields", text, f"the row has content beyond column {layout.width}", width="long")
@@ -136,6 +137,7 @@ def as_json(row: dict[str, Any]) -> bytes:
 def numeric_positions(contract: Terms, layout: Layout) -> set[int]:
     sources, unpivot = contract.sources(), contract.file.unpivot
     positions = {p for cells, p in layout.positions.items() if contract.columns[sources[cells].column].type in NUMERIC}
+    positions |= set() if layout.balance is None else {layout.balance}
     return positions.union(layout.undeclared if unpivot and contract.columns[unpivot.values].type in NUMERIC else ())
 
 

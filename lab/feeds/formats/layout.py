@@ -52,6 +52,7 @@ class Layout:
     heading: list[HeadRow] = field(default_factory=list)
     title: list[HeadRow] = field(default_factory=list)
     separator: str | None = None
+    balance: int | None = None  # the position of the running balance, which stays undeclared
 
     @property
     def width(self) -> int:
@@ -144,7 +145,15 @@ class HeaderSearch:
             raise UnreadableFile("header", message, line or None, header=header)
         positions |= self._placed
         header += [""] * (max(positions.values()) + 1 - len(header))
-        return Layout(header, positions, self._contract.file.min_fields or extent(header))
+        least = self._contract.file.min_fields or extent(header)
+        return Layout(header, positions, least, balance=self._balance_in(header))
+
+    def _balance_in(self, header: list[str]) -> int | None:
+        sought = self._contract.file.balance.header if self._contract.file.balance else []
+        if isinstance(sought, int):
+            return sought - 1 if sought <= len(header) else None
+        names = set(map(fold, [sought] if isinstance(sought, str) else sought))
+        return next((position for position, cell in enumerate(header) if fold(cell) in names), None)
 
     def require(self, header: Sequence[str]) -> Layout:
         """For a format that names its columns outside its rows."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 SEPARATORS = ",;\t|"
+ESCAPED = {",": ",", ";": ";", "\t": r"\t", "|": r"\|"}  # each as a person would write it in a pattern
 _CLOSING = re.compile(r'(?:[^"]++|"")*+"')
 
 

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cache
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from xml.etree.ElementTree import Element, fromstring, iterparse
 
 from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
@@ -65,12 +65,12 @@ class _Style(NamedTuple):
 
 class Workbook:
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+        self._archive, self._names = archive, {name.lower(): name for name in archive.namelist()}
         with damage("workbook"):
-            if b"purl.oclc.org/ooxml" in archive.read("_rels/.rels"):
+            if b"purl.oclc.org/ooxml" in self._read("_rels/.rels"):
                 raise unread_format("a Strict OOXML workbook")
             part = next(target for kind, target in self._relations("").values() if kind == "officeDocument")
-            book, relations = fromstring(archive.read(part)), self._relations(part)
+            book, relations = fromstring(self._read(part)), self._relations(part)
             parts = dict(relations.values())
             self.sheets = [
                 Sheet(sheet.attrib["name"], target, sheet.get("state", "visible") != "visible")
@@ -79,8 +79,9 @@ class Workbook:
                 if kind == "worksheet"
             ]
             self._epoch = MAC_EPOCH if _flag(book, "workbookPr", "date1904") else WINDOWS_EPOCH
+            self.serial_shift = (self._epoch - WINDOWS_EPOCH).days  # to count from 1900, as `format` does
             self._uncalculated = _flag(book, "calcPr", "fullCalcOnLoad")
-            self._styles = _styles(fromstring(archive.read(parts["styles"]))) if "styles" in parts else {}
+            self._styles = _styles(fromstring(self._read(parts["styles"]))) if "styles" in parts else {}
             strings = self._elements(parts["sharedStrings"], _MAIN + "si") if "sharedStrings" in parts else ()
             self._strings = [_text(element) for element in strings]
 
@@ -98,13 +99,21 @@ class Workbook:
     def merged(self, sheet: Sheet) -> list[tuple[int, int, int, int]]:
         """Each merged range as its first column and row, then its last, from 1. They are listed after the rows."""
         found: set[bytes] = set()
-        with damage("workbook"), self._archive.open(sheet.part) as file:
+        with damage("workbook"), self._open(sheet.part) as file:
             data = b""
             while more := file.read(1 << 20):
                 data = data[-200:] + more
                 found.update(_MERGED.findall(data) if b"mergeCell" in data else ())
         ranges: list[Any] = [range_boundaries(cells.decode()) for cells in found]
         return ranges
+
+    def _open(self, part: str) -> IO[bytes]:
+        """The names of parts ignore case."""
+        return self._archive.open(part if part in self._archive.NameToInfo else self._names[part.lower()])
+
+    def _read(self, part: str) -> bytes:
+        with self._open(part) as file:
+            return file.read()
 
     def _relations(self, part: str) -> dict[str, tuple[str, str]]:
         """By id, the kind and the path of each part that this one refers to."""
@@ -114,11 +123,11 @@ class Workbook:
                 each.attrib["Type"].rpartition("/")[2],
                 posixpath.normpath(posixpath.join(folder, each.attrib["Target"])).lstrip("/"),
             )
-            for each in fromstring(self._archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+            for each in fromstring(self._read(posixpath.join(folder, "_rels", f"{name}.rels")))
         }
 
     def _elements(self, part: str, tag: str) -> Iterator[Element]:
-        with self._archive.open(part) as file:
+        with self._open(part) as file:
             for _, element in iterparse(file):
                 if element.tag == tag:
                     yield element
@@ -162,10 +171,9 @@ class Workbook:
     def _number(self, value: float, style: _Style) -> Any:
         if style.is_date:
             try:
-                moment = from_excel(value, self._epoch, style.is_duration)
+                return from_excel(value, self._epoch, style.is_duration)
             except (OverflowError, ValueError):
                 return Flawed(f"{value:.15g}", "is shown as a date, and is none")
-            return moment
         if not abs(value) < 1e15:
             return Flawed(repr(value), "has more than the 15 digits that a spreadsheet keeps; store it as text")
         # A sheet shows 15 digits, and hides the binary noise of its arithmetic below them and below its format.

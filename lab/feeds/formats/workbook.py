@@ -79,6 +79,7 @@ class _Body:
         self._columns = dict.fromkeys(layout.undeclared, unpivot.values) if unpivot else {}
         self._columns |= {position: sources[cells].column for cells, position in layout.positions.items()}
         self._numeric = numeric_positions(contract, layout)
+        self._serial = [at for at, name in self._columns.items() if contract.columns[name].format == "spreadsheet"]
         self.notes: list[Check] = []
 
     def rows(self) -> Iterator[Row]:
@@ -93,6 +94,8 @@ class _Body:
                     values[position] = value.text if is_plain else value.number
                 elif isinstance(value, Flawed):
                     values[position] = self._flawed(value, line, position, faults)
+                elif position in self._serial and isinstance(value, Decimal):
+                    values[position] = value + self._book.serial_shift
             yield Row(line, values, faults)
         if hidden:
             message = f"the sheet hides {listed(hidden)}; hidden rows are read like any other"

@@ -24,6 +24,7 @@ _HINTS = {
     },
     "number": {r"(?i)[0-9] ?(?:[DC]R?|DB)\z": "; if its letters give the sign, declare them as `sign`"},
 }
+_NO_DIGIT = {r"\A\D*\z": "; if it stands for no value, list it under `null` and set required = false"}
 
 
 class ValueReader:
@@ -39,7 +40,8 @@ class ValueReader:
         self, column: Column, contract: Terms, separator: str | None, whole_column: Callable[[], Iterable[pl.Series]]
     ) -> None:
         self.column, self._file = column, contract.file
-        self._zone, self._has_typed_cells = self.zone_rules(contract.timezone), separator is None
+        self._zone = self.zone_rules(contract.timezone, contract.file.repeated_hour)
+        self._has_typed_cells = separator is None
         self.style: str | None
         if column.type in TEMPORAL:
             self.setting, self.options, self.style = "date_order", times.ORDERS, contract.file.date_order
@@ -101,6 +103,12 @@ class ValueReader:
             found = times.finish(parts, read, self.column.type, self._zone)
         return self._explained(found, texts.set(read.is_not_null(), None)) if read.has_nulls() else found
 
+    def values(self, cells: pl.Series) -> pl.Series:
+        """Null for a cell that has no value, whatever the reason."""
+        values = cells.to_frame().with_columns(self.quick(cells).alias(cells.name)).to_series()
+        left = (values.is_null() & cells.is_not_null()).arg_true()
+        return values.scatter(left, self.careful(cells[left])["value"]) if len(left) else values
+
     def aside(self) -> "ValueReader":
         """A reader that starts from this one's style, and whose votes do not count."""
         aside = copy(self)
@@ -119,7 +127,7 @@ class ValueReader:
             found = _blame(found, fits_other, self.setting, f"is not written like the rest of its column; {advice}")
         else:
             found = _blame(found, fits_other, "type", f'is not a {noun} under {self.setting} = "{self.style}"')
-        for pattern, message in _HINTS["number" if noun == "number" else "time"].items():
+        for pattern, message in (_HINTS["number" if noun == "number" else "time"] | _NO_DIGIT).items():
             found = _blame(found, unread.str.contains(pattern), "type", f"is not a {noun}{message}")
         return _blame(found, True, "type", f"is not a {noun}")
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime
-from functools import lru_cache, partial
+from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
 
 import polars as pl
 
@@ -71,14 +71,23 @@ def days(texts: pl.Series, order: str) -> pl.Series:
 
 
 class Zone:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, repeated_hour: str | None = None) -> None:
+        self.name, self._repeated_hour = name, repeated_hour
 
     def instants(self, local: pl.Expr) -> pl.Expr:
-        """Null for a time that the clocks skipped or showed twice."""
+        """Null for a time that the clocks skipped, and for one that they showed twice unless the contract chooses."""
         if self.name == "UTC":
             return local.dt.replace_time_zone("UTC")
-        return local.map_batches(partial(zones.to_utc, name=self.name), pl.Datetime("us", "UTC"))
+        return local.map_batches(self._in_utc, pl.Datetime("us", "UTC"))
+
+    def _in_utc(self, local: pl.Series) -> pl.Series:
+        moments = zones.to_utc(local, self.name)
+        if not self._repeated_hour:
+            return moments
+        # Under the offset of the day before, and of the day after. For a skipped time, these are the other way round.
+        earlier, later = (zones.to_utc(local + step, self.name) - step for step in (timedelta(-1), timedelta(1)))
+        chosen = earlier if self._repeated_hour == "earlier" else later
+        return moments.fill_null(pl.select(pl.when(earlier < later).then(chosen)).to_series())
 
 
 def _all_iso(cells: pl.Series, *, zoned: bool) -> pl.Series | None:
@@ -169,9 +178,13 @@ def finish(parts: pl.DataFrame, day: pl.Series, kind: str, timezone: Zone) -> pl
         frame = frame.with_columns(value=fixed.fill_null(timezone.instants(local.cast(pl.Datetime("us")))))
         value = pl.col("value")
         in_range = value.is_between(datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC))
+        unclear = (
+            f"does not exist or occurs twice in {timezone.name}; for the hour that occurs twice, "
+            'set repeated_hour = "earlier" or "later" under [file]'
+        )
         faults += [
             (finer, "scale", "is finer than a microsecond, and is never rounded"),
-            (value.is_null(), "timezone", f"does not exist or occurs twice in {timezone.name}; it needs an offset"),
+            (value.is_null(), "timezone", unclear),
             (~in_range, "range", "is outside the years 1 to 9999 in UTC"),
         ]
     return judged(frame, pl.col("day").is_not_null(), value, faults)

@@ -19,8 +19,10 @@ Record = dict[str, Any]
 Cells = tuple[str, str]  # a column's own cell, and the one with its other side or its sign
 
 UNDERSTOOD = {
-    "": {"name", "mode", "key", "timezone", "file", "columns", "totals", "policy", "transform", "calendar"},
-    "file": {"encoding", "decimal", "date_order", "unpivot", "header_rows", "skip_rows", "trailer", "min_fields"},
+    "": {"name", "mode", "key", "timezone", "file", "columns", "totals", "policy", "transform", "calendar"}
+    | {"changes", "window"},
+    "file": {"encoding", "decimal", "date_order", "unpivot", "header_rows", "skip_rows", "trailer", "min_fields"}
+    | {"balance", "repeated_hour"},
     "policy": {"max_invalid", "on_breach", "records", "overlap"},
     "column": {"type", "header", "required", "null", "scale", "format", "minus", "plus", "sign"}
     | {"min", "max", "one_of", "pattern"},
@@ -47,7 +49,10 @@ class FeedReader:
         toml = tomllib.loads(contract.read_text("utf-8-sig") if isinstance(contract, Path) else contract)
         self.columns: dict[str, dict[str, Any]] = toml["columns"]
         self.key: list[str] = toml.get("key", [])
-        self.replaces: bool = toml.get("mode") == "replace"
+        self.mode: str = toml.get("mode", "events")
+        self.replaces = self.mode == "replace"
+        self.changes: dict[str, Any] = toml.get("changes", {})
+        self.window: dict[str, Any] = toml.get("window", {})
         self.transforms: bool = "transform" in toml
         with (files("tzdata") / "zoneinfo" / toml.get("timezone", "UTC")).open("rb") as rules:
             self.zone = ZoneInfo.from_file(rules, toml.get("timezone", "UTC"))
@@ -68,6 +73,11 @@ class FeedReader:
     def tolerates(self, failed: int, records: int) -> bool:
         limit = str(self.policy.get("max_invalid", 0))
         return failed * 100 <= Decimal(limit[:-1]) * records if limit.endswith("%") else failed <= int(limit)
+
+    def is_delete(self, record: Record) -> bool:
+        if not (delete := self.changes.get("delete")):
+            return False
+        return record[delete["column"]] in [self._literal(delete["column"], each) for each in delete["values"]]
 
     def read(self, data: bytes) -> list[ModelRecord]:
         unpivot = self.file.get("unpivot", {})
@@ -125,17 +135,19 @@ class FeedReader:
 
     def _record(self, cells: dict[str, Cells], marks: str) -> Record | None:
         try:
-            return {name: self._known_value(name, cells[name], marks) for name in self.columns}
+            record = {name: self._known_value(name, cells[name], marks) for name in self.columns}
         except Invalid:
             return None
+        missing = {name for name, value in record.items() if value is None and self.columns[name].get("required", True)}
+        if missing and self.is_delete(record):
+            missing &= {*self.key, self.changes.get("order")}
+        return None if missing else record
 
     def _value(self, name: str, cells: Cells, marks: str) -> Any:
         column = self.columns[name]
         cell, other = ("" if each in column.get("null", ()) else each for each in cells)
         has_sides = "minus" in column or "plus" in column
         if not cell and not (has_sides and other):
-            if column.get("required", True) or name in self.key:
-                raise Invalid
             return None
         if has_sides:
             first, second = (self._typed(name, each or "0", marks) for each in (cell, other))
@@ -210,8 +222,10 @@ class FeedReader:
     def _instant(self, moment: datetime) -> datetime:
         if moment.tzinfo is None:
             moment = moment.replace(tzinfo=self.zone)
-            if moment.utcoffset() != moment.replace(fold=1).utcoffset():  # skipped or repeated by a clock change
+            earlier, later = (moment.replace(fold=fold).astimezone(UTC) for fold in (0, 1))
+            if earlier > later or (earlier < later and "repeated_hour" not in self.file):  # skipped, or shown twice
                 raise Invalid
+            return later if self.file.get("repeated_hour") == "later" else earlier
         return moment.astimezone(UTC)
 
 
