@@ -5,6 +5,7 @@ An observation holds a count and a digest for each side, so it is as small at a 
 """
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -40,8 +41,8 @@ class Reconciliation:
     def __repr__(self) -> str:
         return ": ".join(verdict(self.observation))
 
-    def differences(self, kind: Literal["events", "totals"]) -> pl.DataFrame:
-        """The first rows that only one side has."""
+    def differences(self, kind: str) -> pl.DataFrame:
+        """The first rows of the "events" or the "totals" that only one side has."""
         return pl.DataFrame(self.observation.get(kind, {}).get("differences", []))
 
 
@@ -105,7 +106,10 @@ def verdict(observation: Observation) -> tuple[Verdict, str]:
 
 
 def observations(results: Mapping[str, Reconciliation]) -> pl.DataFrame:
-    """A table for a pack, with a row for each named reconciliation. It holds no record and no total."""
+    """A table for a pack, with a row for each named reconciliation.
+
+    The only records and totals in it are the `differences` of one that failed and is not private.
+    """
     schema: dict[str, type[pl.DataType]] = {"name": pl.String, "undecided": pl.String}
     rows = [{"name": name, "undecided": result.observation.get("undecided")} for name, result in results.items()]
     for kind, side in product(KINDS, SIDES):
@@ -113,11 +117,14 @@ def observations(results: Mapping[str, Reconciliation]) -> pl.DataFrame:
         for row, result in zip(rows, results.values(), strict=True):
             if seen := result.observation.get(kind, {}).get(side):
                 row |= {f"{kind}_{side}": seen["rows"], f"{kind}_{side}_digest": seen["digest"]}
+    for row, result in zip(rows, results.values(), strict=True):
+        if differences := {kind: found.to_dicts() for kind in KINDS if (found := result.differences(kind)).height}:
+            schema["differences"], row["differences"] = pl.String, json.dumps(differences, ensure_ascii=False)
     return pl.DataFrame(rows, schema)
 
 
-def reconciled(table: pl.DataFrame) -> tuple[Verdict, str]:
-    """The check of a table of `observations`: the worst of their verdicts."""
+def reconciled(table: pl.DataFrame) -> tuple[Verdict, str, pl.DataFrame]:
+    """The check of a table of `observations`: the worst of their verdicts, and the rows that failed."""
     verdicts = []
     for row in table.iter_rows(named=True):
         observation: Observation = {
@@ -128,7 +135,8 @@ def reconciled(table: pl.DataFrame) -> tuple[Verdict, str]:
         verdicts.append((row["name"], *verdict(row if row["undecided"] is not None else observation)))
     worst = min((found for _, found, _ in verdicts), key=("fail", "unknown", "pass").index)
     reasons = [f"{name}: {reason}" for name, found, reason in verdicts if found == worst]
-    return worst, "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3:,} more" if len(reasons) > 3 else "")
+    figure = "; ".join(reasons[:3]) + (f"; and {len(reasons) - 3:,} more" if len(reasons) > 3 else "")
+    return worst, figure, table.filter(pl.Series([found == "fail" for _, found, _ in verdicts]))
 
 
 def _compare(rows: int, digest: int, parts: Iterable[pl.LazyFrame]) -> Observation:

@@ -106,6 +106,15 @@ def test_a_packs_table_gets_the_worst_of_its_verdicts(sides):
     results = {"good": reconcile(expected, records, totals(records))}
     assert reconciled(observations(results))[0] == "pass"
     results["unread"] = undecided("cannot read")
-    assert reconciled(observations(results)) == ("unknown", "unread: cannot read")
-    results["short"] = reconcile(expected, records[1:], totals(records))
-    assert reconciled(observations(results)) == ("fail", "short: the events differ (2,000 expected, 1,999 found)")
+    assert reconciled(observations(results))[:2] == ("unknown", "unread: cannot read")
+    results["short"] = reconcile(expected, records[1:], totals(records[1:]))
+    found, figure, failed = reconciled(observations(results))
+    assert found == "fail" and figure.startswith("short: the events differ (2,000 expected, 1,999 found)")
+    kept = json.loads(failed["differences"].item())["totals"]
+    assert {row["account"] for row in kept} == {records["account"][0]}
+
+
+def test_a_private_failure_keeps_no_row(sides):
+    expected, records = sides
+    table = observations({"short": reconcile(expected, records[1:], totals(records[1:]), private=True)})
+    assert reconciled(table)[0] == "fail" and "differences" not in table.columns
