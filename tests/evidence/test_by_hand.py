@@ -128,7 +128,7 @@ def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_go
     session.edit('contract = ""', 'contract = "pay.toml"')
     session.edit("files = []", 'files = ["jan.csv", "feb.csv"]')
     shown = session.run_all()
-    assert "umpteen" in shown and "`lab " not in shown and "PASS" in shown
+    assert "umpteen" in shown and "`lab " not in shown.partition("Report:")[0] and "PASS" in shown
     pack = draft_of(shown)
     assert "(1 of 2 files applied)" in (pack / "index.html").read_text()
     assert pl.read_parquet(pack / "your-feed/observations/problems.parquet")["line"][0] == 2
@@ -138,10 +138,10 @@ def test_a_rejected_file_shows_its_problems_and_no_advice_for_a_store_that_is_go
 def test_the_tour_survives_edits_and_repeats(kernel):
     session = Session(kernel, "tour")
     session.edit("6,ash,500,", "6,ash,five,")
-    assert session.run_all().endswith("ERROR The file is rejected. Mend TEXT, and run this cell again.")
+    assert session.run_all().endswith("Refused: The file is rejected. Mend TEXT, and run this cell again.")
     session.edit("6,ash,five,", "6,ash,700,")
     session.edit('account = "ash"', 'account = "oak"')
-    assert session.run_all().endswith("ERROR Set `account` and `period` to those of a total in the table above.")
+    assert session.run_all().endswith("Refused: Set `account` and `period` to those of a total in the table above.")
     session.edit('account = "oak"', 'account = "birch"')
     draft_of(session.run_all())
 
@@ -149,6 +149,61 @@ def test_the_tour_survives_edits_and_repeats(kernel):
     shown = "".join(map(session.run, again))
     assert "FAIL" not in shown
     assert "No answer" not in (draft_of(shown) / "index.html").read_text()
+
+
+def test_the_tour_gives_a_result_or_advice_for_other_spellings(kernel):
+    session = Session(kernel, "tour")
+    session.edit("1,ash,100,", "1,ash,+100,")
+    session.edit("2026-01-31T23:59:59Z", "2026-01-31T23:30:00-05:00")  # in February, in UTC
+    session.edit("2026-02-01T00:00:00Z", "2026-02-01T00:30:00+01:00")  # and this in January
+    session.edit("change = -450", "change = 0.5")
+    assert "Refused: Amounts are whole cents." in session.run_all()
+    session.edit("change = 0.5", "change = 5.0")
+    shown = session.run_all()
+    assert "The total of 110 for ash in 2026-01 comes from these lines of original.csv: 2, 4, 8." in shown
+    assert shown.count("PASS") == 2 and draft_of(shown)
+
+
+def your_feed(kernel, **parameters):
+    """Run it with these Python expressions as parameters."""
+    session = Session(kernel, "your-feed")
+    given = "".join(f"\n{name} = {value}" for name, value in parameters.items())
+    session.edit("the verdict is unknown", f"the verdict is unknown\nfrom pathlib import Path{given}")
+    return session.run_all()
+
+
+def test_next_months_file_joins_the_feed_and_nothing_else_enters_the_store(kernel, tmp_path):
+    header = "Payée,Paid,Amount\n"
+    Path("jan.csv").write_text(header + "Zoë,2026-01-05,31.20\nZoë,2026-01-09,88.00\n", "cp1252")
+    Path("feb.csv").write_text(header + "Zoë,2026-02-05,1.00\n", "cp1252")
+    Path("towns.csv").write_text("town,people\nEly,20000\nRye,4000\n")
+    Session(kernel, "tour").send("import os; os.environ['HOME'] = os.getcwd()", "home")
+    books, drafting = '"~/books"', {"encoding": '"cp1252"', "amount": '"Amount"'}
+
+    assert "ERROR" in your_feed(kernel, store=books) and not Path("books").exists()
+    assert "Yes: " in your_feed(kernel, files='Path("~/jan.csv")', store=books, **drafting)
+    assert "2 of 2 files applied" in your_feed(kernel, files='[Path("feb.csv")]', store='Path("books")', **drafting)
+    store = lab.Store("books")
+    commit = store.commit
+    assert "Yes: " in your_feed(kernel, store=books)
+    assert "Refused: towns.csv lacks the columns" in your_feed(kernel, files='"towns.csv"', store=books)
+    assert "has other totals" in your_feed(kernel, files='"feb.csv"', store=books, by='"Payée"', **drafting)
+    assert (store.commit, store.feeds()) == (commit, ["jan"])
+    assert store.totals("jan")["total"].cast(pl.String).to_list() == ["119.20", "1.00"]
+
+    assert "1 of 1 files applied" in your_feed(kernel, files='"towns.csv"', store=books, feed='"places"')
+    assert "Refused: Set `feed` to one of this store's, jan, places," in your_feed(
+        kernel, files='"feb.csv"', store=books
+    )
+
+
+def test_a_query_of_ones_own_needs_no_prediction_and_the_questions_can_be_asked_twice(kernel):
+    session = Session(kernel, "questions")
+    session.edit("currency = 'JPY' ORDER BY rate DESC", "currency = 'SEK' ORDER BY rate")
+    again = ['ask("mine"', 'ask("largest_move"', "handed-over", 'run.claim("lines"']
+    shown = "".join(map(session.run, ["records = 100_000", "import csv", "def ask", *again, *again]))
+    assert "ERROR" not in shown and "SEK" in shown, shown
+    assert shown.count("PASS") == shown.count("2 rows compared, none different") == 2
 
 
 def test_a_plot_shows_an_empty_month_as_a_gap_and_names_in_other_scripts_as_written(tmp_path, monkeypatch):
