@@ -124,7 +124,7 @@ def literals(source: str) -> dict[str, Any] | None:
                     values[name] = ast.literal_eval(value)
                 case _:
                     return None
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         return None
     return values
 

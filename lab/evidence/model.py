@@ -207,7 +207,7 @@ def _for_json(value: Any) -> Any:
         case float() if not math.isfinite(value):
             return {"float": str(value)}
         case dict():
-            return {key: _for_json(item) for key, item in value.items()}
+            return {str(key): _for_json(item) for key, item in value.items()}
         case list() | tuple():
             return [_for_json(item) for item in value]
     return value

@@ -60,8 +60,8 @@ def test_a_run_by_hand_is_a_draft_that_names_a_parameter_which_changed_midway(ru
 
 
 def test_a_draft_keeps_nothing_of_a_cell_that_was_typed_and_deleted(run, tmp_path):
-    typed = ['supplier = "Zebedee"', 'payee = "Yolanda"', "print(payee)", "raise ValueError(payee)"]
-    assert run(typed[0], "count = 3", BEGIN, *typed[1:], ROLL, "run.finish()") == []
+    typed = ['supplier = "Zebedee"', 'payee = "Yolanda"', "print(payee)", "raise ValueError(payee)", "odd = {[1]: 2}"]
+    assert run(typed[0], "count = 3\nrates = {(1, 2): 3}", BEGIN, *typed[1:], ROLL, "run.finish()") == []
     kept = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"There are 3 rolls." in kept and b"Zebedee" not in kept and b"Yolanda" not in kept
 
