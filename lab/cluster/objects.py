@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import obstore
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import AlreadyExistsError, BaseError, InvalidPathError, PreconditionError
 from obstore.store import ObjectStore, from_url
 
 from lab.cluster import downloads
@@ -37,12 +37,15 @@ class Replaced(Unreachable):
     """An object is no longer the one that was being read."""
 
 
+def variable(url: str, option: str) -> str:
+    return f"{'AWS' if url.startswith('s3') else 'AZURE'}_{option.upper()}"
+
+
 def client_for(url: str, *, bulk: bool = False) -> ObjectStore:
     """A request's time limit covers its whole transfer, so `bulk` ones have a longer one."""
     options: Any = None
     if bulk:  # giving any option discards those in the environment, so they are given again
-        variables = {name: f"{'AWS' if url.startswith('s3') else 'AZURE'}_{name.upper()}" for name in CLIENT_OPTIONS}
-        options = {name: os.environ[variable] for name, variable in variables.items() if variable in os.environ}
+        options = {name: value for name in CLIENT_OPTIONS if (value := os.environ.get(variable(url, name)))}
         options["timeout"] = timedelta(seconds=max(BULK_S, retry_limit_s()))
     return from_url(
         url,
@@ -60,12 +63,19 @@ def client_for(url: str, *, bulk: bool = False) -> ObjectStore:
 def requests(url: str) -> Iterator[None]:
     try:
         yield
+    except InvalidPathError as error:
+        cause = str(error).partition("\n")[0]
+        raise StoreError(f"{url} cannot be listed. {cause}. Rename that key, or name each object to take.") from None
     except BaseError as error:
         # A request's query may be a signature, and the body of a refusal may quote a key.
         said = str(error).partition("\n\nDebug source")[0]
         cause = " ".join(re.sub(r"\?\S*", "", said.partition("<")[0]).split()).rstrip(":.")
-        code = "".join(f" ({code})" for code in re.findall(r"<Code>(\w+)</Code>", said))
-        raise StoreError(f"the object store at {url} failed: {cause}{code}. Repeating the call is safe.") from None
+        if "http://" in cause and cause.endswith("builder error"):
+            advice = f"set {variable(url, 'allow_http')}=true to send without encryption, or use https://"
+            raise StoreError(f"the endpoint of {url} is an http:// one; {advice}. Nothing was changed.") from None
+        code = "".join(re.findall(r"<Code>(\w+)</Code>", said))
+        message = f"the object store at {url} failed: {cause}{code and f' ({code})'}. Repeating the call is safe."
+        raise StoreError(message, code=code) from None
 
 
 def download(client: ObjectStore, bulk: ObjectStore, key: str, tag: str | None = None) -> Path:

@@ -17,7 +17,7 @@ from lab.store.state import State
 
 
 class Unfinished(LabError):
-    """A delivered file changed while it was being read."""
+    """A delivered file cannot be taken yet: it changed while it was being read, or it is archived."""
 
 
 class Files:

@@ -118,8 +118,8 @@ def test_each_expected_day_shows_what_came_for_it(desk, store, clock):
     desk.send("4,A,1.00")
     assert [(f"{day:%m-%d}", status) for day, status in store.arrivals().select("expected", "status").rows()] == [
         ("03-30", "on time"),
-        ("03-31", "held"),
-        ("04-01", "missing"),
+        ("03-31", "missing"),
+        ("04-01", "held"),
         ("04-02", "came late"),
         ("04-07", "not due"),
     ]
@@ -163,25 +163,32 @@ def test_a_held_file_is_for_its_own_day_and_is_judged_by_its_receipt(desk, store
     assert days(store) == {"03-25": "on time", "03-26": "held", "03-27": "not due"}
 
 
-@pytest.mark.parametrize("due", ["06:00:00", "16:00:00"])
-def test_an_undated_file_after_midnight_settles_the_day_that_is_owed(desk, store, clock, due):
-    desk.declare(more=f"[calendar]\ndue = {due}")
-    clock.set("03-30 05:00")
-    desk.send("1,A,1")
-    clock.set("04-01 00:10")
-    desk.send("2,A,1")
-    clock.set("04-01 17:00")
-    assert days(store) == {"03-30": "on time", "03-31": "came late", "04-01": "missing", "04-02": "not due"}
-    assert standing(store) == ("late", "04-01", "03-31")
+@pytest.mark.parametrize(
+    ("due", "receipts", "statuses"),
+    [
+        ("due = 09:00:00", ["23 08:00", "25 08:00", "26 08:00"], ["on time", "missing", "on time", "on time"]),
+        ("due = 16:00:00", ["23 15:00", "25 00:10", "26 15:00"], ["on time", "came late", "missing", "on time"]),
+        ("due = 16:00:00", ["23 05:00", "25 00:10", "26 05:00"], ["on time", "missing", "on time", "on time"]),
+        ("due = 00:30:00", ["22 23:50", "24 00:10", "25 23:55"], ["on time", "on time", "missing", "on time"]),
+        ("due = 09:00:00", ["23 11:00", "24 22:00", "26 11:00"], ["came late", "came late", "missing", "came late"]),
+        ("", ["23 08:00", "24 07:00", "26 08:00"], ["on time", "on time", "missing", "on time"]),
+    ],
+)
+def test_an_undated_file_is_for_the_day_whose_usual_time_is_nearest(desk, store, clock, due, receipts, statuses):
+    desk.declare(more=f'[calendar]\nevery = "day"\n{due}')
+    for number, receipt in enumerate(receipts):
+        clock.set(f"03-{receipt}")
+        desk.send(f"{number},A,1")
+    assert [days(store)[f"03-{day}"] for day in (23, 24, 25, 26)] == statuses
+    assert store.due().select("status", "missed", "assumed").row(0) == ("ok", 1, True)
 
 
-def test_one_skipped_day_does_not_make_every_later_undated_file_late(desk, store, clock):
+def test_only_a_day_that_nothing_states_is_shown_as_assumed(desk, store, clock):
     desk.declare(more=DAILY)
-    for day in (23, 25, 26, 27):
-        clock.set(f"03-{day} 12:00")
-        desk.send(f"{day},A,1")
-    clock.set("03-27 17:00")
-    assert store.due().select("status", "missed").row(0) == ("ok", 1)
+    desk.send("1,A,1", control=dated("03-30"))
+    clock.set("03-31 17:00")
+    desk.send("2,A,1")
+    assert store.arrivals()["assumed"].to_list() == [False, True, None]
 
 
 def test_nothing_was_missed_before_a_feed_began(desk, store):

@@ -1,5 +1,6 @@
 import json
 import secrets
+from urllib.request import Request, urlopen
 
 import pytest
 import xlsxwriter
@@ -22,11 +23,22 @@ class Supplier:
         from obstore.store import from_url
 
         services.server(kind)
+        self._services, self._kind = services, kind
         self.url = f"{kind}://lab/in-{secrets.token_hex(4)}"
         self._bucket = from_url(self.url)
 
     def put(self, name, *ids, content=None):
-        self._bucket.put(name, content or ("id,amount\n" + "".join(f"{n},{n}\n" for n in ids)).encode())
+        rows = "id,amount\n" + "".join(f"{n},{n}\n" for n in ids)
+        self._bucket.put(name, rows.encode() if content is None else content)
+
+    def put_as_is(self, name, content, *, archived=False):
+        """Over HTTP, since obstore would refuse the key or has no word for the tier."""
+        path, port = self.url.partition("://")[2] + name, self._services.ports[self._kind]
+        url, headers = f"http://127.0.0.1:{port}/{path}", {"x-amz-storage-class": "GLACIER" if archived else "STANDARD"}
+        if self._kind == "az":
+            url = f"http://127.0.0.1:{port}/lab/{path}?{self._services.signature('wc')}"
+            headers = {"x-ms-blob-type": "BlockBlob", "x-ms-access-tier": "Archive" if archived else "Hot"}
+        urlopen(Request(url, content, headers | {"content-type": "text/csv"}, method="PUT")).close()
 
 
 @pytest.fixture
@@ -137,3 +149,49 @@ def test_a_misspelt_place_is_refused_and_an_empty_prefix_is_not(supplier, kind, 
     for url, said in {supplier.url: "nothing at", f"{kind}://absent/in/": "absent", "gs://lab/in": "s3://"}.items():
         with pytest.raises(LabError, match=said):
             store.ingest_all(PAY, url)
+
+
+def test_an_object_is_taken_in_place_of_a_prefix_of_its_name_unless_it_only_marks_that(supplier, tmp_path):
+    store = Store(tmp_path / "store")
+    supplier.put("march", 1)
+    supplier.put("march/other.csv", 2, 3)
+    assert told(store.ingest_all(PAY, f"{supplier.url}/march")) == [("march", 1)]
+    assert told(store.ingest_all(PAY, f"{supplier.url}/march/")) == [("other.csv", 2)]
+    supplier.put("march", content=b"")
+    assert told(store.ingest_all(PAY, f"{supplier.url}/march")) == [("other.csv", 0)]
+
+
+@pytest.mark.parametrize("controlled", [False, True])
+def test_a_marker_or_an_archived_object_stops_no_other(services, supplier, scheduler, caplog, controlled):
+    supplier.put("_SUCCESS", content=b"")
+    supplier.put_as_is("/a.csv", b"id,amount\n1,1\n", archived=True)
+    supplier.put("b.csv", 2)
+    for name in "ab" * controlled:
+        supplier.put(f"{name}.ctl", content=b'{"records": 1}')
+    store = Store(services.location("s3"))
+    assert told(store.ingest_all(PAY, supplier.url, scheduler=scheduler)) == [("b.csv", 1)]
+    assert "a.csv is archived" in caplog.text and "_SUCCESS" not in caplog.text
+    with pytest.raises(LabError, match=r"a\.csv is archived"):
+        store.ingest(PAY, f"{supplier.url}/a.csv")
+
+
+def test_a_key_that_cannot_be_listed_is_named_and_on_s3_stops_no_other(supplier, kind, tmp_path, caplog):
+    supplier.put_as_is("//a.csv", b"id,amount\n1,1\n")
+    supplier.put("b.csv", 2)
+    supplier.put("below/c.csv", 3)
+    store = Store(tmp_path / "store")
+    if kind == "s3":
+        assert told(store.ingest_all(PAY, supplier.url)) == [("b.csv", 1)]
+        assert supplier.url.rpartition("/")[2] + "//" in caplog.text
+    else:
+        with pytest.raises(LabError, match=r"//a\.csv.*name each object"):
+            store.ingest_all(PAY, supplier.url)
+        assert store.ingest(PAY, f"{supplier.url}/b.csv").accepted == 1
+    with pytest.raises(LabError, match="Copy it to a plain name"):
+        store.ingest(PAY, f"{supplier.url}//a.csv")
+
+
+def test_an_endpoint_without_encryption_names_the_setting_that_allows_it(supplier, kind, tmp_path, monkeypatch):
+    monkeypatch.delenv(setting := {"s3": "AWS_ALLOW_HTTP", "az": "AZURE_ALLOW_HTTP"}[kind])
+    with pytest.raises(LabError, match=f"set {setting}=true"):
+        Store(tmp_path / "store").ingest_all(PAY, supplier.url)

@@ -1,5 +1,6 @@
 """Expected arrivals. Nothing happens when a file fails to come, so the calendar is compared with the ledger."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -13,7 +14,7 @@ from lab.errors import LabError, NotFound, Refused
 from lab.feeds.contract import Contract
 from lab.pipeline.calendar.schedule import DeliveryCalendar
 from lab.pipeline.context import Context
-from lab.pipeline.display import COUNT, DAY, TEXT, TIME, table
+from lab.pipeline.display import COUNT, DAY, FLAG, TEXT, TIME, table
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import policy
 from lab.store.entries import Admitted
@@ -23,6 +24,7 @@ from lab.zones import zone
 
 Feeds: TypeAlias = Iterable[str | Path | Contract]
 MaxAge: TypeAlias = timedelta | Literal["calendar"]
+USUAL_OF = 15  # the usual time of arrival is the median of so many
 
 
 class Opened(Protocol):
@@ -38,6 +40,7 @@ class Arrival(NamedTuple):
     current_to: datetime  # the end of that day, or the time of receipt if that is earlier
     received_at: datetime
     batch: str
+    assumed: bool  # nothing states the day, so it was taken from the time of receipt
 
 
 @dataclass
@@ -56,16 +59,15 @@ class Watch:
         self.column = calendar.effective if calendar else None
         self.admissions = {admission.batch: admission for admission in self.feed.admissions} if self.feed else {}
         self.dated: dict[str, Arrival] = {}
-        delivered: set[date] = set()  # the expected days that something has been applied for
-        last_receipt = None
+        self.delays: deque[timedelta] = deque(maxlen=USUAL_OF)  # how long after the due time the latest files came
         for batch in self.feed.batches if self.feed else ():
             if not (batch.waiting or batch.superseded_by or batch.id in self.admissions):
                 continue
-            if arrival := self._date(batch, delivered, last_receipt):
+            if arrival := self._date(batch):
                 self.dated[batch.id] = arrival
                 if self.schedule and batch.admission and self._brings_news(batch.admission):
-                    delivered.add(self.schedule.expected_for(arrival.day))
-                    last_receipt = arrival.received_at
+                    day = self.schedule.nearest(arrival.received_at, self.delays)  # even a backfill tells the hour
+                    self.delays.append(arrival.received_at - self.schedule.due_at(day))
 
     def arrivals(self, admissions: Iterable[Admitted] | None = None) -> list[Arrival]:
         """Repeats and duplicates are left out, whatever date they claim, and so is data for a day still to come."""
@@ -73,7 +75,8 @@ class Watch:
             admissions = self.feed.active.values() if self.feed else ()
         today = self.now.astimezone(self.zone).date()
         found = (self.dated[a.batch] for a in admissions if self._brings_news(a) and a.batch in self.dated)
-        return [a for a in found if a.day <= today or (self.schedule and self.schedule.expected_for(a.day) <= today)]
+        expected_for = self.schedule.expected_for if self.schedule else lambda day: day
+        return [a for a in found if a.assumed or min(a.day, expected_for(a.day)) <= today]
 
     def usable(self) -> Arrival | None:
         """The newest data that a reader gets by default."""
@@ -109,9 +112,14 @@ class Watch:
             if self.feed and (arrival := came.get(day)):
                 status = "on time" if arrival.received_at <= row["due_at"] else "came late"
                 applied_at = self.feed.admitted_at[self.admissions[arrival.batch].number]
-                yield row | {"status": status, "batch": arrival.batch, "applied_at": applied_at}
+                yield row | {
+                    "status": status,
+                    "batch": arrival.batch,
+                    "applied_at": applied_at,
+                    "assumed": arrival.assumed,
+                }
             elif batch := waiting.get(day):
-                yield row | {"status": batch.status, "batch": batch.id}
+                yield row | {"status": batch.status, "batch": batch.id, "assumed": self.dated[batch.id].assumed}
             else:
                 yield row | {"status": "missing" if day <= last else "not due"}
             day = schedule.following(day)
@@ -122,7 +130,7 @@ class Watch:
         stale = max_age is not None and (age is None or age > max_age)
         row: dict[str, Any] = {"feed": self.contract.name, "status": "late" if owed else "stale" if stale else "ok"}
         if usable:
-            row |= {"data_for": usable.day, "age_hours": hours(age), "batch": usable.batch}
+            row |= {"data_for": usable.day, "age_hours": hours(age), "batch": usable.batch, "assumed": usable.assumed}
         if self.schedule:
             after = self.schedule.expected_for(usable.day) if usable else self.schedule.last_due(self.now)
             expected = owed or self.schedule.following(after)
@@ -147,7 +155,7 @@ class Watch:
                         came.setdefault(schedule.expected_for(held), came[day])
         return came
 
-    def _date(self, batch: Batch, delivered: set[date], last_receipt: datetime | None) -> Arrival | None:
+    def _date(self, batch: Batch) -> Arrival | None:
         """None for purged records that were never dated by the column that the calendar now names."""
         admission, reading, received_at = self.admissions.get(batch.id), batch.judged, batch.received_at
         day = admission.effective if admission and not batch.waiting else None
@@ -158,15 +166,16 @@ class Watch:
                     return None
                 day = policy.latest_day(self.context, reading, self.contract)
         day = day or batch.control.business_date
+        assumed = day is None
         mended = (old for old in (*batch.superseded, batch.to_supersede) if old and old.id in self.dated)
         if (old := next(mended, None)) and day in (None, self.dated[old.id].day):
-            day = self.dated[old.id].day
+            day, assumed = self.dated[old.id].day, assumed and self.dated[old.id].assumed
             received_at = self.dated[old.id].received_at if old.id in self.admissions else received_at
         if day is None and self.schedule:
-            day = self.schedule.undated(received_at, delivered, last_receipt)
+            day = self.schedule.nearest(received_at, self.delays)
         day = day or received_at.astimezone(self.zone).date()
         end = datetime.combine(day, time.max, self.zone).astimezone(UTC)
-        return Arrival(day, min(end, received_at), received_at, batch.id)
+        return Arrival(day, min(end, received_at), received_at, batch.id, assumed)
 
 
 def hours(span: timedelta | None) -> float | None:
@@ -210,12 +219,12 @@ def due(context: Context, feeds: Feeds, now: datetime | None, age: timedelta | N
     rows = [watch.summary(age) for watch in watches(context, feeds, now, calendar=age is None)]
     owed = {"expected": DAY, "due_at": TIME, "late_hours": pl.Float64()}
     usable = {"data_for": DAY, "age_hours": pl.Float64(), "batch": TEXT}
-    return table(rows, feed=TEXT, status=TEXT, **owed, **usable, missed=COUNT, waiting=COUNT)
+    return table(rows, feed=TEXT, status=TEXT, **owed, **usable, missed=COUNT, waiting=COUNT, assumed=FLAG)
 
 
 def arrivals(context: Context, feeds: Feeds, now: datetime | None) -> pl.DataFrame:
     rows = [day for watch in watches(context, feeds, now, calendar=True) for day in watch.days()]
-    return table(rows, feed=TEXT, expected=DAY, due_at=TIME, status=TEXT, batch=TEXT, applied_at=TIME)
+    return table(rows, feed=TEXT, expected=DAY, due_at=TIME, status=TEXT, batch=TEXT, applied_at=TIME, assumed=FLAG)
 
 
 def require_fresh(store: Opened, feed: str, max_age: MaxAge = "calendar", now: datetime | None = None) -> None:

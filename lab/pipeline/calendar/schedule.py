@@ -1,6 +1,6 @@
 """A supplier's calendar: the days for which it owes a delivery, and when each is due."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
 
 from lab.errors import ContractError
@@ -63,34 +63,13 @@ class DeliveryCalendar:
         day = self.shifted(expected, self.calendar.lag)
         return datetime.combine(day, self.calendar.due, self.zone).astimezone(UTC)
 
-    def preceding(self, expected: date) -> date:
-        day = expected
-        while self.expected_for(day) >= expected:
-            day -= DAY
-        return self.expected_for(day)
-
-    def of_receipt(self, received_at: datetime) -> date:
-        """The day of a receipt, less the lag."""
-        day = self.shifted(received_at.astimezone(self.zone).date(), -self.calendar.lag)
-        expected = self.expected_for(day)
-        previous = self.preceding(expected)
-        # A file that comes early in a week or month is more likely the last one's, late, than this one's.
-        return previous if day - previous < expected - day else day
-
-    def undated(self, received_at: datetime, delivered: Container[date], last_receipt: datetime | None) -> date:
-        """The day that a delivery is for when nothing in it says: that of its receipt, or the one before if it is owed.
-
-        `delivered` holds the expected days that earlier deliveries answered. The last of those came at `last_receipt`.
-        """
-        day = self.of_receipt(received_at)
-        expected = self.expected_for(day)
-        previous = self.preceding(expected)
-        if last_receipt is None or previous in delivered or received_at > self.due_at(expected):
-            return day
-        # After one day is skipped, punctual files must not each be taken for the day before, for ever.
-        nothing_came = self.expected_for(self.of_receipt(last_receipt)) < previous
-        nearer = received_at - self.due_at(previous) < self.due_at(expected) - received_at
-        return previous if nothing_came or nearer else day
+    def nearest(self, received_at: datetime, delays: Sequence[timedelta]) -> date:
+        """The expected day whose usual time of arrival is nearest. `delays` say how late earlier files came."""
+        # A calendar that names no time is due at the end of the day, which says nothing of when its files come.
+        usual = -DAY / 2 if self.calendar.due == Calendar().due else timedelta(0)
+        moment = received_at - (sorted(delays)[len(delays) // 2] if delays else usual)
+        before = self.last_due(moment)
+        return min(before, self.following(before), key=lambda day: abs(moment - self.due_at(day)))
 
     def last_due(self, now: datetime) -> date:
         """The latest expected day whose time has passed."""

@@ -25,7 +25,8 @@ Found: TypeAlias = Delivery | list[Delivery]  # what a caller named: a file, or 
 
 def unfinished(path: Path) -> bool:
     name = path.name.lower()
-    return name.startswith((".", "~")) or name.endswith(UNFINISHED_SUFFIXES) or name in NOT_DATA
+    is_marker = name.startswith("_") and not path.suffix  # such as the _SUCCESS that Spark and Hadoop leave
+    return is_marker or name.startswith((".", "~")) or name.endswith(UNFINISHED_SUFFIXES) or name in NOT_DATA
 
 
 def is_control(path: Path) -> bool:
@@ -83,7 +84,7 @@ def in_folder(listed: Iterable[Delivery], *, needs_control: bool) -> list[Delive
         stem = path.name[: -next(len(s) for s in CONTROL_SUFFIXES if path.name.lower().endswith(s))]
         named = [p for p in data if p.name == control.file or (not control.file and stem in (p.name, p.stem))]
         if len(named) == 1:
-            complete.append(files[named[0]]._replace(control=control))
+            complete.append(files[named[0]]._replace(control=control, in_folder=True))
         else:
             notices.warning("%s names %d of the files in its folder, and must name one.", path.name, len(named))
     for path in sorted(set(data) - {delivery.path for delivery in complete}):

@@ -72,7 +72,7 @@ def as_one(delivery: Delivery, contract: Contract) -> Delivery:
 
 @contextmanager
 def unless_unfinished(delivery: Delivery) -> Iterator[None]:
-    """A file in a folder that turns out to be still growing stops no other."""
+    """A file in a folder that turns out to be still growing, or archived, stops no other."""
     try:
         yield
     except Unfinished as error:
@@ -95,7 +95,8 @@ def batch_for(state: State, feed: str, artifact: str, delivery: Delivery) -> str
     # A workbook that was rejected for want of a sheet becomes the batch of the first that is named.
     if found := own or [batch for batch in same if lacks_sheet(batch)]:
         return found[-1].id
-    parts = [feed, artifact, control.business_date, control.sequence, *filter(None, [delivery.sheet])]
+    optional = filter(None, [delivery.sheet, control.first_date, control.last_date])
+    parts = [feed, artifact, control.business_date, control.sequence, *optional]
     return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
