@@ -17,6 +17,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import obstore
+from lab.notebooks.services import Kind, Services, dask
 from obstore.store import from_url
 
 from lab.api import Store
@@ -27,7 +28,6 @@ from lab.pipeline import jobs
 from lab.store import entries as e
 from lab.store.state import State
 from lab.trials.cluster.relay import Loss, Relay
-from lab.trials.cluster.services import Kind, Services, dask
 from lab.trials.corpus import Corpus
 from lab.trials.oracle import Tally, tally_files
 from lab.trials.reconcile import reconcile

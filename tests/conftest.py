@@ -17,7 +17,7 @@ def pytest_generate_tests(metafunc):
 def services():
     if not SERVICES:
         pytest.skip("needs the services: make test-services")
-    from lab.trials.cluster.services import Services
+    from lab.notebooks.services import Services
 
     with Services() as started:
         yield started

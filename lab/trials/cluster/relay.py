@@ -6,9 +6,8 @@ import time
 from contextlib import suppress
 from typing import Literal
 
-from lab.trials.cluster.services import HOST
-
 Loss = Literal["request", "answer", "late"]
+HOST = "127.0.0.1"
 LATE_S = 1
 
 

@@ -1,10 +1,10 @@
 """The fault campaign against the services, with its trials spread over Dask."""
 
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from distributed import Client
 
-from lab.trials.cluster.services import Kind, Services
 from lab.trials.faults import campaign as campaigns
 from lab.trials.faults.history import History
 from lab.trials.faults.plans import SCENES, WRITTEN
@@ -16,13 +16,18 @@ FAMILIES = {"kill", "reader", "pause", "race", "notification"}
 POINTS = 14  # an operation that has fewer is killed at its last
 
 
+class Locations(Protocol):
+    def location(self, kind: str, name: str, /) -> str:
+        """The URL of a new store with this name, whose files are in this kind of object store."""
+
+
 def remote(texts: Iterable[str]) -> list[Schedule]:
     parsed = (parse(text, origin="services", supply=Supply(size=30)) for text in texts if "@rename" not in text)
     return [s for s in parsed if all(FAULTS[action.fault] in FAMILIES for action in s.actions if action.fault)]
 
 
 def schedules(every: int = 1, first: int = 0) -> list[Schedule]:
-    """The written schedules that need no local files, then each so-manyth kill at a step of an operation."""
+    """The written schedules that need no local files, then one in `every` of the kills at an operation's steps."""
     kills = (
         "; ".join(filter(None, (before, f"{action} kill@{at}", "read; audit", after)))
         for before, action, after in SCENES.values()
@@ -31,6 +36,6 @@ def schedules(every: int = 1, first: int = 0) -> list[Schedule]:
     return [*remote(WRITTEN), *remote(kills)[first::every]]
 
 
-def campaign(services: Services, client: Client, kind: Kind, every: int = 1, first: int = 0) -> Iterator[History]:
+def campaign(services: Locations, client: Client, kind: str, every: int = 1, first: int = 0) -> Iterator[History]:
     options = {"location": services.location(kind, "{trial}")}
     return campaigns.run(SUBJECT, schedules(every, first), options=options, map=client.get_executor(pure=False).map)
