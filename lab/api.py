@@ -29,7 +29,7 @@ from lab.pipeline.results import explain, outcome, tables
 from lab.pipeline.results.history import Application, account_for
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.results.selection import Where
-from lab.pipeline.results.view import ORIGIN, Choice, View
+from lab.pipeline.results.view import ORIGIN, Choice, View, unresolved
 from lab.pipeline.settling import replay, withdraw
 from lab.pipeline.settling.withdraw import Authority
 from lab.pipeline.upkeep import integrity, retention
@@ -210,7 +210,10 @@ class Store:
         return View.chosen(self.context, feed, choice)
 
     def _read(self, feed: str, choice: Choice, *, whole_records: bool) -> View | None:
-        if not choice.get("version") and self.context.ledger.as_of(choice.get("as_of")).feed(feed).current is None:
+        found = self.context.ledger.as_of(choice.get("as_of")).feed(feed)
+        if found.current is None and not choice.get("version"):
+            for caveat in unresolved(found):
+                notices.warning(caveat)
             return None
         view = self.view(feed, **choice)
         for caveat in view.caveats + (view.purge_notice() if whole_records else []):
