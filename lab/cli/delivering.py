@@ -79,11 +79,14 @@ def deliveries(
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--encoding", default="utf-8", help="The files' encoding, such as cp1252.")
 @click.option("--sheet", help="The sheet of a workbook. Default: the fullest, and any like it.")
-def init(files: tuple[str, ...], encoding: str, sheet: str | None) -> None:
+@click.option("--sum", metavar="HEADER", help="The column to total. Default: none, unless a file proves one.")
+@click.option("--minus", metavar="HEADER", help="A column to take from that one, as debits from credits.")
+@click.option("--by", metavar="HEADER", multiple=True, help="A column to group the total by; may be repeated.")
+def init(files: tuple[str, ...], **options: Any) -> None:
     """Print one draft contract for some files, with CHECK on what they cannot settle."""
     from lab.feeds.draft.drafting import draft
 
-    text = draft(*files, encoding=encoding, sheet=sheet)
+    text = draft(*files, **options)
     if wants_json():
         print_json({"contract": text})
     else:

@@ -72,6 +72,6 @@ def test_one_draft_ingests_files_whose_columns_come_go_and_are_renamed(desk):
         desk.save("a,A,1.00,2026-01-02,x", header="id,account,amount,day,note"),
         desk.save("b,A,2.00,2026-02-02", header="id,account,net amount,day"),
     ]
-    contract = Contract.parse(draft(*files))
+    contract = Contract.parse(draft(*files, sum="amount"))
     assert [each.status for each in desk.store.ingest_all(contract, files)] == ["applied", "applied"]
     assert desk.store.totals(contract.name)["total"].to_list() == [1, 2]
