@@ -37,7 +37,7 @@ lint: install .venv/with-cluster
 	$(BIN)/mypy
 
 lab: install
-	$(BIN)/jupyter lab notebooks/01-tour.ipynb --ServerApp.root_dir=.
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks
 
 # Keeps the versions already locked. To move one: make lock UPGRADE="--upgrade-package polars"
 lock: install

@@ -215,6 +215,3 @@ def _for_json(value: Any) -> Any:
 
 def _from_json(value: dict[str, Any]) -> Any:
     return float(value["float"]) if value in ({"float": "inf"}, {"float": "-inf"}, {"float": "nan"}) else value
-
-
-findings = experiment

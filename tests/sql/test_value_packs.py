@@ -228,6 +228,35 @@ def test_a_query_has_its_time_zone_and_an_input_may_have_no_file(run, tmp_path):
     assert run("verify", "pack")[1]["rows"] == [{"m": "2", "n": "0"}]
 
 
+def test_a_feed_of_changes_is_packed_whole_with_a_correction_in_its_place(run, tmp_path):
+    terms = (
+        SALES.replace("[columns]", 'mode = "changes"\n[columns]')
+        + '[changes]\ndelete = { column = "shop", values = ["D"] }'
+    )
+    store, batches = lab.Store("changing"), []
+    for rows in ["1,c,5\n2,c,7\n3,c,1", "1,c,50\n2,D,", "1,c,6\n2,c,7\n3,c,2"]:
+        (tmp_path / "in.csv").write_text(f"id,shop,amount\n{rows}\n")
+        batches.append(
+            store.ingest(lab.Contract.parse(terms), "in.csv", supersedes=batches[0] if batches[1:] else None).batch
+        )
+    run("explain", "sales", "--pack", "pack", "--store", "changing")
+    status, found = run("verify", "pack")
+    assert (status, found["rows"]) == (0, [{"total": "52", "records": "2"}])
+    assert [(file["used"], file["unused"]) for file in found["files"]] == [(1, 2), (1, 1)]
+
+
+def test_a_window_has_the_days_that_its_control_file_gave(run, tmp_path):
+    terms = SALES.replace("[columns]", 'mode = "window"\nwindow.column = "day"\n[columns]\nday.type = "date"')
+    store, contract = lab.Store("windows"), lab.Contract.parse(terms)
+    rows = pl.DataFrame({"id": [1, 2], "day": ["2026-01-01", "2026-01-02"], "shop": "c", "amount": [5, 7]})
+    store.ingest(contract, rows)
+    (tmp_path / "control.json").write_text('{"last_date": "2026-01-05"}')
+    assert store.ingest(contract, rows.head(1), control="control.json").status == "applied"
+    run("explain", "sales", "--pack", "pack", "--store", "windows")
+    status, found = run("verify", "pack")
+    assert (status, found["rows"]) == (0, [{"total": "5", "records": "1"}]) and "2026-01-05" in found["caveats"][-1]
+
+
 def test_a_publication_that_keeps_earlier_values_verifies(run, tmp_path):
     terms = SALES.replace("[columns]", 'mode = "replace"\n[columns]') + 'on_failure = "keep"'
     store = lab.Store("kept")

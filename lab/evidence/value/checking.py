@@ -158,6 +158,10 @@ def _caveats(value: ValuePack, found: Rederived) -> list[str]:
         source = file.source
         said += [f"{source.file}: {check.message}" for check in file.reading.checks if check.action == "hold"]
         said += [f"{source.file} was {d['status']} by {d['actor']}: {d['reason']}" for d in source.releases]
+        if source.first_date or source.last_date:
+            said.append(
+                f"{source.file} is said to cover the days {source.first_date or ''} to {source.last_date or ''}."
+            )
         same_rows = (file.batch.feed.name, source.sha256, source.contract)
         if file.used and counted.setdefault(same_rows, source.batch) != source.batch:
             said.append(f"{source.file} has the same bytes as an earlier file, and both count.")

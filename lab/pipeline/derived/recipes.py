@@ -6,6 +6,7 @@ It names files in a folder, so it can leave the store. The structures, as JSON, 
 import json
 import re
 import shutil
+from datetime import date
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
@@ -37,10 +38,14 @@ class SourceFile(Struct):
     contract: Name
     set_aside: dict[str, list[int]]
     decisions: list[dict[str, Any]]
+    first_date: date | None = None  # with `last_date`, a window's days, if its control file gave them
+    last_date: date | None = None
 
     @property
     def left_out(self) -> set[int]:
-        return {number for numbers in self.set_aside.values() for number in numbers}
+        """Only the rules can say that a record is replaced or a delete."""
+        by_rule = (skips.REPLACED, skips.DELETE)
+        return {n for outcome, numbers in self.set_aside.items() if outcome not in by_rule for n in numbers}
 
     @property
     def releases(self) -> list[dict[str, Any]]:
@@ -138,14 +143,17 @@ class _RecipeWriter:
 
     def _file(self, view: View, part: Part) -> SourceFile:
         state, files = view.context.state, view.context.files
-        received = state.batches[part.batch].received
+        received, control = state.batches[part.batch].received, state.batches[part.batch].control
         safe_name = re.sub(r"[^\w.-]", "_", PurePath(received.file).name)[-60:].removesuffix(".new")  # marks a draft
         name = f"sources/{received.artifact[:12]}-{safe_name}"
         shutil.copyfile(files.path(received.artifact), self._place(name))
         aside = skips.load(files, part.skipped).group_by("outcome", maintain_order=True).agg("_record")
         decisions = json.loads(tables.decisions(state, part.batch).write_json())
         read_with = self._contract(view, state.readings[part.reading].contract)
-        return SourceFile(received.file, part.batch, received.artifact, name, read_with, dict(aside.rows()), decisions)
+        days = control.first_date, control.last_date
+        return SourceFile(
+            received.file, part.batch, received.artifact, name, read_with, dict(aside.rows()), decisions, *days
+        )
 
     def _contract(self, view: View, sha256: str) -> str:
         name = f"contracts/{sha256[:16]}.json"

@@ -147,10 +147,14 @@ class _Follower:
         # A feed begins with a delivery, and an input may have none. This one is never judged.
         beginning = e.Received(batch=feed, feed=feed, artifact=declared.contract, size_bytes=0, file=used.contract)
         context.ledger.commit(lambda _: [beginning, declared, e.Promoted(feed=feed, version=versions.FIRST)])
-        for place, file in enumerate(sorted(used.deliveries, key=lambda file: file.decisions[-1]["commit"])):
+        files = used.deliveries
+        if version.mode == "replace":  # a publication is listed before those whose values it keeps
+            files = sorted(files, key=lambda file: file.decisions[-1]["commit"])
+        for place, file in enumerate(files):
             contract = versions.with_settings(version, self._contract(file.contract, feed))
             # A sequence makes each a batch of its own, as it was, even if two have the same bytes.
-            delivery = Delivery(self.folder / file.path, Control(sequence=place), sheet=contract.file.sheet)
+            control = Control(sequence=place, first_date=file.first_date, last_date=file.last_date)
+            delivery = Delivery(self.folder / file.path, control, sheet=contract.file.sheet)
             started = receive(context, contract, delivery, None, "start")
             assert isinstance(started, e.Started)
             case = _Redelivery(context, started, contract, versions.Interpreter(contract))
