@@ -15,7 +15,7 @@ from distributed import Future
 from lab.cluster import speculation
 from lab.cluster.speculation import ReusingInterpreter, SpeculatedCase, Speculation
 from lab.cluster.workers import Workers
-from lab.errors import Damaged, LabError, StoreError
+from lab.errors import Damaged, LabError, Overtaken, StoreError
 from lab.feeds.contract import Contract
 from lab.pipeline import ingest
 from lab.pipeline.context import Context
@@ -25,7 +25,6 @@ from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settling import replay
 from lab.scheduler import Scheduler, connected
 from lab.store import entries as e
-from lab.store.ledger import Overtaken
 
 
 class FetchedDelivery(NamedTuple):

@@ -11,7 +11,8 @@ import pytest
 import lab
 from lab import thresholds
 from lab.cli import main
-from lab.evidence.console import TABS, Console, demonstration, finding
+from lab.evidence.console import TABS, Console, finding
+from lab.notebooks import demonstration
 
 PLAIN = """
 name = "plain"

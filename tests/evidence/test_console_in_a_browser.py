@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import lab
-from lab.evidence.console import demonstration
+from lab.notebooks import demonstration
 
 MARKUP = "<img src=x onerror=window.ran=1> $x^2$ \\(y\\)"
 PLAIN = """

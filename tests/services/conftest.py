@@ -10,7 +10,7 @@ def kind(request):
 
 @pytest.fixture(scope="module")
 def client(services):
-    from lab.trials.cluster.services import dask
+    from lab.notebooks.services import dask
 
     with dask(2) as started:
         yield started

@@ -1,6 +1,7 @@
 """The review console: a store's history in ipywidgets. It reads a page at a time, and changes only what is decided."""
 
 from functools import partial
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +9,7 @@ from tempfile import TemporaryDirectory
 import ipywidgets as w
 
 from lab.api import Store
-from lab.evidence.console import deliveries, demonstration, results
+from lab.evidence.console import deliveries, results
 from lab.evidence.console.parts import Notice, bar, note
 from lab.evidence.console.screen import Draw, Screen, Session, offer
 
@@ -32,7 +33,7 @@ class Console(w.VBox):
         place = "A demonstration with made-up data"
         if store is None:
             self._folder = TemporaryDirectory(prefix="lab-review-")
-            self.store = demonstration.build(Path(self._folder.name))
+            self.store: Store = import_module("lab.notebooks.demonstration").build(Path(self._folder.name))
         else:
             self.store = store if isinstance(store, Store) else Store(store, create=False)
             place = self.store.location

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import polars as pl
 from msgspec.structs import replace
 
+from lab.errors import Overtaken
 from lab.feeds.contract import Contract
 from lab.feeds.control import compare
 from lab.pipeline.context import Context
@@ -21,7 +22,6 @@ from lab.pipeline.settling.withdraw import Authority
 from lab.store import entries as e
 from lab.store import segments
 from lab.store.findings import Check
-from lab.store.ledger import Overtaken
 from lab.store.state import Batch, Feed, State, applied_status
 
 

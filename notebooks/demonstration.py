@@ -1,12 +1,11 @@
-"""A small store of made-up payments and rates, with something to look at in every tab."""
+"""A small store of made-up payments and rates, with something to look at in every tab of the review console."""
 
 from contextlib import redirect_stderr
 from datetime import UTC, datetime, timedelta
 from io import StringIO
 from pathlib import Path
 
-from lab.api import Store
-from lab.feeds.contract import Contract
+from lab import Contract, Store
 
 PAYMENTS = """
 name = "payments"
