@@ -5,6 +5,8 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 from msgspec.structs import replace
@@ -117,6 +119,15 @@ def test_a_workbooks_parts_ignore_case_and_its_rows_are_shown_in_any_encoding(re
     found = read(data.getvalue(), 'a = { type = "text" }', file='encoding = "cp1252"')
     (raw,) = raw_records(found.path, found.reader.contract, [2]).values()
     assert (found.texts("a"), raw_text(found.path, found.reader.contract, raw)) == (["Zoë"], '{"a": "Zoë"}')
+
+
+@pytest.mark.parametrize("store_schema", [False, True])
+@pytest.mark.parametrize(("repeats", "refusals"), [(2, {}), (2000, {"limit": "reject"})])
+def test_parquet_rows_that_share_a_long_text_are_read_or_refused_unexpanded(read, store_schema, repeats, refusals):
+    texts = pa.DictionaryArray.from_arrays([0] * 20 + [1] * repeats, ["short", "x" * (3 << 20)])
+    pq.write_table(pa.table({"a": texts}), data := io.BytesIO(), compression="zstd", store_schema=store_schema)
+    found = read(data.getvalue(), 'a = { type = "text" }')
+    assert (found.refusals, found.records.height) == (refusals, 0 if refusals else 22)
 
 
 def test_a_damaged_document_is_rejected(read):

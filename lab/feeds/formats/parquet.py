@@ -13,12 +13,15 @@ import pyarrow.parquet as pq
 from lab import thresholds
 from lab.feeds.formats import blocks
 from lab.feeds.formats.blocks import LOOKS_GROUPED, Block, Table, as_json, as_text, damage, numeric_positions
-from lab.feeds.formats.layout import HeaderSearch, Layout
+from lab.feeds.formats.layout import HeaderSearch, Layout, UnreadableFile
+from lab.feeds.formats.streams import MAX_EXPANSION
 from lab.feeds.terms import Terms
 
 _PROBED_ROWS = 16
 _BATCH_ROWS = 2048
 _LONG_ROW_BYTES = 2048
+_LONG_VALUE_BYTES = 64 << 10
+MAX_REPEATED_BYTES = 1 << 30
 
 
 @contextmanager
@@ -36,20 +39,45 @@ def header_of(path: Path) -> list[str]:
         return list(parquet.schema_arrow.names)
 
 
-def _batches(parquet: Any) -> Iterator[Any]:
-    """A few rows at a time: what a file says of its size tells nothing of a long value that it repeats."""
-    for group in range(parquet.num_row_groups):
-        with damage("Parquet file"):
+def _longest_shared(path: Path, parquet: Any) -> int:
+    """The size of the longest text that rows may share. What a file says of its size tells nothing of its repeats."""
+    groups = [parquet.metadata.row_group(group) for group in range(parquet.num_row_groups)]
+    chunks = [(n, group.column(column)) for n, group in enumerate(groups) for column in range(group.num_columns)]
+    texts = [(n, c) for n, c in chunks if c.physical_type == "BYTE_ARRAY" and c.has_dictionary_page and c.num_values]
+    large = [(n, c.path_in_schema) for n, c in texts if c.total_uncompressed_size > _LONG_VALUE_BYTES]
+    longest = repeated = 0
+    with pq.ParquetFile(path, metadata=parquet.metadata, read_dictionary=[name for _, name in large]) as coded:
+        for group, name in large:
+            if name not in parquet.schema_arrow.names or not pa.types.is_dictionary(
+                coded.schema_arrow.field(name).type
+            ):
+                continue
+            for batch in coded.iter_batches(_BATCH_ROWS, [group], [name], use_threads=False):
+                sizes = pl.Series(batch[0].dictionary).cast(pl.Binary).bin.size().cast(pl.Int64)
+                if (most := sizes.top_k(1).sum()) <= _LONG_VALUE_BYTES:
+                    break
+                longest = max(longest, int(most))
+                repeated += int(sizes.gather(pl.Series(batch[0].indices)).sum())
+    if repeated > MAX_REPEATED_BYTES + MAX_EXPANSION * path.stat().st_size:
+        raise UnreadableFile("limit", f"its rows repeat long values to over {MAX_REPEATED_BYTES >> 30} GiB, the limit")
+    return longest
+
+
+def _batches(path: Path, parquet: Any) -> Iterator[Any]:
+    """As many rows at a time as fit a block."""
+    with damage("Parquet file"):
+        longest = _longest_shared(path, parquet)
+        for group in range(parquet.num_row_groups):
             if (probe := next(parquet.iter_batches(_PROBED_ROWS, [group]), None)) is not None:
-                fitting = thresholds.BLOCK_BYTES * probe.num_rows // (probe.nbytes + 1)
+                fitting = thresholds.BLOCK_BYTES // max(probe.nbytes // probe.num_rows, longest, 1)
                 yield from parquet.iter_batches(min(fitting + 1, _BATCH_ROWS), [group], use_threads=False)
 
 
-def _tables(parquet: Any) -> Iterator[Any]:
+def _tables(path: Path, parquet: Any) -> Iterator[Any]:
     """The rows, about a block at a time. INT96, the timestamp of Spark and Hive, is in UTC and does not say so."""
     legacy = {column.path for column in parquet.schema if column.physical_type == "INT96"}
     fields = [f.with_type(pa.timestamp("us", "UTC")) if f.name in legacy else f for f in parquet.schema_arrow]
-    most_rows, batches = min(thresholds.BLOCK_ROWS, thresholds.BLOCK_CELLS // len(fields)), _batches(parquet)
+    most_rows, batches = min(thresholds.BLOCK_ROWS, thresholds.BLOCK_CELLS // len(fields)), _batches(path, parquet)
     while True:
         gathered, rows, size = [], 0, 0
         for batch in batches:
@@ -128,9 +156,9 @@ def text_blocks(columns: list[pl.Series], first_line: int, width: int) -> Iterat
         start += length
 
 
-def _blocks(parquet: Any, layout: Layout, contract: Terms) -> Iterator[Block]:
+def _blocks(path: Path, parquet: Any, layout: Layout, contract: Terms) -> Iterator[Block]:
     numeric, line = numeric_positions(contract, layout), 1
-    for table in _tables(parquet):
+    for table in _tables(path, parquet):
         columns = []
         for position, values in enumerate(table.columns):
             is_number = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
@@ -147,13 +175,13 @@ def open_parquet(path: Path, contract: Terms) -> Iterator[Table]:
         declared = {layout.header[position] for position in layout.positions.values()}
         untyped = [c for c in parquet.schema if c.physical_type in ("INT96", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")]
         respelled = any(c.path in declared and c.logical_type.type in ("NONE", "UUID") for c in untyped)
-        yield Table(layout, _blocks(parquet, layout, contract), respelled=respelled)
+        yield Table(layout, _blocks(path, parquet, layout, contract), respelled=respelled)
 
 
 def raw_rows(path: Path, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
     first = 1
     with _opened(path, checked=False) as parquet:  # Whatever was once read as a record must be shown.
-        for table in _tables(parquet):
+        for table in _tables(path, parquet):
             if lines := [line for line in wanted if first <= line < first + table.num_rows]:
                 places = [line - first for line in lines]
                 columns = [_series(values).gather(places).to_list() for values in table.columns]
