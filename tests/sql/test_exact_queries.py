@@ -13,6 +13,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from lab import LabError, Refused, Store
+from lab.lineage.sql import engine
+from lab.lineage.sql import query as queries
 
 CONTRACT = """name = "{name}"
 mode = "{mode}"
@@ -295,3 +297,18 @@ def test_no_cell_enters_the_ledger_through_an_export(store, deliver, tmp_path):
     for key in ("status", "records", "total", "sha256", "supplier_id"):
         assert made.acknowledge(f'{{"{key}": "no account for Quillon"}}'.encode()).status == "disputed"
     assert "Quillon" not in repr(store.context.state.commits)
+
+
+@pytest.mark.parametrize("method", ["sql", "query"])
+def test_a_query_that_a_purge_overtakes_says_so(store, deliver, monkeypatch, method):
+    deliver()
+    batch, other = store.batches("fx")["batch"].item(), Store(store.location)
+
+    def purging_first(relation):
+        other.withdraw(batch, actor="reviewer", reason="asked")
+        other.purge("fx", batches=[batch], actor="reviewer", reason="asked")
+        return relation.pl()
+
+    monkeypatch.setattr(engine if method == "sql" else queries, "frame_of", purging_first)
+    with pytest.raises(Refused, match="purged"):
+        getattr(store, method)("SELECT sum(amount) FROM fx")

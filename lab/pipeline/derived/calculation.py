@@ -177,7 +177,7 @@ def find(context: Context, state: State, name: str) -> Calculation:
 
 
 def listing(context: Context) -> pl.DataFrame:
-    state = context.ledger.refresh()
+    state = context.ledger.as_of(None)
     rows = [
         {
             "calculation": run.id,

@@ -23,6 +23,7 @@ from lab.pipeline.settling.withdraw import Authority
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated, Exported, ExportEvent
 from lab.store.findings import Check
+from lab.store.ledger import BEHIND
 from lab.store.state import State
 
 UNSENT = ("held", "prepared", "discarded")
@@ -81,7 +82,8 @@ class Export:
     @property
     def caveats(self) -> list[str]:
         """What it lacked when it was captured, and what has been corrected since."""
-        return caveats_of(self._context.ledger.refresh(), self._entry)
+        ledger = self._context.ledger
+        return [*([BEHIND] if ledger.behind() else []), *caveats_of(ledger.refresh(), self._entry)]
 
     @property
     def data(self) -> bytes:
@@ -254,7 +256,7 @@ def with_groups(view: View, numbers: pl.Series | None, groups: pl.DataFrame) -> 
 
 
 def find(context: Context, name: str) -> Export:
-    entry = context.ledger.refresh().derived.get(name)
+    entry = context.ledger.as_of(None).derived.get(name)
     if not isinstance(entry, Exported):
         raise NotFound(f"no export is called {name}; `lab exports` lists them", export=name)
     return Export(context, entry)

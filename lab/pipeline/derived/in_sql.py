@@ -33,7 +33,7 @@ from lab.pipeline.derived.stored import (
     zones_of,
 )
 from lab.pipeline.results import pruning, sql
-from lab.pipeline.results.relations import FeedRows, Scanner
+from lab.pipeline.results.relations import FeedRows, Scanner, querying
 from lab.pipeline.results.view import View
 from lab.quoting import quoted
 from lab.store.state import State
@@ -87,7 +87,7 @@ def run(
     favoured: pl.DataFrame | None = None,
 ) -> UncommittedRun:
     """The `favoured` rows win any tie that the last LIMIT cuts through."""
-    with engine.failing_clearly():
+    with querying(context.files):
         picks, results = tables_of(context, state, text, inputs)
         views = {source: view_of(context, state, pick) for source, pick in picks.items() if source not in results}
         read_runs = {source: stored for source, (stored, _) in results.items()}
@@ -180,7 +180,7 @@ class InSql:
         """How today's rules differ from a run of release 0.2.0, if they do."""
         was = self.stored.output(OUTPUT)
         try:
-            with engine.failing_clearly():
+            with querying(self.stored.context.files):
                 now = self._sandbox(timezone).query.result_with(was)
         except (Damaged, Refused):
             raise
@@ -209,7 +209,7 @@ class InSql:
         return next((f"{run.id} read {each}, whose figure today's rules change." for each in inner), None)
 
     def approximate(self, output: str) -> list[str]:
-        with engine.failing_clearly():
+        with querying(self.stored.context.files):
             return self._approximate(self._sandbox().query)
 
     def _approximate(self, query: Query) -> list[str]:
@@ -218,7 +218,7 @@ class InSql:
         )
 
     def contributors(self, output: str, rows: pl.Series) -> Contributors:
-        with engine.failing_clearly():
+        with querying(self.stored.context.files):
             box = self._sandbox()
             trail = Trail(box.query, self.stored.output(output), rows)
             tokens, notes = trail.contributors(), self._notes(box.query, trail)
@@ -241,7 +241,7 @@ class InSql:
             for source in self._inner.keys() & tokens.keys():
                 stored, of = self.stored.inner(source)
                 given[source] = stored.output(of)[tokens[source]].with_columns(tokens[source].alias(TOKEN))
-            with engine.failing_clearly():
+            with querying(self.stored.context.files):
                 return all(each.proves() for each in inner.values()) and trail.proves(given)
 
         through = {f"{source}/{each}": origin for source in inner for each, origin in inner[source].origins.items()}
@@ -264,7 +264,7 @@ class InSql:
         return notes
 
     def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
-        with engine.failing_clearly():
+        with querying(self.stored.context.files):
             box, result = self._sandbox(), self.stored.output(OUTPUT)
             if source in self.stored.definition.inputs:
                 table, stopped, items = source, [], self._tokens(box.feeds[source], batch, records)

@@ -166,7 +166,8 @@ def unstored(
 ) -> Calculation:
     """A query's result that can be explained like a stored one, and leaves nothing in the store."""
     state = context.ledger.as_of(as_of)
+    pinned = state.head  # the latest state moves on whenever the ledger is read
     picks, _ = in_sql.tables_of(context, state, query, inputs, feed, version)
     draft = in_sql.run(context, state, query, picks, parameters, timezone)
     draft.definition = msgspec.structs.replace(draft.definition, as_of=as_of is not None)
-    return Calculation(context, draft.entry("the query", state.head), draft)
+    return Calculation(context, draft.entry("the query", pinned), draft)

@@ -15,6 +15,7 @@ from lab.pipeline.derived.inputs import Pick, decoded, is_pinned, outdated
 from lab.pipeline.results.view import View
 from lab.store import segments
 from lab.store.entries import Calculated, Input
+from lab.store.ledger import BEHIND
 from lab.store.state import State
 
 Parameter: TypeAlias = str | int | bool
@@ -105,7 +106,8 @@ class Stored:
     def caveats(self) -> list[str]:
         """What the result lacked when it was made, what has been corrected since, and whether it is behind."""
         corrected = outdated(self.context.ledger.refresh(), self.entry)
-        return [*self.entry.caveats, *corrected, *self.entry.notes, *self.behind_notice]
+        restored = [BEHIND] if self.context.ledger.behind() else []
+        return [*restored, *self.entry.caveats, *corrected, *self.entry.notes, *self.behind_notice]
 
     @property
     def behind(self) -> list[str]:

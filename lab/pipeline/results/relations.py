@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import duckdb
 import polars as pl
 
+from lab.lineage.sql.engine import failing_clearly
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN
 from lab.pipeline.results.view import LINEAGE, View
@@ -26,6 +28,18 @@ NTH_BITS = 20  # a transformation may make about a million rows of one record
 # Where two scales meet and 38 digits cannot hold both, DuckDB rounds to the smaller. Stored decimals take all 38, so a
 # query that would round is given them with only as many as a feed's value may have.
 NARROW_DIGITS = 28
+
+
+@contextmanager
+def querying(files: Files) -> Iterator[None]:
+    """DuckDB opens a file after it was checked. If it has gone by then, the store says whether it was purged."""
+    with failing_clearly():
+        try:
+            yield
+        except (duckdb.IOException, duckdb.PermissionException) as error:  # it tries a missing file as a folder
+            for file in re.findall(r"\b[0-9a-f]{64}\b", str(error))[-1:]:
+                files.path(file)
+            raise
 
 
 class Scanner:

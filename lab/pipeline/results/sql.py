@@ -22,7 +22,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.derived.stored import Stored, runs, zones_of
 from lab.pipeline.display import notices
 from lab.pipeline.results import pruning, tables
-from lab.pipeline.results.relations import FeedRows, Scanner
+from lab.pipeline.results.relations import FeedRows, Scanner, querying
 from lab.pipeline.results.view import View
 from lab.quoting import quoted
 from lab.store.state import Feed, State
@@ -198,7 +198,7 @@ class Catalogue:
 
     def run(self, text: str, parameters: Iterable[object], timezone: str | None = None) -> pl.DataFrame:
         given = list(parameters)
-        with engine.failing_clearly():
+        with querying(self.context.files):
             try:
                 query = deepcopy(parse(text))
             except (ContractError, RecursionError):  # it is no single SELECT, so what it names is not known
