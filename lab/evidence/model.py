@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from lab.errors import LabError
 
 FORMAT = 3  # the earlier ones lack some kinds of file, the verdict `finding`, and fields that have defaults
-DRAFT_SUFFIX = ".new"  # of files that sealing removes
+PARTIAL_SUFFIX = ".new"  # of files that sealing removes
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,79}\Z"
 # The only kinds of file in a pack.
 MEDIA_TYPES = {
@@ -188,9 +188,9 @@ def plain(value: object) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
-    draft = path.with_name(path.name + DRAFT_SUFFIX)
-    draft.write_bytes(msgspec.json.format(_encoded(value), indent=1) + b"\n")
-    draft.replace(path)
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial.write_bytes(msgspec.json.format(_encoded(value), indent=1) + b"\n")
+    partial.replace(path)
 
 
 def _read_json(path: Path, kind: type[T]) -> T:

@@ -11,7 +11,7 @@ import nbformat
 from nbformat import v4
 
 from lab.evidence import collection, provenance, report
-from lab.evidence.model import DRAFT_SUFFIX, FORMAT, NotebookRun, PackManifest, experiment, plain, write_json
+from lab.evidence.model import FORMAT, PARTIAL_SUFFIX, NotebookRun, PackManifest, experiment, plain, write_json
 from lab.evidence.scrub import Scrubber
 from lab.hashing import sha256_of
 
@@ -83,10 +83,10 @@ def write_report(root: Path, manifest: PackManifest) -> None:
 
 
 def write_sums(root: Path) -> None:
-    draft = root / f"SHA256SUMS{DRAFT_SUFFIX}"
+    partial = root / f"SHA256SUMS{PARTIAL_SUFFIX}"
     sums = "".join(f"{digest}  {name}\n" for name, digest in _hashes(root).items())
-    draft.write_text(sums, encoding="utf-8")
-    draft.replace(root / "SHA256SUMS")
+    partial.write_text(sums, encoding="utf-8")
+    partial.replace(root / "SHA256SUMS")
 
 
 def _cleaned(notebook: Any, parameters: Mapping[str, Any], *, private: bool) -> Any:
@@ -131,7 +131,7 @@ def _output(output: Any, scrubber: Scrubber) -> Any:
 
 
 def _hashes(root: Path) -> dict[str, str]:
-    for draft in root.rglob(f"*{DRAFT_SUFFIX}"):  # left by a process that was killed while saving
-        draft.unlink()
+    for partial in root.rglob(f"*{PARTIAL_SUFFIX}"):  # left by a process that was killed while saving
+        partial.unlink()
     names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
     return {name: sha256_of(root / name) for name in names}

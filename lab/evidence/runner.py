@@ -21,7 +21,7 @@ from lab.evidence import catalogue, model, pack
 from lab.evidence.model import NotebookRun, PackManifest
 from lab.evidence.plan import PlannedRun, RunPlan
 
-RESUME = f"resume{model.DRAFT_SUFFIX}"  # in an unsealed pack: which work it is the beginning of
+RESUME = f"resume{model.PARTIAL_SUFFIX}"  # in an unsealed pack: which work it is the beginning of
 
 
 def execute(
