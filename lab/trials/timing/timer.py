@@ -19,7 +19,7 @@ import os, subprocess, sys, time
 start = time.perf_counter()
 _, status, used = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
 peak_mib = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-print("", time.perf_counter() - start, used.ru_utime + used.ru_stime, peak_mib, file=sys.stderr)
+status or print("", time.perf_counter() - start, used.ru_utime + used.ru_stime, peak_mib, file=sys.stderr)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
