@@ -14,7 +14,7 @@ SKIPPED = pl.Schema({"_record": pl.Int64(), "outcome": pl.String()})
 DUPLICATE, CONFLICT, INVALID, PENDING, UNUSED = "duplicate", "conflict", "invalid", "pending", "unused"
 # In a feed of changes or windows, skips also have `by`: for a replaced record, the admission that replaced it.
 REPLACED, DELETE = "replaced", "delete"
-VOID = (DUPLICATE, CONFLICT, INVALID)  # such a record registers no event, and replaces none
+VOID = (DUPLICATE, CONFLICT, INVALID, UNUSED)  # such a record registers no event, and replaces none
 
 
 def marked(records: pl.DataFrame, outcome: str) -> pl.DataFrame:

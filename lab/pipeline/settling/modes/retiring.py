@@ -38,15 +38,7 @@ class RetiringSettler(Settler):
         if admission.repeats or not (key and reading.segments):
             return
         others = {part.batch: (other, part) for other, part in self.others(admission)}
-        history = [
-            Holding(
-                context,
-                context.state.readings[p.reading],
-                p.skipped if p.counts.duplicates + p.counts.set_aside else None,
-            )
-            for other, p in others.values()
-            if self.may_matter(other, admission)
-        ]
+        history = [self._claims(part) for other, part in others.values() if self.may_matter(other, admission)]
         suspects, common = narrow(context, reading, contract, history)
         if not suspects or not (
             ours := [rows.select("_record", "_line", *key) for rows in sifted(context, reading, contract, common)]
@@ -60,6 +52,11 @@ class RetiringSettler(Settler):
                     theirs if holding.purged else theirs.with_columns(keys.when(contract)),
                 )
             )
+
+    def _claims(self, part: Part) -> Holding:
+        """A long list of skips need not be read if none of them is void."""
+        reading = self.context.state.readings[part.reading]
+        return Holding(self.context, reading, part.skipped if part.counts.effective < reading.valid else None)
 
     def may_matter(self, other: Admitted, admission: Admitted) -> bool:
         """An earlier batch of which nothing stands can be passed over, unless it may have the later changes."""
