@@ -83,7 +83,7 @@ def would_supersede(batch: Batch) -> str:
 
 def sides(context: Context, name: str, old: str | Choice, new: str | Choice | None) -> tuple[View, View]:
     """A word names an output version or a batch. A batch by itself is the new side, against what it would supersede."""
-    state = context.ledger.refresh()
+    state = context.ledger.as_of()
     feed, head = state.feed(name), state.head  # both sides read one snapshot, unless they name their own
 
     def batch_named(side: str | Choice) -> Batch | None:

@@ -219,6 +219,8 @@ class Dispositions:
     def _originals(self, reading: e.Reading, numbers: pl.Series | None, history: list[Holding]) -> pl.DataFrame:
         """The first earlier record with each record's key, or where there is no key, with its values."""
         contract = self.context.contract(reading.contract)
+        # A batch that was purged while it was not in force has left neither records nor digests.
+        history = [each for each in history if each.purged or each.reading.batch not in self.context.state.purged]
         schema = pl.Schema({"_record": pl.Int64, "original_record": pl.Int64, "original_batch": pl.String})
         found = [schema.to_frame().with_columns(original_file=pl.lit(""))]
         for frame in valid(self.context, reading, numbers) if history else ():

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime
 from itertools import groupby, product
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import polars as pl
 
@@ -16,7 +16,7 @@ from lab.pipeline.settling import skips, versions
 from lab.store import entries as e
 from lab.store import merged, segments
 from lab.store.ledger import BEHIND, aware
-from lab.store.state import Feed, State, Version
+from lab.store.state import Batch, Feed, State, Version
 
 LINEAGE = pl.Schema(
     {
@@ -75,18 +75,37 @@ def by_file(values: list[str]) -> pl.Expr:
     return pl.lit(pl.Series(values)).gather("_file")
 
 
-def unresolved(feed: Feed) -> list[str]:
-    """Held and rejected batches, less those of a replacement feed that a later delivery has made moot."""
-    refused = [batch for batch in feed.batches if batch.decision and batch.waiting]
-    if published := feed.published():
-        refused = [batch for batch in refused if batch.history[-1][0].at >= feed.admitted_at[published.number]]
+def unresolved(feed: Feed, shown: Container[str] = ()) -> list[str]:
+    """Refused batches that no later publication has made moot, and unapplied corrections of those that are `shown`."""
+    published = feed.published()
+
+    def matters(batch: Batch) -> bool:
+        if batch.to_supersede and batch.to_supersede.id in shown:
+            return True
+        return bool(batch.decision) and (not published or batch.history[-1][0].at >= feed.admitted_at[published.number])
+
+    refused = [batch for batch in feed.batches if batch.waiting and matters(batch)]
     said = [
         f"{batch.label} of {feed.name} is {batch.status} and unresolved, so these results lack it."
+        + (f" It is meant to correct {batch.to_supersede.label}." if batch.to_supersede else "")
         for batch in refused[-NAMED:]
     ]
     if (more := len(refused) - len(said)) > 0:
         said.append(f"So are {more:,} earlier batches; `lab batches {feed.name}` lists them.")
     return said
+
+
+def set_aside(state: State, feed: str, parts: Sequence[e.Part]) -> list[str]:
+    if not (lacking := [part for part in parts if part.counts.set_aside]):
+        return []
+    count, names = sum(part.counts.set_aside for part in lacking), labels(state, lacking)
+    records = "1 record" if count == 1 else f"{count:,} records"
+    return [f"These results lack {records} of {feed}, set aside as invalid or conflicting, from {names}."]
+
+
+def labels(state: State, parts: Sequence[e.Part]) -> str:
+    names = ", ".join(state.batches[part.batch].label for part in parts[-NAMED:])
+    return names + (f" and {len(parts) - NAMED:,} earlier batches" if len(parts) > NAMED else "")
 
 
 @dataclass
@@ -101,7 +120,7 @@ class View:
     parts: list[e.Part] = field(default_factory=list)
     admission: e.Admitted | None = None  # of a replacement feed: the publication shown
     gaps: list[str] = field(default_factory=list)  # why these results are not all that has been applied
-    waiting: list[str] = field(default_factory=list)  # what has been delivered, and refused for now
+    waiting: list[str] = field(default_factory=list)  # what has been delivered, and refused or set aside
 
     @classmethod
     def of(
@@ -117,7 +136,7 @@ class View:
         feed = state.feed(name)
         chosen = feed.version(version)
         view = cls(context, name, chosen, context.contract(chosen.declared.contract), state.head)
-        view.gaps, view.waiting = [BEHIND] if context.ledger.behind() else [], unresolved(feed)
+        view.gaps = [BEHIND] if context.ledger.behind() else []
         if not chosen.publishes:
             if publication is not None or effective_on or received_by:
                 raise LabError(f"{name} is no replacement feed, and only those have publications to choose from")
@@ -127,25 +146,33 @@ class View:
                     f"Output version {chosen.name} of {name} is partial or outdated: it lacks records from "
                     f"{len(missing):,} of {len(feed.active):,} applied batches. `lab replay` brings it up to date."
                 )
-            return view
-        view.admission = choose_publication(state, feed, chosen, publication, effective_on, received_by)
+        else:
+            view._publish(state, feed, publication, effective_on, received_by)
+        view.waiting = unresolved(feed, {part.batch for part in view.parts})
+        said_to_be_incomplete = view.admission and chosen.filled[view.admission.number].incomplete
+        view.waiting += [] if said_to_be_incomplete else set_aside(state, name, view.parts)
+        return view
+
+    def _publish(
+        self, state: State, feed: Feed, publication: int | None, effective_on: date | None, received_by: datetime | None
+    ) -> None:
+        chosen, name = self.version, self.feed
+        self.admission = choose_publication(state, feed, chosen, publication, effective_on, received_by)
         latest = feed.published()
         if publication is None and latest and latest.number not in chosen.filled:
-            view.gaps.append(f"Output version {chosen.name} of {name} is outdated: it lacks the latest publication.")
-        if view.admission:
-            filled = chosen.filled[view.admission.number]
-            view.parts, subject = list(filled.parts), f"Publication {view.publication} of {name}"
-            if filled.incomplete or not chosen.has(view.admission):
-                view.gaps.append(f"{subject} is incomplete in {chosen.name}: some of its records are missing.")
-            if view.admission.number not in feed.active:
-                view.gaps.append(f"{subject} was withdrawn.")
-        return view
+            self.gaps.append(f"Output version {chosen.name} of {name} is outdated: it lacks the latest publication.")
+        if self.admission:
+            filled = chosen.filled[self.admission.number]
+            self.parts, subject = list(filled.parts), f"Publication {self.publication} of {name}"
+            if filled.incomplete or not chosen.has(self.admission):
+                self.gaps.append(f"{subject} is incomplete in {chosen.name}: some of its records are missing.")
+            if self.admission.number not in feed.active:
+                self.gaps.append(f"{subject} was withdrawn.")
 
     @classmethod
     def chosen(cls, context: Context, name: str, choice: Choice) -> "View":
-        state = context.ledger.as_of(choice.get("as_of"))
-        times = choice.get("effective_on"), choice.get("received_by")
-        return cls.of(context, state, name, choice.get("version"), choice.get("publication"), *times)
+        options: dict[str, Any] = dict(choice)
+        return cls.of(context, context.ledger.as_of(options.pop("as_of", None)), name, **options)
 
     @property
     def publication(self) -> int | None:
@@ -180,8 +207,7 @@ class View:
         purged = replace(self, parts=self.purged)
         parts = [part for part, _ in purged.counted(where)] if where and self.totalled_by(where) else purged.parts
         count = sum(part.counts.accepted for part in parts)
-        names = ", ".join(self.context.state.batches[part.batch].label for part in parts[-NAMED:])
-        names += f" and {len(parts) - NAMED:,} earlier batches" if len(parts) > NAMED else ""
+        names = labels(self.context.state, parts)
         return [f"This leaves out {count:,} records of {self.feed} that were purged, from {names}."] if parts else []
 
     def keeps_totals(self, part: e.Part) -> bool:
