@@ -3,11 +3,13 @@
 import csv
 import hashlib
 import os
+import re
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import polars as pl
 import pytest
 from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
@@ -20,6 +22,7 @@ from lab.trials.reconcile import reconcile
 SEEDED = settings(
     max_examples=int(os.environ.get("LAB_EXAMPLES", 8)),
     derandomize=True,
+    phases=["explicit", "generate"],  # each example takes a store, so shrinking one takes very long
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
@@ -49,13 +52,23 @@ def contract(key='["id"]', id_type="integer", mode="events", max_invalid="0", on
     """
 
 
-def line(number, twist="plain"):
+def changes(order, **settings):
+    """The note says what a row does, and the time which change is the later."""
+    rules = 'note = { type = "text", required = false }\n[changes]\ndelete = { column = "note", values = ["x"] }\n'
+    return contract(mode="changes", **settings) + rules + 'order = "at"\n' * order
+
+
+def window(**settings):
+    return contract(mode="window", **settings) + '[window]\ncolumn = "at"\n'
+
+
+def line(number, twist="plain", day=31):
     """Event `number` as a CSV row: as it is, spelt another way, contradicted or broken."""
     cells = {
         "id": number,
         "account": ["A", "B", ""][number % 3],
         "amount": ["1.5", "-1.5", "999999999999999999.9"][number // 3 % 3],
-        "at": f"2026-01-31T{22 + number % 2}:30:00Z",
+        "at": f"2026-01-{day}T{22 + number % 2}:30:00Z",
         "note": "",
     }
     twists = {
@@ -77,20 +90,26 @@ ROWS = st.builds(line, st.integers(1, 9), st.sampled_from(["plain"] * 14 + TWIST
 POLICIES = {"max_invalid": st.sampled_from(['"50%"', "0", "1", "99"]), "on_breach": st.sampled_from(["reject", "hold"])}
 KEYS = {"key": st.sampled_from(['["id"]', '["at", "id"]']), "id_type": st.sampled_from(["integer", "text"])}
 PICK = st.integers(0, 9)
-FILE = st.lists(ROWS, min_size=1, max_size=6)
-STEPS = st.lists(
-    st.one_of(
-        st.tuples(st.just("deliver"), FILE),
-        st.tuples(st.just("deliver"), st.lists(ROWS, max_size=3)),
-        st.tuples(st.just("supersede"), FILE, PICK, st.booleans()),
-        st.tuples(st.just("submit"), FILE),
-        st.tuples(st.just("reissue"), FILE, PICK),
+
+
+def histories(rows, *more):
+    file = st.lists(rows, min_size=1, max_size=6)
+    step = st.one_of(
+        st.tuples(st.just("deliver"), file),
+        st.tuples(st.just("deliver"), st.lists(rows, max_size=3)),
+        st.tuples(st.just("supersede"), file, PICK, st.booleans()),
+        st.tuples(st.just("submit"), file),
+        st.tuples(st.just("reissue"), file, PICK),
         st.tuples(st.sampled_from(["repeat", "resave", "withdraw", "withdraw", "replay", "retry", "purge"]), PICK),
         st.tuples(st.just("release"), PICK, st.sampled_from(["duplicate", "new"])),
-    ),
-    min_size=4,
-    max_size=9,
-)
+        *(st.tuples(st.just(name), file, PICK) for name in more),
+    )
+    return st.lists(step, min_size=4, max_size=9)
+
+
+STEPS = histories(ROWS)
+DATED_TWISTS = st.sampled_from(["plain"] * 8 + ["other amount", "other note"] * 2 + TWISTS)
+DATED_STEPS = histories(st.builds(line, st.integers(1, 5), DATED_TWISTS, st.integers(28, 31)), "insist", "mend")
 
 
 def doubled(record):
@@ -121,6 +140,11 @@ class Pair:
 
     def settle(self, outcome, expected):
         event(f"a batch is {outcome.status}")
+        if self.purged and self.contract.mode != "events" and expected.status != outcome.status:
+            assert outcome.refused and {"purged", "returning"} & set(
+                self.store.checks(outcome.batch).filter(pl.col("action") != "pass")["rule"]
+            )
+            raise Stopped
         assert {name: getattr(outcome, name) for name in asdict(expected)} == asdict(expected), outcome.reasons
 
     def deliver(self, rows, supersedes=None, name=None, queued=False):
@@ -144,11 +168,19 @@ class Pair:
         try:
             yield
         except lab.Refused as refusal:
-            assert self.purged and "were purged" in str(refusal)
+            assert self.purged and " purged" in str(refusal)
             raise Stopped from None
 
     def supersede(self, rows, pick, queued):
         self.deliver(rows, self.having(pick, "applied", "duplicate", "held", "rejected"), queued=queued)
+
+    def insist(self, rows, _):
+        self.deliver(rows)
+        self.release(-1, None)
+
+    def mend(self, rows, pick):
+        self.supersede(rows, pick, queued=False)
+        self.release(-1, None)
 
     def submit(self, rows):
         self.deliver(rows, queued=True)
@@ -189,8 +221,8 @@ class Pair:
 
     def purge(self, pick):
         """It must change no total, and no later answer."""
-        if self.contract.mode == "events" and (batch := self.having(pick, "applied")):
-            self.purged = bool(self.store.purge("feed", batches=[batch], **WHO).batches)
+        if self.contract.mode != "replace" and (batch := self.having(pick, "applied")):
+            self.purged |= bool(self.store.purge("feed", batches=[batch], **WHO).batches)
             assert self.store.batches("feed").filter(batch=batch)["purged"].item()
 
     def replay(self, limit):
@@ -218,11 +250,31 @@ class Pair:
                 self.agree(self.past[-1][1])
         self.store = lab.Store(self.folder / "store")
         assert self.store.check().is_empty()
+        if self.contract.mode in ("changes", "window") and not self.purged:
+            self.same_as_an_empty_store_would_give()
         if not self.purged:
             for commit, expected in self.past[::2]:
                 self.agree(expected, as_of=commit)
             self.receipts_name_their_rows()
             self.problems_account_for_what_was_set_aside()
+
+    def same_as_an_empty_store_would_give(self):
+        """Also in SQL; and each record is traced to the outcome that it is counted under."""
+        empty, view = lab.Store(self.folder / "empty"), self.store.view("feed")
+        lenient = lab.Contract.parse(
+            re.sub(r"max_invalid = [^,]+", "max_invalid = 99", self.toml) + DOUBLE * bool(self.transform)
+        )
+        for part in view.parts:
+            made = empty.ingest(lenient, self.paths[part.batch])
+            if made.status == "held":
+                empty.release(made.batch, **WHO)
+            ends = self.store.trace(part.batch, version=view.version.name).records
+            assert (
+                ends.filter(outcome="replaced")["reason"].str.starts_with("replaced by").sum() == part.counts.replaced
+            )
+        if view.parts:
+            assert empty.receipts("feed").drop("attempt").equals(self.store.receipts("feed").drop("attempt"))
+            assert self.store.sql("SELECT count(*) FROM feed").item() == len(self.oracle.events())
 
     def receipts_name_their_rows(self):
         receipts = self.store.receipts("feed")
@@ -282,6 +334,18 @@ def test_a_keyless_feed_agrees_with_the_oracle_after_every_step(toml, steps):
 @SEEDED
 @given(st.builds(contract, st.sampled_from(['["id"]', "[]"]), mode=st.just("replace")), STEPS)
 def test_a_replacement_feed_agrees_with_the_oracle_after_every_step(toml, steps):
+    play(toml, steps)
+
+
+@SEEDED
+@given(st.builds(changes, st.booleans(), id_type=KEYS["id_type"], **POLICIES), DATED_STEPS)
+def test_a_feed_of_changes_agrees_with_the_oracle_after_every_step(toml, steps):
+    play(toml, steps)
+
+
+@SEEDED
+@given(st.builds(window, key=st.sampled_from(['["id"]', "[]"]), **POLICIES), DATED_STEPS)
+def test_a_feed_of_windows_agrees_with_the_oracle_after_every_step(toml, steps):
     play(toml, steps)
 
 

@@ -35,8 +35,10 @@ def audit(store: Store, contract: Path, *, private: bool = True, max_records: in
                 oracle.withdraw(store.artifact(step.id))
                 continue
             batch, supersedes = step.batch, store.artifact(step.supersedes.id) if step.supersedes else None
-            dated = (batch.control.business_date, batch.control.sequence) if batch.received.control else None
-            oracle.release(store.artifact(batch.id), step.overlap or "duplicate", supersedes, dated=dated)
+            days, title = (batch.control.first_date, batch.control.last_date), batch.readings[-1].measurements.title
+            stated = (batch.control.business_date, batch.control.sequence, *days, title)
+            dated = stated if any(each is not None for each in stated) else None
+            oracle.release(store.artifact(batch.id), step.overlap or "duplicate", supersedes, dated=dated, days=days)
         expected = oracle.tally()
     except Unreadable as reason:
         return undecided(reason)
@@ -48,4 +50,12 @@ def _reads(contract: Contract) -> object:
 
 
 def _sums(contract: Contract) -> object:
-    return contract.key, contract.timezone, contract.totals, contract.transform
+    return (
+        contract.mode,
+        contract.changes,
+        contract.window,
+        contract.key,
+        contract.timezone,
+        contract.totals,
+        contract.transform,
+    )

@@ -1,20 +1,17 @@
 """The rules of delivery and correction, in memory, stated without any of the pipeline's code."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from lab.trials.oracle.reading import FeedReader, ModelRecord, Record, Unreadable
+from lab.trials.oracle.books import Books, ModelBatch, Outcomes, RetiringBooks, Stated
+from lab.trials.oracle.reading import FeedReader, Record, Unreadable
 from lab.trials.oracle.tally import Tally
 
 Source = str | Path | bytes
 Transform = Callable[[Record], Record | None]
-Values = tuple[Any, ...]
-Held = dict[Values, Values]  # by key; with no key, by the values and which occurrence of them this is
 
 
 @dataclass(frozen=True)
@@ -26,132 +23,7 @@ class ModelDelivery:
     invalid: int = 0
     conflicts: int = 0
     withheld: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class ModelBatch:
-    data: bytes
-    name: str | None
-    rows: list[ModelRecord]
-    overlap: str
-    dated: object = None  # the business date or sequence that a control file gave
-    corrects: bool = False
-
-    @cached_property
-    def valid(self) -> list[Values]:
-        return [tuple(row.record.values()) for row in self.rows if row.record is not None]
-
-    @cached_property
-    def content(self) -> frozenset[object]:
-        """Equal for two files with the same rows, undeclared cells included, however they were saved."""
-        undeclared = (row.undeclared for row in self.rows if row.record is not None)
-        return frozenset(Counter(zip(self.valid, undeclared, strict=True)).items())
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """A batch's valid records, sorted against what is already held."""
-
-    new: Held
-    duplicates: int
-    conflicts: int
-    contested: frozenset[Values] = frozenset()  # the keys of those conflicts
-
-
-@dataclass
-class Books:
-    """The batches in force, and what they amount to."""
-
-    feed: FeedReader
-    batches: list[ModelBatch] = field(default_factory=list)  # in order, less copies
-    copies: dict[ModelBatch, ModelBatch] = field(default_factory=dict)  # each with its original
-    held: Held = field(default_factory=dict)
-    owners: dict[Values, ModelBatch] = field(default_factory=dict)
-    aside: set[tuple[ModelBatch, Values]] = field(default_factory=set)  # conflicts, which never count
-
-    def find(self, data: bytes) -> ModelBatch | None:
-        return next((batch for batch in (*reversed(self.batches), *self.copies) if batch.data == data), None)
-
-    def claims(self, batch: ModelBatch) -> dict[Values, list[Values]]:
-        places, claims = [list(self.feed.columns).index(name) for name in self.feed.key], defaultdict(list)
-        for values in batch.valid:
-            claims[tuple([values[place] for place in places])].append(values)
-        return claims
-
-    def same_records(self, ours: ModelBatch, theirs: ModelBatch) -> bool:
-        counted = set if self.feed.key else Counter
-        return bool(ours.valid) and counted(ours.valid) == counted(theirs.valid)
-
-    def resaves(self, ours: ModelBatch, theirs: ModelBatch) -> bool:
-        if self.feed.key and not self.feed.replaces:
-            return self.same_records(ours, theirs)
-        recurs = ours.overlap == "new" and ours.dated not in (None, theirs.dated) and not self.feed.replaces
-        return bool(ours.valid) and ours.content == theirs.content and not recurs
-
-    def original(self, batch: ModelBatch) -> ModelBatch | None:
-        candidates = self.batches[-1:] if self.feed.replaces else self.batches
-        return next((earlier for earlier in candidates if self.resaves(batch, earlier)), None)
-
-    def sort(self, batch: ModelBatch, *, as_copy: bool = False) -> Outcomes:
-        held = {} if self.feed.replaces or as_copy else self.held
-        new: Held = {}
-        contested = {}
-        if self.feed.key:
-            for key, claim in self.claims(batch).items():
-                if len(set(claim)) > 1 or held.get(key, claim[0]) != claim[0]:
-                    contested[key] = len(claim)
-                elif key not in held:
-                    new[key] = claim[0]
-        elif self.feed.replaces or not self.original(batch):
-            seen = Counter(held.values() if batch.overlap == "new" else ())
-            for values in batch.valid:
-                seen[values] += 1
-                if (values, seen[values]) not in held:
-                    new[values, seen[values]] = values
-        new, conflicts = {} if as_copy else new, sum(contested.values())
-        return Outcomes(new, len(batch.valid) - len(new) - conflicts, conflicts, frozenset(contested))
-
-    def add(self, batch: ModelBatch, found: Outcomes) -> None:
-        self.batches.append(batch)
-        if self.feed.replaces:
-            self.held, self.owners = {}, {}
-        self.held |= found.new
-        self.owners |= dict.fromkeys(found.new, batch)
-        self.aside |= {(batch, key) for key in found.contested}
-
-    def family(self, batch: ModelBatch) -> list[ModelBatch]:
-        """A batch and its copies, among them later batches that add nothing and have the same records."""
-        later = self.batches[self.batches.index(batch) + 1 :] if batch in self.batches else []
-        owning = set(self.owners.values())
-        idle = [each for each in later if not (each in owning or each.corrects or self.feed.replaces)]
-        family = [batch, *(each for each in idle if self.same_records(each, batch))]
-        return [*family, *(copy for copy, original in self.copies.items() if original in family)]
-
-    def without(self, gone: Sequence[ModelBatch], correction: ModelBatch | None = None) -> "Books":
-        """The books once some batches are withdrawn. A correction keeps its own keys from being taken over."""
-        copies = {copy: original for copy, original in self.copies.items() if copy not in gone}
-        staying = [batch for batch in self.batches if batch not in gone]
-        if self.feed.replaces or not self.feed.key:
-            books = Books(self.feed, copies=copies)
-            for batch in staying:
-                books.add(batch, books.sort(batch))
-            return books
-        owners = {key: owner for key, owner in self.owners.items() if owner not in gone}
-        books = Books(self.feed, staying, copies, {key: self.held[key] for key in owners}, owners, set(self.aside))
-        corrected = self.sort(correction, as_copy=True).contested if correction else ()
-        carried = {k: c[0] for k, c in self.claims(correction).items() if k not in corrected} if correction else {}
-        for batch in staying:
-            for key, (values, *_) in self.claims(batch).items():
-                if key in books.held or (batch, key) in books.aside:
-                    continue
-                if key not in carried:
-                    books.held[key], books.owners[key] = values, batch
-                elif carried[key] != values:
-                    books.aside.add((batch, key))
-        return books
-
-    def receipts(self) -> Counter[ModelBatch]:
-        return Counter(self.owners.values())
+    replaced: int = 0
 
 
 class Oracle:
@@ -159,7 +31,7 @@ class Oracle:
 
     def __init__(self, contract: str | Path) -> None:
         self.feed = FeedReader(contract)
-        self._books = Books(self.feed)
+        self._books = RetiringBooks(self.feed) if self.feed.mode in ("changes", "window") else Books(self.feed)
         self._withdrawn: dict[bytes, ModelBatch] = {}
         self._closed: set[bytes] = set()  # withdrawn, or superseded while refused; only a release applies these
         self._corrections: dict[bytes, bytes] = {}  # refused ones, each with what it is to supersede
@@ -170,10 +42,16 @@ class Oracle:
         return self._take(self._batch(source, None, dated), supersedes, released=False)
 
     def release(
-        self, source: Source, overlap: str | None = None, supersedes: Source | None = None, *, dated: object = None
+        self,
+        source: Source,
+        overlap: str | None = None,
+        supersedes: Source | None = None,
+        *,
+        dated: object = None,
+        days: Stated = (None, None),
     ) -> ModelDelivery:
         """Apply a file that somebody has vouched for. Its failed records are still set aside."""
-        return self._take(self._batch(source, overlap, dated), supersedes, released=True)
+        return self._take(replace(self._batch(source, overlap, dated), days=days), supersedes, released=True)
 
     def withdraw(self, source: Source) -> None:
         """Take a file and its copies back. Later files take over the records that they repeated."""
@@ -240,7 +118,9 @@ class Oracle:
         if batch.overlap == "hold" and 0 < found.duplicates == handed_over:
             batch = replace(batch, overlap="duplicate")
         if not released and (refusal := self._refusal(batch, found, books, gone, original)):
-            repeats = found.duplicates if feed.key and not (feed.replaces and original) else 0
+            repeats = (
+                found.duplicates if (feed.key or feed.mode == "window") and not (feed.replaces and original) else 0
+            )
             if feed.replaces and original and feed.key:
                 repeats = books.sort(batch).duplicates
             return ModelDelivery(refusal, records, duplicates=repeats, withheld=valid - repeats, **failed)
@@ -256,14 +136,15 @@ class Oracle:
         self._withdrawn.pop(data, None)
         for done in (data, *named):
             self._corrections.pop(done, None)
-        status = "duplicate" if found.duplicates and not found.new and not batch.corrects else "applied"
-        return ModelDelivery(status, records, len(found.new), found.duplicates, **failed)
+        status = "duplicate" if 0 < found.duplicates == valid and not batch.corrects else "applied"
+        replaced = valid - len(found.new) - found.duplicates
+        return ModelDelivery(status, records, len(found.new), found.duplicates, replaced=replaced, **failed)
 
     def _refusal(
         self, batch: ModelBatch, found: Outcomes, books: Books, gone: list[ModelBatch], original: ModelBatch | None
     ) -> str | None:
         feed, invalid = self.feed, len(batch.rows) - len(batch.valid)
-        continues = not feed.replaces and any(_continues(batch, each) for each in books.batches)
+        continues = feed.mode == "events" and any(_continues(batch, each) for each in books.batches)
         if not feed.tolerates(invalid + found.conflicts, len(batch.rows)):
             only_the_cut_line = continues and (invalid, found.conflicts) == (0, 1)
             return "held" if feed.policy.get("on_breach") == "hold" or only_the_cut_line else "rejected"
@@ -279,11 +160,27 @@ class Oracle:
             reverts = any(books.resaves(batch, each) for each in self._published)
             return "held" if dropped * 10 > len(shown) or reverts else None
         returns = not batch.corrects and any(books.resaves(batch, each) for each in self._withdrawn.values())
-        if feed.key:
-            return "held" if returns else None
-        undecided = found.duplicates and batch.overlap == "hold"
+        if returns or self._patches(batch, gone) or (isinstance(books, RetiringBooks) and books.accidental(batch)):
+            return "held"
+        if feed.key or feed.mode != "events":
+            return None
+        undecided = batch.overlap == "hold" and (found.duplicates or self._rewords(batch, books))
         reissues = any(_reissues(batch, each, feed) for each in books.batches)
-        return "held" if returns or undecided or reissues or self._leaves_survivors(batch, books, gone) else None
+        return "held" if undecided or reissues or self._leaves_survivors(batch, books, gone) else None
+
+    def _patches(self, batch: ModelBatch, gone: list[ModelBatch]) -> bool:
+        """Whether a correction has only keys of what it supersedes, and fewer than half of them."""
+        ours, *theirs = (self._books.claims(each).keys() for each in (batch, *gone))
+        return bool(self.feed.key) and any(ours <= keys and 2 * len(ours) < len(keys) for keys in theirs)
+
+    def _rewords(self, batch: ModelBatch, books: Books) -> bool:
+        """Whether three records have the date and amount of applied ones."""
+        names, wanted = list(self.feed.columns), (_dating(self.feed), self.feed.totals.get("sum"))
+        if not set(wanted) <= set(names):
+            return False
+        sides = (batch.valid, books.held.values())
+        ours, theirs = (Counter(tuple(v[names.index(str(name))] for name in wanted) for v in side) for side in sides)
+        return (ours & theirs).total() >= 3
 
     def _odd(self, batch: ModelBatch) -> bool:
         """Whether the file is suspect in itself: by its size, by having only zeros, or by ending in its own total."""
@@ -322,10 +219,13 @@ def _continues(batch: ModelBatch, earlier: ModelBatch) -> bool:
 def _reissues(batch: ModelBatch, earlier: ModelBatch, feed: FeedReader) -> bool:
     if batch.name is None or batch.name != earlier.name or batch.dated not in (None, earlier.dated):
         return False
-    dating = min((name for name, column in feed.columns.items() if column["type"] in ("date", "timestamp")), default="")
-    ours, theirs = (_dates(each, dating) for each in (batch, earlier))
+    ours, theirs = (_dates(each, _dating(feed)) for each in (batch, earlier))
     spans = not (ours and theirs) or (min(ours) <= min(theirs) and max(theirs) <= max(ours))
     return spans and bool(Counter(earlier.valid) - Counter(batch.valid))
+
+
+def _dating(feed: FeedReader) -> str:
+    return min((name for name, column in feed.columns.items() if column["type"] in ("date", "timestamp")), default="")
 
 
 def _dates(batch: ModelBatch, column: str) -> list[date]:

@@ -68,9 +68,9 @@ def _tally_share(work: tuple[str | Path, Path, int, int]) -> Tally:
     contract, path, share, shares = work
     feed = FeedReader(contract)
     names, timed = list(feed.columns), feed.totals.get("period", {})
-    if feed.file and set(feed.file) <= {"date_order", "decimal"} and not (feed.replaces or feed.transforms):
+    if feed.file and set(feed.file) <= {"date_order", "decimal"} and feed.mode == "events" and not feed.transforms:
         return _tally_slowly(feed, path, share, shares)
-    if feed.file or feed.replaces or feed.transforms or feed.zone.key != "UTC":
+    if feed.file or feed.mode != "events" or feed.transforms or feed.zone.key != "UTC":
         raise Unreadable(
             "The streaming oracle reads only event feeds in UTC, with a plain layout and no transformation."
         )
