@@ -1,0 +1,15 @@
+"""The real pipeline, with the trial's feed declared in a mode that retires records."""
+
+from lab.trials.subjects.ours import Ours, terms_of
+
+
+class Changes(Ours):
+    toml = 'mode = "changes"\n'
+
+    def __init__(self, place):
+        super().__init__(place)
+        self.terms = terms_of(self.toml + self.terms.text)
+
+
+class Window(Changes):
+    toml = 'mode = "window"\nwindow.column = "effective_at"\n'
