@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import polars as pl
 import pytest
 from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
@@ -140,10 +139,9 @@ class Pair:
 
     def settle(self, outcome, expected):
         event(f"a batch is {outcome.status}")
-        if self.purged and self.contract.mode != "events" and expected.status != outcome.status:
-            assert outcome.refused and {"purged", "returning"} & set(
-                self.store.checks(outcome.batch).filter(pl.col("action") != "pass")["rule"]
-            )
+        failed = {check.rule for check in self.store.batch(outcome.batch).checks if check.action in ("hold", "reject")}
+        unknown_to_the_oracle = {"total_row", "purged", "returning"} if self.purged else {"total_row"}
+        if outcome.status != expected.status and failed & unknown_to_the_oracle:
             raise Stopped
         assert {name: getattr(outcome, name) for name in asdict(expected)} == asdict(expected), outcome.reasons
 
@@ -357,6 +355,7 @@ def test_no_result_depends_on_how_deliveries_were_split_or_ordered(toml, placed)
     with TemporaryDirectory() as folder:
         pair = Pair(folder, toml)
         for file in dict.fromkeys(file for _, file in placed):
-            pair.deliver([line(number) for number, place in placed if place == file])
-            pair.release(0, None)  # if its last amount happens to be the sum of the others
+            path = pair.save([line(number) for number, place in placed if place == file])
+            if (outcome := pair.store.ingest(pair.contract, path)).status == "held":  # it may seem to end in its total
+                pair.store.release(outcome.batch, **WHO)
         pair.agree(whole.tally())

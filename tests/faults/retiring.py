@@ -10,6 +10,9 @@ class Changes(Ours):
         super().__init__(place)
         self.terms = terms_of(self.toml + self.terms.text)
 
+    def deliver(self, file):
+        return "refused" if self.store.ingest(self.terms.first, file).refused else "applied"
+
 
 class Window(Changes):
     toml = 'mode = "window"\nwindow.column = "effective_at"\n'

@@ -55,7 +55,7 @@ def test_every_reader_leaves_retired_records_out(desk, store, tmp_path):
     assert desk.totals(as_of=first.commit) == {"A": 52}
     changed = store.diff("pay", {"as_of": first.commit}, {}).records
     assert changed.select("side", "share").rows() == [("old", 40), ("new", 45), ("old", 5)]
-    assert store.export("pay").data.count(b",A,") == 2
+    assert store.export("pay").data.count(b"2026-01") == 2
     (tmp_path / "pay.toml").write_text(desk.toml)
     assert audit(store, tmp_path / "pay.toml").verdict == "pass"
     assert store.check().is_empty()

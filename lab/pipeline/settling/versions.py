@@ -241,8 +241,7 @@ class Interpreter:
             zero_may_be_missing = not contract.columns[contract.totals.sum].required and (left["total"] == 0).any()
             if not zero_may_be_missing:
                 return with_totals(context, part, left)
-        again = self.part(context, context.state.readings[part.reading], skipped, part.counts, part.attempt)
-        return replace(again, problems=context.state.as_redacted(part.problems))
+        return self.part(context, context.state.readings[part.reading], skipped, part.counts, part.attempt)
 
 
 def with_totals(context: Context, part: Part, totals: pl.DataFrame | None) -> Part:

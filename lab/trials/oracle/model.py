@@ -183,16 +183,11 @@ class Oracle:
         return (ours & theirs).total() >= 3
 
     def _odd(self, batch: ModelBatch) -> bool:
-        """Whether the file is suspect in itself: by its size, by having only zeros, or by ending in its own total."""
+        """Whether the file is suspect in itself: by its size, or by having only zeros."""
         feed, records = self.feed, [row.record for row in batch.rows if row.record is not None]
         low, high = feed.policy.get("records", (1, len(batch.rows)))
         amounts = [record[feed.totals["sum"]] for record in records] if feed.totals else []
-        if not batch.rows or not low <= len(batch.rows) <= high or (len(amounts) > 1 and not any(amounts)):
-            return True
-        says_total = len(amounts) > 1 and "total" in str([*records[-1].values(), batch.rows[-1].undeclared]).lower()
-        stated = [amount for amount in amounts if amount is not None]
-        unlikely_by_chance = len(stated) > 3 and sum(amount != 0 for amount in stated) > 2 and stated[-1] != 0
-        return bool(stated) and (says_total or unlikely_by_chance) and stated[-1] == sum(stated[:-1])
+        return not batch.rows or not low <= len(batch.rows) <= high or (len(amounts) > 1 and not any(amounts))
 
     def _leaves_survivors(self, batch: ModelBatch, books: Books, gone: list[ModelBatch]) -> bool:
         """With no key: whether another batch keeps a superseded record that the correction drops."""

@@ -174,8 +174,12 @@ class RetiringSettler(Settler):
         reading = context.state.readings[part.reading]
         left = Settled(reading, skips.merged([replaced(records, by), skips.load(context.files, part.skipped)]))
         now = replace(part, counts=left.counts, skipped=segments.write(context.files, left.skipped))
+        is_purged = part.batch in context.state.purged
+        if is_purged:
+            now = replace(now, outputs=None, ends=())
         if lost.height and not left.counts.accepted:
-            now = replace(now, totals=None, periods=None, outputs=None if part.outputs is None else ())
-        elif lost.height and part.batch not in context.state.purged:
+            now = replace(now, totals=None, periods=None, outputs=now.outputs and ())
+        elif lost.height and not is_purged:
             now = self.interpreter.without(context, now, left.skipped, lost)
-        return self.place(other, [now], incomplete=False)
+        problems = None if is_purged else context.state.as_redacted(part.problems)
+        return self.place(other, [replace(now, problems=problems)], incomplete=False)
