@@ -7,6 +7,8 @@ from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
 
+from lab.evidence import provenance
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,3 +26,5 @@ def test_the_wheel_runs_a_notebook_outside_the_checkout_whatever_kernel_is_regis
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     manifest = json.loads(Path(printed.splitlines()[-1], "manifest.json").read_text())
     assert (manifest["status"], manifest["code"]["commit"]) == ("complete", None)
+    carried = Path(printed.splitlines()[-1], provenance.SOURCES)
+    assert all(any(carried.glob(pattern)) for patterns in provenance.CARRIED.values() for pattern in patterns)
