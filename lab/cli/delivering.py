@@ -55,14 +55,14 @@ def reuse_memory() -> None:
 
 
 def deliveries(
-    contract_file: Path, files: Sequence[str], control_file: Path | None, supersedes: str | None
+    files: Sequence[str], contract_file: Path, control: Path | None, supersedes: str | None
 ) -> tuple[Store, Contract, list[Delivery]]:
     """Check the whole call before the store is created."""
     from lab import Contract, look_up
     from lab.feeds.control import load_control
 
     contract = Contract.load(contract_file)
-    control = load_control(control_file) if control_file else None
+    stated = load_control(control) if control else None
     named = [look_up(place) for place in files]
     if (control or supersedes) and (len(named) > 1 or isinstance(named[0], list)):
         raise LabError("--control and --supersedes each go with exactly one file")
@@ -71,7 +71,7 @@ def deliveries(
     if (control or supersedes) and len(found) > 1:
         raise LabError("--control and --supersedes each go with one sheet; name it with `sheet` under [file]")
     if control or supersedes:
-        found = [found[0]._replace(control=control, supersedes=supersedes)]
+        found = [found[0]._replace(control=stated, supersedes=supersedes)]
     return store, contract, found
 
 
@@ -97,20 +97,13 @@ def init(files: tuple[str, ...], **options: Any) -> None:
 @delivery_arguments
 @version_option
 @scheduler_option
-def ingest(
-    contract_file: Path,
-    files: Sequence[str],
-    control: Path | None,
-    supersedes: str | None,
-    version: str | None,
-    scheduler: str | None,
-) -> int:
+def ingest(files: Sequence[str], version: str | None, scheduler: str | None, **delivery: Any) -> int:
     """Receive, validate and apply files, or folders or object-store prefixes of them."""
     from lab.hashing import start_early
 
     reuse_memory()
     start_early(Path(files[0]))
-    store, contract, found = deliveries(contract_file, files, control, supersedes)
+    store, contract, found = deliveries(files, **delivery)
     return report_outcomes(store.ingesting(contract, found, version=version, scheduler=scheduler))
 
 

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 import click
@@ -39,9 +38,9 @@ def check() -> int:
 
 @section.command()
 @delivery_arguments
-def submit(contract_file: Path, files: Sequence[str], control: Path | None, supersedes: str | None) -> None:
+def submit(**delivery: Any) -> None:
     """Retain files and record a job for each, for `lab worker` to do."""
-    store, contract, found = deliveries(contract_file, files, control, supersedes)
+    store, contract, found = deliveries(**delivery)
     for submission in store.submitting(contract, found):
         report(submission)
 

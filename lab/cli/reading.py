@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from lab import Calculation, Changes, Choice, Store, View
 
 ROWS_SHOWN = 40
+EXPLAINING = ("summary", "raw", "prove", "pack")  # the names of `explain_options`
 
 section = CommandGroup("Reading")
 
@@ -80,27 +82,22 @@ def records(feed: str, where: dict[str, str], **choice: Any) -> int:
 @choice_options
 def explain(name: str, where: dict[str, str], output: str | None, **options: Any) -> int:
     """Name the records, bytes, rules and attempts behind a value. COLUMN= selects a missing value."""
-    store = open_store()
+    store, asked = open_store(), {option: options.pop(option) for option in EXPLAINING}
     if is_calculation(store, name):
-        asked = {option: options.pop(option) for option in ("summary", "raw", "prove", "pack")}
         made = store.calculation(name, as_of=options.pop("as_of"))
         if any(chosen is not None for chosen in options.values()):
             raise LabError("a calculation's inputs are pinned; name an earlier run as NAME@N, or use --as-of")
         return explain_calculation(made, where, output=output, **asked)
     if output:
         raise LabError(f"--output chooses among a calculation's results, and {name} is no calculation")
-    if folder := options.pop("pack"):
-        choice: Any = {key: value for key, value in options.items() if key not in ("summary", "raw", "prove")}
-        write_pack(folder, store.view(name, **choice), where, None)
-    answer = store.explain(name, where, **options)
+    if folder := asked.pop("pack"):
+        write_pack(folder, store.view(name, **options), where, None)
+    answer = store.explain(name, where, **asked, **options)
     if wants_json():
         print_json(explained(answer))
-        return 0
-    rows, answer.records = answer.records, None
-    say(answer)
-    if rows is not None:
-        say("")
-        show(beside_values(rows.drop("values", "artifact", "batch"), rows["values"]))
+    else:
+        say(replace(answer, records=None))
+        show_beneath(beside_values(answer.records, "file", "record", "line", "attempt", "^raw$"))
     return 0
 
 
@@ -123,14 +120,10 @@ def explain_calculation(made: Calculation, where: dict[str, str], pack: Path | N
     if wants_json():
         print_json(with_values(explained(answer)))
     else:
-        rows, sources, answer.rows, answer.records = answer.rows, answer.records, None, None
-        say(answer)
-        if rows is not None:
-            say("")
-            show(rows)
-        if sources is not None:
-            say("")
-            show(sources.drop("feed", "output_version", "artifact", "attempt"))
+        say(replace(answer, rows=None, records=None))
+        show_beneath(answer.rows)
+        if answer.records is not None:
+            show_beneath(answer.records.drop("feed", "output_version", "artifact", "attempt"))
     return int(bool(answer.purged))
 
 
@@ -144,29 +137,19 @@ def explain_calculation(made: Calculation, where: dict[str, str], pack: Path | N
 @click.option("--timezone", metavar="ZONE", help="Default: that of the feeds with timestamps.")
 @version_option
 @as_of_option
-def sql(
-    query: str,
-    where: dict[str, str],
-    explain: bool,
-    feed: str | None,
-    timezone: str | None,
-    version: str | None,
-    as_of: int | datetime | None,
-    **asked: Any,
-) -> int:
+def sql(query: str, where: dict[str, str], explain: bool, **options: Any) -> int:
     """Run a DuckDB query over feeds and calculations, or a feed's receipts, lineage, batches, attempts and totals."""
     if query.lower().endswith(".sql") and (len(query.split()) == 1 or os.path.isfile(query)):  # noqa: PTH113
         try:
             query = Path(query).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise LabError(f"the file {query} cannot be read: {getattr(error, 'strerror', error)}") from None
-    store = open_store()
+    store, asked = open_store(), {option: options.pop(option) for option in EXPLAINING}
     if explain:
-        made = store.query(query, feed=feed, version=version, as_of=as_of, timezone=timezone)
-        return explain_calculation(made, where, **asked)
+        return explain_calculation(store.query(query, **options), where, **asked)
     if where or any(asked.values()):
         raise LabError("COLUMN=VALUE and the options of `lab explain` go with --explain")
-    show(store.sql(query, feed=feed, version=version, as_of=as_of, timezone=timezone))
+    show(store.sql(query, **options))
     return 0
 
 
@@ -239,9 +222,8 @@ def diff(
     where = pairs(word for word in words if "=" in word)
     if is_calculation(store, feed):
         if len(names) != 1 or publications or commits:
-            raise LabError(
-                f"name two runs to compare, as in `lab diff {feed.partition('@')[0]}@1 {feed.partition('@')[0]}@2`"
-            )
+            name = feed.partition("@")[0]
+            raise LabError(f"name two runs to compare, as in `lab diff {name}@1 {name}@2`")
         show_changes(store.diff_runs(feed, names[0], where, output=output, summary=summary))
         return
     if output:
@@ -264,13 +246,9 @@ def diff(
         print_json(as_facts(answer))
         return
     say(f"old: {answer.old}\nnew: {answer.new}\n")
-    if answer.totals is not None:
-        show_first("Totals that differ", answer.totals)
-    if answer.records is not None:
-        origin = answer.records.select("side", "file", "record", "line")
-        show_first("Records that differ", beside_values(origin, answer.records["values"]))
-    if answer.affected is not None:
-        show_first("Calculations and exports affected", answer.affected)
+    show_first("Totals that differ", answer.totals)
+    show_first("Records that differ", beside_values(answer.records, "side", "file", "record", "line"))
+    show_first("Calculations and exports affected", answer.affected)
     for caveat in answer.caveats:
         say(caveat)
 
@@ -280,7 +258,7 @@ def show_changes(answer: Changes) -> None:
         print_json(with_values(as_facts(answer)))
         return
     say(f"old: {answer.old}\nnew: {answer.new}\n")
-    show_first("Rows that differ", beside_values(answer.rows.select("side"), answer.rows["values"]))
+    show_first("Rows that differ", beside_values(answer.rows, "side"))
     if answer.records is not None:
         show_first("Records responsible", answer.records.select("side", "input", "file", "record", "line", "values"))
     for caveat in answer.caveats:
@@ -364,13 +342,24 @@ def with_values(facts: dict[str, Any]) -> dict[str, Any]:
     return facts
 
 
-def beside_values(origin: pl.DataFrame, values: pl.Series) -> pl.DataFrame:
+def beside_values(rows: pl.DataFrame | None, *lineage: str) -> pl.DataFrame | None:
     """Lineage columns, then a column for each field of `values`. A field whose name is taken gains an underscore."""
-    return origin.hstack(values.struct.unnest().rename(lambda name: f"{name}_" if name in origin.columns else name))
+    if rows is None:
+        return None
+    origin, values = rows.select(lineage), rows["values"].struct.unnest()
+    return origin.hstack(values.rename(lambda name: f"{name}_" if name in origin.columns else name))
 
 
-def show_first(title: str, frame: pl.DataFrame, count: int | None = None) -> None:
+def show_beneath(frame: pl.DataFrame | None) -> None:
+    if frame is not None:
+        say("")
+        show(frame)
+
+
+def show_first(title: str, frame: pl.DataFrame | None, count: int | None = None) -> None:
     """The first rows, without the columns that are empty in all of them. `count` is of all, if these are not."""
+    if frame is None:
+        return
     rows, count = frame.head(ROWS_SHOWN), count or frame.height
     say(f"{title}: {count:,}" if count else f"{title}: none")
     show(rows.select(column.name for column in rows if column.count()))

@@ -111,16 +111,11 @@ def dispositions_of(
 ) -> Iterator[list[pl.DataFrame]]:
     """What became of the records, so many at a time: a frame for each version, or one if the batch is not applied."""
     size, most = thresholds.TRACED_RECORDS, max((reading.measurements.records for reading in batch.readings), default=0)
+    all_retained = numbers is None and batch.judged and batch.id not in context.state.purged
     windows: Iterable[pl.Series | None] = [numbers]
     if numbers is not None and len(numbers) > size:
         windows = (numbers.slice(start, size) for start in range(0, len(numbers), size))
-    elif (
-        numbers is None
-        and most > size
-        and batch.decision
-        and batch.decision.reading
-        and batch.id not in context.state.purged
-    ):
+    elif all_retained and most > size:
         windows = (pl.int_range(first, first + size, eager=True) for first in range(1, most + 1, size))
     for window in windows:
         yield list(dispositions.Dispositions(context, state, batch, window, reasons).rows(wanted))

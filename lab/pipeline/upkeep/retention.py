@@ -68,17 +68,12 @@ def digests_of(context: Context, reading: e.Reading) -> e.Digests:
     return e.Digests(segments=tuple(files), index=index)
 
 
-def holdings(context: Context, batches: Iterable[Batch], like: e.Reading) -> list[Holding]:
-    """Every valid record of some batches, wherever they were read to the same types as a reading."""
-    shape = versions.shape(context.contract(like.contract))
-    readings = (reading for batch in batches for reading in batch.readings)
-    return [Holding(context, r, None) for r in readings if versions.shape(context.contract(r.contract)) == shape]
-
-
 def sharing(context: Context, reading: e.Reading, batches: Iterable[Batch]) -> pl.DataFrame:
     """The records of a reading that some batches have too, by key or, with none, by value."""
-    history = holdings(context, batches, reading)
-    return skips.merged(identity.known(context, reading, context.contract(reading.contract), history)[0])
+    contract, theirs = context.contract(reading.contract), (other for batch in batches for other in batch.readings)
+    alike = (other for other in theirs if versions.shape(context.contract(other.contract)) == versions.shape(contract))
+    history = [Holding(context, other, None) for other in alike]
+    return skips.merged(identity.known(context, reading, contract, history)[0])
 
 
 def redactions(context: Context, feed: Feed, going: list[Batch]) -> dict[str, dict[str, str]]:
