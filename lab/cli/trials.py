@@ -54,9 +54,10 @@ def trial(subject: str, text: str, seed: int, shrink: bool, **supply: Any) -> in
         if checks.judge(history).verdict == "fail":
             history = campaign.shrink(history) if shrink else history
             replayed = campaign.replay(history)
-    story = "\n".join([*timeline.lines(history), "", timeline.conclusion(history, replayed)])
+    judged = replayed.history if replayed else history
+    story = "\n".join([*timeline.lines(history), "", timeline.conclusion(judged, replayed)])
     more = {"replayed": replayed and str(replayed), "entries": msgspec.to_builtins(history.entries)}
-    tell(story, checks.summary(history) | more)
+    tell(story, checks.summary(history) | {"causes": checks.judge(judged).causes} | more)
     return int(checks.judge(history).verdict not in ("pass", "detected"))
 
 
@@ -126,6 +127,7 @@ def campaign(
         from lab.evidence import campaigns
 
         settings = {"subject": subject, "families": list(families), "random": random, "seed": seed, "every": every}
+        settings |= {"first": len(found)} if untried else {}
         root = campaigns.write_pack(subject, found, settings | {"thorough": thorough, "size": plan.supply.size})
         tell(f"Report: {root / 'index.html'}", {"pack": root})
     return int(not kept)

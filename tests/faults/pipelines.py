@@ -1,5 +1,6 @@
 """Sound and subtly wrong ways to keep one JSON file: pipelines.py LOCKING+SAVING load|show PLACE [FILE]"""
 
+import atexit
 import csv
 import ctypes
 import fcntl
@@ -35,6 +36,15 @@ def lock():
         case "folder":
             while not succeeds((place / "lock").mkdir):
                 time.sleep(0.01)
+        case "mapped":  # a semaphore in a shared file, which the first writer sets up
+            file = os.open(place / "semaphore", os.O_RDWR | os.O_CREAT)
+            is_new = not os.fstat(file).st_size
+            os.ftruncate(file, mmap.PAGESIZE)
+            libc, semaphore = ctypes.CDLL(None), ctypes.byref(ctypes.c_char.from_buffer(mmap.mmap(file, 0)))
+            if is_new:
+                libc.sem_init(semaphore, 1, 1)
+            libc.sem_wait(semaphore)
+            atexit.register(libc.sem_post, semaphore)
         case "looked-for":  # no call of which the bench hears
             while (place / "lock").exists():
                 time.sleep(0.01)

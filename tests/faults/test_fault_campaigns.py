@@ -101,7 +101,7 @@ def test_our_pipeline_is_convicted_once_a_safeguard_is_removed(sabotage, schedul
 def test_each_broken_pipeline_is_convicted_and_its_command_replays_that(name, capsys):
     family, size = MISTAKES[name.removeprefix("broken/")]
     plan = plans.Plan(name, supply=Supply(size), families=[family or "repeat"])
-    _, history = campaign.hunt(plan, drawn=0, timed=0)
+    _, history = campaign.hunt(name, plan.campaign(drawn=0, timed=0))
     assert judge(history).families == [family] * bool(family)
     assert main(shlex.split(history.command)[1:]) == 1
     assert "fail, broke a promise" in capsys.readouterr().out
@@ -115,7 +115,7 @@ def test_a_class_is_convicted_as_a_command_too():
 
 
 def test_the_pipeline_that_most_were_made_from_is_acquitted():
-    trials, history = campaign.hunt(plans.Plan("sqlite", supply=Supply(size=6)), every=10, drawn=10)
+    trials, history = campaign.hunt("sqlite", plans.Plan("sqlite", supply=Supply(size=6)).campaign(every=10, drawn=10))
     assert (trials > 60, history) == (True, None)
 
 

@@ -98,7 +98,8 @@ def test_what_a_failed_sync_covered_must_be_written_again(pipeline, saving, foun
 
 
 @pytest.mark.parametrize(
-    ("locking", "found"), [("flock", "pass"), ("polled", "pass"), ("folder", "pass"), ("shared", "fail")]
+    ("locking", "found"),
+    [*((locking, "pass") for locking in ("flock", "polled", "folder", "mapped")), ("shared", "fail")],
 )
 def test_a_pause_lasts_until_the_rival_waits_for_the_paused_writer(pipeline, locking, found):
     subject = pipeline(f"{locking}+synced")
@@ -127,7 +128,7 @@ def test_a_reader_or_a_pause_that_meets_no_inner_point_has_tested_nothing(comman
 )
 def test_the_written_deliveries_convict_a_tame_pipeline(classes, name, needs):
     plan = plans.Plan(f"{classes}:{name}", supply=Supply(3), families=["repeat", "reuse"], scenes=[])
-    _, history = campaign.hunt(plan, drawn=0)
+    _, history = campaign.hunt(plan.subject, plan.campaign(drawn=0))
     assert f"deliver {needs}" in history.command if needs else history is None
 
 
@@ -222,7 +223,7 @@ def test_a_subject_is_not_interviewed_about_a_file_that_it_never_promised_to_ref
 def test_each_sync_and_lock_of_a_sound_pipeline_is_missed_by_its_mutant():
     mutants = plans.Plan("sqlite", supply=Supply(3), scenes=["delivery"]).mutants()
     for guard in ("lock rows.sqlite", "fsync place after unlink rows.sqlite-journal"):
-        _, history = campaign.first_conviction(f"without/{guard}/sqlite", mutants[guard])
+        _, history = campaign.hunt(f"without/{guard}/sqlite", mutants[guard])
         assert judge(history).breaks_promise
 
 

@@ -1,6 +1,5 @@
 """Many trials: in parallel, resumable, and with each failure put down to the faults that it cannot do without."""
 
-import hashlib
 import os
 import time
 from collections import defaultdict
@@ -18,7 +17,6 @@ from lab.threads import map_ahead
 from lab.trials.faults import runner
 from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
 from lab.trials.faults.history import Archive, History
-from lab.trials.faults.plans import Plan
 from lab.trials.faults.power import Leniency
 from lab.trials.faults.runner import Options
 from lab.trials.faults.schedule import LONG_HISTORY, Action, Schedule
@@ -71,14 +69,14 @@ class Attempter:
         return self.smaller[schedule]
 
     def _with_causes(self, history: History, proceedings: Proceedings) -> History:
-        if not proceedings.losses or (judgement := judge(history)).verdict != "fail" or _hangs(history):
+        if not proceedings.losses or not (judgement := judge(history)).breaks_promise or _hangs(history):
             return history
         faults = tuple(entry.text for entry in history.entries if entry.kind == "fault")
         if (key := (frozenset(proceedings.losses), faults, judgement.symptom)) not in self.causes:
-            self.causes[key] = list(islice(self._causes(history.planned), MOST_CAUSES))
+            self.causes[key] = list(islice(self.find_causes(history.planned), MOST_CAUSES))
         return msgspec.structs.replace(history, causes=self.causes[key])
 
-    def _causes(self, schedule: Schedule) -> Iterator[str]:
+    def find_causes(self, schedule: Schedule) -> Iterator[str]:
         """Find the fewest losses with which the schedule fails, spare those, and go on until it passes."""
 
         @cache
@@ -87,25 +85,24 @@ class Attempter:
             history, proceedings = runner.perform(self.subject, schedule, self.options, leniency)
             return list(dict.fromkeys(proceedings.losses)) if judge(history).verdict == "fail" else None
 
-        def sparing(leniency: Leniency, losses: list[str]) -> Leniency:
-            """As many of these as can be spared without mending the failure."""
-            if failing(more := leniency._replace(spared=leniency.spared | {*losses})) is not None:
-                return more
-            half = len(losses) // 2
-            return sparing(sparing(leniency, losses[:half]), losses[half:]) if half else leniency
+        def fewest(leniency: Leniency, losses: list[str], suspects: list[str]) -> list[str]:
+            """The losses, less those suspects without which it still fails."""
+            rest = [loss for loss in losses if loss not in suspects]
+            if failing(leniency._replace(only=frozenset(rest))) is not None:
+                return rest
+            half = len(suspects) // 2
+            return fewest(leniency, fewest(leniency, losses, suspects[:half]), suspects[half:]) if half else losses
 
         named = frozenset[str]()
         for like_ext4 in (True, False):
-            leniency = Leniency(like_ext4, named)
-            while losses := failing(leniency):
-                # Sparing a folder entry can bring a file to light, and with it another loss.
-                while losses and (more := sparing(leniency, losses)) != leniency:
-                    leniency, losses = more, failing(more) or []
-                if not losses:  # it fails though nothing is lost, as it would after a kill
+            while losses := failing(leniency := Leniency(like_ext4, named)):
+                if failing(leniency._replace(only=frozenset(losses))) is None:  # names differ from run to run
+                    yield f"The outage dropped unsynced files or entries whose names vary. {STANDING[like_ext4]}"
                     return
-                yield f"The outage dropped {'; and '.join(losses)}. {STANDING[like_ext4]}"
-                named |= {*losses}
-                leniency = Leniency(like_ext4, named)
+                if not (needed := fewest(leniency, losses, losses)):  # nothing need be lost: a kill does the same
+                    return
+                yield f"The outage dropped {'; and '.join(needed)}. {STANDING[like_ext4]}"
+                named |= {*needed}
 
 
 def _aimed(history: History, courses: dict[int, Course]) -> Schedule:
@@ -201,11 +198,20 @@ class Replayed(NamedTuple):
         return f"failed {self.failed} of {self.runs}" + ", so it varies" * (self.failed < self.runs)
 
 
+def explained(history: History, options: Options = None) -> History:
+    """With a cause, even if it broke no promise. A campaign seeks only the others, since each takes many trials."""
+    judgement, smallest = judge(history), history.shrunk or history
+    if judgement.verdict != "fail" or judgement.promised or "power" not in judgement.families or _hangs(history):
+        return history
+    causes = Attempter(history.subject, options).find_causes(smallest.planned)
+    return msgspec.structs.replace(smallest, causes=list(islice(causes, 1)))
+
+
 def replay(history: History, options: Options = None) -> Replayed:
     was, planned = judge(history)._replace(causes=()), (history.shrunk or history).planned
     runs = 1 if _hangs(history) else REPLAYS
     again = (runner.perform(history.subject, planned, options, fresh=True)[0] for _ in range(runs))
-    return Replayed(history, sum(_fails_alike(was, each) for each in again), runs)
+    return Replayed(explained(history, options), sum(_fails_alike(was, each) for each in again), runs)
 
 
 class Examples:
@@ -306,24 +312,11 @@ class TrialLog:
         self.file.close()
 
 
-def journal_for(name: str) -> Path:
-    """Where a long run keeps its place. The path changes with the code, so no history outlives what it tested."""
-    package = Path(__file__).parents[2]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lab")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{name}-{digest[:16]}.jsonl"
-
-
-def hunt(plan: Plan, *, map: Map | None = None, **sizes: Any) -> tuple[int, History | None]:
-    """Run a plan's campaign until a promise is broken. Returns the trials used, and the shrunk failure."""
-    return first_conviction(plan.subject, plan.campaign(**sizes), options=plan.options, map=map)
-
-
-def first_conviction(subject: str, schedules: list[Schedule], **how: Any) -> tuple[int, History | None]:
+def hunt(subject: str, schedules: Iterable[Schedule]) -> tuple[int, History | None]:
+    """Run schedules until a promise is broken. Returns the trials used, and the shrunk failure."""
     count = 0
-    with closing(run(subject, schedules, **how)) as histories:
+    with closing(run(subject, schedules)) as histories:
         for count, history in enumerate(histories, 1):
             if judge(history).breaks_promise:
-                return count, shrink(history, how.get("options"))
+                return count, shrink(history)
     return count, None

@@ -249,6 +249,9 @@ class Plan:
             for guard in filter(None, starmap(safeguard, pairwise(scene.points))):
                 scenes[guard].add(f"enumerated: {name}")
         schedules, found = self.campaign(drawn=0, timed=0, flips=0), {}
+        schedules = in_turns(
+            schedules, lambda schedule: tuple(action.fault for action in schedule.actions if action.fault)
+        )
         for guard, origins in scenes.items():
             needed = self.wanted & ({"pause", "race", "reader"} if guard.startswith("lock") else {"power"})
             found[guard] = [s for s in schedules if s.origin in origins and families_of(s) & needed]

@@ -37,6 +37,10 @@ class Leniency(NamedTuple):
 
     like_ext4: bool = False
     spared: frozenset[str] = frozenset()  # losses, as `Disk.outage` words them
+    only: frozenset[str] | None = None  # if given, every other loss is spared
+
+    def spares(self, loss: str) -> bool:
+        return loss in self.spared or (self.only is not None and loss not in self.only)
 
 
 STRICT = Leniency()
@@ -131,7 +135,8 @@ class Disk:
                 self._sync(self._hold(path, os.O_NOFOLLOW))
         for inode, file in self.files.items():  # some may lie in a temporary folder
             file.dropped = {} if even_dropped else file.dropped
-            self._sync(inode)
+            with suppress(OSError):  # and some in /proc, which cannot be read back
+                self._sync(inode)
 
     def outage(self, seed: str | None) -> list[str]:
         """Leave what a power cut could leave: by chance, if there is a `seed`. Returns what was lost."""
@@ -169,7 +174,7 @@ class Disk:
         lucky = [change for change in self.unsynced if seed and chance(change.loss).random() < 0.5]
         if lucky and self.leniency.like_ext4:
             lucky = self.unsynced[: self.unsynced.index(lucky[-1]) + 1]
-        self._keep([*lucky, *(change for change in self.unsynced if change.loss in self.leniency.spared)])
+        self._keep([*lucky, *(change for change in self.unsynced if self.leniency.spares(change.loss))])
         losses = [change.loss for change in self.unsynced]
         after = self.root.with_name(f"{self.root.name}.after")
         restore(self._hold(self.root), after)
@@ -194,7 +199,7 @@ class Disk:
             loss = f"part of an overwrite of {name}, which no fsync keeps whole without a synced copy or log"
         else:
             loss = f"the write to {name}, which an fsync of that file would have kept"
-        return (now, "") if left == now or loss in self.leniency.spared else (left, loss)
+        return (now, "") if left == now or self.leniency.spares(loss) else (left, loss)
 
     def _sync(self, inode: Inode) -> None:
         if file := self.files.get(inode):

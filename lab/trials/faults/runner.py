@@ -41,6 +41,8 @@ class Runner(NamedTuple):
 
     @classmethod
     def start(cls, subject: Adapter) -> "Runner":
+        if not os.access(folder := trials_folder(), os.W_OK):
+            raise LabError(f"trials cannot run in {folder}; set LAB_TRIALS_DIR to a folder that you may write")
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]

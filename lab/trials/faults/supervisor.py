@@ -9,6 +9,7 @@ and then sleeps or keeps asking. Time alone proves nothing, so no verdict depend
 
 import errno
 import os
+import re
 import resource
 import select
 import time
@@ -61,7 +62,7 @@ START, ACKNOWLEDGEMENT = Point("start"), Point("acknowledgement")
 def safeguard(earlier: Point, point: Point) -> str | None:
     """The name of a sync or lock, by which a mutant of the subject goes without it."""
     if point.step in ("fsync", "sync"):
-        return " ".join(filter(None, (point.step, point.name, "after", earlier.step, earlier.name)))
+        return " ".join(re.sub(r"\d+", "*", f"{point.step} {point.name} after {earlier.step} {earlier.name}").split())
     return f"lock {point.name}" if point.step == "lock" else None
 
 

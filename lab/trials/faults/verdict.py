@@ -141,30 +141,6 @@ def last_totals(history: History) -> pl.DataFrame:
     return frame.group_by("account").sum().sort("account")
 
 
-def first_failures(found: Judged) -> pl.DataFrame:
-    """A row for each kind of failure of each subject: how many there were, and the first."""
-    kinds: defaultdict[object, Judged] = defaultdict(list)
-    for history, judgement in found:
-        if judgement.verdict == "fail":
-            kinds[history.subject, judgement.kind].append((history, judgement))
-    rows = []
-    for (history, judgement), *others in kinds.values():
-        fault = ", ".join(FAMILIES[family] for family in judgement.families) or "no fault"
-        rows.append(
-            summary(history) | {"fault": fault, "schedules": 1 + len(others), "cause": " ".join(judgement.causes)}
-        )
-    columns = {
-        "subject": str,
-        "fault": str,
-        "promised": bool,
-        "schedules": int,
-        "why": str,
-        "cause": str,
-        "replay": str,
-    }
-    return pl.DataFrame(rows, columns)
-
-
 def by_question(found: Judged, subjects: Sequence[str]) -> pl.DataFrame:
     answers = {history.subject: _answers(history, j) for history, j in found if history.origin == "interview"}
     absent = ["not run"] * len(QUESTIONS)
