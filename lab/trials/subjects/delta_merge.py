@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, QueryBuilder
 
-from lab.trials.subjects import arrow
+from lab.trials.subjects import arrow, peer
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
@@ -47,12 +47,14 @@ def view(table: DeltaTable) -> dict[str, Any]:
 
 class DeltaMerge:
     # Delta Lake documents ACID transactions, with optimistic concurrency between writers and snapshots for readers.
-    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    promises = (*peer.PROMISES, "disk", "race", "reader")
 
     def __init__(self, place: Path) -> None:
         self.place = place
 
     def deliver(self, file: Path) -> str:
+        if peer.miscounted(file):
+            return "refused"
         try:
             load(self.place, file, careful=True)
         except pa.ArrowInvalid:

@@ -11,7 +11,7 @@ import dlt
 import duckdb
 import pyarrow as pa
 
-from lab.trials.subjects import arrow
+from lab.trials.subjects import arrow, peer
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
@@ -46,7 +46,7 @@ def totals(place: Path) -> list[tuple[Any, ...]]:
 
 class DltMerge:
     # dlt documents resuming an interrupted load, and warns against running one pipeline twice at once.
-    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "invalid")
+    promises = peer.PROMISES
     preload = (
         "dlt._workspace._plugins",
         "dlt.sources.helpers.requests",
@@ -58,6 +58,8 @@ class DltMerge:
         self.place = place
 
     def deliver(self, file: Path) -> str:
+        if peer.miscounted(file):
+            return "refused"
         try:
             load(self.place, file, careful=True)
         except pa.ArrowInvalid:

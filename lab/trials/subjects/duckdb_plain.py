@@ -5,6 +5,8 @@ from typing import Any
 
 import duckdb
 
+from lab.trials.subjects import peer
+
 # TIMESTAMP drops an offset. It is right for the corpus, whose times are UTC, and loads faster than TIMESTAMPTZ.
 READ = """
 SELECT DISTINCT * FROM read_csv($file, header = true, filename = true, columns = {
@@ -47,24 +49,14 @@ def totals(place: Path) -> list[tuple[Any, ...]]:
 
 class PlainDuckDB:
     # DuckDB documents ACID transactions and block checksums, and refuses a second process rather than racing it.
-    promises = (
-        "repeat",
-        "order",
-        "reuse",
-        "kill",
-        "acknowledgement",
-        "disk",
-        "race",
-        "reader",
-        "invalid",
-        "flip",
-        "power",
-    )
+    promises = (*peer.PROMISES, "disk", "race", "reader", "flip", "power")
 
     def __init__(self, place: Path) -> None:
         self.place = place
 
     def deliver(self, file: Path) -> str:
+        if peer.miscounted(file):
+            return "refused"
         try:
             load(self.place, file)
         except (duckdb.ConversionException, duckdb.InvalidInputException):

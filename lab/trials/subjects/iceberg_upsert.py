@@ -6,14 +6,14 @@ from typing import Any
 import pyarrow as pa
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lab.trials.subjects import arrow
+from lab.trials.subjects import arrow, peer
 
 TABLE = "feed.events"
 
 
 class IcebergUpsert:
     # Iceberg documents atomic commits, snapshots for readers, and serializable isolation between writers.
-    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    promises = (*peer.PROMISES, "disk", "race", "reader")
     preload = ("pyiceberg.io.pyarrow", "pyiceberg.table.upsert_util", "pyarrow.dataset", "sqlalchemy.dialects.sqlite")
 
     def __init__(self, place: Path) -> None:
@@ -23,6 +23,8 @@ class IcebergUpsert:
         return SqlCatalog("bench", uri=f"sqlite:///{self.place}/catalog.db", warehouse=self.place.as_uri())
 
     def deliver(self, file: Path) -> str:
+        if peer.miscounted(file):
+            return "refused"
         try:
             source = arrow.read(file)
         except pa.ArrowInvalid:

@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from lab.trials.subjects import peer
+
 SCHEMA = """
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS source(
@@ -35,10 +37,7 @@ class Conflict(ValueError):
 
 
 class SqliteRows:
-    promises = (
-        *("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid"),
-        *("power", "conflict", "pause"),
-    )
+    promises = (*peer.PROMISES, "disk", "race", "reader", "power", "conflict", "pause")
     synchronous = "EXTRA"
 
     def __init__(self, place: Path, *, integer_ids: bool = True) -> None:
@@ -94,6 +93,8 @@ class SqliteRows:
         database.commit()
 
     def deliver(self, file: Path) -> str:
+        if peer.miscounted(file):
+            return "refused"
         with closing(self.connect()) as database:
             try:
                 self.apply(database, file)

@@ -7,15 +7,19 @@ from typing import Any
 
 from sqlite_utils import Database
 
+from lab.trials.subjects import peer
+
 
 class SqliteUtilsInsert:
     # By default SQLite does not sync the folder after a commit, and says that an outage may then roll it back.
-    promises = ("repeat", "order", "reuse", "kill", "acknowledgement", "disk", "race", "reader", "invalid")
+    promises = (*peer.PROMISES, "disk", "race", "reader")
 
     def __init__(self, place: Path) -> None:
         self.file = place / "events.db"
 
     def deliver(self, file: Path) -> str:
+        if peer.miscounted(file):
+            return "refused"
         with file.open(newline="") as lines:
             try:
                 rows = [
