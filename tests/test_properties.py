@@ -77,7 +77,7 @@ def line(number, twist="plain", day=31):
         "other amount": {"amount": "7"},
         "other account": {"account": "" if cells["account"] else "A"},
         "other note": {"note": "x"},
-        "too precise": {"amount": "1.005"},
+        "too precise": {"amount": "1.0005"},  # 1.005 might be a thousand and five, which refuses the whole file
         "no such time": {"at": "2026-03-29T02:30:00"},
         "too wide": {"note": "x,y"},
     }
