@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from lab import Contract
 from lab.feeds.terms import Totals
 
-STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld")
+STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld", "replaced")
 PERIODS_A_YEAR = {"month": 12, "quarter": 4, "year": 1}
 LINES, BARS, LABEL_CHARACTERS = 4, 12, 40
 
