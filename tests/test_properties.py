@@ -140,8 +140,9 @@ class Pair:
     def settle(self, outcome, expected):
         event(f"a batch is {outcome.status}")
         failed = {check.rule for check in self.store.batch(outcome.batch).checks if check.action in ("hold", "reject")}
-        unknown_to_the_oracle = {"total_row", "purged", "returning"} if self.purged else {"total_row"}
-        if outcome.status != expected.status and failed & unknown_to_the_oracle:
+        unknown_to_the_oracle = {"total_row", "purged", "returning", "patch"} if self.purged else {"total_row"}
+        unseen = self.purged and expected.status == "held" and not outcome.refused  # the sign was in purged records
+        if outcome.status != expected.status and (failed & unknown_to_the_oracle or unseen):
             raise Stopped
         assert {name: getattr(outcome, name) for name in asdict(expected)} == asdict(expected), outcome.reasons
 

@@ -33,7 +33,8 @@ def test_a_changed_payload_is_refused_with_both_values_and_takes_its_batch_with_
     assert counts(outcome) == ("rejected", {"conflicts": 1, "withheld": 1})
     assert (
         "file-2.csv, record 2 (line 3): event 1 was accepted from file-1.csv with amount 12.50 and now has 125.00. "
-        f"If file-1.csv was wrong, ingest its correction with --supersedes {first.batch}."
+        f"If file-1.csv was wrong, ingest its whole correction with --supersedes {first.batch}. "
+        'If files bring updates, set mode = "changes".'
     ) in outcome.reasons
     assert desk.totals() == {"A": Decimal("12.50")}
 

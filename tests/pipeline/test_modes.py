@@ -189,3 +189,21 @@ def test_totals_say_what_was_set_aside_or_refused(desk, store, caplog):
     desk.send("1,A,5", "2,A,9OO")
     assert desk.totals() == {"A": Decimal(5)}
     assert "These results lack 1 record of pay" in caplog.text
+
+
+@pytest.mark.parametrize("mode", [CHANGES, ORDERED, WINDOW])
+def test_a_version_may_be_filled_in_any_order(desk, store, mode):
+    desk.declare(**mode)
+    sent = [send(desk, "1 40 1", "2 5 2"), send(desk, "2 5 2", "3 1 3"), send(desk, "2 5 2", "3 2 4", "4 8 5")]
+    for outcome in (sent[2], sent[0], sent[1]):
+        store.replay(desk.contract, "v2", batches=[outcome.batch])
+    assert [outcome.status for outcome in sent] == ["applied"] * 3
+    assert desk.totals(version="v2") == desk.totals(version="v1") == {"A": 55}
+
+
+def test_an_empty_window_deletes_its_days_once_released(desk, store, who, tmp_path):
+    desk.declare(**WINDOW)
+    send(desk, "a 1 1", "b 2 3")
+    (control := tmp_path / "control.json").write_text('{"first_date": "2026-01-02", "last_date": "2026-01-10"}')
+    store.release(send(desk, control=control).batch, **who)
+    assert desk.totals() == {"A": 1}

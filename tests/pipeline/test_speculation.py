@@ -40,6 +40,8 @@ TERMS = {
     "no key": {"key": False, "policy": 'overlap = "duplicate"\nmax_invalid = 1'},
     "no key, held": {"key": False, "policy": "max_invalid = 1"},
     "no key, all new": {"key": False, "policy": 'overlap = "new"\nmax_invalid = 1'},
+    "changes": {"top": 'mode = "changes"', "policy": "max_invalid = 1"},
+    "window": {"top": 'mode = "window"', "more": '[window]\ncolumn = "day"', "policy": 'max_invalid = "100%"'},
 }
 
 

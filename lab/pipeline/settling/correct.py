@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
-from lab.pipeline.settling import skips
-from lab.pipeline.settling.identity import columns_of, count_lacking, lacking, paired
+from lab.pipeline.settling.identity import columns_of, count_shared, lacking, paired
 from lab.pipeline.settling.settle import Settler, all_new
 from lab.pipeline.settling.withdraw import closing, consequences, heirs, original_of, with_copies, withdrawals
 from lab.store import entries as e
@@ -73,13 +72,11 @@ class Correction:
         """A correction stands for the whole of the old file, so one with only the changed records loses the others."""
         assert old.admission
         context, theirs = self.context, settler.reading(old.admission)
-        had = theirs.valid - skips.load(context.files, theirs.repeats).height
-        if old.purged:
-            dropped, added = max(0, had - reading.valid), 0
-        else:
-            dropped, added = count_lacking(context, theirs, reading), count_lacking(context, reading, theirs)
+        at_best = theirs.valid, reading.valid, min(theirs.valid, reading.valid)
+        had, has, shared = at_best if old.purged else count_shared(context, theirs, reading)
+        dropped = had - shared
         said = f"It drops {'at least ' * bool(old.purged)}{dropped:,} of the {had:,} records of {old.received.file}."
-        if settler.contract.key and not added and dropped * 2 > had and not settler.version.publishes:
+        if settler.contract.key and has == shared and dropped * 2 > had and not settler.version.publishes:
             advice = 'set mode = "changes", `lab replay` into a new version, ' * (settler.contract.mode != "changes")
             said += (
                 f" If it holds only changes, {advice}`lab discard` this batch, ingest it without --supersedes, and "

@@ -290,14 +290,14 @@ def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterato
         yield from map_ahead(pool, lambda frame: keys.fingerprints(frame, contract), frames, by=2)
 
 
-def count_lacking(context: Context, reading: Reading, other: Reading) -> int:
-    """How many of a reading's keys, or with no key its records, another lacks. Hashes are enough for a suspicion."""
-    if not (reading.segments and other.segments):
-        return reading.valid
-    contract = context.contract(reading.contract)
-    ours, theirs = (index_for(context, each, contract) for each in (reading, other))
-    place, count = tallied(pl.Series(keys.distinct(ours) if contract.key else ours), [pl.Series(theirs)])
-    return int((place >= count).sum())
+def count_shared(context: Context, left: Reading, right: Reading) -> tuple[int, int, int]:
+    """How many keys, or with no key records, each reading has, and both. Hashes are enough for a suspicion."""
+    contract = context.contract(left.contract)
+    indexes = (
+        index_for(context, each, contract) if each.segments else np.zeros(0, np.uint64) for each in (left, right)
+    )
+    ours, theirs = (pl.Series(keys.distinct(index) if contract.key else index) for index in indexes)
+    return len(ours), len(theirs), int(np.less(*tallied(ours, [theirs])).sum()) if len(ours) else 0
 
 
 def lacking(context: Context, reading: Reading, other: Reading) -> pl.DataFrame:
@@ -311,7 +311,8 @@ def lacking(context: Context, reading: Reading, other: Reading) -> pl.DataFrame:
 def conflicts(changed: pl.DataFrame, contract: Contract, holding: Holding, columns: list[str]) -> list[pl.DataFrame]:
     source = holding.context.state.batches[holding.reading.batch].received
     opening = pl.format("event {} was accepted from {}", skips.named(contract.key), pl.lit(source.file))
-    advice = f"If {source.file} was wrong, ingest its correction with --supersedes {source.batch}."
+    advice = f"If {source.file} was wrong, ingest its whole correction with --supersedes {source.batch}."
+    advice += ' If files bring updates, set mode = "changes".' * (contract.mode == "events")
     if holding.purged:
         return [skips.problems(changed, contract.key[0], "conflict", pl.lit(f"{UNQUOTED} {advice}"))]
     found = []

@@ -9,7 +9,7 @@ import polars as pl
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
 from lab.pipeline.settling import keys
-from lab.pipeline.settling.identity import columns_of, count_lacking, dated_apart, registered, resaves
+from lab.pipeline.settling.identity import columns_of, count_shared, dated_apart, registered, resaves
 from lab.pipeline.settling.settle import Settled, Settler, all_new, may_recur
 from lab.store import entries as e
 from lab.store.findings import Check
@@ -47,7 +47,7 @@ def reissue(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iter
         earlier = settler.reading(theirs)
         if not spans(dates(context, reading, contract), dates(context, earlier, contract)):
             continue
-        if missing := count_lacking(context, earlier, reading):
+        if missing := earlier.valid - count_shared(context, earlier, reading)[2]:
             message = (
                 f"This file has the name and covers the dates of batch {old.id}, and lacks {missing:,} of its "
                 f"{earlier.valid:,} records, so it looks like a correction. If it is one, ingest it with --supersedes "
