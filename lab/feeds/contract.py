@@ -21,6 +21,7 @@ from lab.feeds.terms import (
     EDITION,
     EXACT,
     MAX_COLUMNS,
+    MAX_SCALE,
     NUMERIC,
     TEMPORAL,
     ChangesSection,
@@ -33,8 +34,6 @@ from lab.feeds.terms import (
     typed,
 )
 
-MAX_SCALE = 18
-MAX_HEADER_ROWS = 10
 FEED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 SQL_SCHEMAS = ("information_schema", "pg_catalog")
 NOT_FLOAT = ("text", "boolean", *EXACT, *TEMPORAL)
@@ -197,12 +196,10 @@ def _column(name: str, column: Column, timezone: str) -> Column:
     usable = name and name.isprintable() and name == name.strip() and name != "*" and not name.startswith("^")
     _require(usable, f"{name!r} cannot name a column; rename it and set `header`")
     if column.type == "decimal":
-        scaled = column.scale is not None and 0 <= column.scale <= MAX_SCALE
-        _require(scaled, f"{where} needs a scale from 0 to {MAX_SCALE}: its number of decimal places")
+        _require(column.scale is not None, f"{where} needs a scale from 0 to {MAX_SCALE}: its number of decimal places")
     else:
         _require(column.scale is None, f"{where}: only a decimal has a scale")
     _require(column.pattern is None or column.type == "text", f"{where}: only text has a pattern")
-    _require(column.one_of != [], f"{where}.one_of is empty, so no value could be valid")
     _check_amount(where, column)
     _check_format(where, column)
     if column.references:
@@ -218,11 +215,8 @@ def _column(name: str, column: Column, timezone: str) -> Column:
 
 
 def _check_header(where: str, header: Header | None) -> None:
-    if isinstance(header, int):
-        _require(1 <= header <= MAX_COLUMNS, f"{where}: a position is from 1 to {MAX_COLUMNS}")
-    elif header is not None:
-        names = [header] if isinstance(header, str) else header
-        _require(names and all(map(fold, names)), f"{where} is empty; give a column's name or position")
+    names = [header] if isinstance(header, str) else header if isinstance(header, list) else []
+    _require(all(map(fold, names)), f"{where} is empty; give a column's name or position")
 
 
 def _check_amount(where: str, column: Column) -> None:
@@ -239,7 +233,6 @@ def _check_amount(where: str, column: Column) -> None:
     _require(len(given) < 2, f"{where} has both {' and '.join(given)}; an amount gets its sign in one way")
     _require(not given or column.type in NUMERIC, f"{where}: only a number has a {''.join(given)}")
     if sign:
-        _require(sign.negative, f"{where}.sign.negative must list at least one mark")
         both = set(map(fold, sign.negative)) & set(map(fold, sign.positive))
         _require(not both, f"{where}.sign has the mark {min(both, default='')!r} as both negative and positive")
 
@@ -270,8 +263,6 @@ def check_encoding(encoding: str, where: str) -> None:
 def _check_file(contract: Contract) -> None:
     file = contract.file
     check_encoding(file.encoding, "file.encoding")
-    _require(0 <= file.header_rows <= MAX_HEADER_ROWS, f"file.header_rows must be from 0 to {MAX_HEADER_ROWS}")
-    _require(file.min_fields is None or file.min_fields > 0, "file.min_fields must be at least 1")
     if file.language is not None:
         from babel.localedata import exists
 
@@ -332,10 +323,8 @@ def _check_policy(contract: Contract) -> None:
     if isinstance(policy.max_invalid, str):
         share = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)%", policy.max_invalid)
         _require(share and float(share[1]) <= 100, 'policy.max_invalid must be a count, or a share such as "2%"')
-    else:
-        _require(policy.max_invalid >= 0, "policy.max_invalid cannot be negative")
     if policy.records:
-        _require(0 <= policy.records[0] <= policy.records[1], "policy.records must be [fewest, most]")
+        _require(policy.records[0] <= policy.records[1], "policy.records must be [fewest, most]")
     _require(policy.on_failure == "reject" or contract.mode == "replace", 'policy.on_failure needs mode = "replace"')
     _require(policy.on_failure != "keep" or contract.key, 'policy.on_failure = "keep" needs a key')
     _check_names(contract, "policy.required_keys", policy.required_keys, NOT_FLOAT)
@@ -345,11 +334,9 @@ def _check_policy(contract: Contract) -> None:
 
 def _check_collections(contract: Contract) -> None:
     for group in contract.groups:
-        _require(group.by, "groups.by must name at least one column")
         _check_names(contract, "groups.by", group.by, NOT_FLOAT)
         _check_names(contract, "groups.balance", [group.balance], EXACT)
     if contract.calendar:
-        _require(0 <= contract.calendar.lag <= 366, "calendar.lag must be from 0 to 366")
         _check_names(contract, "calendar.effective", [contract.calendar.effective], TEMPORAL)
 
 
@@ -371,7 +358,6 @@ def _changes(contract: Contract) -> ChangesSection:
         return changes
     _check_names(contract, "changes.delete.column", [delete.column], NOT_FLOAT)
     _require(delete.column not in (*contract.key, changes.order), "changes.delete.column is the order or in the key")
-    _require(delete.values, "changes.delete.values must list at least one value")
     column = contract.columns[delete.column]
     values = [_literal(value, column, contract.timezone, "changes.delete.values") for value in delete.values]
     return replace(changes, delete=replace(delete, values=values))

@@ -1,17 +1,26 @@
-"""The one place that asks which edition of the reading rules a contract was retained with."""
+"""All that earlier editions of the reading rules did otherwise, and the one place that asks for a contract's edition.
 
+Nothing new is read in those ways. Stores hold records that were, and those must be found again in their artifacts.
+"""
+
+import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import polars as pl
 from msgspec.structs import replace
 
-from lab.feeds import first_edition
-from lab.feeds.formats import opening
-from lab.feeds.formats.blocks import Row, Table
-from lab.feeds.formats.layout import Layout
-from lab.feeds.terms import Terms
+from lab.feeds.formats import objects, opening
+from lab.feeds.formats.blocks import Block, Row, Table, as_text, damage, numeric_positions, row_blocks
+from lab.feeds.formats.delimited import open_delimited
+from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent, joined
+from lab.feeds.formats.streams import container, open_lines
+from lab.feeds.terms import NUMERIC, Terms
+from lab.feeds.values import numerals, times
 from lab.feeds.values.cells import ValueReader
 
 
@@ -26,7 +35,7 @@ class Edition(NamedTuple):
 
 def edition_of(contract: Terms) -> Edition:
     if contract.edition == 1:
-        return Edition(first_edition.open_table, first_edition.sheet_rows, first_edition.FirstValueReader, False)
+        return Edition(_first_open_table, _first_sheet_rows, FirstValueReader, exact_rules=False)
     return Edition() if contract.edition >= contract.latest_edition else Edition(open_table=_open_with_1900_serials)
 
 
@@ -34,3 +43,116 @@ def _open_with_1900_serials(path: Path, contract: Terms) -> AbstractContextManag
     """The second edition counted serial dates from 1900 in every workbook, as if it did not know their columns."""
     columns = {name: replace(column, format=None) for name, column in contract.columns.items()}
     return opening.open_table(path, replace(contract, columns=columns))
+
+
+class PolarsZone(times.Zone):
+    """Goes by polars' own rules for a zone, which lag behind IANA's."""
+
+    def instants(self, local: pl.Expr) -> pl.Expr:
+        return local.dt.replace_time_zone(self.name, ambiguous="null", non_existent="null").dt.convert_time_zone("UTC")
+
+
+class FirstValueReader(ValueReader):
+    zone_rules = PolarsZone
+
+    def _under(self, texts: pl.Series, style: str) -> pl.Series:
+        return numerals.by_grammar(texts, style) if self.column.type in NUMERIC else super()._under(texts, style)
+
+
+@contextmanager
+def _first_open_table(path: Path, contract: Terms) -> Iterator[Table]:
+    """Cells stay as they were written, and a header that comes again is a record."""
+    with _opened(path, contract) as table:
+        layout = dataclasses.replace(table.layout, header=joined(table.layout.heading) or table.layout.header)
+        blocks = (dataclasses.replace(block, plain=True) for block in table.blocks)
+        yield Table(dataclasses.replace(layout, heading=[]), blocks)
+
+
+@contextmanager
+def _opened(path: Path, contract: Terms) -> Iterator[Table]:
+    if (kind := container(path)) == "parquet":
+        yield _parquet_table(path, _all_required(contract))
+    elif kind == "xlsx":
+        with _first_sheet_rows(path, contract) as (layout, rows):
+            yield Table(layout, row_blocks(rows, layout, contract))
+    else:
+        with open_lines(path, contract.file.encoding) as text:
+            if objects.is_json(text.peek()):
+                yield objects.open_json(path, contract)
+            else:
+                yield open_delimited(text, _all_required(contract), keep_byte_order_marks=True)
+
+
+def _all_required(contract: Terms) -> Terms:
+    """A header had to hold the optional columns too."""
+    return replace(contract, columns={name: replace(each, required=True) for name, each in contract.columns.items()})
+
+
+def _slice(path: Path, start: int, length: int) -> pl.DataFrame:
+    with damage("Parquet file"):
+        return pl.scan_parquet(path, glob=False, hive_partitioning=False).slice(start, length).collect()
+
+
+def _spelled(values: pl.Series) -> pl.Series:
+    if values.dtype.is_nested():
+        return pl.Series([as_text(value) for value in values.to_list()], dtype=pl.String)
+    if values.dtype != pl.Binary:
+        return values
+    try:
+        return values.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        return values.bin.encode("hex")
+
+
+def _parquet_table(path: Path, contract: Terms) -> Table:
+    from lab.feeds.formats.parquet import column_text, text_blocks
+
+    layout = HeaderSearch(contract).require(_slice(path, 0, 0).columns)
+    numeric, width = numeric_positions(contract, layout), layout.width
+
+    def text(position: int, values: pl.Series) -> pl.Series:
+        is_number = values.dtype.is_float() or values.dtype.is_decimal()
+        with damage("Parquet file"):
+            return column_text(_spelled(values), is_number and position in numeric, contract.file.decimal)
+
+    def blocks() -> Iterator[Block]:
+        length = min(500_000, 5_000_000 // width)  # The spelling of bytes depended on their neighbours in this many.
+        for start in count(0, length):
+            if (frame := _slice(path, start, length)).is_empty():
+                return
+            yield from text_blocks([text(*column) for column in enumerate(frame)], start + 1, width)
+
+    return Table(layout, blocks())
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # Some writers state a wrong size, and rows beyond it would be lost.
+    numbered = enumerate(sheet.iter_rows(values_only=True), 1)
+    while True:
+        with damage("workbook"), warnings.catch_warnings(action="ignore"):
+            some = [Row(*row) for row in islice(numbered, 200)]
+        if not some:
+            return
+        yield from some
+
+
+def _head_row(row: Row) -> HeadRow:
+    cells = [as_text(value) or "" for value in row.values]
+    return HeadRow(row.line, row.line, cells[: extent(cells)])
+
+
+@contextmanager
+def _first_sheet_rows(path: Path, contract: Terms) -> Iterator[tuple[Layout, Iterator[Row]]]:
+    """The one sheet that has the header, hidden or not, and its rows below that."""
+    import openpyxl
+
+    with path.open("rb") as file:
+        with damage("workbook"), warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        search, found = HeaderSearch(_all_required(contract)), []
+        for rows in (_rows(sheet) for sheet in book.worksheets if contract.file.sheet in (None, sheet.title)):
+            if layout := search.find(map(_head_row, islice(rows, MAX_TITLE_ROWS + 1))):
+                found.append((layout, rows))
+        if len(found) != 1:
+            raise UnreadableFile("sheet", f"{len(found)} sheets have the header") if found else search.failure()
+        yield found[0]

@@ -47,7 +47,7 @@ class Parser:
         self._currencies: dict[str, dict[str, int]] = {}
         self._findings: dict[tuple[str, str], Check] = {}
         self._points = amounts.Points(contract, layout.separator)
-        self._directions = amounts.Directions()
+        self._excess: Counter[str] = Counter()  # of negative numbers over positive ones, in each `minus` column
         self.problems = Problems()
         self.respelled = False
         reader = edition_of(contract).value_reader
@@ -89,7 +89,9 @@ class Parser:
     def checks(self) -> Iterator[Check]:
         yield from self._findings.values()
         yield from self._points.checks()
-        yield from self._directions.checks(self._contract)
+        for name in +self._excess:
+            message = f"the `minus` column of {name} is mostly negative; if the file signs its debits, write `plus`"
+            yield Check("minus", "hold", message, "mostly negative", "mostly positive")
         yield from self.problems.checks()
 
     def currency(self, name: str | None) -> str | None:
@@ -100,7 +102,7 @@ class Parser:
     def _aside(self) -> "Parser":
         aside = copy(self)
         aside._findings, aside._currencies, aside.problems = {}, {}, Problems()
-        aside._points, aside._directions = copy(self._points), amounts.Directions()
+        aside._points, aside._excess = copy(self._points), Counter()
         aside.readers = {name: reader.aside() for name, reader in self.readers.items()}
         return aside
 
@@ -218,7 +220,7 @@ class Parser:
             found = amounts.signed(records[name], cells[other], column.sign)
             shown = pl.concat_str(name, other, separator=" ", ignore_nulls=True)
         else:
-            self._directions.see(name, records[other])
+            self._excess[name] -= int(records[other].sign().sum()) if column.minus else 0
             found = amounts.netted(records[name], records[other], column)
             unread = [records[side].is_null() & cells[side].is_not_null() for side in (name, other)]
             found = found.with_columns(pl.when(~(unread[0] | unread[1])).then("value"))

@@ -36,8 +36,9 @@ class PlausibilityChecks:
         self._balance = RunningBalance()
         self._unread_balances: list[int] = []
         self._swallowing: list[int] = []
-        self._unnamed = {position: set[str]() for position in layout.undeclared if not layout.header[position]}
-        self._unnamed.pop(-1 if layout.balance is None else layout.balance, None)
+        self._after = layout.positions.get(contract.summed() or "", -2) + 1  # the position that follows the amount
+        self._is_unnamed = self._after in set(layout.undeclared) - {layout.balance} and not layout.header[self._after]
+        self._beside: set[str] = set()
         self._divided: list[int] = []
         self._ends: list[pl.DataFrame] = []  # the first row and the last
         self._last: Block | None = None
@@ -53,9 +54,8 @@ class PlausibilityChecks:
             self._see_balances(block, chunk, self._contract.file.balance.of)
         if block.swallowed is not None and block.swallowed.height:
             self._swallowing += self._parser.try_rows(Block(block.swallowed)).records["_line"].to_list()
-        for position, seen in self._unnamed.items():
-            if len(seen) < _MOST_MARKS:
-                seen.update(block.rows[str(position)].drop_nulls().unique().head(_MOST_MARKS))
+        if self._is_unnamed and len(self._beside) < _MOST_MARKS:
+            self._beside.update(block.rows[str(self._after)].drop_nulls().unique().head(_MOST_MARKS))
         if block.rows.height:
             self._ends = [*(self._ends[:1] or [block.rows.head(1)]), block.rows.tail(1)]
         self._divided += self._divided_amounts(block)
@@ -65,7 +65,7 @@ class PlausibilityChecks:
         yield self._quoted_records()
         yield self._total_rows()
         yield from self._records_above()
-        yield from self._unnamed_columns()
+        yield from self._unnamed_marks()
         yield from self._labelled_ends()
         yield from self._running_balance()
         if self._divided:
@@ -109,7 +109,7 @@ class PlausibilityChecks:
         name, rows = next(((name, rows) for name, rows in found if rows), ("", []))
         if not (lines := [row.line for row in rows]):
             return verdict("total_row", True, "", "none", "none")
-        advice = f"Name each such row {self._skip_rows}"
+        advice = f"A `trailer` must leave a required cell empty, so name each such row {self._skip_rows}"
         if lines == [self._ends[-1]["_line"][0]] and rows[0].is_incomplete:
             advice = f'Declare it under [file], as trailer = {{ total = "{name}" }}'
         message = f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. {advice}"
@@ -166,22 +166,14 @@ class PlausibilityChecks:
                 )
                 yield Check("title_record", "hold", message, str(len(lines)), "0")
 
-    def _unnamed_columns(self) -> Iterator[Check]:
-        filled = [position for position, seen in self._unnamed.items() if seen]
-        summed = self._contract.summed() or ""
-        after = self._layout.positions.get(summed, -2) + 1
-        if after in filled and _are_marks(self._unnamed[after]):
-            filled.remove(after)
+    def _unnamed_marks(self) -> Iterator[Check]:
+        if self._beside and _are_marks(self._beside):
             message = (
-                f"column {after + 1} has no name, and holds marks that may give the sign of {summed}. If they do, add "
-                f'sign = {{ header = {after + 1}, negative = ["CR"], positive = [""] }} with its marks; '
-                f"if not, declare it as a column with header = {after + 1}"
+                f"column {self._after + 1} has no name, and holds marks that may give the amount's sign. If so, add "
+                f'sign = {{ header = {self._after + 1}, negative = ["CR"], positive = [""] }} with its marks; '
+                f"if not, declare it as a column with header = {self._after + 1}"
             )
-            yield Check("unnamed", "hold", message, f"column {after + 1}", "a name")
-        if filled and not self._contract.file.unpivot:
-            columns = listed((position + 1 for position in filled), "column")
-            message = f"content with no header is left in the artifact: {columns}"
-            yield Check("unnamed_content", "note", message, str(len(filled)))
+            yield Check("unnamed", "hold", message, f"column {self._after + 1}", "a name")
 
     def _looks_cut(self, block: Block) -> bool:
         """Whether the last row lacks fields, or its last cell is less complete than all the others in its column."""

@@ -4,10 +4,10 @@ import math
 import unicodedata
 from datetime import UTC, date, datetime, time
 from decimal import Context, Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from lab import zones
 
@@ -16,11 +16,15 @@ NUMERIC = (*EXACT, "float")
 TEMPORAL = ("date", "timestamp")
 DIGITS = 28  # of the 38 that a decimal has, so ten billion records can be summed without overflow
 MAX_COLUMNS = 4096
+MAX_SCALE = 18
 EDITION = 3  # the latest of the rules for reading a file; see `Terms.edition`
 EVERY_SHEET = "*"  # which no sheet can be called
 COUNTED_TIMES = ("epoch", "epoch_ms", "epoch_us", "epoch_ns", "spreadsheet")  # formats in which a time is a number
 
-Header = str | int | list[str]  # a name, a position from 1, or alternative names
+Names = Annotated[list[str], Meta(min_length=1)]
+Values = Annotated[list[Any], Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=0)]
+Header = str | Annotated[int, Meta(ge=1, le=MAX_COLUMNS)] | Names  # a name, a position from 1, or alternative names
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -54,9 +58,9 @@ class File(Section, frozen=True):
     trailer: Trailer | None = None
     unpivot: Unpivot | None = None
     sheet: str | None = None
-    header_rows: int = 1
+    header_rows: Annotated[int, Meta(ge=0, le=10)] = 1
     skip_rows: list[str] = []
-    min_fields: int | None = None
+    min_fields: Annotated[int, Meta(ge=1)] | None = None
     language: str | None = None
     balance: Balance | None = None
     repeated_hour: Literal["earlier", "later"] | None = None
@@ -73,7 +77,7 @@ class Reference(Section, frozen=True):
 class Sign(Section, frozen=True):
     """Marks that say which way an amount goes: in the column `header`, or else beside the number. "" is no mark."""
 
-    negative: list[str]
+    negative: Names
     positive: list[str] = field(default_factory=lambda: [""])
     header: Header | None = None
 
@@ -85,10 +89,10 @@ class Column(Section, frozen=True):
     header: Header | None = None
     required: bool = True
     null: list[str] = []
-    scale: int | None = None
+    scale: Annotated[int, Meta(ge=0, le=MAX_SCALE)] | None = None
     min: Any = None
     max: Any = None
-    one_of: list[Any] | None = None
+    one_of: Values | None = None
     pattern: str | None = None
     references: Reference | None = None
     minus: Header | None = None
@@ -129,7 +133,7 @@ class Totals(Section, frozen=True):
 class Group(Section, frozen=True):
     """Records that share `by` are applied together or not at all; with `balance`, that column must sum to zero."""
 
-    by: list[str]
+    by: Names
     balance: str | None = None
 
 
@@ -137,7 +141,7 @@ class Delete(Section, frozen=True):
     """A record with one of these `values` in `column` deletes its key. Once parsed, they are JSON values."""
 
     column: str
-    values: list[Any]
+    values: Values
 
 
 class ChangesSection(Section, frozen=True):
@@ -150,9 +154,9 @@ class WindowSection(Section, frozen=True):
 
 
 class Policy(Section, frozen=True):
-    max_invalid: int | str = 0
+    max_invalid: Count | str = 0
     on_breach: Literal["reject", "hold"] = "reject"
-    records: tuple[int, int] | None = None
+    records: tuple[Count, Count] | None = None
     overlap: Literal["hold", "duplicate", "new"] = "hold"
     on_failure: Literal["reject", "incomplete", "keep"] = "reject"
     late: Literal["apply", "hold", "reject"] | None = None
@@ -167,7 +171,7 @@ class Calendar(Section, frozen=True):
     due: time = time(23, 59)
     holidays: str | None = None
     effective: str | None = None
-    lag: int = 0
+    lag: Annotated[int, Meta(ge=0, le=366)] = 0
 
 
 class Transform(Section, frozen=True):

@@ -1,6 +1,5 @@
 """The type that a column's cells have, judged by the readers that will later read them. Its header has no say."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from lab.feeds.values.cells import ValueReader
 
 _NO_VALUE = r"(?i)\A(?:\W+|#?n/?a|null|none|nan|\\N)\z"
 _MOST_MARKERS = 5
-_CLOCK = re.compile(r"(?i)(\d\d?)([:.])\d\d(\2\d\d([.,]\d+)?)?( ?[ap]\.?m\.?)?( ?(?:Z|UTC|GMT|[+-]\d\d:?\d\d))?\Z")
+_FORMATS = (None, "%d %b %Y", "%d. %b %Y", "%d-%b-%Y", "%d de %b de %Y", "%Y.%m.%d.")  # which admit other languages
 
 
 @dataclass
@@ -52,6 +51,8 @@ def guess_column(cells: pl.Series, *, is_amount: bool) -> Guess:
         guess = _tried(replace(column, required=not cells.has_nulls(), null=markers), cells, distinct, is_amount)
         if guess and (count := guess.values.count()) > most:
             best, most = guess, count
+        if most == cells.count():
+            break
     return best
 
 
@@ -67,50 +68,16 @@ def _candidates(distinct: pl.Series) -> Iterator[Column]:
         has_exponents = most(r"[0-9.][eE][+-]?[0-9]") or distinct.str.contains("[0-9][eE]-").any()
         yield Column("float" if has_exponents else "decimal")
     if most("[0-9]"):
-        has_times = most(r"[0-9]:[0-9]|[ T][0-9]{2}\.[0-9]{2}\.[0-9]{2}\z")
-        plain = Column("timestamp") if has_times else Column("date")
-        yield plain
-        example = distinct.filter(distinct.str.contains("[0-9]"))
-        if own_form := _form_of(example[len(example) // 2]):
-            yield replace(plain, format=own_form)
+        yield from (Column("timestamp" if most("[0-9]:[0-9]") else "date", format=form) for form in _FORMATS)
     elif (distinct.str.len_chars() > 1).all():
         yield Column("boolean")
-
-
-def _form_of(example: str) -> str | None:
-    """A format that this date could have. `{first}` and `{second}` are a day and month that could change places."""
-    clock = _CLOCK.search(example) if len(re.findall(r"\d+", example)) > 3 else None
-    tokens = re.findall(r"\d+|[^\W\d_]+\.?|.", (example[: clock.start()] if clock else example).replace("%", "%%"))
-    numbers = [at for at, token in enumerate(tokens) if token.isdigit()]
-    words = [at for at, token in enumerate(tokens) if token[0].isalpha() and len(token) > 2]
-    has_three_parts = len(numbers) == 3 or (len(numbers) == 2 and words)
-    if not has_three_parts or len(example) > 60 or re.search("[{}]", example):
-        return None
-    year = numbers.pop(0 if len(tokens[numbers[0]]) == 4 else -1)
-    tokens[year] = "%Y" if len(tokens[year]) == 4 else "%y"
-    if len(numbers) == 1:
-        tokens[numbers[0]], tokens[words.pop()] = "%d", "%b"
-    else:
-        tokens[numbers[0]], tokens[numbers[1]] = ("%m", "%d") if year < numbers[0] else ("{first}", "{second}")
-    if words:
-        tokens[words[0]] = "%a"
-    if clock:
-        _, gap, seconds, fraction, half, zone = clock.groups("")
-        tokens += ["%I" if half else "%H", f"{gap}%M", seconds and f"{gap}%S", fraction and f"{fraction[0]}%f"]
-        tokens += [re.sub(r"\S+", "%p", half), re.sub(r"\S+", "%z", zone)]
-    return "".join(tokens)
-
-
-def _under(column: Column, style: str) -> Column:
-    """The column with its format's day and month in this order."""
-    return replace(column, format=column.format and column.format.format(first=f"%{style[0]}", second=f"%{style[1]}"))
 
 
 def _read(column: Column, distinct: pl.Series, style: str) -> pl.Series:
     if column.type in NUMERIC:  # Only the spelling matters here: the scale is chosen afterwards.
         return numerals.canonical(distinct, style).cast(pl.Float64, strict=False)
     contract = Terms(name="draft", columns={}, file=File(date_order="mdy" if style == "mdy" else "dmy"))
-    return ValueReader(_under(column, style), contract, None, tuple).careful(distinct)["value"]
+    return ValueReader(column, contract, None, tuple).careful(distinct)["value"]
 
 
 def _tried(column: Column, cells: pl.Series, distinct: pl.Series, is_amount: bool) -> Guess | None:
@@ -127,31 +94,22 @@ def _tried(column: Column, cells: pl.Series, distinct: pl.Series, is_amount: boo
 
 
 def finish(guess: Guess, cells: pl.Series, *, is_amount: bool) -> None:
-    """Once its style is settled: gives a column its format or scale, and decides about the cells that do not fit."""
-    style, column = next(iter(guess.styles)), guess.column
+    """Once its style is settled: gives a number its scale, and decides about the cells that do not fit."""
+    column, fitting = guess.column, cells.filter(guess.values.is_not_null()).unique()
     misfits = cells.filter(guess.values.is_null() & ~cells.is_in(column.null))
-    guess.column = (
-        _sized(column, cells.drop_nulls().unique(), style) if column.type in NUMERIC else _under(column, style)
-    )
+    if column.type in NUMERIC:
+        guess.column = _sized(column, fitting, next(iter(guess.styles)))
     # Among whole numbers, a word is more likely a code than a missing value.
-    may_be_codes = guess.column.type in ("integer", "boolean") and not is_amount
+    may_be_codes = guess.column.type in ("integer", "boolean", "text") and not is_amount
     words = misfits.filter(~misfits.str.contains("[0-9]")).unique().sort().to_list()
     if column.type in NUMERIC and not may_be_codes and 0 < len(words) <= _MOST_MARKERS:
         guess.column = replace(guess.column, null=[*column.null, *words], required=False)
         guess.doubts.append("its words were taken for missing values")
         misfits = misfits.filter(~misfits.is_in(words))
-    are_many = len(misfits) > (0 if may_be_codes else max(2, cells.count() // 20))
-    if are_many and not is_amount:
-        advice = f'; if they stand for no value, list them under `null`, with type = "{guess.column.type}"'
-        guess.as_text(f"is text for the sake of {len(misfits):,} of its cells" + advice * bool(words))
-    elif guess.column.type == "text":
-        guess.as_text("has more digits than a number can")
-    elif column.type in NUMERIC and not is_amount and _has_currencies(cells.filter(guess.values.is_not_null())):
+    if len(misfits) > (0 if may_be_codes else max(2, cells.count() // 20)) and not is_amount:
+        guess.as_text(f"{guess.column.type} but for {len(misfits):,} cell(s); list any that mean nothing under `null`")
+    elif column.type in NUMERIC and not is_amount and numerals.currencies(fitting).drop_nulls().n_unique() > 1:
         guess.as_text("holds amounts in more than one currency")
-
-
-def _has_currencies(cells: pl.Series) -> bool:
-    return numerals.currencies(cells.unique()).drop_nulls().n_unique() > 1
 
 
 def _sized(column: Column, distinct: pl.Series, mark: str) -> Column:

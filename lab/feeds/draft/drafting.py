@@ -4,13 +4,11 @@ A draft reads form: layout, types, and rows that are no records. It totals only 
 """
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace as changed
 from pathlib import Path
-from typing import NamedTuple
 
 import polars as pl
 from msgspec.structs import replace
@@ -26,7 +24,6 @@ from lab.feeds.draft.text import DraftResult, printable, setting, toml
 from lab.feeds.formats.blocks import listed
 from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.opening import sheets_of
-from lab.feeds.formats.quoting import split_row
 from lab.feeds.plausibility import says
 from lab.feeds.terms import EXACT, NUMERIC, TEMPORAL, Balance, Column, File, Sign, Trailer, fold
 from lab.feeds.words import SAYS_TOTAL
@@ -34,14 +31,6 @@ from lab.feeds.words import SAYS_TOTAL
 _TRIALS = 4
 _ROW_NUMBER = re.compile(r"no|nr|n|row|line|index|seq|(?:sl|sr|s)_?no|lp|pos|column_[0-9]+|unnamed_0")
 Lines = set[tuple[int, int]]  # the number of a sample, and a line in it
-
-
-class WantedTotal(NamedTuple):
-    """The headers that the user has named."""
-
-    sum: str | None
-    minus: str | None
-    by: Sequence[str]
 
 
 def draft(
@@ -62,7 +51,6 @@ def draft(
     for path in map(Path, paths):
         with _refusing(path):
             shapes[path] = guess_shape(path, file)
-    names = next((shape.header for shape in shapes.values() if shape.header_rows), [])
     if headless := next((shape for shape in shapes.values() if not shape.header_rows), None):
         # One contract must do for all, so the others' headers become rows to skip.
         shapes = {path: changed(headless, sheet=shape.sheet) for path, shape in shapes.items()}
@@ -70,7 +58,7 @@ def draft(
     failed: set[str] = set()
     for _ in range(_TRIALS):  # The next draft sees the rows beyond a sample that did not fit, and what did not hold.
         samples = _samples(shapes, file, misfits)
-        drafted = Draft(samples, names, WantedTotal(sum, minus, by), failed).text()
+        drafted = Draft(samples, [*filter(None, (sum, minus))], by, failed).text()
         trials = [DraftResult(sample, Contract.parse(drafted)) for sample in samples]
         partial = [(number, trial) for number, trial in enumerate(trials) if not trial.sample.whole]
         found = {(number, line) for number, trial in partial for line in trial.problems["line"]}
@@ -106,13 +94,12 @@ def _refusing(path: Path) -> Iterator[None]:
 
 
 class Draft:
-    """`names` are for columns that have no header. `failed` are the checks that an earlier draft's files failed."""
+    """`failed` are the checks that an earlier draft's files failed."""
 
-    def __init__(self, samples: list[Sample], names: list[str], wanted: WantedTotal, failed: set[str]) -> None:
+    def __init__(self, samples: list[Sample], summed: Sequence[str], by: Sequence[str], failed: set[str]) -> None:
         self.samples, self.failed = samples, failed
-        self.fields = {field.name: field for field in fields_of(samples, names)}
-        self.named = [self._find(header) for header in (wanted.sum, wanted.minus) if header]
-        self.by = [self._find(header) for header in wanted.by]
+        self.fields = {field.name: field for field in fields_of(samples)}
+        self.named, self.by = list(map(self._find, summed)), list(map(self._find, by))
         self.file_lines = list(_shape_lines(samples[0].shape, samples[0].file))
         self.left_out: dict[str, str] = {}
 
@@ -129,7 +116,7 @@ class Draft:
         for name in self._of(*NUMERIC, *TEMPORAL, "boolean"):
             finish(self.guesses[name], self.rows[name], is_amount=name in self.named)
         self._leave_out_what_is_the_files_own()
-        self.amount, self.evidence = self._find_amount()
+        self.amount = self._find_amount()
 
     def _find(self, header: str) -> str:
         for name, field in self.fields.items():
@@ -152,8 +139,8 @@ class Draft:
         """Some programs leave off a row's empty last cells. One short row is more likely damage."""
         short, misshapen = self.rows.filter(_misshapen="short"), ["long", "short"]
         if short.height >= 2 and (short.height >= 5 or 5 * short.height >= self.rows.height):
-            faults = ((self.samples[number], line) for number, line in short.select("_sample", "_line").iter_rows())
-            fewest = min(_fields_in(sample.faults[line].value, sample.separator or ",") for sample, line in faults)
+            ends = (pl.when(pl.col(name).is_not_null()).then(n) for n, name in enumerate(self.fields, 1))
+            fewest = short.select(pl.max_horizontal(ends).min()).item()
             self.file_lines.append(setting("min_fields", fewest, f"{short.height:,} rows end before the header does"))
             misshapen = ["long"]
         self.rows = self.rows.filter(~pl.col("_misshapen").is_in(misshapen).fill_null(False))
@@ -163,30 +150,22 @@ class Draft:
         guesses = {name: self.guesses[name] for name in self._of(*types)}
         called = Counter(next(iter(guess.styles)) for guess in guesses.values() if len(guess.styles) == 1)
         open_ = [name for name, guess in guesses.items() if guess.is_ambiguous]
-        style = called.most_common(1)[0][0] if called else self._customary(key, open_) if open_ else None
-        is_default = style == "." and called and all(sample.separator == "," for sample in self.samples)
-        if style and not is_default and not all(guess.column.format for guess in guesses.values()):
+        usual = "." if key == "decimal" and all(sample.separator == "," for sample in self.samples) else None
+        # With no cell to go by: a comma-separated file groups with commas, and dates with points have the day first.
+        has_points = any(self.rows[name].str.contains(r"\A[^:]*\.").any() for name in open_)
+        customary = {"date_order": "dmy"}.get(key) if has_points else usual
+        style = called.most_common(1)[0][0] if called else customary
+        if style and style != usual:
             self.file_lines.append(setting(key, style, *([] if called else ["no value settles this"])))
         elif open_ and not style:
             first, second = guesses[open_[0]].styles
-            doubt = f'or "{second}"; values such as {example} can be read in two ways'
-            self.file_lines.append(setting(key, first, doubt, active=False))
+            self.file_lines.append(setting(key, first, f'or "{second}"; {example} may be either', active=False))
         for name, guess in guesses.items():
             if style in guess.styles:
                 guess.styles = {style: guess.styles[style]}
             elif (style or name in open_) and name not in self.named:
                 kind = f'type = "{guess.column.type}"' + ", scale = 3" * (guess.column.type == "decimal")
                 guess.as_text(f"is not written under this {key}" if style else f"set {key}, then {kind}")
-
-    def _customary(self, key: str, names: list[str]) -> str | None:
-        """What the rest of a file shows, where no value of these columns does."""
-        cells = pl.concat(self.rows[name].drop_nulls() for name in names)
-        if key == "decimal":
-            has_commas_between = all(sample.separator == "," for sample in self.samples)
-            return "." if has_commas_between and not cells.str.contains(".", literal=True).any() else None
-        # Where dates have points, or numbers have decimal commas, the day comes first.
-        has_commas = any(list(guess.styles) == [","] for guess in self.guesses.values())
-        return "dmy" if has_commas or cells.str.contains(r"\A[0-9]+\. ?[0-9]+\.").all() else None
 
     def _leave_out_what_is_the_files_own(self) -> None:
         """A row number, or the time of the export, would make equal records of two files differ."""
@@ -204,30 +183,24 @@ class Draft:
                 self.left_out[name] = "it is the same throughout each file, as the time of an export is"
         self.left_out = {name: why for name, why in self.left_out.items() if name not in self.named + self.by}
 
-    def _find_amount(self) -> tuple[Amount | None, str]:
-        """The amount, and what a person should know about it."""
+    def _find_amount(self) -> Amount | None:
         numbers = {name: self.guesses[name].values for name in self._of(*EXACT)}
         texts = {name: self.rows[name] for name in self._of("text") if name not in self.by}
         balances = {} if "balance" in self.failed else followed(self.rows["_sample"], numbers, texts)
-        proved, closed = next(iter(balances), None), [name for name in self.proved if name in numbers]
-        if self.named:
-            name, *other = self.named
-            is_signed = other and self.guesses[other[0]].values.sum() < 0
-            amount = Amount(name, other[0], "plus" if is_signed else "minus") if other else Amount(name)
-            evidence = ""
-            if proved and amount not in balances:
-                parts = " with ".join(filter(None, proved[:2]))
-                evidence = (
-                    f"{balances[proved]} is a running balance of {parts}, not of this; without --sum, that is drafted"
-                )
-        elif proved:
-            amount, evidence = proved, ""
-        elif len(closed) == 1:
-            amount, evidence = Amount(closed[0]), "a closing total equals this sum"
-        else:
-            return None, ""
-        self._complete(amount, balances.get(amount))
-        return amount, evidence
+        closed = [Amount(name) for name in self.proved if name in numbers]
+        amount = next(iter(balances or (closed if len(closed) == 1 else [])), None)
+        if len(self.named) == 2:
+            is_signed = self.guesses[self.named[1]].values.sum() < 0
+            amount = Amount(self.named[0], self.named[1], "plus" if is_signed else "minus")
+        elif self.named:
+            amount = Amount(self.named[0])
+        if amount:
+            self._complete(amount, balances.get(amount))
+        if amount and balances and amount not in balances:
+            self.guesses[amount.name].doubts.append(
+                "the file's running balance is of another amount; try without --sum"
+            )
+        return amount
 
     def _complete(self, amount: Amount, balance: str | None) -> None:
         """Makes one column of an amount's two, and a check of its running balance."""
@@ -306,16 +279,12 @@ class Draft:
 
     def _totals_lines(self) -> Iterator[str]:
         if not self.amount:
-            if headers := [str(self.fields[name].places[0]) for name in self._of(*EXACT)]:
-                files = shlex.join(dict.fromkeys(sample.path.name for sample in self.samples))
-                yield printable(
-                    f"# Nothing is totalled, since no file proves a total. These are numbers: {', '.join(headers)}."
-                )
-                yield printable(f"# To total one, run: lab init {files} --sum HEADER [--minus HEADER] [--by HEADER]")
+            if headers := ", ".join(str(self.fields[name].places[0]) for name in self._of(*EXACT)):
+                yield printable(f"# No file proves a total. These columns are numbers: {headers}. To total one, run")
+                yield "#   lab init FILE... --sum HEADER [--minus HEADER] [--by HEADER]"
             return
-        doubts = [self.evidence] if self.evidence else []
-        if lines := self.rows.filter(says(SAYS_TOTAL), _sample=0)["_line"].head(5).to_list():
-            doubts.append(f"this counts rows with a word for a total or balance, such as {listed(lines)}")
+        lines = self.rows.filter(says(SAYS_TOTAL), _sample=0)["_line"].head(5).to_list()
+        doubts = [f"this counts rows with a word for a total or balance, such as {listed(lines)}"] if lines else []
         yield from ("", "[totals]", setting("sum", self._name(self.amount), *doubts))
         yield from [setting("by", self.by)] if self.by else []
         dates = sorted(self._of(*TEMPORAL), key=lambda name: self.guesses[name].values.null_count())
@@ -339,7 +308,3 @@ def _shape_lines(shape: FileShape, file: File) -> Iterator[str]:
     if shape.header_rows != 1:
         why = "the header takes several rows" if shape.header_rows else "no row looks like a header"
         yield setting("header_rows", shape.header_rows, why)
-
-
-def _fields_in(row: str, separator: str) -> int:
-    return len(split_row(row + '"' * (row.count('"') % 2), iter(()), separator)[0])

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 
 from lab.feeds.formats import objects
 from lab.feeds.formats.delimited import Head
-from lab.feeds.formats.layout import HeadRow, UnreadableFile, check_width, extent, joined, unwrapped
+from lab.feeds.formats.layout import HeadRow, UnreadableFile, extent, joined, unwrapped
 from lab.feeds.formats.opening import format_of
 from lab.feeds.formats.streams import open_lines
 from lab.feeds.terms import EVERY_SHEET, File, Terms, fold
@@ -21,7 +22,7 @@ _DATE = re.compile(
     rf"|{_MONTH}[-/ ]\d\d?\w{{0,2}}[-/, ]+\d\d|(?:19|20)\d\d[01]\d[0-3]\d$)"
 )
 _NUMBER = re.compile(r"[^\w]*(?:[A-Z]{1,3}\W+)?\d[\d.,'\s]*(?:[eE][+-]?\d+)?(?:[A-Z]{2,3}|[DC]r?|zł|kr|Kč|Ft|円)?\W*")
-_YEAR = re.compile(r"(?:19|20)\d\d")
+_YEARS = re.compile(r"(?:19|20)\d\d(?: (?:19|20)\d\d)+")
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class FileShape:
 
     header: list[str]
     header_rows: int = 1
-    title: list[HeadRow] = field(default_factory=list)
+    line: int = 0
     sheet: str | None = None
     other_sheets: int = 0
 
+    @cached_property
     def places(self) -> list[str | int]:
         """How a contract finds each column: by its header, or by position if that is empty or not its own."""
         counts = Counter(map(fold, self.header))
@@ -74,23 +76,17 @@ def _workbook_shape(path: Path, wanted: str | None) -> FileShape:
         if not sheets:
             names = ", ".join(each.name for each in book.sheets)
             raise UnreadableFile("sheet", f"it has no sheet {wanted}, only {names}")
-        shapes: dict[str, FileShape] = {}
-        sizes: dict[str, int] = {}
-        for sheet in sheets:
-            for spanning in (False, True):
-                rows = [row for row in islice(head_rows(book, sheet, spanning=spanning), _HEAD_ROWS) if row.cells]
-                shape = _shape(rows, None if not spanning else shapes[sheet.name])
-                shapes[sheet.name], sizes[sheet.name] = shape, sum(len(row.cells) for row in rows)
-                if shape.header_rows < 2:
-                    break
-    fullest = max(sizes, key=sizes.__getitem__)
-    shape = shapes[fullest]
-    alike = [
-        name for name in shapes if set(map(fold, shapes[name].header)) >= set(map(fold, shape.header)) and sizes[name]
-    ]
+        heads = {sheet: [*islice(head_rows(book, sheet, spanning=False), _HEAD_ROWS)] for sheet in sheets}
+        shapes = {sheet: _shape([row for row in rows if row.cells]) for sheet, rows in heads.items()}
+        fullest = max(sheets, key=lambda sheet: sum(len(row.cells) for row in heads[sheet]))
+        shape = shapes[fullest]
+        alike = sum(set(map(fold, other.header)) >= set(map(fold, shape.header)) for other in shapes.values())
+        if shape.header_rows > 1:  # The reader lets a merged cell head each of its columns.
+            rows = (row for row in head_rows(book, fullest, spanning=True) if row.line >= shape.line and row.cells)
+            shape = replace(shape, header=joined([*islice(rows, shape.header_rows)]))
     if shape.header_rows and not wanted:  # Its name is left open, since the next workbook's may differ.
-        return replace(shape, sheet=EVERY_SHEET if len(alike) > 1 else None, other_sheets=len(sheets) - len(alike))
-    return replace(shape, sheet=fullest if len(book.sheets) > 1 else None, other_sheets=len(sheets) - 1)
+        return replace(shape, sheet=EVERY_SHEET if alike > 1 else None, other_sheets=len(sheets) - alike)
+    return replace(shape, sheet=fullest.name if len(book.sheets) > 1 else None, other_sheets=len(sheets) - 1)
 
 
 def _agreement(rows: list[HeadRow]) -> tuple[bool, int, bool]:
@@ -103,118 +99,45 @@ def _agreement(rows: list[HeadRow]) -> tuple[bool, int, bool]:
 
 
 def _values(row: HeadRow) -> frozenset[tuple[int, str]]:
-    """The position and kind of each cell that looks like a date or a number."""
-    kinds = ("date" if _DATE.match(cell) else "number" if _NUMBER.fullmatch(cell) else "" for cell in row.cells)
-    return frozenset((position, kind) for position, kind in enumerate(kinds) if kind)
+    """The position and kind of each cell that looks like a date or a number. Years alone are the names of columns."""
+    kinds = ["date" if _DATE.match(cell) else "number" if _NUMBER.fullmatch(cell) else "" for cell in row.cells]
+    values = [(position, kind) for position, kind in enumerate(kinds) if kind]
+    return frozenset(() if _YEARS.fullmatch(" ".join(row.cells[position] for position, _ in values)) else values)
 
 
-def _weight(values: frozenset[tuple[int, str]]) -> int:
-    return sum(3 if kind == "date" else 1 for _, kind in values)
+def _filled(row: HeadRow) -> int:
+    return sum(map(bool, row.cells))
 
 
-def _shape(rows: list[HeadRow], known: FileShape | None = None) -> FileShape:
-    """With `known`, the header's rows are settled, and only their cells are taken anew."""
-    if known:
-        return replace(known, header=joined(rows[len(known.title) :][: known.header_rows]))
-    if not rows:
-        return FileShape([])
-    full = _full_rows(rows)
-    kinds = Counter(filter(None, map(_values, full)))
-    for above, row in pairwise(full):
-        if _values(row) and not _values(above) and len(above.cells) == len(row.cells):  # It may be the first record.
-            kinds[_values(row)] += 1
-    # A summary above the table may have more rows than the table, but fewer values.
-    usual = max(kinds, key=lambda values: kinds[values] * _weight(values), default=frozenset())
-    # Dates tell records from other rows best. Without any, numbers do.
+def _shape(rows: list[HeadRow]) -> FileShape:
+    """The header is the fullest row of words above the records, which are the rows with the usual kinds of value."""
+    # A summary above the table may have more rows than the table, but fewer cells and dates.
+    weights: Counter[frozenset[tuple[int, str]]] = Counter()
+    for above, row in pairwise([*rows[:1], *rows]):
+        may_be_first = not _values(above) and len(above.cells) == len(row.cells)
+        weights[_values(row)] += (1 + may_be_first) * _filled(row) * sum(1 + 2 * (k == "date") for _, k in _values(row))
+    usual = max(filter(None, reversed(weights)), key=weights.__getitem__, default=frozenset())
     telling = {value for value in usual if value[1] == "date"} or usual
-    records = [row for row in rows if _values(row) & telling and not _has_years_alone(row, rows)]
-    typed = {position for position, _ in usual}
-    wordy = [row for row in rows if _has_years_alone(row, rows) or not typed & {at for at, _ in _values(row)}]
-    widths = Counter(len(row.cells) for row in records)
-    wordy = [row for row in wordy if len(row.cells) in widths or "date" not in dict(_values(row)).values()]
-    leading = [row for row in full if not records or row.line < records[len(records) // 2].line]
-    headers = [row for row in leading if row in wordy and _heads(row, records)]
-    if not headers and records:
-        width = max(widths, key=widths.__getitem__) if rows[0].separator else max(widths)
-        check_width(width)
-        return FileShape([""] * width, header_rows=0)
-    valued = [row.line for row in rows if _values(row)]
+    if not (records := [row for row in rows if _values(row) & telling]):
+        widest = max(map(_filled, rows), default=0)
+        return next((FileShape(row.cells) for row in rows if 2 * _filled(row) > widest), FileShape([]))
+    record = records[len(records) // 2]
+    headers, amid_records = [], False  # A record may have words alone, as "Chad,Not available" does.
+    for above, row in pairwise([rows[0], *rows[: rows.index(record)]]):
+        amid_records = row.line == above.end + 1 and (amid_records or _values(above) == usual)
+        has_words = {at for at, _ in usual}.isdisjoint(at for at, _ in _values(row))
+        is_dated_title = len(row.cells) != len(record.cells) and "date" in dict(_values(row)).values()
+        if (
+            has_words
+            and not (amid_records or is_dated_title)
+            and 2 * _filled(row) + (not row.cells[0]) > _filled(record)
+        ):
+            headers.append(row)
+    if not headers:
+        return FileShape([""] * max(len(row.cells) for row in ([record] if record.separator else records)), 0)
     # Of two tables, the later is the one that most records are in. Of adjacent rows, the first is the header.
-    amid_records: set[int] = set()  # A record may have words alone, as "Chad,Not available" does.
-    for above, row in pairwise(rows):
-        is_record = usual and _values(above) == usual and len(above.cells) >= len(row.cells)
-        if row.line == above.end + 1 and (is_record or above.line in amid_records):
-            amid_records.add(row.line)
-    fullest = max(
-        headers if records else (headers or rows)[:1],
-        key=lambda row: (row.line not in amid_records, sum(map(bool, row.cells)), sum(n < row.line for n in valued)),
-    )
-    first, last = _header_span(rows, rows.index(fullest), wordy, usual)
-    header = joined(rows[first : last + 1])
-    check_width(len(header))
-    return FileShape(header + [""] * _unheaded(header, records), last + 1 - first, rows[:first])
-
-
-def _has_years_alone(row: HeadRow, rows: list[HeadRow]) -> bool:
-    """Whether a row's numbers are years that head columns of other numbers."""
-    positions = [position for position, _ in _values(row)]
-    if not positions or not all(_YEAR.fullmatch(row.cells[position]) for position in positions):
-        return False
-    below = [other.cells[positions[0]] for other in rows if other.line > row.line and len(other.cells) > positions[0]]
-    return len(positions) > 1 and bool(below) and not any(map(_YEAR.fullmatch, below))
-
-
-def _heads(row: HeadRow, records: list[HeadRow]) -> bool:
-    """Whether a row of words can head the records: it names about as many columns as they fill."""
-    below = [record for record in records if record.line > row.line]
-    return not records or (
-        bool(below) and 2 * sum(map(bool, row.cells)) > sum(map(bool, below[0].cells)) - (not row.cells[0])
-    )
-
-
-def _header_span(
-    rows: list[HeadRow], at: int, wordy: list[HeadRow], usual: frozenset[tuple[int, str]]
-) -> tuple[int, int]:
-    """The first and last row of a header: as few as give each column of values a name of its own."""
-    numbers, last = {position for position, kind in usual if kind == "number"}, at
-
-    def continues(row: HeadRow) -> bool:
-        named = {position for position, cell in enumerate(row.cells) if cell}
-        return row in wordy and bool(named & numbers) and not _values(row)
-
-    while last + 1 < len(rows) and last < at + 2 and continues(rows[last + 1]) and not all(rows[last + 1].cells):
-        last += 1
-    for first in range(last, max(last - 3, -1), -1):
-        if first < at and not (continues(rows[first]) and rows[first].end + 1 == rows[first + 1].line):
-            break
-        header = joined(rows[first : last + 1])
-        names = [fold(header[position]) if position < len(header) else "" for position, _ in usual]
-        if all(names) and len(set(names)) == len(names) and sum(map(bool, header)) >= sum(map(bool, rows[at].cells)):
-            return first, last
-    return at, last
-
-
-def _unheaded(header: list[str], records: list[HeadRow]) -> int:
-    """How many columns of words lie beyond the header. Digits there are more likely the rest of a divided number."""
-    beyond = [row.cells[len(header) : extent(row.cells)] for row in records]
-    cells = [cell for cells in beyond for cell in cells]
-    is_column = all(beyond) or all(len(cell) <= 2 for cell in cells)
-    return max(map(len, beyond), default=0) if is_column and not any(cell[:1].isdigit() for cell in cells) else 0
-
-
-def _full_rows(rows: list[HeadRow]) -> list[HeadRow]:
-    """Those about as wide and as full as the rows of data are; a title is less so."""
-    measures = (
-        _near_usual([len(row.cells) for row in rows], 0.7),
-        _near_usual([extent(row.cells) for row in rows], 0.7),
-        _near_usual([sum(map(bool, row.cells)) for row in rows], 0.5),
-    )
-    return [row for row, *near in zip(rows, *measures, strict=True) if all(near)]
-
-
-def _near_usual(sizes: list[int], share: float) -> list[bool]:
-    """The usual size is the upper quartile, or that of the last rows if the title outnumbers them; never one row's."""
-    ordered = sorted(sizes)
-    rank = min(len(sizes) * 3 // 4, len(sizes) - 2) if len(sizes) > 2 else -1
-    usual = max(ordered[rank], sorted(sizes[-4:])[-2:][0])
-    return [size >= usual * share for size in sizes]
+    first = max(headers, key=lambda row: (_filled(row), sum(other.line < row.line for other in filter(_values, rows))))
+    below = rows[rows.index(first) + 1]
+    heads_numbers = any(kind == "number" and "".join(below.cells[at:][:1]) for at, kind in usual)
+    heading = [first, below] if heads_numbers and not _values(below) and not all(below.cells) else [first]
+    return FileShape(joined(heading), len(heading), first.line)

@@ -85,7 +85,7 @@ def patterns(sample: Sample, lines: set[int], records: set[int]) -> dict[str, li
 
     A pattern describes the whole row, with its numbers left open, so that it fits next month's row and no payment.
     """
-    separator = sample.separator or ","
+    separator = sample.separator
     texts = sample.rows.select("_line", text=pl.concat_str(pl.exclude("_line").fill_null(""), separator=separator))
     others, left = (texts.filter(pl.col("_line").is_in(each)) for each in (records, lines))
     gaps = sample.rows.filter(pl.col("_line").is_in(records)).drop("_line").null_count().row(0)

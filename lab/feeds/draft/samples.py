@@ -9,8 +9,8 @@ import polars as pl
 from msgspec.structs import replace
 
 from lab.feeds.draft.header import FileShape
-from lab.feeds.formats.blocks import Fault
-from lab.feeds.formats.layout import FORMULA_TEXT, UnreadableFile
+from lab.feeds.formats.blocks import cell_schema, trimmed
+from lab.feeds.formats.layout import FORMULA_TEXT, UnreadableFile, check_width
 from lab.feeds.formats.opening import open_table
 from lab.feeds.terms import Column, File, Header, Terms, fold
 
@@ -26,8 +26,8 @@ class Sample:
     file: File
     shape: FileShape
     rows: pl.DataFrame
-    faults: dict[int, Fault]  # of its misshapen rows, by line
-    separator: str | None
+    misshapen: dict[int, str]  # by line: "short" or "long"
+    separator: str
     whole: bool
 
     @property
@@ -50,29 +50,27 @@ class Field:
 
 def probe(shape: FileShape, file: File) -> Terms:
     """A contract that takes every column. They are numbers, so that a typed file's true numbers are unambiguous."""
+    check_width(len(shape.header))
     if not shape.header:
         raise UnreadableFile("header", "it has no rows")
-    columns = {str(n): Column("float", header=place) for n, place in enumerate(shape.places(), 1)}
+    columns = {str(n): Column("float", header=place) for n, place in enumerate(shape.places, 1)}
     return Terms(name="draft", columns=columns, file=replace(file, header_rows=shape.header_rows))
 
 
 def take_sample(path: Path, file: File, shape: FileShape, also: list[int]) -> Sample:
     """The first rows, the last, and those on the lines `also`."""
-    frames, count = [], 0
-    faults: dict[int, Fault] = {}
-    contract = probe(shape, file)
+    contract, frames, count, misshapen = probe(shape, file), [], 0, dict[int, str]()
     with open_table(path, contract) as table:
         cells = [pl.col(str(table.layout.positions[name])).alias(str(n)) for n, name in enumerate(contract.columns)]
-        last = pl.DataFrame(schema={"_line": pl.Int64} | dict.fromkeys(map(str, range(len(cells))), pl.String))
+        last = pl.DataFrame(schema={"_line": pl.Int64} | cell_schema(len(cells)))
         for block in table.blocks:
             rows = block.rows.select("_line", *cells)
             frames.append(rows.filter((pl.int_range(pl.len()) + count < SAMPLE_ROWS) | pl.col("_line").is_in(also)))
             last, count = pl.concat([last, rows.tail(_LAST_ROWS)]).tail(_LAST_ROWS), count + rows.height
-            faults |= {fault.line: fault for fault in block.faults if fault.column is None}
+            misshapen |= {fault.line: fault.width or "long" for fault in block.faults if fault.column is None}
     rows = pl.concat([*frames, last]).unique("_line").sort("_line")
-    unwrapped = pl.exclude("_line").str.replace(FORMULA_TEXT, "${1}").str.strip_chars()
-    rows = rows.with_columns(unwrapped.replace("", None))
-    return Sample(path, file, shape, rows, faults, table.layout.separator, rows.height == count)
+    rows = trimmed(rows.with_columns(pl.exclude("_line").str.replace(FORMULA_TEXT, "${1}")))
+    return Sample(path, file, shape, rows, misshapen, table.layout.separator or ",", rows.height == count)
 
 
 def identifier(text: str) -> str:
@@ -81,40 +79,25 @@ def identifier(text: str) -> str:
     return "_".join(re.findall(r"[a-z0-9]+", "".join(c for c in plain if not unicodedata.combining(c))))
 
 
-def fields_of(samples: list[Sample], names: list[str]) -> list[Field]:
-    """The columns of all samples. `names` are those to go by in files that have no header."""
+def fields_of(samples: list[Sample]) -> list[Field]:
+    """The columns of all samples. A new header in the place of one that has gone is taken for its new name."""
     fields: list[Field] = []
+    known: dict[str | int, Field] = {}
     for number, sample in enumerate(samples):
-        unknown = []
-        for position, place in enumerate(sample.shape.places()):
-            same = (field for field in fields if fold(str(place)) in (fold(str(each)) for each in field.places))
-            if field := next(same, None):
-                field.positions[number] = position
-            else:
-                unknown.append((position, place))
-        for position, place in unknown:
-            if isinstance(place, str) and (field := _renamed(fields, samples, number, position)):
-                field.places.append(place)
-                field.positions[number] = position
-            else:
-                name = identifier("".join((sample.shape.header if sample.shape.header_rows else names)[position:][:1]))
-                name = name or f"column_{position + 1}"
-                while name in (field.name for field in fields):
+        places = [fold(place) if isinstance(place, str) else place for place in sample.shape.places]
+        gone = [field for field in fields if all(known.get(place) is not field for place in places)]
+        for position, place in enumerate(places):
+            renamed = (
+                each for each in gone if each.positions.get(number - 1) == position and each.header != position + 1
+            )
+            if not (field := known.get(place) or (next(renamed, None) if isinstance(place, str) else None)):
+                name = identifier(sample.shape.header[position]) or f"column_{position + 1}"
+                while name in (each.name for each in fields):
                     name += f"_{position + 1}"
-                fields.append(Field(name, [place], {number: position}))
+                fields.append(field := Field(name, [], {}))
+            field.places += [] if place in known else [sample.shape.places[position]]
+            known[place], field.positions[number] = field, position
     return fields
-
-
-def _renamed(fields: list[Field], samples: list[Sample], number: int, position: int) -> Field | None:
-    """The column that this sample lacks and whose place a new one has taken, with cells of the same look."""
-
-    def has_digits(sample: int) -> bool:
-        cells = samples[sample].rows[str(position)].drop_nulls()
-        return bool(2 * cells.str.contains(r"\A[^\p{L}]*\p{L}{0,3}[^\p{L}]*[0-9]").sum() > len(cells))
-
-    lacking = (field for field in fields if number not in field.positions and isinstance(field.places[0], str))
-    in_place = (field for field in lacking if field.positions.get(number - 1) == position)
-    return next((field for field in in_place if has_digits(number - 1) == has_digits(number)), None)
 
 
 def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
@@ -125,7 +108,6 @@ def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
             field.name: pl.col(str(field.positions[number])) if number in field.positions else pl.lit(None, pl.String)
             for field in fields
         }
-        widths = {line: fault.width or "long" for line, fault in sample.faults.items()}
-        misshapen = pl.col("_line").replace_strict(widths, default=None, return_dtype=pl.String)
+        misshapen = pl.col("_line").replace_strict(sample.misshapen, default=None, return_dtype=pl.String)
         frames.append(sample.rows.select("_line", _sample=pl.lit(number, pl.Int64), _misshapen=misshapen, **cells))
     return pl.concat(frames)

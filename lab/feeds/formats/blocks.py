@@ -102,7 +102,8 @@ def shape_fault(cells: Sequence[str | None], layout: Layout, line: int, text: st
         message = f"the row has only {len(cells)} of the {layout.least} fields that it needs; {advice}"
         return Fault(line, "fields", text, message, width="short")
     if any(cell and cell.strip() for cell in cells[layout.width :]):
-        return Fault(line, "fields", text, f"the row has content beyond column {layout.width}", width="long")
+        message = f"the row has content beyond column {layout.width}; if it is a column, declare it by its position"
+        return Fault(line, "fields", text, message, width="long")
     return None
 
 

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lab.feeds.formats.layout import MAX_ROW_BYTES, HeaderSearch, UnreadableFile
 from lab.feeds.formats.streams import Lines, open_lines
 from lab.feeds.terms import Terms, fold
 
-_SPACE = re.compile(r"[ \t\r\n]*")
+_FIRST, _NEXT = re.compile(r"\s*\[\s*", re.ASCII), re.compile(r"\s*,\s*", re.ASCII)
 
 
 def is_json(start: bytes) -> bool:
@@ -26,7 +26,7 @@ def texts(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     """Each object as it was written."""
     with open_lines(path, encoding) as text:
         if text.peek().lstrip().startswith(b"["):
-            yield from _Array(text).items()
+            yield from _items(text)
             return
         line = 0
         while data := text.take(1 << 20, line + 1):
@@ -36,56 +36,24 @@ def texts(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
                     yield line, written
 
 
-class _Array:
+def _items(text: Lines) -> Iterator[tuple[int, str]]:
     """Read a piece at a time, since a whole array is often one line."""
-
-    def __init__(self, text: Lines) -> None:
-        self._pieces, self._buffer, self._at = text.pieces(), "", 0
-        self._scan = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode
-
-    def items(self) -> Iterator[tuple[int, str]]:
-        self._punctuation()
-        for number in count(1):
-            if number == 1 and self._next() == "]":
-                after = self._punctuation()
-            else:
-                yield number, self._item(number)
-                after = self._punctuation()
-            if after == "]" and not self._next():
-                return
-            if after != ",":
-                raise UnreadableFile("format", f"the JSON array is damaged or cut short after item {number}", number)
-
-    def _more(self) -> bool:
-        piece = next(self._pieces, None)
-        self._buffer, self._at = self._buffer[self._at :] + (piece or ""), 0
-        return piece is not None
-
-    def _next(self) -> str:
-        """The next character that is not space, or nothing at the end."""
-        while (space := _SPACE.match(self._buffer, self._at)) and space.end() == len(self._buffer):
-            self._at = space.end()
-            if not self._more():
-                return ""
-        self._at = space.end() if space else self._at
-        return self._buffer[self._at]
-
-    def _punctuation(self) -> str:
-        found = self._next()
-        self._at += len(found)
-        return found
-
-    def _item(self, number: int) -> str:
-        self._next()
-        while True:
-            try:
-                start, self._at = self._at, self._scan(self._buffer, self._at)[1]
-            except (ValueError, RecursionError):
-                if len(self._buffer) - self._at > MAX_ROW_BYTES or not self._more():
-                    message = f"item {number} of the JSON array is damaged, cut short or over {MAX_ROW_BYTES >> 20} MiB"
-                    raise UnreadableFile("format", message, number) from None
-            else:
-                return self._buffer[start : self._at]
+    scan = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode
+    buffer, at, number = "", 0, 0
+    for piece in text.pieces():
+        buffer, at = buffer[at:] + piece, 0
+        with suppress(ValueError, RecursionError):  # The next piece may complete the item.
+            while gap := (_NEXT if number else _FIRST).match(buffer, at):
+                end = scan(buffer, gap.end())[1]
+                if end == len(buffer) and not text.exhausted:  # A number may go on.
+                    break
+                at, number = end, number + 1
+                yield number, buffer[gap.end() : end]
+        if len(buffer) - at > MAX_ROW_BYTES:
+            break
+    if not (text.exhausted and re.fullmatch(r"\s*\]\s*" if number else r"\s*\[\s*\]\s*", buffer[at:], re.ASCII)):
+        message = f"after item {number}, the JSON array is damaged, cut short or has one over {MAX_ROW_BYTES >> 20} MiB"
+        raise UnreadableFile("format", message, number + 1)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Amounts that take two cells or a mark, and what a whole file shows about how its amounts are written."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import polars as pl
@@ -49,25 +48,6 @@ def netted(own: pl.Series, other: pl.Series, column: Column) -> pl.DataFrame:
         value=pl.when(own.is_not_null() | other.is_not_null()).then(net),
         message=pl.when(net.is_null()).then(pl.lit("does not fit in 64 bits")),
     )
-
-
-class Directions:
-    """Some banks write debits with a minus. Taking those away would add them."""
-
-    def __init__(self) -> None:
-        self._excess: Counter[str] = Counter()  # of negative numbers over positive ones
-
-    def see(self, name: str, numbers: pl.Series) -> None:
-        self._excess[name] += int((numbers < 0).sum()) - int((numbers > 0).sum())
-
-    def checks(self, contract: Terms) -> Iterator[Check]:
-        for name, excess in self._excess.items():
-            if contract.columns[name].minus and excess > 0:
-                message = (
-                    f"the `minus` column of {name} holds mostly negative numbers, so taking them away adds them; "
-                    "if the file signs its debits, write `plus` in place of `minus`"
-                )
-                yield Check("minus", "hold", message, "mostly negative", "mostly positive")
 
 
 class Points:
