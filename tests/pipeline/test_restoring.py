@@ -46,14 +46,15 @@ def test_every_read_of_an_old_ledger_says_so(restore, caplog):
     store = restore()
     batch = store.batches("pay")["batch"].item()
     of_feed = ("totals", "records", "receipts", "view", "batches", "attempts", "measurements", "versions", "contract")
-    reads = dict.fromkeys(of_feed, ("pay",)) | dict.fromkeys(("feeds", "waiting", "exports"), ())
+    reads = dict.fromkeys(of_feed, ("pay",)) | dict.fromkeys(("feeds", "waiting", "calculations", "exports"), ())
     reads |= dict.fromkeys(("batch", "checks", "decisions", "problems", "artifact", "trace"), (batch,))
-    reads |= {"calculation": ("value",), "sql": ("FROM pay",)}
+    reads |= {"calculation": ("value",), "exported": ("value.1",), "diff": ("pay", "v1", "v1"), "sql": ("FROM pay",)}
     for name, arguments in reads.items():
         caplog.clear()
         getattr(store, name)(*arguments)
         assert BEHIND in caplog.messages, name
-    assert BEHIND in store.trace("pay", {"id": "1"}).caveats
+    answers = store.trace("pay", {"id": "1"}), store.calculation("value").explain({}), store.exported("value.1")
+    assert all(BEHIND in answer.caveats for answer in answers)
     with pytest.raises(NotFound, match="older than the store's files"):
         store.trace("pay", {"id": "2"})
 
@@ -153,10 +154,11 @@ lab.Store({str(location)!r}).ingest(lab.Contract.parse({desk.toml!r}), pl.DataFr
     assert not holds("Zelda") and not [path for path in temporary.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, 4, 5])
+@pytest.mark.parametrize("seed", range(10))
 def test_every_retained_record_can_be_traced_whatever_has_been_purged(desk, store, who, seed):
     draw = random.Random(seed)
-    desk.declare(key=seed % 3 > 0, top='mode = "replace"' * (seed % 3 == 2))
+    mode = ["events", "events", "replace", "changes", "window"][seed % 5]
+    desk.declare(key=seed % 5 > 0, top=f'mode = "{mode}"', more='[window]\ncolumn = "day"' * (mode == "window"))
     sent = {}
     for _ in range(6):
         ids = draw.sample(range(4), 2)
@@ -184,3 +186,5 @@ def test_a_misspelt_keyword_is_an_error(desk, store, method):
     assert "received_by" in inspect.signature(read).parameters
     with pytest.raises(TypeError, match="asof"):
         read("pay", *where, asof=1)
+    with pytest.raises(TypeError, match="asof"):
+        store.diff("pay", {"asof": 1}, "v1")
