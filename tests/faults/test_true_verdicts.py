@@ -161,9 +161,15 @@ def test_a_failure_that_varies_is_held_back_and_said_to(command, tmp_path):
 )
 def test_an_outage_names_each_loss_that_a_failure_needs(subject, causes):
     (judgement,) = judged(subject, f"deliver a; {OUTAGE}")
-    for (loss, model), cause in zip(causes, judgement.causes, strict=True):
+    for (loss, model), cause in zip(sorted(causes), sorted(judgement.causes), strict=True):
         assert loss in cause
         assert model in cause
+
+
+def test_the_search_for_a_cause_ends_though_files_have_random_names(command):
+    subject = command(["sh", "-c", 'mktemp "$0/XXXXXXXX"; tail -n +2 "$1" >> "$0/all"; sync "$0/all"'], ["power"])
+    (cause,) = judged(subject, f"deliver a; {OUTAGE}")[0].causes
+    assert "the folder entry of all," in cause
 
 
 def test_each_trial_starts_from_a_durable_copy_of_what_was_prepared_once(command, tmp_path):
