@@ -1,8 +1,10 @@
+import ast
 import graphlib
 import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -37,6 +39,19 @@ def test_the_oracle_imports_only_the_standard_library():
     imported = set().union(*map(graph.find_modules_directly_imported_by, oracle)) - oracle
     assert "csv" in imported
     assert imported - sys.stdlib_module_names == set()
+
+
+def test_nothing_outside_the_pipeline_reaches_through_a_stores_context():
+    paths = [path for half in ("trials", "evidence", "cli") for path in (ROOT / "lab" / half).rglob("*.py")]
+    nodes = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [(path.name, node.attr) for path, node in nodes if isinstance(node, ast.Attribute)]
+    assert attributes and [file for file, attribute in attributes if attribute == "context"] == []
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text() for path in (ROOT / "lab").rglob("*.py"))
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert "Store" in names and [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_lock_pins_every_dependency_and_holds_no_address():
