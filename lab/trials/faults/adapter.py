@@ -20,14 +20,14 @@ from lab.trials.faults import host
 from lab.trials.faults.schedule import FAMILIES, OPERATIONS, Schedule
 
 SHIPPED = {
-    "lab": "ours:Ours",
-    "lab-tiny": "ours:OursTiny",
-    "duckdb": "duckdb_plain:PlainDuckDB",
-    "sqlite": "sqlite_rows:SqliteRows",
-    "dlt": "dlt_merge:DltMerge",
-    "delta": "delta_merge:DeltaMerge",
-    "iceberg": "iceberg_upsert:IcebergUpsert",
-    "sqlite-utils": "sqlite_utils_insert:SqliteUtilsInsert",
+    "lab": "lab.trials.subjects.ours:Ours",
+    "lab-tiny": "lab.trials.subjects.ours:OursTiny",
+    "duckdb": "lab.notebooks.duckdb_plain:PlainDuckDB",
+    "sqlite": "lab.trials.subjects.sqlite_rows:SqliteRows",
+    "dlt": "lab.notebooks.dlt_merge:DltMerge",
+    "delta": "lab.notebooks.delta_merge:DeltaMerge",
+    "iceberg": "lab.notebooks.iceberg_upsert:IcebergUpsert",
+    "sqlite-utils": "lab.notebooks.sqlite_utils_insert:SqliteUtilsInsert",
 }
 PEERS_EXTRA = {"dlt": "dlt", "delta": "deltalake", "iceberg": "pyiceberg", "sqlite-utils": "sqlite_utils"}
 FORMS = (
@@ -109,7 +109,7 @@ def resolve(name: str) -> Adapter:
     if reason := missing(name):
         raise LabError(f"{reason}; it comes with the `peers` extra")
     if name in SHIPPED:
-        return Adapter(here, f"lab.trials.subjects.{SHIPPED[name]}")
+        return Adapter(here, SHIPPED[name])
     if name.startswith(MUTANT):
         safeguard, _, subject = name.removeprefix(MUTANT).partition("/")
         return msgspec.structs.replace(resolve(subject), without=safeguard)

@@ -6,7 +6,8 @@ from typing import Any
 import pyarrow as pa
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lab.trials.subjects import arrow, peer
+from lab.notebooks import as_arrow
+from lab.trials.subjects import peer
 
 TABLE = "feed.events"
 
@@ -26,7 +27,7 @@ class IcebergUpsert:
         if peer.miscounted(file):
             return "refused"
         try:
-            source = arrow.read(file)
+            source = as_arrow.read(file)
         except pa.ArrowInvalid:
             return "refused"
         with self.catalog() as catalog:

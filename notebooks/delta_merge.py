@@ -6,11 +6,12 @@ from typing import Any
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, QueryBuilder
 
-from lab.trials.subjects import arrow, peer
+from lab.notebooks import as_arrow
+from lab.trials.subjects import peer
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
-    source = arrow.read(file, integer_ids=integer_ids, distinct=careful)
+    source = as_arrow.read(file, integer_ids=integer_ids, distinct=careful)
     table = DeltaTable.create(place / "events", source.schema, mode="ignore")
     inserted = {name: f"s.{name}" for name in source.column_names}
     if last_of_v1(table) is not None:

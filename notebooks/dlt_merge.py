@@ -11,11 +11,12 @@ import dlt
 import duckdb
 import pyarrow as pa
 
-from lab.trials.subjects import arrow, peer
+from lab.notebooks import as_arrow
+from lab.trials.subjects import peer
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:
-    table = arrow.read(file, integer_ids=integer_ids, distinct=careful)
+    table = as_arrow.read(file, integer_ids=integer_ids, distinct=careful)
     destination = dlt.destinations.duckdb(str(place / "merged.duckdb"))
     pipeline = dlt.pipeline(
         "adjustments", pipelines_dir=str(place / "dlt"), destination=destination, dataset_name="feed"
