@@ -36,8 +36,9 @@ def drafted(tmp_path):
         "Item,Net,Tax\na,10.00,2.00\nb,21.50,4.30\nTotal,31.50,6.30\n",
         "Text,Amount\nSaldo,100.00\na,-8.20\nb,900.00\nSaldo,991.80\n",
         "Amount,Fee,Balance\n50.00,1.00,49.00\n-8.20,0.00,40.80\n9.15,0.00,49.95\n",  # with the fee, or without
+        "Amount,Balance\nn/a,50.00\n-8.20,41.80\n9.15,50.95\n",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_no_total_is_guessed(drafted, content):
     text, contract = drafted(content)

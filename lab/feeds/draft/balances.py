@@ -34,7 +34,10 @@ def followed(samples: pl.Series, numbers: Mapping[str, pl.Series], texts: Mappin
             if np.abs(moved - steps).max(initial=0) < _CLOSE and _is_no_chance(steps):
                 # A day's close less its open is no amount, though the close follows it.
                 parts = (values[name] for name in (amount.name, amount.other) if name in values)
-                if not any(np.array_equal(part, values[balance]) for part in parts):
+                is_apart = not any(np.array_equal(part, values[balance]) for part in parts)
+                # Nothing checks a file's oldest row, so it must at least have an amount.
+                stated = (numbers[name].is_not_null() for name in (amount.name, amount.other) if name in numbers)
+                if is_apart and pl.select(pl.any_horizontal(stated).all()).item():
                     found.setdefault(amount, (balance, own))
     agree = all(np.allclose(a, b, 0, _CLOSE) for (_, a), (_, b) in permutations(found.values(), 2))
     return {amount: balance for amount, (balance, _) in found.items() if agree}
