@@ -170,3 +170,11 @@ def test_racing_creators_make_one_store(services):
     with ThreadPoolExecutor(4) as pool:
         stores = list(pool.map(Store, [services.location()] * 4))
     assert len({store.context.storage.identity for store in stores}) == 1
+
+
+def test_a_query_keeps_its_copies_of_remote_files_until_it_has_run(services, corpus):
+    store = Store(services.location("s3"))
+    store.ingest_all(*corpus)
+    (feed,) = store.feeds()
+    made = store.calculate("counted", sql=f"SELECT count(*) AS n FROM {feed}")
+    assert made.output()["n"].item() == store.records(feed).height == made.explain({}, prove=True).records.height
