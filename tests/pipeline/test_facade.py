@@ -63,3 +63,9 @@ def test_a_request_is_repeated_only_within_the_limit(monkeypatch, limit_s, left)
     else:
         assert retried(request) == "answered"
     assert len(failures) == left
+
+
+def test_a_feed_whose_first_delivery_was_refused_says_why_it_has_no_totals(desk, caplog):
+    refused = desk.send("1,A,n/a")
+    assert desk.store.totals("pay").is_empty()
+    assert f"(batch {refused.batch}) of pay is rejected" in caplog.text
