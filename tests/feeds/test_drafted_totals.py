@@ -37,8 +37,9 @@ def drafted(tmp_path):
         "Text,Amount\nSaldo,100.00\na,-8.20\nb,900.00\nSaldo,991.80\n",
         "Amount,Fee,Balance\n50.00,1.00,49.00\n-8.20,0.00,40.80\n9.15,0.00,49.95\n",  # with the fee, or without
         "Amount,Balance\nn/a,50.00\n-8.20,41.80\n9.15,50.95\n",
+        "Date,Amount,Currency\n2026-03-02,15.10,usd\n2026-03-04,2400.00,jpy\nTotal,2415.10,\n",
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_no_total_is_guessed(drafted, content):
     text, contract = drafted(content)
@@ -66,6 +67,16 @@ def test_a_balance_that_fails_beyond_the_sample_proves_nothing(drafted, monkeypa
     rows = "a,b\n1.10,1.10\n2.20,3.30\n3.30,6.60\n4.40,11.00\n"
     assert drafted(rows + "1.00,12.00\n")[1].totals.sum == "a"
     assert drafted(rows + "1.00,13.00\n")[1].totals is None
+
+
+def test_files_with_and_without_a_header_share_a_draft(drafted):
+    text, _ = drafted("Date,Amount\n2026-01-01,8.20\n2026-01-02,1.00\n", "2026-02-01,3.00\n2026-02-02,2.00\n", sum="2")
+    assert "a total of 9.20" in text and "a total of 5.00" in text and "invalid" not in text
+
+
+def test_a_new_header_is_a_new_name_only_for_cells_that_look_alike(drafted):
+    _, contract = drafted("Payee,Debit\na,8.20\nb,1.20\n", "Supplier,Memo\nc,hello\nd,there\n")
+    assert [column.header for column in contract.columns.values()] == [["Payee", "Supplier"], None, None]
 
 
 def test_whole_numbers_are_integers_unless_padded(drafted):

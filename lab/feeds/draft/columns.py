@@ -120,7 +120,7 @@ def _sized(column: Column, distinct: pl.Series, mark: str) -> Column:
     options = [replace(column, type="decimal", scale=max(scale, 2)) if scale <= 12 else replace(column, type="float")]
     if column.type == "float":
         options = [column]
-    elif not scale and not numerals.currencies(distinct).count():
+    elif len(numbers) and not scale and not numerals.currencies(distinct).count():
         options.insert(0, replace(column, type="integer"))
     fitting = (option for option in options if not numerals.finish(numbers, option)["value"].has_nulls())
     return next(fitting, Column("text", required=column.required))

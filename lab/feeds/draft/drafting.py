@@ -26,6 +26,7 @@ from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.opening import sheets_of
 from lab.feeds.plausibility import says
 from lab.feeds.terms import EXACT, NUMERIC, TEMPORAL, Balance, Column, File, Sign, Trailer, fold
+from lab.feeds.values.numerals import currency_codes
 from lab.feeds.words import SAYS_TOTAL
 
 _TRIALS = 4
@@ -100,6 +101,8 @@ class Draft:
         self.samples, self.failed = samples, failed
         self.fields = {field.name: field for field in fields_of(samples)}
         self.named, self.by = list(map(self._find, summed)), list(map(self._find, by))
+        if len({*self.named, *self.by}) < len(self.named + self.by):
+            raise LabError("--sum, --minus and --by must each name another column")
         self.file_lines = list(_shape_lines(samples[0].shape, samples[0].file))
         self.left_out: dict[str, str] = {}
 
@@ -187,7 +190,10 @@ class Draft:
         numbers = {name: self.guesses[name].values for name in self._of(*EXACT)}
         texts = {name: self.rows[name] for name in self._of("text") if name not in self.by}
         balances = {} if "balance" in self.failed else followed(self.rows["_sample"], numbers, texts)
-        closed = [Amount(name) for name in self.proved if name in numbers]
+        # A closing total over several currencies only shows that the file is whole.
+        codes = (cells.drop_nulls().unique().str.to_uppercase() for cells in texts.values())
+        has_currencies = any(len(each) > 1 and each.is_in(currency_codes()).all() for each in codes)
+        closed = [Amount(name) for name in self.proved if name in numbers and not has_currencies]
         amount = next(iter(balances or (closed if len(closed) == 1 else [])), None)
         if len(self.named) == 2:
             is_signed = self.guesses[self.named[1]].values.sum() < 0

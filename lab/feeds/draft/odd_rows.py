@@ -44,7 +44,7 @@ class OddRows:
         found = rows.select(
             "_sample",
             "_line",
-            doubtful=is_heading & has_records_below,
+            doubtful=is_heading & has_records_below & (pl.col("_dated").cum_sum().over("_sample") > 0),
             skipped=is_text | is_in_summary | has_label_for_date | states_balance,
             is_balance=states_balance,
             labelled=says(SAYS_TOTAL) | ((cells(".", others) == 0) & bool(others)),

@@ -87,8 +87,9 @@ def fields_of(samples: list[Sample]) -> list[Field]:
         places = [fold(place) if isinstance(place, str) else place for place in sample.shape.places]
         gone = [field for field in fields if all(known.get(place) is not field for place in places)]
         for position, place in enumerate(places):
+            in_place = (each for each in gone if each.positions.get(number - 1) == position)
             renamed = (
-                each for each in gone if each.positions.get(number - 1) == position and each.header != position + 1
+                each for each in in_place if each.header != position + 1 and _look_alike(samples, number, position)
             )
             if not (field := known.get(place) or (next(renamed, None) if isinstance(place, str) else None)):
                 name = identifier(sample.shape.header[position]) or f"column_{position + 1}"
@@ -98,6 +99,12 @@ def fields_of(samples: list[Sample]) -> list[Field]:
             field.places += [] if place in known else [sample.shape.places[position]]
             known[place], field.positions[number] = field, position
     return fields
+
+
+def _look_alike(samples: list[Sample], number: int, position: int) -> bool:
+    """Whether a column has mostly numbers and dates in both this sample and the one before, or in neither."""
+    columns = (sample.rows[str(position)].drop_nulls() for sample in samples[number - 1 : number + 1])
+    return len({2 * cells.str.contains(r"\A\W*[0-9]").sum() > len(cells) for cells in columns}) == 1
 
 
 def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
