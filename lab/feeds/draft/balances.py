@@ -36,7 +36,7 @@ def followed(samples: pl.Series, numbers: Mapping[str, pl.Series], texts: Mappin
                 parts = (values[name] for name in (amount.name, amount.other) if name in values)
                 is_apart = not any(np.array_equal(part, values[balance]) for part in parts)
                 # Nothing checks a file's oldest row, so it must at least have an amount.
-                stated = (numbers[name].is_not_null() for name in (amount.name, amount.other) if name in numbers)
+                stated = (cells.is_not_null() for name, cells in numbers.items() if name in (amount.name, amount.other))
                 if is_apart and pl.select(pl.any_horizontal(stated).all()).item():
                     found.setdefault(amount, (balance, own))
     agree = all(np.allclose(a, b, 0, _CLOSE) for (_, a), (_, b) in permutations(found.values(), 2))
