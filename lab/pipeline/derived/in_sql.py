@@ -1,5 +1,6 @@
 """Calculations that are written in SQL. Only the result is stored; lineage is worked out from the pinned inputs."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -119,7 +120,7 @@ def exact(sandbox: Callable[..., "Sandbox"]) -> "Sandbox":
 
 
 class Sandbox:
-    """A query on a connection that can read its inputs' files and nothing else. Those last as long as this does."""
+    """A query on a connection that can read its inputs' files and nothing else. Those last as long as the query."""
 
     def __init__(
         self,
@@ -152,10 +153,12 @@ class Sandbox:
                 rows = table.relation
             sql.define(scanner.connection, path, f"SELECT {', '.join(map(quoted, table.columns))} FROM {rows}")
             tables[source] = table
-        self._scanner, self._spill = scanner, TemporaryDirectory(prefix="lab-")
+        spill = TemporaryDirectory(prefix="lab-")
         paths = [*map(str, scanner.paths.values()), *scanner.patterns(scanner.paths)]
-        engine.confine(scanner.connection, paths, self._spill.name)
+        engine.confine(scanner.connection, paths, spill.name)
         self.query = Query(scanner.connection, text, tables, parameters, limited=limited)
+        weakref.finalize(self.query, scanner.paths.clear)
+        weakref.finalize(self.query, spill.cleanup)
 
 
 class InSql:
