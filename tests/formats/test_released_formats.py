@@ -41,13 +41,14 @@ def test_check_points_out_what_counts_by_the_old_rules_and_its_advice_mends_it(t
         return {feed: store.totals(feed)["total"].item() for feed in store.feeds()}
 
     assert totals() == {"copies": 165, "conflicts": 1002, "rates": 2, "sound": 6}
+    caplog.clear()
     assert store.check().is_empty()
     copy, conflict, publication = (re.search(r"(?:withdraw|--supersedes) (\w+)", said)[1] for said in caplog.messages)
     for batch in (copy, publication):
         store.withdraw(batch, actor="reviewer", reason="a copy")
     store.ingest(store.contract("conflicts"), pl.DataFrame({"id": ["1", "2"], "amount": [110, 1]}), supersedes=conflict)
-    caplog.clear()
     assert totals() == {"copies": 15, "conflicts": 113, "rates": 1, "sound": 6}
+    caplog.clear()
     assert store.check().is_empty() and caplog.messages == []
 
 
