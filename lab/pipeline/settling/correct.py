@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
 from lab.pipeline.settling.identity import columns_of, count_shared, lacking, paired
 from lab.pipeline.settling.settle import Settler, all_new
@@ -29,11 +28,6 @@ class Correction:
 
     def __bool__(self) -> bool:
         return bool(self.refused or self.applied)
-
-    def place(self, contract: Contract) -> int | None:
-        """Where later batches retire the records of earlier ones, a correction takes the place of what it mends."""
-        places = (old.admission.place for old in self.applied if old.admission)
-        return min(places, default=None) if contract.mode in ("changes", "window") else None
 
     def make_room(self, feed: Feed, incoming: e.Admitted, actor: str | None) -> None:
         """Work out the entries that close the superseded batches. `feed` follows them."""

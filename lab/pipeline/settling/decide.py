@@ -95,12 +95,12 @@ class Case:
         correction = Correction(context, self.batch)
         admission = self._admission(feed, reading, unreferenced, corrects=bool(correction))
         if correction:
-            admission = replace(admission, instead_of=correction.place(contract))
             correction.make_room(feed, admission, self.authority.actor if self.authority else None)
 
         settler = self.settler(feed)
         if original := settler.copy_of(admission, reading):
             admission = replace(admission, repeats=original.number)
+        admission = settler.admit(admission, [old.admission for old in correction.applied if old.admission])
         settled = settler.settle(admission, reading, unreferenced)
         counts = settled.counts.repeating(settled.counts.accepted) if original else settled.counts
         if not admission.overlap and 0 < counts.duplicates == correction.handed_over:
@@ -128,8 +128,6 @@ class Case:
         admission = replace(admission, set_aside=counts.set_aside)
         if original:
             return [*correction.entries, admission], decision
-        if contract.mode == "replace":
-            admission = replace(admission, publication=feed.next_publication())
         feed.apply(admission)
         own = settler.fill(admission, settled, attempt)
         return [*correction.entries, admission, own, *settler.retire(admission, settled)], decision
@@ -147,7 +145,7 @@ class Case:
             overlap=None if choice == "hold" else choice,
             unreferenced=segments.write_any(context.files, [failed]),
             corrects=corrects,
-            keep=contract.mode == "replace" and contract.policy.on_failure == "keep",
+            keep=contract.policy.on_failure == "keep",
             effective=policy.latest_day(context, reading, contract) or batch.control.business_date,
         )
 

@@ -26,7 +26,7 @@ def allowance(contract: Contract, records: int) -> int:
     policy = contract.policy
     if isinstance(policy.max_invalid, str):
         return int(Decimal(policy.max_invalid.rstrip("% ")) * records / 100)
-    if contract.mode == "replace" and policy.on_failure != "reject" and not policy.max_invalid:
+    if policy.on_failure != "reject" and not policy.max_invalid:
         return records
     return policy.max_invalid
 

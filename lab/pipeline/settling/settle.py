@@ -85,6 +85,10 @@ class Settler(ABC):
         """The batch that a new one only repeats. A copy has no effect of its own."""
         return None if admission.corrects else self.original(admission, reading)
 
+    def admit(self, admission: Admitted, superseded: Sequence[Admitted]) -> Admitted:
+        """The admission, with whatever else this mode records of it."""
+        return admission
+
     def retire(self, admission: Admitted, settled: Settled | None) -> list[Filled]:
         """Once a batch is filled: the other batches' parts that it changes. A purged batch is not `settled`."""
         return []

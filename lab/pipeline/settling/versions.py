@@ -118,10 +118,8 @@ def _written_as(new: Column, old: Column) -> Column:
 
 def totals_carry_over(old: Contract, new: Contract) -> bool:
     """Whether records that can no longer be read would give the same totals in a new version, and still be known."""
-    same_mode = (old.mode, old.changes, old.window) == (new.mode, new.changes, new.window)
-    if not (same_mode and set(keys.identity(old)) <= set(keys.identity(new))):
-        return False
-    if old.mode in ("changes", "window") and shape(old) != shape(new):  # other records would replace each other
+    other_records_may_stand = {old.mode, new.mode} & {"changes", "window"} and shape(old) != shape(new)
+    if other_records_may_stand or not set(keys.identity(old)) <= set(keys.identity(new)):
         return False
     if (totals := new.totals) is None:
         return True

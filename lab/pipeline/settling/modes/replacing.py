@@ -6,6 +6,7 @@ Under `on_failure = "keep"`, a key whose record failed keeps its value from the 
 from collections.abc import Iterator, Sequence
 
 import polars as pl
+from msgspec.structs import replace
 
 from lab.feeds.contract import Contract
 from lab.pipeline.settling import skips
@@ -19,6 +20,9 @@ class ReplacementSettler(Settler):
         published = self.feed.published()
         same = published and not admission.unreferenced and self._same_content(published, reading)
         return published if same else None
+
+    def admit(self, admission: Admitted, superseded: Sequence[Admitted]) -> Admitted:
+        return admission if admission.repeats else replace(admission, publication=self.feed.next_publication())
 
     def compare(self, admission: Admitted, settled: Settled, contract: Contract) -> None:
         """A publication stands alone, so no other batch holds any of its records."""
