@@ -58,3 +58,4 @@ class Measurements(Struct, frozen=True, omit_defaults=True, gc=False):
     respelled: bool = False  # the first edition of the reading rules may have given some record other values
     currency: str | None = None  # a digest of the currency sign or code in the summed column's cells, if they have one
     title: str | None = None  # a digest of the rows above the header, if there are any
+    opening: str | None = None  # a digest of the oldest row, if its amount is its own running balance

@@ -144,6 +144,15 @@ def drift(state: State, feed: Feed, reading: Reading, contract: Contract) -> Ite
         )
         if before != currency:
             yield Check("currency", "hold", message, "another currency", f"that of batch {batch}")
+    if opening := reading.measurements.opening:
+        openings = {last.opening for _, last in _earlier(state, feed)}
+        if openings and opening not in openings:
+            message = (
+                "the running balance starts from nothing again, so the oldest amount may be what earlier batches add "
+                "up to. If it is an opening balance, name its row in skip_rows under [file], and mend earlier batches "
+                "with `lab replay --reread`; if it is a payment, release this batch"
+            )
+            yield Check("opening", "hold", message, "a new start", "a balance carried on")
     for name, column in reading.measurements.columns.items():
         if column.absent and name not in contract.policy.may_lack:
             batch, last = next(_earlier(state, feed), ("", Measurements()))
