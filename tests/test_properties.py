@@ -140,10 +140,12 @@ class Pair:
     def settle(self, outcome, expected):
         event(f"a batch is {outcome.status}")
         failed = {check.rule for check in self.store.batch(outcome.batch).checks if check.action in ("hold", "reject")}
-        unknown_to_the_oracle = {"total_row", "purged", "returning", "patch"} if self.purged else {"total_row"}
-        unseen = self.purged and expected.status == "held" and not outcome.refused  # the sign was in purged records
-        if outcome.status != expected.status and (failed & unknown_to_the_oracle or unseen):
-            raise Stopped
+        if failed == {"total_row"} and expected.status in ("applied", "duplicate"):  # the oracle makes no such guess
+            outcome = self.store.release(outcome.batch, **WHO)
+        elif self.purged and outcome.status != expected.status:
+            lacks_the_records = failed & {"purged", "returning", "patch"} or expected.status == "held"
+            if lacks_the_records:  # which the oracle still has
+                raise Stopped
         assert {name: getattr(outcome, name) for name in asdict(expected)} == asdict(expected), outcome.reasons
 
     def deliver(self, rows, supersedes=None, name=None, queued=False):
