@@ -130,6 +130,13 @@ def test_parquet_rows_that_share_a_long_text_are_read_or_refused_unexpanded(read
     assert (found.refusals, found.records.height) == (refusals, 0 if refusals else 22)
 
 
+def test_a_long_text_that_is_shared_inside_lists_is_refused_too(read):
+    texts = pa.DictionaryArray.from_arrays([0] * 2000, ["x" * (3 << 20)])
+    lists = pa.ListArray.from_arrays(range(2001), pa.StructArray.from_arrays([texts], ["text"]))
+    pq.write_table(pa.table({"a": lists}), data := io.BytesIO(), compression="zstd", store_schema=False)
+    assert read(data.getvalue(), 'a = { type = "text" }').refusals == {"limit": "reject"}
+
+
 def test_a_damaged_document_is_rejected(read):
     book = bytearray(workbook(data=[HEADER, *([n, "A", n, DAY] for n in range(50))]))
     start = book.index(b"xl/worksheets/sheet1.xml") + 100

@@ -48,16 +48,17 @@ def _longest_shared(path: Path, parquet: Any) -> int:
     longest = repeated = 0
     with pq.ParquetFile(path, metadata=parquet.metadata, read_dictionary=[name for _, name in large]) as coded:
         for group, name in large:
-            if name not in parquet.schema_arrow.names or not pa.types.is_dictionary(
-                coded.schema_arrow.field(name).type
-            ):
-                continue
             for batch in coded.iter_batches(_BATCH_ROWS, [group], [name], use_threads=False):
-                sizes = pl.Series(batch[0].dictionary).cast(pl.Binary).bin.size().cast(pl.Int64)
+                values = batch[0]
+                while values.type.num_fields:  # Of a list or struct, only this one part was read.
+                    values = values.field(0) if pa.types.is_struct(values.type) else values.values
+                if not pa.types.is_dictionary(values.type):
+                    break
+                sizes = pl.Series(values.dictionary).cast(pl.Binary).bin.size().cast(pl.Int64)
                 if (most := sizes.top_k(1).sum()) <= _LONG_VALUE_BYTES:
                     break
                 longest = max(longest, int(most))
-                repeated += int(sizes.gather(pl.Series(batch[0].indices)).sum())
+                repeated += int(sizes.gather(pl.Series(values.indices)).sum())
     if repeated > MAX_REPEATED_BYTES + MAX_EXPANSION * path.stat().st_size:
         raise UnreadableFile("limit", f"its rows repeat long values to over {MAX_REPEATED_BYTES >> 30} GiB, the limit")
     return longest
