@@ -55,18 +55,25 @@ class TotalRows:
         self._inflow += int(amounts.clip(lower_bound=0).sum())
 
     def found(self, *, expected: bool = False) -> list[Candidate]:
-        """Where subtotals are `expected`, a labelled row that repeats the one row above it is evidence enough."""
+        """Marked rows. Where subtotals are `expected`, one that repeats the one row above it is evidence enough."""
         rows = sorted({*self._early, *self._last})
         marked = [row for row in rows if row.is_labelled or row.is_incomplete]
+        if len(marked) == len(rows) > 2:  # A label that every row has, as "Population, total", marks none.
+            return []
         grand = [row for row in marked if self._adds_up_the_file(row, marked)]
         found = {*grand, *_subtotals(marked, expected)}
         if 2 * len({row.amount for row in found}) < len(marked):  # Of many marked rows, a few will agree by chance.
             found = {row for row in grand if _is_long(row) or row.amount == self.net - row.amount}
         # In a column that counts 1, 2, 3, the third row is the sum of the first two.
-        if len(found) > 1 or any((row.is_labelled and abs(row.amount) >= 10) or _is_long(row) for row in found):
-            return sorted(found)
-        has_varied_parts = len({row.amount for row in rows}) > 3
-        return [row for row in rows[-1:] if row.amount == row.before and _is_long(row) and has_varied_parts]
+        is_telling = any((row.is_labelled and abs(row.amount) >= 10) or _is_long(row) for row in found)
+        return sorted(found) if len(found) > 1 or is_telling else []
+
+    def unmarked(self) -> list[Candidate]:
+        """A row such as "World", which equals all others together. Where amounts may cancel, it must be the last."""
+        rows = sorted({*self._early, *self._last})
+        has_varied_parts, has_one_sign = len({row.amount for row in rows}) > 3, self._inflow in (0, self.net)
+        halves = (row for row in (rows if has_one_sign else rows[-1:]) if 2 * row.amount == self.net)
+        return [row for row in halves if _is_long(row) and has_varied_parts]
 
     def _adds_up_the_file(self, row: Candidate, marked: list[Candidate]) -> bool:
         """Whether it is the sum of all other rows, or of the unmarked ones: of all of those, or those of one sign."""
@@ -103,6 +110,7 @@ class RunningBalance:
         self._last: list[pl.DataFrame] = []
         self._counts = {"oldest": 0, "newest": 0}
         self._lines: dict[str, list[int]] = {"oldest": [], "newest": []}
+        self._ends: dict[str, pl.DataFrame] = {}  # the oldest row in each order
 
     def see(self, rows: pl.DataFrame) -> None:
         amount, balance = pl.col("amount").cast(pl.Int128).fill_null(0), pl.col("balance").cast(pl.Int128)
@@ -116,7 +124,18 @@ class RunningBalance:
             self._counts[order] += len(lines)
             self._lines[order] += lines.head(END_ROWS - len(self._lines[order])).to_list()
         self._last = [implied.tail(1)]
+        if rows.height:
+            self._ends = {"oldest": self._ends.get("oldest", rows.head(1)), "newest": rows.tail(1)}
+
+    @property
+    def _order(self) -> str:
+        return min(self._counts, key=self._counts.__getitem__)
+
+    def opening(self) -> int | None:
+        """The oldest line, if its amount is its own balance: an account's first payment, or an opening balance."""
+        line, amount, balance = self._ends[self._order].row(0) if self._ends else (None, 0, 0)
+        return line if amount and amount == balance else None
 
     def disagreeing(self) -> list[int]:
         """The first lines whose balance is not the earlier one plus the amounts since, in the order that fits best."""
-        return self._lines[min(self._counts, key=self._counts.__getitem__)]
+        return self._lines[self._order]

@@ -1,15 +1,16 @@
 """Signs that valid records would still give a wrong total. Each holds the batch, and names a setting."""
 
 from collections.abc import Callable, Iterable, Iterator
+from hashlib import sha256
 
 import polars as pl
 
-from lab.feeds.arithmetic import RunningBalance, TotalRows
+from lab.feeds.arithmetic import Candidate, RunningBalance, TotalRows
 from lab.feeds.formats.blocks import Block, from_rows, listed, trimmed
 from lab.feeds.formats.layout import Layout, skipped_lines
 from lab.feeds.formats.quoting import ESCAPED
 from lab.feeds.parsing import Chunk, Parser
-from lab.feeds.terms import EXACT, TEMPORAL, Terms
+from lab.feeds.terms import EXACT, TEMPORAL, Terms, second
 from lab.feeds.values import numerals
 from lab.feeds.words import BEGINS_AS_BALANCE, IS_TOTAL, SAYS_TOTAL
 from lab.store.findings import Check, verdict
@@ -41,6 +42,7 @@ class PlausibilityChecks:
         self._beside: set[str] = set()
         self._divided: list[int] = []
         self._ends: list[pl.DataFrame] = []  # the first row and the last
+        self._gaps = [0] * (layout.width + 1)  # how many cells of each column are empty
         self._last: Block | None = None
 
     def see(self, block: Block, chunk: Chunk) -> None:
@@ -58,6 +60,7 @@ class PlausibilityChecks:
             self._beside.update(block.rows[str(self._after)].drop_nulls().unique().head(_MOST_MARKS))
         if block.rows.height:
             self._ends = [*(self._ends[:1] or [block.rows.head(1)]), block.rows.tail(1)]
+            self._gaps = [gaps + cells.null_count() for gaps, cells in zip(self._gaps, block.rows, strict=True)]
         self._divided += self._divided_amounts(block)
         self._last = block if block.rows.height and block.unended == block.rows["_line"][-1] else None
 
@@ -68,6 +71,7 @@ class PlausibilityChecks:
         yield from self._unnamed_marks()
         yield from self._labelled_ends()
         yield from self._running_balance()
+        yield from self._opening_row()
         if self._divided:
             message = (
                 f"the {self._contract.summed()} on {listed(self._divided)} seems to go on in the next cell, as "
@@ -103,9 +107,14 @@ class PlausibilityChecks:
         )
         return verdict("quoted_record", not lines, message, len(lines), 0)
 
+    def _totals_in(self, name: str) -> list[Candidate]:
+        """In a table that is not totalled, an unmarked row such as "World" is a record like any other."""
+        contract, totals = self._contract, self._totals[name]
+        marked = totals.found(expected=bool(contract.file.skip_rows and contract.summed()))
+        return marked or (totals.unmarked() if contract.totals or contract.summed() else [])
+
     def _total_rows(self) -> Check:
-        expected = bool(self._contract.file.skip_rows and self._contract.summed())
-        found = ((name, totals.found(expected=expected)) for name, totals in self._totals.items())
+        found = ((name, self._totals_in(name)) for name in self._totals)
         name, rows = next(((name, rows) for name, rows in found if rows), ("", []))
         if not (lines := [row.line for row in rows]):
             return verdict("total_row", True, "", "none", "none")
@@ -119,7 +128,7 @@ class PlausibilityChecks:
         """A balance adds up nothing in the file, and a total may be rounded, so only their labels show them."""
         if not (self._ends and (summed := self._contract.summed())):
             return
-        totals = [row.line for row in self._totals[summed].found()]
+        totals = [row.line for row in self._totals_in(summed)]
         rows = pl.concat(self._ends).filter(says(BEGINS_AS_BALANCE) | says(IS_TOTAL), ~pl.col("_line").is_in(totals))
         records = self._parser.try_rows(Block(rows)).records if rows.height else None
         if records is not None and (lines := records.filter(pl.col(summed) != 0)["_line"].to_list()):
@@ -148,6 +157,25 @@ class PlausibilityChecks:
         else:
             why = ""
         yield verdict("balance", not why, f"the running balance {why}", f"{self._balance.stated} stated", "all agree")
+
+    def opening(self) -> str | None:
+        """A digest of the oldest row, if its amount is its own balance."""
+        rows = (row for row in self._ends if row["_line"][0] == self._balance.opening())
+        return next((sha256(row.drop("_line").write_csv().encode()).hexdigest()[:16] for row in rows), None)
+
+    def _opening_row(self) -> Iterator[Check]:
+        """No arithmetic tells a first payment from an opening balance. One that lacks what all others have is held."""
+        if not (line := self._balance.opening()):
+            return
+        row = next(row for row in self._ends if row["_line"][0] == line)
+        name = self._contract.file.balance.of if self._contract.file.balance else ""
+        sides = [self._layout.positions.get(cells) for cells in (name, second(name))]
+        is_odd = any(row[0, at] is None and gaps == 1 and at not in sides for at, gaps in enumerate(self._gaps))
+        message = (
+            f"the oldest {name}, on line {line}, equals its own balance, and is counted. If it is an opening balance "
+            f"and no payment, name the row {self._skip_rows}"
+        )
+        yield Check("opening_row", "hold" if is_odd else "note", message, f"line {line}")
 
     def _records_above(self) -> Iterator[Check]:
         """A file that lacks its header, or was joined to one that does, has records where a title or header belongs."""

@@ -75,7 +75,8 @@ class Reader:
         self.checks += tally.checks(watched_columns(contract), contract.policy.not_all_null, contract.policy.records)
         self.checks += collection.checks()
         self.passed_over = set().union(*non_records.lines.values())
-        self.measurements = _described(tally.measurements(contract.summed()), contract, table, parser)
+        measured = replace(tally.measurements(contract.summed()), opening=plausibility.opening())
+        self.measurements = _described(measured, contract, table, parser)
 
     def _blocks_again(self) -> Iterator[Block]:
         """What makes the file unreadable is left for the first pass to report."""

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 
+import lab
 from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.feeds.draft import samples
@@ -38,8 +39,13 @@ def drafted(tmp_path):
         "Amount,Fee,Balance\n50.00,1.00,49.00\n-8.20,0.00,40.80\n9.15,0.00,49.95\n",  # with the fee, or without
         "Amount,Balance\nn/a,50.00\n-8.20,41.80\n9.15,50.95\n",
         "Date,Amount,Currency\n2026-03-02,15.10,usd\n2026-03-04,2400.00,jpy\nTotal,2415.10,\n",
+        "Date,Amount,Unit\n2026-03-02,15.10,$\n2026-03-04,2400.00,¥\nTotal,2415.10,\n",
+        "Currency,Amount,Balance\nEUR,1.50,51.50\nJPY,-8.20,43.30\nEUR,9.15,52.45\n",
+        "Date,Text,Amount\n2026-03-01,Devir,500.00\n2026-03-02,a,-4.10\n2026-03-03,b,9.00\n,Bakiye,504.90\n",
+        "Ref,Text,Amount,Balance\n,Devir,50.00,50.00\nx,a,-8.20,41.80\ny,b,9.15,50.95\n",
+        "Text,Amount,Balance\nSaldo,50.00,50.00\na,-8.20,41.80\nb,9.15,50.95\n",
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_no_total_is_guessed(drafted, content):
     text, contract = drafted(content)
@@ -67,6 +73,45 @@ def test_a_balance_that_fails_beyond_the_sample_proves_nothing(drafted, monkeypa
     rows = "a,b\n1.10,1.10\n2.20,3.30\n3.30,6.60\n4.40,11.00\n"
     assert drafted(rows + "1.00,12.00\n")[1].totals.sum == "a"
     assert drafted(rows + "1.00,13.00\n")[1].totals is None
+
+
+def test_an_opening_balance_is_named_and_never_counted_in_a_second_file(drafted, tmp_path):
+    march = "Text,Amount,Balance\nDevir,50.00,50.00\na,-8.20,41.80\nb,9.15,50.95\n"
+    april = "Text,Amount,Balance\nc,-1.25,49.70\nDevir,50.95,50.95\n"  # newest first
+    assert drafted(march, april)[1].totals is None
+    text, _ = drafted(march)
+    assert "on line 2, equals its own balance" in text
+    store, contract = lab.Store(tmp_path / "store"), tmp_path / "feed.toml"
+    contract.write_text(text)
+    assert [store.ingest(contract, tmp_path / f"file-{n}.csv").status for n in (0, 1)] == ["applied", "held"]
+    contract.write_text(text.replace("[file]", "[file]\nskip_rows = ['(^|,)Devir(,|$)']", 1))
+    assert store.ingest(contract, tmp_path / "file-1.csv").status == "applied"
+    store.replay(contract, "v2", reread=True, promote=True)
+    assert store.totals("file")["total"].to_list() == [Decimal("-0.30")]
+
+
+@pytest.mark.parametrize("place", [0, 2, 4])
+def test_a_world_row_holds_a_table_only_if_it_is_totalled(drafted, place):
+    rows = ["Chad,1772", "Mali,2259", "Peru,3404", "Fiji,92"]
+    content = "\n".join(["Country,People", *rows[:place], "World,7527", *rows[place:], ""])
+    assert "gives 5 records" in drafted(content)[0] and "total of other rows" not in drafted(content)[0]
+    assert f"line {place + 2} is a total of other rows" in drafted(content, sum="People")[0]
+
+
+def test_a_named_row_with_no_values_is_a_record(drafted):
+    rows = "Ada,1990-01-02,1.70\nBo,,\nCy,1985-03-04,1.82\nEd,1970-05-06,1.65\nDi,Not available,Not available\n"
+    text, contract = drafted("Name,Born,Height\n" + rows)
+    assert "gives 5 records" in text and contract.columns["born"].null == ["Not available"]
+    assert "gives 5 records" in drafted("Name,Born,Height\n" + rows + ",,\nPrinted today,,\n")[0]
+
+
+def test_a_label_that_every_row_has_marks_no_total(drafted):
+    assert "gives 3 records" in drafted("Area,What,n\nA,total area,1500\nB,total area,2500\nC,total area,4000\n")[0]
+
+
+def test_one_word_among_whole_numbers_is_a_missing_value_and_letters_are_codes(drafted):
+    columns = drafted("count,chromosome\n5,1\n7,2\nNot available,X\n100,3\n")[1].columns
+    assert [(column.type, column.null) for column in columns.values()] == [("integer", ["Not available"]), ("text", [])]
 
 
 def test_files_with_and_without_a_header_share_a_draft(drafted):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 from msgspec.structs import replace
 
-from lab.feeds.terms import NUMERIC, Column, File, Terms
+from lab.feeds.terms import NUMERIC, TEMPORAL, Column, File, Terms
 from lab.feeds.values import numerals, times
 from lab.feeds.values.cells import ValueReader
 
@@ -93,16 +93,21 @@ def _tried(column: Column, cells: pl.Series, distinct: pl.Series, is_amount: boo
     return Guess(column, styles={style: each.gather(places) for style, each in read.items() if each.count() == most})
 
 
-def finish(guess: Guess, cells: pl.Series, *, is_amount: bool) -> None:
-    """Once its style is settled: gives a number its scale, and decides about the cells that do not fit."""
+def finish(guess: Guess, cells: pl.Series, *, is_amount: bool, is_totalled: bool) -> None:
+    """Once its style is settled: gives a number its scale, and decides about the cells that do not fit.
+
+    In a file that `is_totalled`, a word in the place of a date may label a subtotal, so its row stays invalid.
+    """
     column, fitting = guess.column, cells.filter(guess.values.is_not_null()).unique()
     misfits = cells.filter(guess.values.is_null() & ~cells.is_in(column.null))
     if column.type in NUMERIC:
         guess.column = _sized(column, fitting, next(iter(guess.styles)))
-    # Among whole numbers, a word is more likely a code than a missing value.
-    may_be_codes = guess.column.type in ("integer", "boolean", "text") and not is_amount
     words = misfits.filter(~misfits.str.contains("[0-9]")).unique().sort().to_list()
-    if column.type in NUMERIC and not may_be_codes and 0 < len(words) <= _MOST_MARKERS:
+    # Among whole numbers, a few letters or several words are more likely codes than missing values.
+    has_one_marker = guess.column.type == "integer" and len(words) == misfits.n_unique() == 1 and len(words[0]) > 3
+    may_be_codes = guess.column.type in ("integer", "boolean", "text") and not (is_amount or has_one_marker)
+    may_be_labels = column.type in TEMPORAL and is_totalled
+    if not (may_be_codes or may_be_labels) and 0 < len(words) <= _MOST_MARKERS:
         guess.column = replace(guess.column, null=[*column.null, *words], required=False)
         guess.doubts.append("its words were taken for missing values")
         misfits = misfits.filter(~misfits.is_in(words))

@@ -26,10 +26,11 @@ from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.opening import sheets_of
 from lab.feeds.plausibility import says
 from lab.feeds.terms import EXACT, NUMERIC, TEMPORAL, Balance, Column, File, Sign, Trailer, fold
-from lab.feeds.values.numerals import currency_codes
+from lab.feeds.values.numerals import currencies
 from lab.feeds.words import SAYS_TOTAL
 
 _TRIALS = 4
+_DOUBTED = {"balance_row", "opening_row", "total_row"}  # checks that find a counted row which may be no payment
 _ROW_NUMBER = re.compile(r"no|nr|n|row|line|index|seq|(?:sl|sr|s)_?no|lp|pos|column_[0-9]+|unnamed_0")
 Lines = set[tuple[int, int]]  # the number of a sample, and a line in it
 
@@ -64,7 +65,9 @@ def draft(
         partial = [(number, trial) for number, trial in enumerate(trials) if not trial.sample.whole]
         found = {(number, line) for number, trial in partial for line in trial.problems["line"]}
         held = {check.rule for trial in trials for check in trial.reader.checks if check.action == "hold"}
-        if found <= misfits and held & {"balance", "trailer"} <= failed:
+        if len({trial.reader.measurements.opening for trial in trials} - {None}) > 1:
+            held.add("opening_row")  # An account has only one first payment.
+        if found <= misfits and held & {"balance", "trailer", *_DOUBTED} <= failed:
             break
         misfits, failed = misfits | found, failed | held
     closing = [line for trial in trials for line in trial.summary()]
@@ -117,7 +120,7 @@ class Draft:
         self._settle("decimal", NUMERIC, "1.234")
         self._settle("date_order", TEMPORAL, "01/02/2026")
         for name in self._of(*NUMERIC, *TEMPORAL, "boolean"):
-            finish(self.guesses[name], self.rows[name], is_amount=name in self.named)
+            finish(self.guesses[name], self.rows[name], is_amount=name in self.named, is_totalled=bool(self.named))
         self._leave_out_what_is_the_files_own()
         self.amount = self._find_amount()
 
@@ -190,11 +193,13 @@ class Draft:
         numbers = {name: self.guesses[name].values for name in self._of(*EXACT)}
         texts = {name: self.rows[name] for name in self._of("text") if name not in self.by}
         balances = {} if "balance" in self.failed else followed(self.rows["_sample"], numbers, texts)
-        # A closing total over several currencies only shows that the file is whole.
-        codes = (cells.drop_nulls().unique().str.to_uppercase() for cells in texts.values())
-        has_currencies = any(len(each) > 1 and each.is_in(currency_codes()).all() for each in codes)
-        closed = [Amount(name) for name in self.proved if name in numbers and not has_currencies]
+        closed = [Amount(name) for name in self.proved if name in numbers]
         amount = next(iter(balances or (closed if len(closed) == 1 else [])), None)
+        # A sum over several currencies only shows that the file is whole. Beside a balance, a column of them that
+        # has gaps is of the payments made abroad.
+        mixed = [cells for cells in texts.values() if _are_currencies(cells) and not (balances and cells.has_nulls())]
+        if mixed or self.failed & _DOUBTED:
+            amount = None
         if len(self.named) == 2:
             is_signed = self.guesses[self.named[1]].values.sum() < 0
             amount = Amount(self.named[0], self.named[1], "plus" if is_signed else "minus")
@@ -302,6 +307,12 @@ class Draft:
             has_offsets = self.rows[name].str.contains(r":[0-9]{2}.*[+-](?:0[1-9]|1[0-9]|00:?[1-9])[0-9:]*\z").any()
             doubts += ["its times have offsets, so first set the timezone whose months you want"] * has_offsets
             yield setting("period", {"column": name, "every": "month"}, *doubts, active=not has_offsets)
+
+
+def _are_currencies(cells: pl.Series) -> bool:
+    """Whether a column has several currency codes or signs, and nothing else."""
+    distinct = cells.drop_nulls().unique().str.to_uppercase().unique()
+    return len(distinct) > 1 and currencies(distinct).eq_missing(distinct).all()
 
 
 def _shape_lines(shape: FileShape, file: File) -> Iterator[str]:

@@ -11,8 +11,8 @@ from lab.feeds.draft.samples import Sample
 from lab.feeds.formats.layout import to_skip
 from lab.feeds.formats.quoting import ESCAPED
 from lab.feeds.plausibility import says
-from lab.feeds.terms import NUMERIC, TEMPORAL
-from lab.feeds.words import BEGINS_AS_BALANCE, IS_BALANCE, SAYS_TOTAL
+from lab.feeds.terms import NUMERIC, TEMPORAL, Column
+from lab.feeds.words import BEGINS_AS_BALANCE, IS_BALANCE, SAYS_SUM, SAYS_TOTAL
 
 _MOST_PATTERNS = 50
 
@@ -35,9 +35,15 @@ class OddRows:
         is_undated, filled = ~pl.col("_dated") & bool(dates), cells(".", list(guesses))
         has_words_alone = (cells("[0-9]", dates + numbers) == 0) & (filled > 0)
         is_lone = (filled == 1) & pl.col("_misshapen").eq_missing("short") & (cells("[0-9]", numbers) == 0)
-        is_text = (has_words_alone & bool(dates and numbers)) | (is_lone & ~pl.col("_dated"))
-        is_heading = has_words_alone & (cells(r"\p{L}{3}", dates) > 0) & (cells(r"\p{L}{3}", numbers) > 0)
         has_records_below = pl.col("_dated").cum_sum(reverse=True).over("_sample") > 0
+        is_in_footer = ((pl.col("_line").diff() > 1) & ~has_records_below).cum_sum().over("_sample") > 0
+        # Where every row begins with a name, words alone are a record whose values are missing.
+        begins_with_names = next(iter(guesses.values())).column == Column("text")
+        is_named = pl.col("_misshapen").is_null() & ~is_in_footer.fill_null(False) & begins_with_names
+        is_text = (has_words_alone & ~is_named & bool(dates and numbers)) | (is_lone & ~pl.col("_dated"))
+        is_heading = has_words_alone & (cells(r"\p{L}{3}", dates) > 0) & (cells(r"\p{L}{3}", numbers) > 0)
+        if dates and numbers:  # A mark for no value repeats, and headers do not.
+            is_heading &= pl.concat_list(dates + numbers).list.drop_nulls().list.n_unique() > 1
         is_in_summary = is_undated & ((is_heading & ~has_records_below).cum_sum().over("_sample") > 0)
         has_label_for_date = is_undated & (cells(f"{SAYS_TOTAL}|{BEGINS_AS_BALANCE}", dates) > 0)
         states_balance = says(IS_BALANCE) & (says(IS_BALANCE).mean() < 0.5) & bool(dates)
@@ -49,6 +55,7 @@ class OddRows:
             is_balance=states_balance,
             labelled=says(SAYS_TOTAL) | ((cells(".", others) == 0) & bool(others)),
             undated=is_undated,
+            may_be_sum=says(SAYS_SUM) | (cells(r"\p{L}", others) == 0),
             numbers=cells("[0-9]", numbers),
         ).with_row_index("_row")
         self.doubtful, self.skipped = found["doubtful"], found["skipped"] & ~found["doubtful"]
@@ -62,7 +69,7 @@ class OddRows:
     def _find_totals(self, name: str, sample: int, rows: pl.DataFrame) -> None:
         totals, marks = TotalRows(), rows.select("labelled", "undated")
         totals.see(rows.select("_line", "amount"), lambda lines: marks[rows["_line"].search_sorted(lines)])
-        is_total = rows["_line"].is_in([row.line for row in totals.found() if row.is_labelled or row.is_incomplete])
+        is_total = rows["_line"].is_in([row.line for row in totals.found()])
         parts, last = rows.filter(~is_total & ~rows["skipped"]), rows.row(-1, named=True)
         if not is_total.any() or parts.height < 2:
             return
@@ -70,7 +77,7 @@ class OddRows:
         if is_total[-1] and last["amount"] == parts["amount"].sum():
             self.closed.setdefault(name, set()).add(sample)
             # An opening balance and the payments add up to a closing balance, which is no total.
-            if last["numbers"] == 1 and not parts["labelled"][0]:
+            if last["numbers"] == 1 and last["may_be_sum"] and not (parts["labelled"][0] or parts["undated"][0]):
                 self.proved.add(name)
 
 

@@ -70,9 +70,11 @@ class DraftResult:
                 del self._sums[name]
 
     def obstacles(self) -> Iterator[str]:
-        """What would keep the file from being applied. Each message names its own mend."""
+        """What would keep the file from being applied, or may be counted wrongly. Each message names its own mend."""
         name = self.sample.name
-        yield from (f"{name}: {check.message}" for check in self.reader.checks if check.action in ("hold", "reject"))
+        for check in self.reader.checks:
+            if check.action in ("hold", "reject") or check.rule == "opening_row":
+                yield f"{name}: {check.message}"
         if count := self.reader.measurements.invalid:
             yield f"{name}: {count:,} invalid under this draft. If a row is no record, name it in skip_rows."
             kinds = self.problems.unique(["column", "rule"], keep="first", maintain_order=True).head(_SHOWN)
