@@ -111,7 +111,7 @@ def _require(condition: object, message: str) -> None:
         raise ContractError(message)
 
 
-def _nearest(word: str, known: Collection[str]) -> str:
+def nearest(word: str, known: Collection[str]) -> str:
     close = get_close_matches(word.lower(), known, n=1, cutoff=0.5)
     return f"did you mean {close[0]}?" if close else f"expected one of {', '.join(known)}"
 
@@ -126,7 +126,7 @@ def _check_keys(value: Any, expected: inspect.Type, where: str) -> None:
             for key, item in value.items():
                 path = f"{where}.{key}".lstrip(".")
                 if key not in known:
-                    raise ContractError(f"unknown key {path}; {_nearest(key, known)}", key=path)
+                    raise ContractError(f"unknown key {path}; {nearest(key, known)}", key=path)
                 _check_keys(item, known[key], path)
         case inspect.DictType(value_type=inner), dict():
             for key, item in value.items():
@@ -155,7 +155,7 @@ def _check_names(
     given = [name for name in names if name is not None]
     for name in given:
         if name not in contract.columns:
-            raise ContractError(f"{where} names {name}, which is not a column; {_nearest(name, contract.columns)}")
+            raise ContractError(f"{where} names {name}, which is not a column; {nearest(name, contract.columns)}")
         kind = contract.columns[name].type
         _require(not types or kind in types, f"{where} names the {kind} column {name}; expected {' or '.join(types)}")
         _require(given.count(name) == 1, f"{where} names {name} twice")
@@ -222,17 +222,13 @@ def _check_header(where: str, header: Header | None) -> None:
 def _check_amount(where: str, column: Column) -> None:
     """The headers of a column, and the settings that make one number of two cells."""
     sign = column.sign
-    headers = {
-        "header": column.header,
-        "minus": column.minus,
-        "plus": column.plus,
-    }
-    for key, header in (headers | {"sign.header": sign.header if sign else None}).items():
-        _check_header(f"{where}.{key}", header)
+    for key in ("header", "minus", "plus"):
+        _check_header(f"{where}.{key}", getattr(column, key))
     given = [key for key in ("minus", "plus", "sign") if getattr(column, key) is not None]
     _require(len(given) < 2, f"{where} has both {' and '.join(given)}; an amount gets its sign in one way")
     _require(not given or column.type in NUMERIC, f"{where}: only a number has a {''.join(given)}")
     if sign:
+        _check_header(f"{where}.sign.header", sign.header)
         both = set(map(fold, sign.negative)) & set(map(fold, sign.positive))
         _require(not both, f"{where}.sign has the mark {min(both, default='')!r} as both negative and positive")
 

@@ -3,13 +3,14 @@
 import json
 import re
 from decimal import Decimal
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from lab.errors import LabError
+from lab.feeds.contract import nearest
+from lab.feeds.formats.objects import unique_keys
 from lab.store.findings import Check, Control, Measurements, verdict
 
 MAX_CONTROL_BYTES = 1 << 20
@@ -23,7 +24,7 @@ def load_control(path: str | Path, original: object = None) -> Control:
             data = file.read(MAX_CONTROL_BYTES + 1)
         if len(data) > MAX_CONTROL_BYTES:
             raise ValueError(f"it is over the limit of {MAX_CONTROL_BYTES >> 20} MiB")
-        return _control(json.loads(data, parse_float=Decimal, object_pairs_hook=_once_each))
+        return _control(json.loads(data, parse_float=Decimal, object_pairs_hook=unique_keys))
     except OSError as error:
         raise LabError(f"cannot read the control file {name}: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
@@ -32,19 +33,12 @@ def load_control(path: str | Path, original: object = None) -> Control:
         raise LabError(f"the control file {name} cannot be used: {error}") from None
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(dict(pairs)) < len(pairs):
-        raise ValueError("it gives a key twice")
-    return dict(pairs)
-
-
 def _control(fields: Any) -> Control:
     if not isinstance(fields, dict):
         raise ValueError('expected an object such as {"records": 120, "total": "5400.25"}')
     for key in fields:
         if key not in Control.__struct_fields__:
-            (nearest,) = get_close_matches(key.lower(), Control.__struct_fields__, n=1, cutoff=0)
-            raise ValueError(f"unknown key {key!r}; did you mean {nearest}?")
+            raise ValueError(f"unknown key {key!r}; {nearest(key, Control.__struct_fields__)}")
     if (total := fields.get("total")) is not None:
         if not re.fullmatch(r"[+-]?[0-9]{1,60}(\.[0-9]{1,60})?([eE][+-]?[0-9]{1,2})?", str(total)):
             raise ValueError(f'total must be a plain number such as "5400.25", not {total!r}')

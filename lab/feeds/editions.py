@@ -18,7 +18,7 @@ from lab.feeds.formats import objects, opening
 from lab.feeds.formats.blocks import Block, Row, Table, as_text, damage, numeric_positions, row_blocks
 from lab.feeds.formats.delimited import open_delimited
 from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent, joined
-from lab.feeds.formats.streams import container, open_lines
+from lab.feeds.formats.streams import open_lines
 from lab.feeds.terms import NUMERIC, Terms
 from lab.feeds.values import numerals, times
 from lab.feeds.values.cells import ValueReader
@@ -70,17 +70,16 @@ def _first_open_table(path: Path, contract: Terms) -> Iterator[Table]:
 
 @contextmanager
 def _opened(path: Path, contract: Terms) -> Iterator[Table]:
-    if (kind := container(path)) == "parquet":
+    if (kind := opening.format_of(path, contract)) == "parquet":
         yield _parquet_table(path, _all_required(contract))
     elif kind == "xlsx":
         with _first_sheet_rows(path, contract) as (layout, rows):
             yield Table(layout, row_blocks(rows, layout, contract))
+    elif kind == "json":
+        yield objects.open_json(path, contract)
     else:
         with open_lines(path, contract.file.encoding) as text:
-            if objects.is_json(text.peek()):
-                yield objects.open_json(path, contract)
-            else:
-                yield open_delimited(text, _all_required(contract), keep_byte_order_marks=True)
+            yield open_delimited(text, _all_required(contract), keep_byte_order_marks=True)
 
 
 def _all_required(contract: Terms) -> Terms:

@@ -7,7 +7,7 @@ import polars as pl
 
 from lab.feeds.arithmetic import Candidate, RunningBalance, TotalRows
 from lab.feeds.formats.blocks import Block, from_rows, listed, trimmed
-from lab.feeds.formats.layout import Layout, skipped_lines
+from lab.feeds.formats.layout import Layout, without_skipped
 from lab.feeds.formats.quoting import ESCAPED
 from lab.feeds.parsing import Chunk, Parser
 from lab.feeds.terms import EXACT, TEMPORAL, Terms, second
@@ -184,9 +184,8 @@ class PlausibilityChecks:
             return  # Any row of text would pass for a record.
         by_name = any(source.names for source in self._contract.sources().values())
         rows = [row for row in layout.title + ([] if by_name else layout.heading) if len(row.cells) >= layout.least]
-        rows = [row for row in rows if row.line not in skipped_lines(self._contract, [row])]
-        if rows:
-            cells = trimmed(from_rows([row.cells for row in rows], [row.line for row in rows], layout.width))
+        if rows := without_skipped(self._contract, rows):
+            cells = trimmed(from_rows([(row.line, row.cells) for row in rows], layout.width))
             if lines := self._parser.try_rows(Block(cells)).records["_line"].to_list():
                 message = (
                     f"a valid record stands where the title or header belongs ({listed(lines)}), and was not read. "

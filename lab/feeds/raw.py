@@ -34,8 +34,7 @@ def raw_text(path: str | Path, contract: Terms, raw: bytes) -> str:
     """One of a file's `raw_records` as text."""
     if container(Path(path)) in ("parquet", "xlsx"):
         return raw.decode()
-    with open_lines(Path(path), contract.file.encoding) as text:
-        return raw.decode(_codec(contract.file.encoding, text.start), "backslashreplace")
+    return raw.decode(_codec(Path(path), contract.file.encoding), "backslashreplace")
 
 
 def _records(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
@@ -50,13 +49,12 @@ def _records(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[i
             reached = takewhile(lambda row: wanted and row.line <= wanted[-1], rows)
             yield from ((line, _row_object(layout.header, values)) for line, values, _ in reached if line in chosen)
     elif kind == "json":
-        with open_lines(path, encoding) as text:
-            codec = _codec(encoding, text.start)
+        codec = _codec(path, encoding)
         found = takewhile(lambda item: wanted and item[0] <= wanted[-1], objects.texts(path, encoding))
         yield from ((line, written.encode(codec)) for line, written in found if line in chosen)
     else:
         with edition.open_table(path, contract) as table, open_lines(path, encoding) as text:
-            yield from _text_rows(text, table.layout.separator or ",", _codec(encoding, text.start), wanted)
+            yield from _text_rows(text, table.layout.separator or ",", _codec(path, encoding), wanted)
 
 
 def _row_object(header: list[str], values: Sequence[Any]) -> bytes:
@@ -67,22 +65,17 @@ def _row_object(header: list[str], values: Sequence[Any]) -> bytes:
     return as_json(cells)
 
 
-def _codec(encoding: str, start: bytes) -> str:
+def _codec(path: Path, encoding: str) -> str:
     """The codec that writes text back as the file has it, with no byte order mark of its own."""
     name = codecs.lookup(encoding).name
     if name in ("utf-16", "utf-32"):
-        return name + ("-le" if start.startswith(codecs.BOM_LE) else "-be")
+        with open_lines(path, encoding) as text:
+            return name + ("-le" if text.start.startswith(codecs.BOM_LE) else "-be")
     return name.removesuffix("-sig")
 
 
 def _text_rows(text: Lines, separator: str, codec: str, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
-    def every_line() -> Iterator[bytes]:
-        count = 0
-        while some := text.take(1 << 20, count + 1).splitlines(keepends=True):
-            count += len(some)
-            yield from some
-
-    source, passed = every_line(), 0
+    source, passed = iter(text), 0
     for line in wanted:
         if line <= passed or (first := next(islice(source, line - passed - 1, None), None)) is None:
             continue

@@ -66,11 +66,11 @@ def cell_schema(width: int) -> dict[str, pl.DataType]:
     return {str(position): pl.String() for position in range(width)}
 
 
-def from_rows(rows: Sequence[Sequence[str | None]], lines: Sequence[int], width: int) -> pl.DataFrame:
-    """Rows of any length as a frame of this width."""
-    fitted = [row if len(row) == width else [*row[:width], *[None] * (width - len(row))] for row in rows]
+def from_rows(rows: Sequence[tuple[int, Sequence[str | None]]], width: int) -> pl.DataFrame:
+    """Rows of any length, each with its line, as a frame of this width."""
+    fitted = [row if len(row) == width else [*row[:width], *[None] * (width - len(row))] for _, row in rows]
     frame = pl.DataFrame(fitted, schema=cell_schema(width), orient="row")
-    return frame.with_columns(_line=pl.Series(lines, dtype=pl.Int64))
+    return frame.with_columns(_line=pl.Series([line for line, _ in rows], dtype=pl.Int64))
 
 
 def trimmed(rows: pl.DataFrame) -> pl.DataFrame:
@@ -153,21 +153,20 @@ def _as_number(value: Any, mark: str | None) -> str | None:
 def row_blocks(rows: Iterable[Row], layout: Layout, contract: Terms) -> Iterator[Block]:
     numeric, mark, rows = numeric_positions(contract, layout), contract.file.decimal, iter(rows)
     while True:
-        texts, lines, size = [], [], 0
+        texts, size = [], 0
         faults: list[Fault] = []
         for line, values, found in rows:
             cells = [_as_number(v, mark) if n in numeric else as_text(v) for n, v in enumerate(values)]
             faults += found
             if any(cell and cell.strip() for cell in cells[layout.width :]):
                 faults += filter(None, [shape_fault(cells, layout, line, ",".join(c or "" for c in cells))])
-            texts.append(cells)
-            lines.append(line)
+            texts.append((line, cells))
             size += sum(map(len, filter(None, cells)))
-            if size > thresholds.BLOCK_BYTES or len(lines) * layout.width > thresholds.PYTHON_CELLS:
+            if size > thresholds.BLOCK_BYTES or len(texts) * layout.width > thresholds.PYTHON_CELLS:
                 break
-        if not lines:
+        if not texts:
             return
-        yield finished(trimmed(from_rows(texts, lines, layout.width)), faults)
+        yield finished(trimmed(from_rows(texts, layout.width)), faults)
 
 
 @contextmanager

@@ -204,11 +204,11 @@ class _Splitter:
         careful = _CarefulRows(self, data, line)
         stop = careful.read(odd) or line + lines.height
         lines = lines.filter((pl.col("_line") < stop) & ~pl.col("_line").is_in(careful.used) & (pl.col("text") != ""))
-        rows = blocks.from_rows(careful.rows, careful.starts, self.layout.width)
+        rows = blocks.from_rows(careful.rows, self.layout.width)
         if lines.height:
             regular = self.names + lines["text"].str.join("\n").cast(pl.Binary).item()
             rows = self._read(regular, line, quoted=True).with_columns(lines["_line"]).merge_sorted(rows, "_line")
-        swallowed = blocks.from_rows(careful.swallowed, careful.swallowed_by, self.layout.width)
+        swallowed = blocks.from_rows(careful.swallowed, self.layout.width)
         return blocks.finished(blocks.trimmed(rows), careful.faults, blocks.trimmed(swallowed)), stop - line
 
     def _is_irregular(self) -> pl.Expr:
@@ -241,12 +241,10 @@ class _CarefulRows:
     def __init__(self, splitter: _Splitter, data: bytes, line: int) -> None:
         self._layout, self._separator, self._data, self._line = splitter.layout, splitter.separator, data, line
         self._lines: list[bytes] = []
-        self.rows: list[list[str]] = []
-        self.starts: list[int] = []
+        self.rows: list[tuple[int, list[str]]] = []
         self.used: list[int] = []
         self.faults: list[Fault] = []
-        self.swallowed: list[list[str]] = []
-        self.swallowed_by: list[int] = []
+        self.swallowed: list[tuple[int, list[str]]] = []  # each with the line of the row that holds it
 
     def read(self, odd: pl.DataFrame) -> int | None:
         """Returns the line of a row that the block does not finish."""
@@ -260,8 +258,7 @@ class _CarefulRows:
             except Misquoted:
                 message = f"a quote opens on line {number} and never closes: the next quote is inside a later cell"
                 raise UnreadableFile("quote", message, number) from None
-            self.rows.append(cells)
-            self.starts.append(number)
+            self.rows.append((number, cells))
             self.used.extend(range(number, number + count))
             if fault := blocks.shape_fault(cells, self._layout, number, text):
                 self.faults.append(fault)
@@ -274,8 +271,7 @@ class _CarefulRows:
         lines = self._from(number)
         cells, count = split_row(next(lines), lines, self._separator)
         for row in rows_inside(cells, list(islice(self._from(number), count)), self._separator, self._layout.least):
-            self.swallowed.append(row)
-            self.swallowed_by.append(number)
+            self.swallowed.append((number, row))
         return cells, count
 
     def _from(self, number: int) -> Iterator[str]:

@@ -188,7 +188,7 @@ class HeaderSearch:
 
     def _by_position(self, rows: Iterator[HeadRow]) -> Layout | None:
         """With no name to go by, the separator and the width are those that most of the first rows agree on."""
-        first = self._unskipped(list(islice(rows, 4 * _ROWS_COMPARED)))
+        first = without_skipped(self._contract, list(islice(rows, 4 * _ROWS_COMPARED)))
         size, needed = self._contract.file.header_rows, max((self._placed[c] + 1 for c in self._missing({})), default=1)
         shapes = Counter((row.separator, len(row.cells)) for row in first if len(row.cells) >= needed)
         if not shapes:
@@ -204,10 +204,6 @@ class HeaderSearch:
         least = self._contract.file.min_fields or max(layout.least, min(width, max(self._placed.values()) + 1))
         return replace(layout, least=least, heading=own[start : start + size], title=own[:start], separator=separator)
 
-    def _unskipped(self, rows: list[HeadRow]) -> list[HeadRow]:
-        lines = skipped_lines(self._contract, rows)
-        return [row for row in rows if row.line not in lines]
-
     def _spell(self, sought: Iterable[str]) -> str:
         sources = (self._sources[cells] for cells in sought)
         return ", ".join(
@@ -216,18 +212,16 @@ class HeaderSearch:
         )
 
 
-def skipped_lines(contract: Terms, rows: Sequence[HeadRow]) -> set[int]:
-    """The lines of those rows that `skip_rows` names."""
+def without_skipped(contract: Terms, rows: Sequence[HeadRow]) -> list[HeadRow]:
+    """The rows on lines that `skip_rows` does not name."""
     lines: set[int] = set()
     for separator in {row.separator or "," for row in rows} if contract.file.skip_rows else ():
         own = (row for row in rows if (row.separator or ",") == separator)
         texts = [(row.line, separator.join(map(str.strip, row.cells)), row.written) for row in own]
         frame = pl.DataFrame(texts, {"line": pl.Int64, "cells": pl.String, "written": pl.String}, orient="row")
-        cells = pl.col("cells")
-        lines.update(
-            frame.filter(to_skip(contract.file.skip_rows, cells, pl.coalesce("written", cells), separator))["line"]
-        )
-    return lines
+        is_named = to_skip(contract.file.skip_rows, pl.col("cells"), pl.coalesce("written", "cells"), separator)
+        lines.update(frame.filter(is_named)["line"])
+    return [row for row in rows if row.line not in lines]
 
 
 def check_width(columns: int) -> None:

@@ -27,13 +27,9 @@ def texts(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     with open_lines(path, encoding) as text:
         if text.peek().lstrip().startswith(b"["):
             yield from _items(text)
-            return
-        line = 0
-        while data := text.take(1 << 20, line + 1):
-            for written in map(bytes.decode, data.splitlines()):
-                line += 1
-                if written.strip():
-                    yield line, written
+        else:
+            lines = enumerate(map(bytes.decode, text), 1)
+            yield from ((line, written.rstrip("\r\n")) for line, written in lines if written.strip())
 
 
 def _items(text: Lines) -> Iterator[tuple[int, str]]:
@@ -56,14 +52,14 @@ def _items(text: Lines) -> Iterator[tuple[int, str]]:
         raise UnreadableFile("format", message, number + 1)
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        raise ValueError
+        raise ValueError("it gives a key twice")
     return found
 
 
 def _objects(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
-    decode = json.JSONDecoder(parse_float=Decimal, parse_constant=str, object_pairs_hook=_unique_keys).decode
+    decode = json.JSONDecoder(parse_float=Decimal, parse_constant=str, object_pairs_hook=unique_keys).decode
     for line, text in texts(path, encoding):
         try:
             value = decode(text)

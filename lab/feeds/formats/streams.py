@@ -142,6 +142,13 @@ class Lines:
                 raise self._undecodable(line + len(block[len(heading) : error.start + 1].splitlines()) - 1) from None
         return block
 
+    def __iter__(self) -> Iterator[bytes]:
+        """Each line, with its end."""
+        count = 0
+        while some := self.take(1 << 20, count + 1).splitlines(keepends=True):
+            count += len(some)
+            yield from some
+
     def peek(self) -> bytes:
         """The first few thousand bytes, which are left to be taken."""
         if not self._ended:
