@@ -6,7 +6,7 @@ from lab.cli.options import wants_json
 from lab.cli.printing import print_json, say, show
 
 UNKNOWABLE = (
-    "The sender's word stands for the contracts, the order of the files, and that no other file was supplied.\n"
+    "The sender's word stands for contracts, decisions, the order of files, and that no other file was supplied.\n"
     "index.html has the contracts, and each file's hash."
 )
 
@@ -20,9 +20,10 @@ def verify_value(pack: Path, run_code: bool) -> int:
     status = "damaged" if result.problems else "unconfirmed" if result.unconfirmed else "complete"
     value = None if result.problems else result.value
     sources = {run.id: (pack / run.source).read_text(encoding="utf-8") for run in value.runs} if value else {}
+    inputs = {run.id: run.described for run in value.runs} if value else {}
     if wants_json():
         asked = {"subject": value.subject, "where": value.where, "rows": value.rows} if value else {"rows": None}
-        found = {"files": result.accounts, "calculations": sources, "caveats": result.caveats}
+        found = {"files": result.accounts, "calculations": sources, "inputs": inputs, "caveats": result.caveats}
         doubts = {"problems": result.problems, "unconfirmed": result.unconfirmed}
         print_json({"pack": pack, "status": status} | asked | found | doubts)
     elif value is None:
@@ -33,6 +34,7 @@ def verify_value(pack: Path, run_code: bool) -> int:
             given = "".join(f", with {name} = {each!r}" for name, each in run.definition.parameters.items())
             zone = "" if run.definition.timezone in (None, "UTC") else f", in {run.definition.timezone}"
             say(f"\n{run.id} is{zone}{given}:\n{sources[run.id].strip()}")
+            say("\n".join(f"  {table} = {said}" for table, said in inputs[run.id].items()))
         selection = "".join(f", where {column} is {cell or 'missing'}" for column, cell in value.where.items())
         say(f"\nThese files give this value of {value.subject}{selection}:")
         show(pl.DataFrame(value.rows))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from decimal import MAX_PREC, Context, Decimal
 from functools import cached_property
 
 import polars as pl
@@ -268,3 +270,18 @@ def holds(frame: pl.DataFrame, rows: pl.DataFrame) -> bool:
         ours, theirs = pl.col(name), pl.col(name + suffix)
         pairs = pairs.filter(ours.eq_missing(theirs) | ours.is_close(theirs))
     return bool(pairs.select(pl.col(position).n_unique()).collect().item() == rows.height)
+
+
+def same_rows(ours: pl.DataFrame, theirs: pl.DataFrame) -> bool:
+    """Whether each row is in both equally often. Decimals may differ in scale, and floats need only be close."""
+
+    def parted(row: tuple[object, ...]) -> tuple[list[str], list[str], list[float]]:
+        """Rows sort first by their floats' leading digits, which the order of addition does not change."""
+        floats = {place: cell for place, cell in enumerate(row) if isinstance(cell, float) and math.isfinite(cell)}
+        cells = (cell.normalize(Context(MAX_PREC)) if isinstance(cell, Decimal) else cell for cell in row)
+        exact = ["" if place in floats else repr(cell) for place, cell in enumerate(cells)]
+        return exact, [f"{cell:.5e}" for cell in floats.values()], list(floats.values())
+
+    pairs = zip(*(sorted(map(parted, frame.iter_rows())) for frame in (ours, theirs)), strict=True)
+    is_alike = (ours.columns, ours.height) == (theirs.columns, theirs.height)
+    return is_alike and all(a[0] == b[0] and all(map(math.isclose, a[2], b[2])) for a, b in pairs)

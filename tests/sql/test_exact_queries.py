@@ -101,6 +101,8 @@ def test_mixed_scales_and_zones_agree_with_decimal_and_zoneinfo(store, deliver, 
         ),
         ("SELECT least(sum(amount){}, sum(amount * rate)::DECIMAL(38, 6)) FROM fx", "38, 6", "10.004949"),
         ("SELECT sum(amount) FROM fx WHERE amount{} > '1.005'", "38, 3", "11.01"),
+        ("PIVOT (SELECT 'x' AS k, amount FROM fx) ON k USING median(amount{})", "38, 4", "5.505"),
+        ("SELECT count(*) FROM fx WHERE amount{} = (rate + 1)::VARCHAR", "38, 18", "0"),
         ("SELECT median(amount{}) FROM fx", "38, 4", "5.505"),
     ],
 )
@@ -108,10 +110,17 @@ def test_a_rounding_that_cannot_be_avoided_is_refused_with_the_cast_that_mends_i
     deliver()
     with pytest.raises(LabError, match=rf"::DECIMAL\({cast}\)"):
         store.calculate("q", sql=query.format(""))
-    if "median" not in query:
-        with pytest.raises(LabError, match="would round"):
-            store.sql(query.format(""))
+    with pytest.raises(LabError, match=rf"::DECIMAL\({cast}\)"):
+        store.sql(query.format(""))
     assert store.calculate("q", sql=query.format(f"::DECIMAL({cast})")).result.item() == Decimal(value)
+
+
+def test_a_value_for_a_question_mark_is_not_rounded(store, deliver):
+    deliver()
+    query = "SELECT sum(CASE WHEN id = ? THEN amount ELSE ? END) FROM fx"
+    assert store.sql(query, [1, Decimal("0.005")]).item() == Decimal("10.005")
+    with pytest.raises(LabError, match="would round"):
+        store.sql("FROM fx WHERE amount = ?", ["1.005"])
 
 
 def test_a_rounding_that_is_written_stays_and_a_large_value_is_never_cut(store, deliver):
@@ -160,6 +169,8 @@ def test_the_clock_is_refused_however_it_is_called(store, deliver):
         "ts.age()",
         "fx.ts.age()",
         "main.age(ts)",
+        "system.age(DATE '2020-01-01') + INTERVAL 1 DAY",
+        "DATE '2020-01-01' AS began, began.age() + INTERVAL 1 DAY",
         "ago(INTERVAL 1 DAY)",
         "list_transform([ts], lambda t: t.age())",
     ):
@@ -265,9 +276,10 @@ def test_a_chain_is_brought_up_to_date_and_what_was_pinned_stays(store, deliver)
 def test_a_run_that_cannot_be_refreshed_is_named_and_stops_no_other(store, deliver):
     deliver()
     store.calculate("fragile", sql="SELECT CASE WHEN id > 2 THEN error('too many') END::INT FROM fx")
+    store.calculate("later", sql="FROM fragile")
     store.calculate("counted", python="def calculate(fx):\n    return fx.aggregate('n', n=pl.len())")
     deliver("3,a,100,1,2026-03-01T00:00:00Z\n")
-    with pytest.raises(Refused, match=r"fragile@1 cannot.*too many\nNew runs: counted@2"):
+    with pytest.raises(Refused, match=r"fragile@1 cannot.*too many\nlater@1.*reads fragile.\nNew runs: counted@2"):
         store.refresh()
     assert store.calculation("counted").result.item() == 3
 

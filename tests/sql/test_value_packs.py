@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,7 @@ import pytest
 import lab
 from lab.cli import main
 from lab.evidence.pack import write_sums
-from lab.evidence.value.checking import check, derived
+from lab.evidence.value.checking import check, derived, shown
 from lab.evidence.value.pages import ValuePack
 
 SALES = """
@@ -158,7 +159,7 @@ def set_aside(file, **outcomes):
     ("forge", "total", "records", "says"),
     [
         (lambda files: files.append(files[0]), 26, 8, "twice"),
-        (lambda files: files.append(files[0] | {"batch": "another"}), 33, 8, "give total 21, records 5, and not"),
+        (lambda files: files.append(files[0] | {"batch": "abc"}), 33, 8, "give total 21, records 5, and not"),
         (set_aside(1), 96, 7, "give total 21, records 5, and not"),
         (set_aside(0, conflict=[2]), 14, 4, "With them, the files give total 21"),
         (set_aside(0, duplicate=[3]), 21, 4, "one.csv: the sender left out 1 of"),  # an amount of 0
@@ -167,16 +168,83 @@ def set_aside(file, **outcomes):
 def test_a_sender_who_forges_every_file_alike_is_still_found_out(run, tmp_path, forge, total, records, says):
     run("explain", "sales", "--pack", "pack")
     root = tmp_path / "pack"
-    value = json.loads((root / "value.json").read_text())
-    forge(value["total"]["deliveries"])
-    value["rows"] = [{"total": str(total), "records": str(records)}]
-    (root / "value.json").write_text(json.dumps(value))
-    pl.DataFrame({"total": [str(total)], "records": [records]}).write_parquet(root / "rows.parquet")
-    for name, content in derived(root, msgspec.convert(value, ValuePack)).pages.items():
-        (root / name).write_bytes(content)
-    sealed_again(root)
+    rows = pl.DataFrame({"total": [str(total)], "records": [records]})
+    forged(root, lambda value: forge(value["total"]["deliveries"]), rows)
     status, found = run("verify", "pack")
     assert status == 1 and says in " ".join(found["problems"] + found["unconfirmed"])
+
+
+def forged(root, forge, rows=None):
+    """What `check` finds once value.json is changed, and the other files are made to agree with it."""
+    value = json.loads((root / "value.json").read_text())
+    forge(value)
+    if rows is not None:
+        value["rows"] = shown(rows)
+        rows.write_parquet(root / "rows.parquet")
+    (root / "value.json").write_text(json.dumps(value))
+    for name, content in derived(root, msgspec.convert(value, ValuePack)).pages.items():
+        (root / name).write_bytes(content)
+    return sealed_again(root)
+
+
+@pytest.mark.parametrize("decoy", ["run", "run of the same id", "table"])
+def test_a_file_that_the_value_does_not_read_cannot_be_shown_as_used(run, tmp_path, decoy):
+    def forge(value):
+        (real,) = value["runs"]
+        unread = real["inputs"]["sales"] | {"deliveries": [real["inputs"]["sales"]["deliveries"].pop()]}
+        if decoy == "table":
+            real["inputs"] = {"Sales": unread} | real["inputs"]
+        else:
+            value["runs"].insert(
+                0, real | {"id": "other" if decoy == "run" else real["id"], "inputs": {"sales": unread}}
+            )
+
+    run("sql", "SELECT count(*) AS n FROM sales", "--explain", "--pack", "pack")
+    assert run("verify", "pack")[1]["inputs"] == {"the query": {"sales": "sales v1, from one.csv, two.csv, other.csv"}}
+    assert "does not read" in forged(tmp_path / "pack", forge, pl.DataFrame({"n": [4]})).problems[0]
+
+
+def test_rows_are_compared_whatever_their_names_and_a_float_cannot_take_anothers_place(run, tmp_path):
+    run("sql", 'SELECT amount / 2 AS "*", _batch AS "^a$" FROM sales WHERE id < 4', "--explain", "--pack", "named")
+    assert run("verify", "named")[0] == 0
+    run("sql", "SELECT amount / 2 AS half FROM sales WHERE shop <> '<b>' OR id = 1", "--explain", "--pack", "pack")
+    assert not forged(tmp_path / "pack", bool, pl.DataFrame({"half": [3.5, 2.5, 3.5 + 1e-12]})).problems
+    assert forged(tmp_path / "pack", bool, pl.DataFrame({"half": [3.5, 2.5, 2.5]})).problems
+
+
+@pytest.mark.parametrize(
+    ("value", "figure", "is_true"),
+    [
+        ("min(least(amount, 1.015))", "1.01", True),
+        ("median(amount)", "1.02", True),
+        ("median(amount) FILTER (id < 3)", "1.01", False),
+        ("median(round(amount, 2)) FILTER (id < 3)", "1.01", False),
+    ],
+)
+def test_a_figure_that_an_earlier_release_might_have_rounded_verifies_if_it_did_not(run, value, figure, is_true):
+    store, root = lab.Store("cents"), Path("pack")
+    contract = lab.Contract.parse(SALES.replace('"integer" }\n[totals]', '"decimal", scale = 2 }\n[totals]'))
+    store.ingest(contract, pl.DataFrame({"id": [1, 2, 3], "shop": "c", "amount": ["1.01", "1.02", "1.05"]}))
+    run("sql", "SELECT count(*) FROM sales", "--explain", "--pack", "pack", "--store", "cents")
+    (root / "calculations/1.sql").write_text(f"SELECT {value} AS x FROM sales")
+    rows = pl.DataFrame({"x": [Decimal(figure)]})
+    found = forged(root, lambda value: value["runs"][0]["definition"].pop("timezone"), rows)
+    assert (not found.problems) == is_true, found.problems
+
+
+def test_records_that_repeat_with_no_key_do_not_count_twice_in_silence(run):
+    store, contract = lab.Store("keyless"), lab.Contract.parse(SALES.replace('key = ["id"]', ""))
+    store.ingest(contract, pl.DataFrame({"id": [1], "shop": "c", "amount": 5}))
+    held = store.ingest(contract, pl.DataFrame({"id": [1, 2], "shop": "c", "amount": 5})).batch
+    store.release(held, overlap="duplicate", actor="clerk", reason="sent again")
+    run("explain", "sales", "--pack", "pack", "--store", "keyless")
+    release = {"status": "applied", "commit": 1, "at": "2026", "failed": None, "actor": "clerk", "reason": "checked"}
+    twice = pl.DataFrame({"total": ["15"], "records": [3]})
+    assert forged(
+        Path("pack"), lambda v: v["total"]["deliveries"][1].update(set_aside={}, decisions=[]), twice
+    ).problems
+    found = forged(Path("pack"), lambda v: v["total"]["deliveries"][1].update(decisions=[release]), twice)
+    assert "count again" in found.caveats[-1]
 
 
 def test_what_people_decided_is_followed_and_printed(run, tmp_path):

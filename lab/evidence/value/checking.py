@@ -3,7 +3,6 @@
 Which records count, the value and the pages are derived from the source files, and only then compared with the pack.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,13 +12,12 @@ from typing import Any
 import jinja2
 import msgspec
 import polars as pl
-import polars.selectors as cs
 
 from lab import Contract, ContractError, LabError, Rederived, Refused, rederive
 from lab.evidence import verify
 from lab.evidence.value.pages import FORMAT, ValuePack, pages
 from lab.hashing import sha256_of
-from lab.lineage.engine import holds
+from lab.lineage.engine import same_rows
 
 DESCRIPTION, ROWS = "value.json", "rows.parquet"
 STYLE_OF_FORMAT_1 = "a64154ce50665dc7cf68483ada02fb0810f85a539536e7c8737bc2617b6bc60b"  # a style can rewrite a page
@@ -77,9 +75,9 @@ def derived(root: Path, value: ValuePack) -> Checked:
                 trusting = scratch.enter_context(rederive(root, value, rows, trusting=True))
                 for batch, file in trusting.files.items():
                     file.disputed = whole.files[batch].disputed
-            if not _same_rows(trusting.rows, rows):
+            if not same_rows(trusting.rows, rows):
                 return Checked([f"the source files give {_in_words(whole.rows)}, and not {_in_words(rows)}"])
-            makes_no_difference = _same_rows(whole.rows, rows) and whole.records.height == trusting.records.height
+            makes_no_difference = same_rows(whole.rows, rows) and whole.records.height == trusting.records.height
             printed = whole if makes_no_difference else trusting
             unconfirmed = [] if makes_no_difference else list(_left_out(whole))
             return Checked(
@@ -110,6 +108,9 @@ def _contradictions(value: ValuePack, rows: pl.DataFrame) -> Iterator[str]:
         yield f"{DESCRIPTION} must describe either a total or a calculation"
     if value.subject != (value.total.feed if value.total else value.runs[-1].id):
         yield f"{DESCRIPTION} is not about {value.subject}"
+    read = {id for run in value.runs for id, _ in run.definition.results.values()}
+    if sorted(run.id for run in value.runs[:-1]) != sorted(read - {value.subject}):
+        yield f"{DESCRIPTION} lists a calculation twice, or one that the value does not read"
     for used in value.inputs:
         if len({file.batch for file in used.deliveries}) < len(used.deliveries):
             yield f"{DESCRIPTION} lists a batch of {used.feed} twice"
@@ -125,12 +126,6 @@ def _untrue_files(root: Path, value: ValuePack, made: dict[str, bytes]) -> Itera
     for name, content in made.items():
         if (root / name).read_bytes() != content:
             yield f"{name} does not show what the source files give"
-
-
-def _same_rows(ours: pl.DataFrame, theirs: pl.DataFrame) -> bool:
-    """In any order. Floats need only be close, as their sums depend on the order of addition."""
-    exact = [Counter(map(str, shown(rows.drop(cs.float())))) for rows in (ours, theirs)]
-    return ours.height == theirs.height and exact[0] == exact[1] and holds(ours, theirs) and holds(theirs, ours)
 
 
 def _in_words(rows: pl.DataFrame) -> str:
@@ -153,7 +148,7 @@ def _accounts(found: Rederived) -> list[dict[str, Any]]:
 
 def _caveats(value: ValuePack, found: Rederived) -> list[str]:
     """The sender's, and those that a sender might prefer to leave out."""
-    said, counted = [*value.caveats, *found.notes], dict[tuple[str, str, str], str]()
+    said = [*value.caveats, *found.notes]
     for file in found.files.values():
         source = file.source
         said += [f"{source.file}: {check.message}" for check in file.reading.checks if check.action == "hold"]
@@ -162,7 +157,6 @@ def _caveats(value: ValuePack, found: Rederived) -> list[str]:
             said.append(
                 f"{source.file} is said to cover the days {source.first_date or ''} to {source.last_date or ''}."
             )
-        same_rows = (file.batch.feed.name, source.sha256, source.contract)
-        if file.used and counted.setdefault(same_rows, source.batch) != source.batch:
-            said.append(f"{source.file} has the same bytes as an earlier file, and both count.")
+        if file.repeats_count:
+            said.append(f"{source.file}: its records count again where they equal those of an earlier file.")
     return list(dict.fromkeys(said))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 import polars as pl
 
 from lab import Contract, Recipe, Rederived, RederivedFile
@@ -21,6 +22,7 @@ FORMAT = 2
 RECORDS_SHOWN = 2_000  # of each input on the page; its CSV file has them all
 PROBLEMS_SHOWN = 200  # of each file
 EXACT = Context(prec=60)
+_read_json = msgspec.json.Decoder(float_hook=str).decode
 
 
 class ValuePack(Recipe, kw_only=True):
@@ -83,10 +85,9 @@ def _contributors(found: Rederived) -> dict[str, list[Contributor]]:
 
 
 def _cells(values: str) -> dict[str, str]:
-    cells = json.loads(values, parse_float=str)
     return {
-        name: "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell)
-        for name, cell in cells.items()
+        name: "" if cell is None else cell if isinstance(cell, str) else msgspec.json.encode(cell).decode()
+        for name, cell in _read_json(values).items()
     }
 
 

@@ -23,6 +23,7 @@ Made: TypeAlias = frozenset[str]  # what a value is made from: the labels of inp
 LABEL = f"{RESERVED}_column"  # starts a constant that stands in for a column of an input
 FLOAT = "a float"
 NOTHING: Made = frozenset()
+MAX_SCALE = 18
 EXACTLY = Context(MAX_PREC)
 INTERPOLATING = {"median", "quantile_cont", "mad"}  # of decimals, these keep the scale and cut off the rest
 
@@ -39,28 +40,30 @@ def plan_of(connection: duckdb.DuckDBPyConnection, sql: str) -> Tree:
     return plan
 
 
-def roundings(plan: Tree) -> Iterator[Unsupported]:
-    """A refusal for each cast that DuckDB has added, and that drops places."""
-    for cast in everything(plan):
-        if called(cast) == "__cast" and not cast["function_data"]["try_cast"]:
-            for had, kept in zip(_places(cast), _scales(cast["return_type"]), strict=False):
-                if had > kept:
-                    yield Unsupported(
-                        f"a value of scale {had} where DuckDB would round it to scale {kept}",
-                        f"Cast the values that it meets, as in sum(amount)::DECIMAL(38, {had}), or round it yourself.",
-                    )
+class Rounding(Unsupported):
+    """DuckDB would keep fewer places of a value than it has, though the text does not ask for that."""
+
+    def __init__(self, had: int, kept: int, function: str = "") -> None:
+        self.had, self.kept = had, kept
+        decimal = f"::DECIMAL(38, {had})"
+        if function:
+            cut = f"{function}(), which DuckDB would cut to {kept} decimal places"
+            super().__init__(cut, f"Give it more, as in {function}(amount{decimal}).")
+        else:
+            advice = f"Cast the values that it meets, as in sum(amount){decimal}, or round it yourself."
+            super().__init__(f"a value of scale {had} where DuckDB would round it to scale {kept}", advice)
 
 
-def interpolations(plan: Tree) -> Iterator[Unsupported]:
-    """A refusal for each median of decimals whose places the text has not chosen."""
+def roundings(plan: Tree) -> Iterator[Rounding]:
+    """Each cast that DuckDB has added and that drops places, and each median whose places the text has not chosen."""
     for call in everything(plan):
+        if called(call) == "__cast" and not call["function_data"]["try_cast"]:
+            scales = zip(_places(call), _scales(call["return_type"]), strict=False)
+            yield from (Rounding(had, kept) for had, kept in scales if had > kept)
         is_cut = called(call) in INTERPOLATING and "DECIMAL" in json.dumps(call["return_type"])
         if is_cut and not call["children"][0].get("function_data", {}).get("try_cast"):
-            places = _scales(call["return_type"])[0]
-            yield Unsupported(
-                f"{called(call)}(), which DuckDB would cut to {places} decimal places",
-                f"Give it more, as in {called(call)}(amount::DECIMAL(38, {places + 2})).",
-            )
+            kept = _scales(call["return_type"])[0]
+            yield Rounding(kept + 2, kept, called(call))
 
 
 def _scales(dtype: Tree) -> list[int]:
@@ -72,6 +75,8 @@ def _scales(dtype: Tree) -> list[int]:
 def _places(cast: Tree) -> list[int]:
     """The same for what is cast. A constant needs only those up to its last digit: 0.500, or a parameter's '0.5'."""
     dtype, constant = cast["arguments"][0], cast["children"][0].get("value", {}).get("value")
+    if dtype["id"] == "VARCHAR" and cast["return_type"]["id"] == "DECIMAL" and "value" not in cast["children"][0]:
+        return [MAX_SCALE]  # a column of text may spell any number
     with suppress(ArithmeticError, TypeError):
         if dtype["id"] in ("VARCHAR", "DECIMAL"):
             number = Decimal(constant).scaleb(-sum(_scales(dtype)), EXACTLY).normalize(EXACTLY)

@@ -62,13 +62,13 @@ def is_aggregate(tree: Tree) -> bool:
 def require_repeatable(query: Tree) -> None:
     """Refuse a query whose answer is not a function of the tables that it names.
 
-    Give this both the parsed tree and the bound plan. Only the plan shows what `day.age()` calls, and only the tree
+    Give this both the parsed tree and the bound plan. Only the plan shows what a macro calls, and only the tree
     shows a call that DuckDB works out while it binds, such as the `now()` in `now() - INTERVAL 1 DAY`.
     """
     for part in everything(query):
         name = called(part) or str(part.get("function_name", "")).lower()
-        has_receiver = part.get("schema", "") not in ("", "main")
-        if name in catalogue().unrepeatable or (name == "age" and len(part["arguments"]) == 1 and not has_receiver):
+        has_receiver = part.get("schema", "").lower() not in ("", "main", "system", "pg_catalog")  # as in day.age()
+        if name in catalogue().unrepeatable or (name == "age" and len(part["arguments"]) + has_receiver == 1):
             raise Unsupported(f"{name}()", NOT_REPEATABLE)
         if bare_name(part) in CLOCK_WORDS:
             raise Unsupported(bare_name(part), f"{NOT_REPEATABLE} Pass the time as a parameter, such as $day.")

@@ -34,16 +34,17 @@ def read(text: str, parameters: Parameters) -> Tree:
         raise ContractError(f"the query needs a value for ${min(missing)}; give it as a parameter (--set NAME=TEXT)")
     if unknown := parameters.keys() - used:
         raise ContractError(f"the query has no parameter ${min(unknown)}")
+    filled: Tree = with_values(tree, {name: literal(value) for name, value in parameters.items()})
+    return filled
 
-    def filled(part: Any) -> Any:
-        if isinstance(part, dict) and part.get("class") == "PARAMETER":
-            return expression(literal(parameters[part["identifier"]])) | {"alias": part["alias"]}
-        if isinstance(part, dict):
-            return {key: filled(each) for key, each in part.items()}
-        return [filled(each) for each in part] if isinstance(part, list) else part
 
-    with_values: Tree = filled(tree)
-    return with_values
+def with_values(part: Any, values: Mapping[str, str]) -> Any:
+    """A copy of a tree, with SQL in place of these parameters."""
+    if isinstance(part, dict) and part.get("class") == "PARAMETER" and part["identifier"] in values:
+        return expression(values[part["identifier"]]) | {"alias": part["alias"]}
+    if isinstance(part, dict):
+        return {key: with_values(each, values) for key, each in part.items()}
+    return [with_values(each, values) for each in part] if isinstance(part, list) else part
 
 
 def names_origin(query: Tree) -> bool:

@@ -4,16 +4,15 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain
 from tempfile import TemporaryDirectory
 
 import duckdb
 import polars as pl
 
 from lab.errors import ContractError, Damaged, LabError, Refused
-from lab.lineage.engine import holds
+from lab.lineage.engine import same_rows
 from lab.lineage.sql import engine
-from lab.lineage.sql.bound import interpolations, roundings
+from lab.lineage.sql.bound import roundings
 from lab.lineage.sql.functions import require_repeatable
 from lab.lineage.sql.nodes import TOKEN
 from lab.lineage.sql.query import Query, read
@@ -40,6 +39,7 @@ from lab.quoting import quoted
 from lab.store.state import State
 
 OUTPUT = "result"
+SPARE_PLACES = 8
 
 
 def method_of(stored: Stored) -> "InSql | InSteps":
@@ -86,6 +86,7 @@ def run(
     parameters: dict[str, Parameter],
     timezone: str | None,
     favoured: pl.DataFrame | None = None,
+    widening: bool = False,
 ) -> UncommittedRun:
     """The `favoured` rows win any tie that the last LIMIT cuts through."""
     with querying(context.files):
@@ -94,7 +95,7 @@ def run(
         read_runs = {source: stored for source, (stored, _) in results.items()}
         box = partial(Sandbox, context, text, parameters, views, results, limited=True)
         zone = timezone or sql.zone_for(zones_of(views.values(), read_runs.values()), lambda: box("UTC").query.plan)
-        result = exact(partial(box, zone)).query.result_with(favoured)
+        result = exact(partial(box, zone), widening).query.result_with(favoured)
     definition = Definition(
         "",
         parameters,
@@ -109,13 +110,18 @@ def run(
     return UncommittedRun(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
 
 
-def exact(sandbox: Callable[..., "Sandbox"]) -> "Sandbox":
-    """The query, in a form that reads no clock and rounds nothing unasked; or a refusal."""
+def exact(sandbox: Callable[..., "Sandbox"], widening: bool) -> "Sandbox":
+    """The query, in a form that reads no clock and rounds nothing unasked; or a refusal.
+
+    To judge a figure that release 0.2.0 stored, `widening` gives the columns so many places that only zeros are cut.
+    """
     box = sandbox()
     require_repeatable(box.query.plan)
-    box = sandbox(narrow=True) if any(roundings(box.query.plan)) else box
-    if refusal := next(chain(roundings(box.query.plan), interpolations(box.query.plan)), None):
-        raise refusal
+    box = sandbox(extra_places=0) if any(roundings(box.query.plan)) else box
+    if refusals := list(roundings(box.query.plan)):
+        box = sandbox(extra_places=SPARE_PLACES) if widening else box
+        if any(cut.kept < refusal.had for cut in roundings(box.query.plan) for refusal in refusals):
+            raise refusals[0]
     return box
 
 
@@ -131,11 +137,11 @@ class Sandbox:
         results: Mapping[str, tuple[Stored, str]],
         timezone: str,
         *,
-        narrow: bool = False,
+        extra_places: int | None = None,
         limited: bool = False,
     ) -> None:
         scanner, tree = Scanner(context.files, engine.connect()), read(text, parameters)
-        scanner.narrow = narrow
+        scanner.extra_places = extra_places
         engine.set_zone(scanner.connection, timezone)
         self.feeds: dict[str, FeedRows] = {}
         tables = {}
@@ -177,7 +183,7 @@ class InSql:
         results = {source: stored.inner(source) for source in definition.results}
         zone = timezone or definition.timezone
         box = partial(Sandbox, stored.context, stored.source, definition.parameters, views, results, zone or "UTC")
-        return exact(box) if zone else box()
+        return exact(box, widening=True) if zone else box()
 
     def _differs_in(self, timezone: str) -> str | None:
         """How today's rules differ from a run of release 0.2.0, if they do."""
@@ -189,9 +195,7 @@ class InSql:
             raise
         except LabError as refusal:
             return f"today's refuse it, since {refusal}"
-        was = was.cast(now.schema, strict=False)
-        is_same = was.height == now.height and holds(was, now) and holds(now, was)
-        return None if is_same else "today's give another figure."
+        return None if same_rows(was, now) else "today's give another figure."
 
     @cached_property
     def miscalculated(self) -> str | None:

@@ -32,7 +32,7 @@ class SourceFile(Struct):
     """One batch. `set_aside` has, by outcome, the numbers of the valid records that the store did not use."""
 
     file: str
-    batch: str
+    batch: Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")]
     sha256: str
     path: Name
     contract: Name
@@ -67,6 +67,14 @@ class RecipeRun(Struct):
     source: Name
     definition: Definition
     inputs: dict[str, FeedInput]
+
+    @property
+    def described(self) -> dict[str, str]:
+        """What each table stands for. Its name alone does not say."""
+        return {table: f"the {output} of {id}" for table, (id, output) in self.definition.results.items()} | {
+            table: f"{used.feed} {used.version}, from {', '.join(file.file for file in used.deliveries) or 'no file'}"
+            for table, used in self.inputs.items()
+        }
 
 
 class Recipe(Struct, kw_only=True):

@@ -58,6 +58,7 @@ class RederivedFile:
     feed: str
     batch: Batch
     context: Context
+    repeats_count: bool  # with no key, a release or the contract said that equal records are new
     used: int = 0
     disputed: list[int] = field(default_factory=list)  # records that count here, though the recipe sets them aside
 
@@ -135,7 +136,11 @@ class _Follower:
                 definition.parameters,
                 timezone=(definition.timezone or "UTC") if is_sql else None,
                 favoured=expected if is_last else None,
+                widening=not definition.timezone,
             )
+            results = {source: (ids[id], output) for source, (id, output) in definition.results.items()}
+            if (set(made.definition.inputs), made.definition.results) != (set(run.inputs), results):
+                raise Refused(f"{run.id} does not read the inputs that are listed for it")
             ids[run.id] = made.id
         found = made.explain(self.recipe.where, output=self.recipe.output)
         return Rederived(pl.DataFrame(found.rows), pl.DataFrame(found.records), self.files, found.notes)
@@ -146,8 +151,8 @@ class _Follower:
         declared = versions.declare(context, version, versions.FIRST)
         # A feed begins with a delivery, and an input may have none. This one is never judged.
         beginning = e.Received(batch=feed, feed=feed, artifact=declared.contract, size_bytes=0, file=used.contract)
-        context.ledger.commit(lambda _: [beginning, declared, e.Promoted(feed=feed, version=versions.FIRST)])
-        files = used.deliveries
+        context.ledger.record(beginning, declared, e.Promoted(feed=feed, version=versions.FIRST))
+        files, is_keyless = used.deliveries, version.mode == "events" and not version.key
         if version.mode == "replace":  # a publication is listed before those whose values it keeps
             files = sorted(files, key=lambda file: file.decisions[-1]["commit"])
         for place, file in enumerate(files):
@@ -155,6 +160,10 @@ class _Follower:
             # A sequence makes each a batch of its own, as it was, even if two have the same bytes.
             control = Control(sequence=place, first_date=file.first_date, last_date=file.last_date)
             delivery = Delivery(self.folder / file.path, control, sheet=contract.file.sheet)
+            # A query may read `_batch`, so a batch keeps its id, unless an earlier input has it too.
+            batch = file.batch + (feed if file.batch in self.files else "")
+            received = e.Received(batch=batch, feed=feed, artifact=file.sha256, size_bytes=0, file=delivery.name)
+            context.ledger.record(replace(received, control=control, sheet=delivery.sheet))
             started = receive(context, contract, delivery, None, "start")
             assert isinstance(started, e.Started)
             case = _Redelivery(context, started, contract, versions.Interpreter(contract))
@@ -162,7 +171,8 @@ class _Follower:
                 case.overlap = "duplicate" if skips.DUPLICATE in file.set_aside else "new"
             case.leave_out = file.left_out if self.trusting else set()
             ingest.judge(case)
-            self.files[started.batch] = found = RederivedFile(file, used.feed, case.batch, context)
+            are_new = is_keyless and (case.overlap or contract.policy.overlap) == "new"
+            self.files[batch] = found = RederivedFile(file, used.feed, case.batch, context, are_new and place > 0)
             if case.batch.received.artifact != file.sha256:
                 raise Refused(f"{file.path} is not the file that was supplied as {file.file}")
             if rejections := [check.message for check in found.reading.checks if check.action == "reject"]:

@@ -60,6 +60,7 @@ def calculate(
     options: Options | None = None,
     timezone: str | None = None,
     favoured: pl.DataFrame | None = None,
+    widening: bool = False,
 ) -> Calculation:
     """Run the source and store it. If nothing differs from the latest run under this name, that run is returned."""
     state = context.ledger.as_of(as_of)
@@ -82,7 +83,7 @@ def calculate(
     def store() -> Calculated:
         then = context.ledger.as_of(pinned)
         if source.function is None:
-            draft = in_sql.run(context, then, source.text, inputs, parameters, timezone, favoured)
+            draft = in_sql.run(context, then, source.text, inputs, parameters, timezone, favoured, widening)
         else:
             draft = in_steps.run(context, then, source.text, source.function, inputs, parameters, options)
         write = segments.write if source.function else segments.write_as_is
@@ -138,19 +139,21 @@ def _refreshed(context: Context, names: list[str], new: dict[str, list[str]]) ->
             f"{' reads '.join(reversed(circle))}, so none of them could ever be up to date. Nothing was stored. "
             f'Name one run, as in "{find(context, context.state, circle[0]).id}".'
         ) from None
-    made, failures = [], []
+    made, failures = [], dict[str, str]()
     for name in order:
         run = find(context, context.ledger.refresh(), name)
         try:
+            if failed := failures.keys() & reads[name]:
+                raise Refused(f"it reads {min(failed)}.")
             if run.behind or run.changed:
                 source = SourceCode(run.source, run.definition.function or None)
                 zone = run.timezone if run.definition.timezone_named else None
                 again = calculate(context, name, source, run.picks, run.parameters, run.as_of, timezone=zone)
                 made += [again] if again.id != run.id else []
         except LabError as error:  # the others need not wait for it
-            failures.append(f"{run.id} cannot be brought up to date: {error}")
+            failures[name] = f"{run.id} cannot be brought up to date: {error}"
     if failures:
-        raise Refused("\n".join([*failures, f"New runs: {', '.join(run.id for run in made) or 'none'}."]))
+        raise Refused("\n".join([*failures.values(), f"New runs: {', '.join(run.id for run in made) or 'none'}."]))
     return made
 
 

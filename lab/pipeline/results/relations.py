@@ -48,7 +48,7 @@ class Scanner:
     def __init__(self, files: Files, connection: duckdb.DuckDBPyConnection) -> None:
         self.files, self.connection = files, connection
         self.paths: dict[str, Path] = {}  # a copy of a remote file lasts as long as its path
-        self.narrow = False  # whether decimals are given NARROW_DIGITS
+        self.extra_places: int | None = None  # if set, decimals have NARROW_DIGITS, and this many more places
 
     def patterns(self, files: Iterable[str]) -> list[str]:
         """DuckDB reads a path as a pattern."""
@@ -98,13 +98,13 @@ class Scanner:
 
     def relation(self, query: str) -> str:
         """A query as a table in a FROM clause."""
-        if not self.narrow:
+        if (extra := self.extra_places) is None:
             return f"({query})"
-        bound = self.connection.sql(query)
-        types = (re.sub(r"^DECIMAL\(38,(1?\d)\)", rf"DECIMAL({NARROW_DIGITS},\1)", str(dtype)) for dtype in bound.types)
-        columns = (
-            f"CAST({name} AS {dtype}) AS {name}" for name, dtype in zip(map(quoted, bound.columns), types, strict=True)
-        )
+        bound, columns = self.connection.sql(query), []
+        for name, dtype in zip(map(quoted, bound.columns), map(str, bound.types), strict=True):
+            stored = re.fullmatch(r"DECIMAL\(38,(1?\d)\)", dtype)
+            cast = f"DECIMAL({NARROW_DIGITS + extra}, {int(stored[1]) + extra})" if stored else dtype
+            columns.append(f"CAST({name} AS {cast}) AS {name}")
         return f"(SELECT {', '.join(columns)} FROM ({query}))"
 
 

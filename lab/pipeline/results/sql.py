@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from decimal import Decimal
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from lab.lineage.sql import engine
 from lab.lineage.sql.bound import LABEL, depends_on_zone, plan_of, roundings
 from lab.lineage.sql.functions import GENERATORS
 from lab.lineage.sql.nodes import TOKEN, InputTable
-from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written
+from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written, with_values
 from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text, table_text
 from lab.pipeline.context import Context
 from lab.pipeline.derived.stored import Stored, runs, zones_of
@@ -24,7 +25,7 @@ from lab.pipeline.display import notices
 from lab.pipeline.results import pruning, tables
 from lab.pipeline.results.relations import FeedRows, Scanner, querying
 from lab.pipeline.results.view import View
-from lab.quoting import quoted
+from lab.quoting import literal, quoted
 from lab.store.state import Feed, State
 
 Path: TypeAlias = tuple[str, ...]  # a table's name with its schema, if it has one, in lower case
@@ -121,7 +122,7 @@ class Catalogue:
 
     def whole(self, timezone: str | None = None) -> DuckDBPyConnection:
         """The connection with every table, for queries that are not seen here and so cannot be judged."""
-        self.scanner.narrow = True
+        self.scanner.extra_places = 0
         self._add_all()
         engine.define_quotient(self.connection)
         views = [view for view in self._views.values() if self.default is None or view.feed == self.default.name]
@@ -216,32 +217,39 @@ class Catalogue:
                 place["qualified_name"]["path"].insert(0, "memory")
                 place["catalog_name"] = "memory"
                 text = query_text(query)
-            plan, zones = self._plan(query), zones_of(self._views.values(), self._runs.values())
+            is_traceable = found and len(self.traceable) == len(found) and not given
+
+            def planned() -> Tree:
+                with suppress(ContractError, duckdb.Error):
+                    return self._plan(query, given)
+                with suppress(ContractError, duckdb.Error):  # the stages list the values of a PIVOT, so they have one
+                    return Query(self.connection, text, self.traceable).plan if is_traceable else {}
+                return {}
+
+            plan, zones = planned(), zones_of(self._views.values(), self._runs.values())
             engine.set_zone(self.connection, timezone or zone_for(zones, lambda: plan))
             if not plan or any(roundings(plan)):
-                self.scanner.narrow = True
+                self.scanner.extra_places = 0
                 self._add_named(query, named)
-                if refusal := next(roundings(self._plan(query)), None):
+                if refusal := next(roundings(planned()), None):
                     raise refusal
-            if not runs_as_written(query) and found and len(self.traceable) == len(found) and not given:
+            if not runs_as_written(query) and is_traceable:
                 with suppress(ContractError):
                     return Query(self.connection, text, self.traceable).result()
             return self._frame(text, given)
 
-    def _plan(self, query: Tree) -> Tree:
-        """With labels for the tables' rows. Empty where DuckDB gives none, as for a PIVOT that lists no values."""
-        query = deepcopy(query)
-        with suppress(ContractError, duckdb.Error):
-            for place in chain(*mentions(query).values()):
-                rows, alias = self.connection.sql(f"FROM {table_text(place)}"), place["alias"] or place["table_name"]
-                labels = (
-                    f"CAST('{LABEL}' AS {t}) AS {quoted(name)}"
-                    for name, t in zip(rows.columns, rows.types, strict=True)
-                )
-                place.clear()
-                place.update(parse(f"FROM (SELECT {', '.join(labels)}) {quoted(alias)}")["from_table"])
-            return plan_of(self.connection, query_text(query))
-        return {}
+    def _plan(self, query: Tree, given: list[object]) -> Tree:
+        """With labels for the tables' rows, and with the parameters that may have decimal places."""
+        spelt = {str(n): literal(value) for n, value in enumerate(given, 1) if isinstance(value, str)}
+        spelt |= {str(n): f"{value:f}" for n, value in enumerate(given, 1) if isinstance(value, Decimal)}
+        query = with_values(query, spelt)
+        for place in chain(*mentions(query).values()):
+            rows, alias = self.connection.sql(f"FROM {table_text(place)}"), place["alias"] or place["table_name"]
+            typed = zip(rows.columns, rows.types, strict=True)
+            labels = ", ".join(f"CAST('{LABEL}' AS {dtype}) AS {quoted(name)}" for name, dtype in typed)
+            place.clear()
+            place.update(parse(f"FROM (SELECT {labels}) {quoted(alias)}")["from_table"])
+        return plan_of(self.connection, query_text(query))
 
     def _add_named(self, query: Tree, named: Mapping[Path, list[Tree]]) -> list[Path]:
         """Define the store's tables that a query names, and return those."""
