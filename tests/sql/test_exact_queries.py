@@ -189,6 +189,9 @@ def test_a_note_says_that_a_record_counts_twice_and_none_calls_an_interval_a_flo
     for rows in ("fx JOIN tags USING (kind)", "tags JOIN fx USING (kind)", "(SELECT fx.amount FROM fx, tags) fx"):
         (note,) = notes(f"SELECT sum(fx.amount) FROM {rows}")
         assert "of fx" in note and "twice" in note
+    for window in ("()", "(ORDER BY tags.id)"):
+        assert "twice" in notes(f"SELECT sum(fx.amount) OVER {window} FROM fx JOIN tags USING (kind)")[0]
+    assert notes("SELECT DISTINCT sum(fx.amount) OVER (PARTITION BY tags.id) FROM fx JOIN tags USING (kind)") == []
     assert notes("SELECT sum(tags.rate * fx.rate) FROM tags JOIN fx USING (kind)") == []
     assert (
         notes("SELECT tags.id, sum(fx.amount) FROM fx JOIN tags USING (kind) GROUP BY ROLLUP (1) HAVING tags.id > 0")

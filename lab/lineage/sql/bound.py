@@ -99,7 +99,8 @@ class ColumnSources:
     """What each of a plan's `columns` is made from. Whatever only chooses or sorts rows goes into no value."""
 
     def __init__(self, plan: Tree) -> None:
-        self.summed: list[Made] = []  # the same for each sum or mean of the outermost grouping that has one
+        # The same for each sum or mean of the outermost grouping and window that has one.
+        self.summed: dict[str, list[Made]] = {"grouping": [], "window": []}
         self._ctes: dict[int, list[Made]] = {}
         self.columns = self._given_by(plan)
 
@@ -112,12 +113,8 @@ class ColumnSources:
         sides = [self._given_by(child) for child in children]
         read = [column for side in sides for column in side]
         made = [self._of(each, read) for each in (*operator.get("groups", ()), *operator.get("expressions", ()))]
-        if sums := [
-            self._of(each, read)
-            for each in operator.get("expressions", ())
-            if "groups" in operator and called(each) in SUMS
-        ]:
-            self.summed = sums
+        if sums := [self._of(each, read) for each in operator.get("expressions", ()) if called(each) in SUMS]:
+            self.summed["grouping" if "groups" in operator else "window"] = sums
         match kind:
             case "CTE_REF":
                 return self._ctes[operator["cte_index"]]

@@ -167,10 +167,11 @@ class Query:
     def _leaves(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.table]
 
-    def summed(self, grouping: Node) -> list[Node]:
+    def summed(self, stage: Node) -> list[Node]:
         """For each sum or mean, the first table that it reads. A later one, such as rates, is meant to repeat."""
         labels = {label(node, place): node.number for node in self._leaves for place in range(len(node.types))}
-        read = ([labels[each] for each in made - {FLOAT}] for made in ColumnSources(self._bound(grouping.sql)).summed)
+        sums = ColumnSources(self._bound(stage.sql)).summed["grouping" if stage.reduces else "window"]
+        read = ([labels[each] for each in made - {FLOAT}] for made in sums)
         return [self.graph.nodes[min(numbers)] for numbers in read if numbers]
 
     def approximate(self, stored: Iterable[tuple[str, str]] = ()) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from lab.errors import Refused
-from lab.lineage.sql.edges import Held, Matching
+from lab.lineage.sql.edges import Held, InPartition, Matching
 from lab.lineage.sql.engine import frame_of, is_float, portable
 from lab.lineage.sql.nodes import TOKEN, Edge, Node, among, proof_of, same, select_list
 from lab.lineage.sql.query import Query
@@ -55,19 +55,22 @@ class Trail:
     def repeated(self) -> dict[str, int]:
         """For each table with a row that joins have put into one sum more than once, the most times that they did."""
         most: dict[str, int] = {}
-        for node in self.nodes:
-            if not (node.reduces and isinstance(members := node.edges[0], Matching)):
+        for node, edge in ((each, edge) for each in self.nodes for edge in each.edges):
+            if isinstance(edge, Matching) and node.reduces:
+                rows, sums = edge.links(f"(SELECT DISTINCT * FROM {node.wanted})", self._narrow), ["parent"]
+            elif isinstance(edge, Matching | InPartition) and edge.sums:  # a window, which is judged by its partitions
+                rows, keys = (edge.members, edge.sets["true"]) if isinstance(edge, Matching) else (edge.rows, edge.keys)
+                rows, sums = among(f"({rows})", self._found[edge]), list(keys)
+            else:
                 continue
-            for path, source in _joined(members.child):
+            for path, source in _joined(edge.child):
                 token = f"{TOKEN}{path}"
-                if not self._one(f"SELECT count({token}) > count(DISTINCT {token}) FROM {self._found[members]}")[0]:
+                if not self._one(f"SELECT count({token}) > count(DISTINCT {token}) FROM {self._found[edge]}")[0]:
                     continue
-                links = members.links(f"(SELECT DISTINCT * FROM {node.wanted})", self._narrow)
-                uses = f"SELECT count({token}) AS uses FROM ({links}) GROUP BY parent, {token}"
+                uses = f"SELECT count({token}) AS uses FROM ({rows}) GROUP BY {', '.join([*sums, token])}"
                 for table in (each.table for each in self.query.summed(node) if each.table and each in source.below()):
-                    most[table] = max(
-                        most.get(table, 0), self._one(self.graph.expand(f"SELECT max(uses) FROM ({uses})"))[0]
-                    )
+                    (times,) = self._one(self.graph.expand(f"SELECT max(uses) FROM ({uses})"))
+                    most[table] = max(most.get(table, 0), times)
         return {table: times for table, times in most.items() if times > 1}
 
     def reached(self, table: str, tokens: pl.Series) -> pl.DataFrame:
