@@ -262,10 +262,7 @@ def holds(frame: pl.DataFrame, rows: pl.DataFrame) -> bool:
     others = [name for name in rows.columns if name not in floats]
     position, suffix = f"{RESERVED}row", RESERVED
     wanted, found = rows.lazy().with_row_index(position), frame.lazy().unique()
-    if others:
-        pairs = wanted.join(found, on=others, nulls_equal=True, suffix=suffix)
-    else:
-        pairs = wanted.join(found, how="cross", suffix=suffix)
+    pairs = wanted.join(found, on=others or pl.lit(0), nulls_equal=True, suffix=suffix)
     for name in floats:
         ours, theirs = pl.col(name), pl.col(name + suffix)
         pairs = pairs.filter(ours.eq_missing(theirs) | ours.is_close(theirs))

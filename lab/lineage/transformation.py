@@ -48,10 +48,9 @@ class Transformation:
     def _run(self, records: pl.DataFrame) -> Run:
         # Positions are kept from the steps, as they depend on how deliveries were split.
         run = execute([self.end], Options(), {SOURCE: records.drop(POSITION, strict=False)})
-        if taken := [name for name in run.result.columns if name.startswith("_") and name not in records.columns]:
+        made = (name for name in run.result.columns if name in POSITION or name not in records.columns)
+        if taken := [name for name in made if name.startswith("_")]:
             raise ContractError(f"transform makes the column {taken[0]}; names that start with _ are reserved")
-        if taken := [name for name in POSITION if name in run.result.columns]:
-            raise ContractError(f"transform makes the column {taken[0]}, which is reserved")
         return run
 
 

@@ -127,9 +127,8 @@ class ColumnSources:
             case "EXPRESSION_GET":  # VALUES
                 return _merged([[self._of(each, read) for each in row] for row in operator["expressions"]])
             case "GET":  # range() or unnest()
-                return [NOTHING.union(*read)] * len(operator["column_indexes"]) + _kept(
-                    read, operator["projected_input"]
-                )
+                generated = [NOTHING.union(*read)] * len(operator["column_indexes"])
+                return generated + _kept(read, operator["projected_input"])
             case "PIVOT":
                 keys, types = operator["bound_pivot"]["group_count"], operator["bound_pivot"]["types"]
                 return read[:keys] + [NOTHING.union(*read[keys:])] * (len(types) - keys)

@@ -201,9 +201,8 @@ def changed_by_new_rules(context: Context) -> Iterator[str]:
     for run in (Calculation(context, entry) for entry in runs(context.state)):
         if run.changed:
             is_latest = runs(context.state, run.name)[-1].id == run.id
-            yield run.changed + (
-                f" `lab refresh {run.name}` runs it again." if is_latest else " A later run replaces it."
-            )
+            advice = f"`lab refresh {run.name}` runs it again." if is_latest else "A later run replaces it."
+            yield f"{run.changed} {advice}"
 
 
 REACHED = pl.Schema(

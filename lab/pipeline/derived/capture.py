@@ -185,10 +185,8 @@ def prepare(
         raise LabError(f"an export is csv or parquet, not {format!r}")
     total = total or capture.total
     require_sound(capture.types, total, volume, not_all_null)
-    total, not_all_null = (
-        total and capture.numbered.get(total, total),
-        [capture.numbered.get(n, n) for n in not_all_null],
-    )
+    total = total and capture.numbered.get(total, total)
+    not_all_null = [capture.numbered.get(column, column) for column in not_all_null]
     writer = Writer(capture, total)
     payloads = writer.payloads(context.files, format)
     payloads["where"] = context.files.put(

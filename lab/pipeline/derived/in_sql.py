@@ -286,14 +286,12 @@ class InSql:
             trail = Trail(box.query, result, pl.int_range(result.height, eager=True))
             rows = items.join(trail.reached(table, items["item"].drop_nulls().unique()), on="item", how="left")
         arrived = pl.col("row").is_not_null()
-        detail = "in no row of the result" + (
-            ", though a condition may have read it" if table in box.query.read_by_conditions else ""
-        )
+        doubt = ", though a condition may have read it" if table in box.query.read_by_conditions else ""
         ends = rows.select(
             "record",
             outcome=pl.when(arrived).then(pl.lit("emitted")).otherwise(pl.lit("filtered_out")),
             step=pl.when(arrived).then(pl.lit(OUTPUT)).otherwise(pl.lit("query")),
-            detail=pl.when(~arrived).then(pl.lit(detail)),
+            detail=pl.when(~arrived).then(pl.lit(f"in no row of the result{doubt}")),
             row="row",
         )
         return pl.concat([ends, *stopped])

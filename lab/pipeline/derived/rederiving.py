@@ -74,10 +74,7 @@ class RederivedFile:
         found = {"used": self.used, "duplicate": counts.duplicates, "conflict": counts.conflicts}
         found["invalid"] = counts.invalid
         unused = self.reading.measurements.records - sum(found.values())
-        return found | {
-            "passed_over": non_records.passed_over(self.reading.checks),
-            "unused": unused,
-        }
+        return found | {"passed_over": non_records.passed_over(self.reading.checks), "unused": unused}
 
     def problems(self, limit: int) -> pl.DataFrame:
         """The first of its invalid and conflicting records' problems."""

@@ -206,9 +206,8 @@ class Catalogue:
                 self.whole(timezone)
                 return self._frame(text, given)
             if query == parse("SHOW TABLES"):
-                return pl.Series(
-                    "name", sorted(path[0] for path in self._paths() if len(path) == 1), pl.String
-                ).to_frame()
+                names = sorted(path[0] for path in self._paths() if len(path) == 1)
+                return pl.Series("name", names, pl.String).to_frame()
             engine.define_quotient(self.connection, text)
             named = mentions(query)
             found = self._add_named(query, named)
