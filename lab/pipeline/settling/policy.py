@@ -150,7 +150,8 @@ def drift(state: State, feed: Feed, reading: Reading, contract: Contract) -> Ite
             message = (
                 "the running balance starts from nothing again, so the oldest amount may be what earlier batches add "
                 "up to. If it is an opening balance, name its row in skip_rows under [file], and mend earlier batches "
-                "with `lab replay --reread`; if it is a payment, release this batch"
+                "with `lab replay --reread`; if it is a payment, release this batch; if every file counts from zero, "
+                "take `balance` out of the contract"
             )
             yield Check("opening", "hold", message, "a new start", "a balance carried on")
     for name, column in reading.measurements.columns.items():
