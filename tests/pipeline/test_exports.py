@@ -86,7 +86,7 @@ def test_correction_during_the_capture_is_in_no_part_of_the_export(desk, store, 
 
     def interrupted(view, where):
         if not fired:
-            fired.append(Store(location).ingest(desk.contract, desk.save("1,A,99.00"), supersedes=first).status)
+            fired.append(Store(location).ingest(desk.contract, desk.save("9,A,99.00"), supersedes=first).status)
         return pieces(view, where)
 
     monkeypatch.setattr(View, "pieces", interrupted)
