@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import pwd
 import re
 import shutil
 import subprocess
@@ -17,7 +19,7 @@ import msgspec
 
 from lab.errors import LabError
 from lab.trials.faults import host
-from lab.trials.faults.schedule import FAMILIES, OPERATIONS, Schedule
+from lab.trials.faults.schedule import FAMILIES, FAULTS, OF_SERVERS, OPERATIONS, Schedule
 
 SHIPPED = {
     "lab": "lab.trials.subjects.ours:Ours",
@@ -45,6 +47,27 @@ COMMANDS = {
 MAX_SOURCE_BYTES = 200_000
 
 
+class ServerSettings(msgspec.Struct, forbid_unknown_fields=True):
+    start: Annotated[list[str], msgspec.Meta(min_length=1)]
+    ready: list[str] = []
+    user: str = ""  # who runs it in place of root
+    in_memory: bool = False  # an emulator that keeps nothing on disk, and so is never killed
+
+    def account(self) -> dict[str, Any]:
+        """As `subprocess` takes it."""
+        if not self.user or os.getuid() != 0:
+            return {}
+        try:
+            entry = pwd.getpwnam(self.user)
+        except KeyError:
+            raise ValueError(f"there is no user {self.user}") from None
+        return {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": []}
+
+
+def port_name(server: str) -> str:
+    return f"{server}_port" if server else "port"
+
+
 class Adapter(msgspec.Struct, forbid_unknown_fields=True):
     """A subject's TOML file, or what its name stands for. Paths and commands start from `folder`."""
 
@@ -59,6 +82,11 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
     versions: list[str] = []  # a command that prints the versions of what the subject uses
     without: str = ""  # for a mutant
     once: list[str] = []  # for a class that runs as a command: the words that start it
+    servers: dict[str, ServerSettings] = {}  # by name; a lone [server] has none
+
+    def owner(self) -> dict[str, Any]:
+        """Who runs `prepare`, and owns the place."""
+        return next(filter(None, (server.account() for server in self.servers.values())), {})
 
     def hosting(self, *words: str) -> list[str]:
         """The command that runs the host. By `-c`, so that the host's folder does not hide the subject's modules."""
@@ -68,15 +96,20 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
         """The command that does an operation, to be started in `folder`."""
         return host.filled([*self.once, operation] * bool(self.once) + self.commands[operation], paths)
 
-    def run(self, words: list[str]) -> str:
+    def run(self, words: list[str], **user: Any) -> str:
         """What a command prints, outside any trial."""
         with TemporaryFile() as printed:  # a pipe would make us wait for what it leaves in the background
-            status = subprocess.call(words, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed)
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": printed}
+            status = subprocess.call(words, cwd=self.folder, **streams, **user)
             printed.seek(0)
             text = printed.read().decode(errors="replace")
         if status:
-            raise LabError(f"{words[0]} ended with exit status {status}: {text.strip()[-300:]}")
+            raise LabError(f"{words[0]} ended with exit status {status}: {text.strip()[-300:]}{self.advice(text)}")
         return text
+
+    def advice(self, complaint: str) -> str:
+        may_refuse_root = self.servers and os.getuid() == 0 and not self.owner() and "root" in complaint
+        return ' If it refuses root, give the server a `user`, such as "nobody".' if may_refuse_root else ""
 
     def as_command(self) -> "Adapter":
         """The same class, with a process of its own for each operation."""
@@ -88,11 +121,14 @@ class Description(NamedTuple):
     promises: tuple[str, ...]
     operations: frozenset[str]
     sources: tuple[str, ...]  # the files of its class
+    has_servers: bool = False
 
     def lacks(self, schedule: Schedule) -> str | None:
         for action in schedule.actions:
             if action.operation not in {*self.operations, "wake", "damage", "flush"}:
                 return f"it has no {action.operation}"
+            if FAULTS.get(action.fault) in OF_SERVERS and not self.has_servers:
+                return "its file has no [server]"
             if action.fault.endswith("telemetry") and "telemetry" not in self.promises:
                 return "it says nothing of telemetry"
         return None
@@ -135,11 +171,19 @@ def _from_file(path: Path) -> Adapter:
         )
         if bool(target) == bool(commands) or bool(target) == ("promises" in settings):
             raise ValueError("give either `promises` with the commands `deliver` and `read`, or a `class`")
-        folder = path.absolute().parent
+        folder, servers = path.absolute().parent, msgspec.convert(settings.pop("server", {}), dict[str, Any])
+        are_named = all(isinstance(value, dict) for value in servers.values())
+        settings["servers"] = servers if are_named else {"": servers}
         adapter = msgspec.convert(settings | {"folder": str(folder), "target": target, "commands": commands}, Adapter)
         adapter.python = _program(adapter.python, folder)
         for words in filter(None, [*commands.values(), adapter.prepare, adapter.versions]):
             _program(words[0], folder)
+        for name, server in adapter.servers.items():
+            server.account()
+            for words in filter(None, [server.start, server.ready]):
+                _program(words[0], folder)
+            if (port := f"{{{port_name(name)}}}") not in " ".join(server.start):
+                raise ValueError(f"a server's `start` must tell it to listen on {port}")
     except (OSError, ValueError) as error:
         raise LabError(f"{path}: {error}") from None
     return adapter
@@ -151,14 +195,14 @@ def _program(word: str, folder: Path) -> str:
     return found
 
 
-def described(answer: dict[str, Any]) -> Description:
+def described(answer: dict[str, Any], adapter: Adapter) -> Description:
     """What a worker said of its subject, checked."""
     if absent := [member for member in ("promises", "deliver", "read") if member not in answer["members"]]:
         raise LabError(f"it has no {absent[0]}")
     if unknown := [promise for promise in answer["promises"] if promise not in FAMILIES]:
         raise LabError(f"it promises {unknown[0]!r}, which is none of {', '.join(FAMILIES)}")
     operations = frozenset(answer["members"]) & {*OPERATIONS, "recall", "files"}
-    return Description(tuple(answer["promises"]), operations, tuple(answer["sources"]))
+    return Description(tuple(answer["promises"]), operations, tuple(answer["sources"]), bool(adapter.servers))
 
 
 def provenance(name: str, description: Description) -> list[dict[str, str | None]]:
@@ -166,7 +210,8 @@ def provenance(name: str, description: Description) -> list[dict[str, str | None
     adapter = resolve(name.removeprefix(AS_COMMAND))
     folder, python = Path(adapter.folder), adapter.python
     files = [*map(Path, description.sources), *[Path(name)] * name.endswith(".toml")]
-    for program, *words in filter(None, [adapter.prepare, *adapter.commands.values()]):
+    starts = [server.start for server in adapter.servers.values()]
+    for program, *words in filter(None, [adapter.prepare, *starts, *adapter.commands.values()]):
         program = _program(program, folder)
         files += [Path(program), *(folder / word for word in words if "\n" not in word and len(word) < 200)]
         python = program if Path(program).name.startswith("python") else python

@@ -19,9 +19,9 @@ from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
 from lab.trials.faults.history import Archive, History
 from lab.trials.faults.power import Leniency
 from lab.trials.faults.runner import Options
-from lab.trials.faults.schedule import LONG_HISTORY, Action, Schedule
+from lab.trials.faults.schedule import FAULTS, LONG_HISTORY, Action, Schedule
 from lab.trials.faults.supervisor import NO_ANSWER
-from lab.trials.faults.trial import ERRORS, Course, Proceedings
+from lab.trials.faults.trial import ERRORS, Course, Proceedings, requests_among
 from lab.trials.faults.workload import SIZES
 
 Map = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
@@ -118,6 +118,9 @@ def _aimed(history: History, courses: dict[int, Course]) -> Schedule:
         if action.fault in ERRORS and number not in fired:
             targets = [at for at, point in enumerate(points) if point.can_fail(ERRORS[action.fault])]
             return action._replace(at=str(targets[int(action.at) % len(targets)])) if targets else action.plain
+        if FAULTS.get(action.fault) == "network" and number not in fired:
+            count = len(requests_among(points))
+            return action._replace(at=f"r{1 + int(action.at[1:]) % count}") if count else action.plain
         if action.fault == "watch" and action.at.isdigit() and number not in fired and len(points) > 2:
             return action._replace(at=str(1 + int(action.at) % (len(points) - 2)))
         if history.origin == "drawn" and action.at.isdigit() and int(action.at) >= len(points):

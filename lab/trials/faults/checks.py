@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from lab.trials.faults.damage import SLACK
-from lab.trials.faults.history import Amount, Happening, History, Id, Output, Readout, Workload
+from lab.trials.faults.history import ARRIVAL, Amount, Happening, History, Id, Output, Readout, Workload
 from lab.trials.faults.model import Expected, Model, World
 from lab.trials.faults.schedule import FAULTS, OTHERS, Action
 
@@ -163,7 +163,7 @@ def planned_families(actions: Sequence[Action]) -> set[str]:
         family = "acknowledgement" if (action.fault, action.at) == ("kill", "ack") else FAULTS.get(action.fault, "")
         families |= {family, "aftermath" * (family == "power" and unsettled)}
         settles = family == "power" or action.operation == "flush"
-        unsettled = (unsettled and not settles) or family in ("kill", "acknowledgement")
+        unsettled = (unsettled and not settles) or family in ("kill", "acknowledgement", "server")
     return families - {"", "pause" * ("race" in families)}
 
 
@@ -186,6 +186,8 @@ def _families(history: History, entries: list[Happening]) -> tuple[list[str], li
                 flushed = any(between.operation == "flush" for between in actions[cut_off : entry.action])
                 injected |= {"aftermath"} if cut_off > outage and not flushed else set()
                 outage = entry.action
+            elif family == "server":
+                cut_off = max(cut_off, entry.action)
         elif entry.kind == "start" and action.operation in ("deliver", "submit") and entry.action not in never_began:
             repeated |= action.file in sent and action.file not in unanswered
             unanswered.discard(action.file)
@@ -222,7 +224,7 @@ def _worlds(history: History) -> Iterator[Violation]:
         if entry.kind == "start":
             model.start(entry.action, actions[entry.action])
         elif entry.kind in ("error", "death"):
-            model.abandon(entry.action)
+            model.abandon(entry.action, delayed=actions[entry.action].fault == "delay")
         elif entry.kind == "fault" and actions[entry.action].operation == "damage":
             model.excuse()
         elif entry.kind == "reply" and not model.reply(entry.action, entry.text):
@@ -341,12 +343,12 @@ def _named(items: Iterable[tuple[Id, object, object]]) -> str:
 
 
 def _availability(history: History) -> Iterator[Violation]:
-    """Errors need a cause: a failing disk, damage, or another writer where the subject admits only one at a time."""
+    """Errors need a cause: a fault of the disk, network or server, damage, or a rival where one writer is admitted."""
     actions, exclusive = history.planned.actions, "pause" not in history.promises
     running: set[int] = set()
     excused: set[int] = set()
     harm: Happening | None = None
-    audit = ""
+    audit, delaying = "", False  # a delayed request may hold locks until it arrives
     for index, entry in enumerate(history.entries):
         found: Finding | None = None
         if entry.kind == "start":
@@ -356,7 +358,11 @@ def _availability(history: History) -> Iterator[Violation]:
         elif entry.kind == "fault":
             family = FAULTS[actions[entry.action].fault]
             harm = entry if family in ("flip", "artifact") else harm
-            excused |= {entry.action} if family == "disk" or (family == "reader" and exclusive) else set()
+            excused |= {entry.action} if family in ("disk", "network") or (family == "reader" and exclusive) else set()
+            excused |= running if family == "server" else set()
+            delaying = entry.text != ARRIVAL if actions[entry.action].fault == "delay" else delaying
+        elif entry.kind in ("error", "unreadable") and delaying:
+            pass
         elif entry.kind == "unreadable" and harm and audit == "sound":
             found = "damage", f"the audit passed a store that cannot be read: {entry.text}"
         elif entry.kind == "unreadable" and not harm and not (running and exclusive and not entry.unguarded):

@@ -19,6 +19,7 @@ from lab.trials.faults.schedule import CORPUS, Schedule, Supply, parse, sent_as
 Id: TypeAlias = int | str
 Amount: TypeAlias = int | Decimal
 Event: TypeAlias = tuple[Id, str, Amount]  # with its account in the middle
+ARRIVAL = "is over: the request arrives"  # the second `fault` of a delay
 
 
 def as_id(value: object) -> Id:
@@ -137,6 +138,7 @@ class Happening(Observed, frozen=True):
     worked: int = 0  # how often the operation had begun to interpret a file
     unguarded: bool = False  # a reader that failed without having asked for a lock, and so was not turned away
     reading: Readout | None = None
+    requests: list[str] = []  # the first words of each that the operation sent
 
 
 class History(Observed, frozen=True):

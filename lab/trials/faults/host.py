@@ -70,23 +70,27 @@ def filled(words: list[str], paths: Mapping[str, object]) -> list[str]:
     return words
 
 
-def from_commands(commands: dict[str, list[str]], promised: list[str], adapter: dict[str, Any]) -> type:
+def call(words: list[str], folder: str, place: Path, **user: Any) -> tuple[int, bytes, bytes]:
+    """A command's exit status, output and errors."""
     import signal
     import subprocess
     from tempfile import TemporaryFile
 
-    def execute(operation: str, place: Path, file: Path | None = None, old: Path | None = None) -> Any:
-        contract = place.parent / "inbox" / "contract.toml"
-        words = filled(commands[operation], {"place": place, "file": file, "old": old, "contract": contract})
-        # SIGXFSZ stays ignored, so that a quota is an error. Pipes would make us wait for what runs in the background.
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        environment = {**os.environ, "TMPDIR": str(place.parent / "tmp")}
-        with TemporaryFile() as out, TemporaryFile() as errors:
-            options: Any = {"cwd": adapter["folder"], "env": environment, "restore_signals": False}
-            status = subprocess.call(words, stdout=out, stderr=errors, **options)
-            out.seek(0)
-            errors.seek(0)
-            printed, complaint = out.read(), errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    # SIGXFSZ stays ignored, so that a quota is an error. Pipes would make us wait for what runs in the background.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    options: Any = {"cwd": folder, "env": {**os.environ, "TMPDIR": str(place.parent / "tmp")}, "restore_signals": False}
+    with TemporaryFile() as out, TemporaryFile() as errors:
+        status = subprocess.call(words, stdout=out, stderr=errors, **options, **user)
+        out.seek(0)
+        errors.seek(0)
+        return status, out.read(), errors.read()
+
+
+def from_commands(commands: dict[str, list[str]], promised: list[str], adapter: dict[str, Any]) -> type:
+    def execute(operation: str, place: Path, ports: Any, file: Path | None = None, old: Path | None = None) -> Any:
+        paths = {"place": place, "file": file, "old": old, "contract": place.parent / "inbox" / "contract.toml"}
+        status, printed, errors = call(filled(commands[operation], {**paths, **ports}), adapter["folder"], place)
+        complaint = errors.decode(errors="replace").strip().rpartition("\n")[2]
         if status == adapter["refused_status"] and operation != "read":
             return "refused"
         if status:
@@ -96,13 +100,13 @@ def from_commands(commands: dict[str, list[str]], promised: list[str], adapter: 
         return printed.decode().strip() if operation == "audit" else "applied" if operation in APPLYING else "done"
 
     def method(operation: str) -> Any:
-        return lambda self, *files: execute(operation, self.place, *files)
+        return lambda self, *files: execute(operation, self.place, self.ports, *files)
 
     class CommandLine:
         promises = promised
 
-        def __init__(self, place: Path) -> None:
-            self.place = place
+        def __init__(self, place: Path, **ports: int) -> None:
+            self.place, self.ports = place, ports
 
     for operation in commands:
         setattr(CommandLine, operation, method(operation))
@@ -149,6 +153,8 @@ class Performer:
         self.writer: Any = None
 
     def perform(self, request: dict[str, Any]) -> Any:
+        if request["operation"] == "run":
+            return self.run(request["words"], Path(request["place"]), request["user"])
         if self.subject is None:
             self.subject = load(self.adapter)
             if hasattr(self.subject, "works_in"):
@@ -160,9 +166,15 @@ class Performer:
         os.environ.update(request["environment"])
         instance = self.writer if request["writes"] else None
         if instance is None:
-            instance = self.subject(Path(request["place"]), **request["options"])
+            instance = self.subject(Path(request["place"]), **request["options"], **request["ports"])
             self.writer = instance if request["writes"] else self.writer
         return getattr(instance, request["operation"])(*map(Path, request["files"]), *request["arguments"])
+
+    def run(self, words: list[str], place: Path, user: dict[str, Any]) -> None:
+        """A server, or the test of whether it is ready."""
+        status, printed, errors = call(words, self.adapter["folder"], place, **user)
+        if status:
+            raise ChildProcessError(f"exit status {status}: {(errors or printed).decode(errors='replace')[-250:]}")
 
     def describe(self) -> dict[str, Any]:
         modules = [sys.modules.get(each.__module__) for each in self.subject.__mro__ if each.__module__ != __name__]

@@ -124,9 +124,11 @@ class Model:
             self._spread()
         return bool(fitting)
 
-    def abandon(self, number: int) -> None:
+    def abandon(self, number: int, *, delayed: bool = False) -> None:
+        """If one of its requests was `delayed`, any operation may yet take effect."""
         action, self.abandoned = self.open.pop(number), True
         left = {action if action.operation == "supersede" else Action("deliver", action.file)} if action.file else set()
+        left |= {action} if delayed else set()
         self.possible = {
             Possibility(
                 world._replace(floating=world.floating | left), frozenset(a for a in answered if a[0] != number)

@@ -8,18 +8,20 @@ from random import Random
 from typing import NamedTuple
 
 from lab.errors import LabError
-from lab.trials.faults import runner, workload
+from lab.trials.faults import adapter, runner, workload
 from lab.trials.faults.checks import FILE_FAMILIES, IN_ORDER, planned_families
 from lab.trials.faults.history import History
 from lab.trials.faults.schedule import CORPUS, FAMILIES, FAULTS, OWN_PARTS, Action, Schedule, Supply, parse
 from lab.trials.faults.supervisor import Point, safeguard
-from lab.trials.faults.trial import ERRORS
+from lab.trials.faults.trial import ERRORS, requests_among
 
 SEEDS = 4  # few, so that thousands of saved histories share their deliveries and outputs
 MOST_POINTS = 100  # of an operation with more, only one in each run of like points is tried
 LARGER = 10  # how many times as long the large deliveries are, up to MOST_RECORDS
 MOST_RECORDS = 20_000
+TURNING_POINTS = ("lock", "rename", "link", "create", "unlink")
 UNPROMISED = 4  # schedules of each kind that a subject does not claim to withstand
+NETWORK = [fault for fault, family in FAULTS.items() if family == "network"]
 READ, WAKE, FLUSH = Action("read"), Action("wake"), Action("flush")
 OUTAGE = Action("deliver", "a", "power", "0")  # the power fails before this delivery begins
 
@@ -137,13 +139,23 @@ class Scene(NamedTuple):
 
 
 def telling(points: Sequence[Point], most: int) -> list[int]:
-    """The numbers of the points after the start. If they are too many: the first, middle and last of each kind."""
+    """The numbers of the points after the start. If they are too many: the first, middle and last of each kind.
+
+    A server's own calls are always thinned, and counted apart: it takes long to start, and is not what is on trial.
+    """
     kinds: defaultdict[tuple[Point, Point], list[int]] = defaultdict(list)
     for number, pair in enumerate(pairwise(points), 1):
         kinds[pair].append(number)
-    if len(points) <= most:
-        return list(range(1, len(points)))
-    return sorted({number for like in kinds.values() for number in (like[0], like[len(like) // 2], like[-1])})
+    own = [number for number, point in enumerate(points) if not point.is_servers_call]
+    typical = {number for like in kinds.values() for number in (like[0], like[len(like) // 2], like[-1])}
+    return sorted(typical.union(own[1:] if len(own) <= most else ()))
+
+
+def named(points: Sequence[Point], at: int) -> str:
+    """A point, as a schedule gives it. Requests are counted alone, since a server's calls vary from run to run."""
+    if points[at].step == "request":
+        return f"r{len(requests_among(list(points[: at + 1])))}"
+    return "ack" if points[at].step == "acknowledgement" else str(at)
 
 
 def in_turns(schedules: Iterable[Schedule], kind: Callable[[Schedule], Hashable]) -> list[Schedule]:
@@ -180,6 +192,7 @@ class Plan:
             raise LabError(f"there is no family {unknown[0]!r}; there are {', '.join(FAMILIES)}")
         self.files = workload.deliveries(0, supply).workload.events.keys()
         self.description = runner.describe(subject)
+        self.durable = [name for name, server in adapter.resolve(subject).servers.items() if not server.in_memory]
         self.promises = set(self.description.promises)
         self.lacking = OWN_PARTS - self.promises
         self.wanted = (self.families or self.promises) - self.lacking
@@ -284,7 +297,7 @@ class Plan:
         for name, scene in self.scenes.items():
             origin, numbers = (
                 f"enumerated: {name}",
-                telling(scene.points, len(scene.points) if thorough else MOST_POINTS),
+                list(range(1, len(scene.points))) if thorough else telling(scene.points, MOST_POINTS),
             )
             yield self._staged(scene, "watch", "all", origin)
             for at in numbers:
@@ -298,9 +311,14 @@ class Plan:
 
     def _at_point(self, scene: Scene, at: int, origin: str) -> Iterator[Schedule]:
         earlier, point = scene.points[at - 1 : at + 1]
-        where = "ack" if point.step == "acknowledgement" else str(at)
+        where = named(scene.points, at)
         just_synced, about_to_sync = earlier.step in ("fsync", "sync"), point.step in ("fsync", "sync")
-        yield self._staged(scene, "kill", where, origin)
+        if about_to_sync or not point.is_servers_call:
+            yield self._staged(scene, "kill", where, origin)
+        for fault in NETWORK if point.step == "request" else ():
+            yield self._staged(scene, fault, where, origin)
+        if point.server in self.durable or (self.durable and where == "ack"):
+            yield self._staged(scene, "crash", where, origin)
         if point.step == "lock":
             yield self._staged(scene, "watch", where, origin)
         if just_synced or where == "ack":
@@ -332,22 +350,26 @@ class Plan:
         rivals += [Action("deliver", "c" if scene.action.target != "c" else "late")] * delivers
         rivals = [rival for rival in (*rivals, Action("sweep")) if self._can_run([rival])] or [scene.action]
 
-        def staged(at: object, *others: Action, seed: int = 0) -> Schedule:
-            paused = scene.action._replace(fault="pause", at=str(at))
+        def where(at: int) -> str:
+            return named(scene.points, at) if scene.points[at].step == "request" else str(at)
+
+        def staged(at: int, *others: Action, seed: int = 0) -> Schedule:
+            paused = scene.action._replace(fault="pause", at=where(at))
             return Schedule((*scene.before, paused, *others, READ, *self.audit, *again), seed, origin, self.supply)
 
         again = scene.after if "repeat" in self.promises or not delivers else ()
         # Between one write and the next, a writer is most likely inside the same transaction.
         stops = [at for at in numbers if not scene.points[at - 1].step == scene.points[at].step == "write"]
+        stops = [at for at in stops if not scene.points[at].is_servers_call]
         if len(scene.points) > MOST_POINTS // 2:
-            stops = [at for at in stops if scene.points[at].step in ("lock", "rename", "link", "create", "unlink")]
+            stops = [at for at in stops if scene.points[at].step in ("request", *TURNING_POINTS)]
         for turn, at in enumerate(stops):
             for rival in dict.fromkeys(rivals):
                 yield staged(at, rival, WAKE)
                 if "pause" not in self.promises:  # the same order of events, under the promise of `race`
                     yield staged(at, rival._replace(fault="pause", at="ack"), Action("wake", "", "race", "0"))
             if delivers:
-                rival = rivals[turn % min(2, len(rivals))]._replace(fault="pause", at=str(at))
+                rival = rivals[turn % min(2, len(rivals))]._replace(fault="pause", at=where(at))
                 yield staged(at, rival, Action("wake", "", "race", str(turn)))
         for seed, rival in enumerate(rivals[:2] * SEEDS if delivers else ()):
             wake = Action("wake", "", "race", str(seed)) if seed // 2 % 2 else Action("wake", "", "rush")
@@ -392,6 +414,7 @@ class Plan:
 
     def _drawable(self) -> list[str]:
         faults = ["kill", "kill", "timed", "watch", "race", "race", "pause", "power", "tear", "tear", *ERRORS]
+        faults += NETWORK * self.description.has_servers + ["crash"] * bool(self.durable)
         return [fault for fault in faults if FAULTS.get(fault, "kill") in self.wanted and self.scenes]
 
     def drawn(self, seed: int, number: int) -> Schedule:
@@ -436,6 +459,8 @@ class Plan:
         match FAULTS.get(fault):
             case "notification":
                 return [action._replace(fault=fault)]
+            case "network":
+                harmed = harmed._replace(at=f"r{chance.randint(1, len(requests_among(scene.points)) or 1)}")
             case "reader":
                 return [harmed]
             case "pause":

@@ -167,6 +167,7 @@ class Disk:
                     for name, child in sorted(self.folders.get(inode, {}).items()):
                         if child:
                             restore(child, path / name)
+                os.chown(path, status.st_uid, status.st_gid)
                 path.chmod(stat.S_IMODE(status.st_mode))
                 os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 

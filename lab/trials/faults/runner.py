@@ -25,8 +25,9 @@ from lab.trials.faults.adapter import Adapter, Description
 from lab.trials.faults.history import Happening, History, Readout
 from lab.trials.faults.power import STRICT, Leniency
 from lab.trials.faults.schedule import Schedule
+from lab.trials.faults.servers import free_port
 from lab.trials.faults.supervisor import Supervisor
-from lab.trials.faults.trial import Order, Proceedings, Trial, unfit
+from lab.trials.faults.trial import Order, Proceedings, Trial, hand_over, unfit
 from lab.trials.faults.worker_pool import WorkerPool
 
 MEMORY = Path("/dev/shm")  # the power model needs no real fsync, and memory makes a trial several times cheaper
@@ -77,7 +78,9 @@ def _template(subject: str, contract: bytes) -> Path | None:
                 paths = {"place": Path(made.name, "place"), "contract": Path(made.name, "contract.toml")}
                 paths["place"].mkdir()
                 paths["contract"].write_bytes(contract)
-                settings.run(host.filled(settings.prepare, paths))
+                hand_over(settings, [Path(made.name)], [paths["place"]])
+                ports = {adapter.port_name(name): free_port() for name in settings.servers}
+                settings.run(host.filled(settings.prepare, paths | ports), **settings.owner())
             _templates[key] = made
         return Path(made.name, "place") if (made := _templates[key]) else None
 
@@ -153,10 +156,11 @@ def serve(descriptor: int) -> None:
         subject, scratch = line.recv(), Path(temporary).resolve()
         with closing(WorkerPool(subject, scratch)) as pool:
             try:
-                asked = Supervisor(pool, scratch / "no" / "place").ask({"operation": "describe"})
+                with closing((supervisor := Supervisor(pool, scratch / "no" / "place")).relay):
+                    asked = supervisor.ask({"operation": "describe"})
                 if asked.error:
                     raise LabError(asked.error)
-                description = adapter.described(asked.value)
+                description = adapter.described(asked.value, subject)
                 while True:
                     order = line.recv()
                     line.send(_run(order, description, pool, scratch) if order else description)

@@ -2,7 +2,8 @@
 
 Each action is an operation, perhaps a target, and perhaps `fault@where`. An operation passes numbered points: 0 before
 it starts, one before each system call that changes its folder or locks a file there, and `ack` once it is done but has
-not said so. `rename` and `commit` stand for the point just after the first of those.
+not said so. `rename` and `commit` stand for the point just after the first of those. A request to a server is a
+point too, and `r3` is the third.
 """
 
 import re
@@ -51,6 +52,10 @@ FAULTS = {
     "duplicate": "notification",
     "reorder": "notification",
     "drop": "notification",
+    "lose-request": "network",
+    "lose-answer": "network",
+    "delay": "network",
+    "crash": "server",
     "flip": "flip",
     "tamper": "artifact",
     "cut-telemetry": "telemetry",
@@ -75,18 +80,22 @@ FAMILIES = {
     "artifact": "changed artifact",
     "flip": "flipped bit",
     "telemetry": "telemetry down",
+    "network": "broken connection",
+    "server": "server killed",
 }
+OF_SERVERS = ("network", "server")
 OWN_PARTS = {"notification", "artifact", "telemetry"}  # faults of parts that a pipeline need not have
 _ONLY_ON = {
     **dict.fromkeys(("race", "rush"), "wake"),
     **dict.fromkeys(("flip", "tamper"), "damage"),
     **dict.fromkeys(("duplicate", "reorder", "drop"), "dispatch"),
 }
-_POINT = r"[0-9]{1,9}|ack|work|rename|commit"
+_POINT = r"r?[0-9]{1,9}|ack|work|rename|commit"
 _WHERE = {
     "kill": _POINT + "|[0-9]{1,7}ms",
     "watch": f"{_POINT}|all",
-    **dict.fromkeys(("power", "tear", "pause"), _POINT),
+    **dict.fromkeys(("power", "tear", "pause", "crash"), _POINT),
+    **dict.fromkeys(("lose-request", "lose-answer", "delay"), "r[0-9]{1,9}"),
     **dict.fromkeys(("full", "stays-full", "eio", "stays-eio", "quota", "race", "flip"), "[0-9]{1,9}"),
 }
 

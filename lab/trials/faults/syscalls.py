@@ -11,6 +11,7 @@ import mmap
 import os
 import platform
 import re
+import socket
 import struct
 import sys
 from collections.abc import Sequence
@@ -67,6 +68,7 @@ CALLS = {
     "syncfs": Signature("sync", 306, 267, descriptor=0),
     "flock": Signature("lock", 73, 32, descriptor=0, flags=1),
     "fcntl": Signature("lock", 72, 25, descriptor=0, flags=1),
+    "connect": Signature("connect", 42, 203),
     # These would hand writes to the kernel in bulk, unseen. Told that there are no such calls, writers fall back.
     "io_uring_setup": Signature("refused", 425, 425),
     "io_setup": Signature("refused", 206, 0),
@@ -94,7 +96,7 @@ WORK_DESCRIPTOR = 0x7FFFFFFF  # no file has it. A child syncs it to say that it 
 class Syscall(NamedTuple):
     """A held call. Its `step` is one of `CALLS`, made exact, or else one that changes nothing:
 
-    open (of a file that exists), share and unlock (of a lock), work (see above), other.
+    open (of a file that exists), share and unlock (of a lock), work (see above), connect, other.
     """
 
     id: int
@@ -233,6 +235,8 @@ def _decode(call: Syscall) -> Syscall:
         return call._replace(step="work")
     if name == "sync":
         return call._replace(step="sync")
+    if name == "connect":
+        return call._replace(step="connect", path=_address(process, _memory(process, arguments[1], arguments[2] % 256)))
     if name == "msync":
         path, offset = _mapped(process, arguments[0])
         span = range(offset, offset + arguments[1] + -arguments[1] % mmap.PAGESIZE)
@@ -255,6 +259,13 @@ def _decode(call: Syscall) -> Syscall:
     elif step == "unlink" and not os.path.lexists(path):
         step = "other"
     return call._replace(step=step, path=path, handle=path)
+
+
+def _address(process: str, sockaddr: bytes) -> str:
+    """A port, or the path of a socket."""
+    if int.from_bytes(sockaddr[:2], sys.byteorder) == socket.AF_UNIX:
+        return os.path.realpath(Path(process, "cwd", os.fsdecode(sockaddr[2:].partition(b"\0")[0])))
+    return str(int.from_bytes(sockaddr[2:4], "big"))
 
 
 def _handle(process: str, descriptor: int) -> str:

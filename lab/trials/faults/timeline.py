@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from lab.trials.faults.campaign import Replayed
 from lab.trials.faults.checks import Judgement, in_words, judge, tally, untested
@@ -19,7 +20,15 @@ def lines(history: History) -> Iterator[str]:
         if entry.kind == "fault":
             yield f"{name:<20} {actions[entry.action].fault.upper()} {entry.text}"
         elif entry.kind != "start":
+            yield from (f"{name:<20} {request}" for request in _requests(entry.requests))
             yield f"{name:<20} {_outcome(entry)}"
+
+
+def _requests(openings: list[str]) -> Iterator[str]:
+    """Numbered as a schedule names them. A run of like ones takes one line."""
+    for opening, like in groupby(enumerate(openings, 1), lambda pair: pair[1]):
+        first, *rest = (f"r{number}" for number, _ in like)
+        yield f"  {'-'.join([first, *rest[-1:]])} {opening or '(not text)'}"
 
 
 def conclusion(history: History, replayed: Replayed | None = None) -> str:

@@ -2,20 +2,21 @@
 
 import errno
 import os
-import shutil
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 from lab.trials.faults import damage
-from lab.trials.faults.adapter import Description
-from lab.trials.faults.history import Happening, Readout
+from lab.trials.faults.adapter import Adapter, Description
+from lab.trials.faults.history import ARRIVAL, Happening, Readout
 from lab.trials.faults.power import STRICT, Disk, Leniency
 from lab.trials.faults.schedule import FAULTS, Action, Schedule, sent_as
+from lab.trials.faults.servers import Servers, copy_with_owners
 from lab.trials.faults.supervisor import ACKNOWLEDGEMENT, Point, Supervisor, Task
 from lab.trials.faults.worker_pool import WorkerPool
 
@@ -67,11 +68,25 @@ def is_due(at: str, points: list[Point]) -> bool:
     *passed, here = points
     if at.isdigit():
         return len(passed) >= int(at)
+    if at[0] == "r" and at[1:].isdigit():
+        return len(requests_among(points)) >= int(at[1:])
     if at == "commit":  # as SQLite and DuckDB make one: a journal is removed and its folder synced, or a log is synced
         made = [p for p in passed if (p.step, p.name.rpartition("-")[2]) == ("unlink", "journal")]
         logged = [p for p in passed if p.step == "fsync" and p.name.endswith("wal")]
         return bool(made or logged) and here.step != "fsync"
     return here.step == "work" if at == "work" else any(point.step == at for point in passed)
+
+
+def requests_among(points: list[Point]) -> list[Point]:
+    return [point for point in points if point.step == "request"]
+
+
+def hand_over(subject: Adapter, passed: list[Path], owned: list[Path]) -> None:
+    """Root's servers may run as another user, who must pass through some folders to reach its own."""
+    for folder in passed if subject.servers and os.getuid() == 0 else ():
+        folder.chmod(0o711)
+    for folder in owned if (owner := subject.owner()) else ():
+        os.chown(folder, owner["user"], owner["group"])
 
 
 def unfit(folder: Path, room_bytes: int = LEAST_ROOM_BYTES) -> str | None:
@@ -97,9 +112,13 @@ class Trial:
         self.result = Proceedings([], {}, [], [])
         self.marks: list[int] = []
         for path in (self.inbox, self.place, folder / "tmp"):
-            path.mkdir()
+            path.mkdir(0o700)
+        hand_over(pool.adapter, [folder.parent, folder], [self.place, folder / "tmp"])
+        self.servers = Servers(self.supervisor, self.place)
+        self.stack.callback(self.supervisor.relay.close)
+        self.stack.callback(self.servers.stop, *self.servers.settings)
         if order.template:
-            shutil.copytree(order.template, self.place, symlinks=True, dirs_exist_ok=True)
+            copy_with_owners(order.template, self.place)
             self.supervisor.template = str(order.template)
             self.supervisor.named |= {path.name for path in self.place.rglob("*")}
         if self.disk:
@@ -113,9 +132,13 @@ class Trial:
             self.note(closing_number, "blind", f"system calls cannot be watched here: {self.pool.blind}")
             return self.result
         with self.stack:
+            if problem := self.servers.start():
+                self.note(closing_number, "blind", problem + self.pool.adapter.advice(problem))
+                return self.result
             for number, action in enumerate(self.actions):
                 self.act(number, action)
             self.wake(closing_number, Action("wake"))
+            self.supervisor.deliver_late()
             marks = list(self.marks)
             self.read(closing_number)
             if marks and "recall" in self.description.operations:
@@ -201,7 +224,9 @@ class Trial:
         last = [entry.reading for entry in self.result.entries if entry.kind == "reading"][-1:]
         has_events = any(output.events for reading in last if reading for output in reading.versions.values())
         wrote_here = damage.stored(self.place) and self.steps() & {"write", "truncate", "rename", "link", "fsync"}
-        if self.disk and has_events and not wrote_here:
+        if self.servers.settings and has_events and "request" not in self.steps():
+            return "a client bypassed the bench: events were stored, and no writer sent a request to 127.0.0.1:{port}"
+        if self.disk and has_events and not wrote_here and not self.supervisor.server_wrote:
             return "the subject keeps its events outside its place, where no outage reaches"
         return None
 
@@ -223,6 +248,7 @@ class Trial:
 
     def damage(self, number: int, action: Action) -> None:
         self.forget()
+        self.servers.stop(*self.servers.durable)
         if action.fault == "flip":
             harm = damage.flip(self.files().get(action.target, []), self.chance(action))
         else:
@@ -230,6 +256,12 @@ class Trial:
             harm = damage.tamper(self.place, delivered, self.order.amounts.get(action.target))
         if harm:
             self.note(number, "fault", harm)
+        self.restart(number)
+
+    def restart(self, number: int) -> None:
+        """A server that started once, and does not after a fault, has failed to recover."""
+        if problem := self.servers.start():
+            self.note(number, "unreadable", problem, unguarded=True)
 
     def start(self, number: int, action: Action) -> Operation:
         self.put(f"{action.target}.json")
@@ -285,6 +317,13 @@ class Trial:
             self.fire(operation, str(point))
             self.end(operation, "death", self.supervisor.kill(task.worker))
             return False
+        elif FAULTS.get(fault) == "network" and due and point.step == "request":
+            self.fire(operation, f"at request {len(requests_among(task.points))} {point.name}".strip())
+            self.supervisor.break_connection(task, fault, partial(self.note, operation.number, "fault", ARRIVAL))
+        elif fault == "crash" and due and (victims := [s for s in self.servers.durable if point.server in (s, None)]):
+            self.fire(operation, str(point))
+            self.servers.stop(*victims)
+            self.restart(operation.number)
         elif fault in ("power", "tear") and due:
             self.cut_power(operation)
             return False
@@ -297,13 +336,16 @@ class Trial:
     def cut_power(self, operation: Operation) -> None:
         assert self.disk
         self.fire(operation, str(operation.task.points[-1]))
-        causes = {worker: self.supervisor.kill(worker) for worker in list(self.supervisor.tasks)}
+        self.servers.stop(*self.servers.durable)
+        spared = [server.worker for server in self.supervisor.servers.values()]
+        causes = {each: self.supervisor.kill(each) for each in list(self.supervisor.tasks) if each not in spared}
         for victim in self.unfinished():
             self.end(victim, "death", causes.get(victim.task.worker, "SIGKILL"))
         seed = f"{self.order.schedule.seed} {operation.action}"
         self.result.losses.extend(self.disk.outage(seed if operation.action.fault == "tear" else None))
         for name in self.order.files:
             self.disk.given(self.inbox / name)
+        self.restart(operation.number)
 
     def fire(self, operation: Operation, text: str) -> None:
         if not operation.fired:
@@ -323,6 +365,11 @@ class Trial:
         self.supervisor.dismiss(task)
         reply = task.value if isinstance(task.value, str) else "done"
         self.end(operation, "error" if task.error else "reply", task.error or reply)
+        if family == "disk":
+            self.restart(operation.number)
+        delayed = [each.action.plain for each in self.operations if each.action.fault == "delay"]
+        if operation.action.plain in delayed and not task.error:  # the retry is over
+            self.supervisor.deliver_late()
 
     def collector_was_called(self) -> bool:
         deadline = time.monotonic() + COLLECTOR_WAIT_S
@@ -333,7 +380,8 @@ class Trial:
     def end(self, operation: Operation, kind: str, text: str) -> None:
         task, operation.ended = operation.task, True
         self.result.courses[operation.number] = Course(task.points, time.monotonic() - task.began)
-        self.note(operation.number, kind, text, worked=sum(point.step == "work" for point in task.points))
+        requests = [f"{point.server} {point.name}".strip() for point in requests_among(task.points)]
+        self.note(operation.number, kind, text, worked=[p.step for p in task.points].count("work"), requests=requests)
 
     def unfinished(self) -> list[Operation]:
         return [operation for operation in self.operations if not operation.ended]

@@ -15,7 +15,7 @@ from lab.trials.faults import released
 from lab.trials.faults.adapter import Description
 from lab.trials.faults.checks import Judgement, in_words, judge, summary, tally, untested
 from lab.trials.faults.history import Archive, History, Output, Readout
-from lab.trials.faults.schedule import CORPUS, FAMILIES, OWN_PARTS, Schedule, Supply, parse
+from lab.trials.faults.schedule import CORPUS, FAMILIES, OF_SERVERS, OWN_PARTS, Schedule, Supply, parse
 
 SHOWN = ["subject", "schedule", "verdict", "promised", "why", "replay"]
 TRIALS = pl.Schema(
@@ -103,7 +103,8 @@ def by_fault(found: Judged, subjects: Sequence[str], *, as_released: bool = Fals
         lacks_the_part = family in OWN_PARTS and family not in promises.get(subject, OWN_PARTS) and not as_released
         return "not applicable" if lacks_the_part else _cell(cells[subject, family])
 
-    rows = [[name, *(cell(subject, family) for subject in subjects)] for family, name in FAMILIES.items()]
+    shown = [family for family in FAMILIES if family not in OF_SERVERS or any(cells[s, family] for s in subjects)]
+    rows = [[FAMILIES[family], *(cell(subject, family) for subject in subjects)] for family in shown]
     return pl.DataFrame(rows, schema=["fault", *subjects], orient="row")
 
 

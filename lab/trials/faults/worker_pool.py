@@ -45,6 +45,16 @@ class Worker:
             return not any(state in b"RD" for state in states)
         return False
 
+    def addresses(self) -> set[str]:
+        """The ports and the paths of the sockets at which it listens."""
+        found = set()
+        for pid in self.processes():
+            with suppress(psutil.Error):
+                for each in psutil.Process(pid).net_connections("all"):
+                    if each.status == psutil.CONN_LISTEN or each.family == socket.AF_UNIX:
+                        found.add(str(getattr(each.laddr, "port", None) or os.path.realpath(str(each.laddr))))
+        return found
+
     def locks_out(self, claims: list[syscalls.Syscall]) -> bool:
         with suppress(OSError, psutil.Error):
             return bool(claims) and any(syscalls.locks_out(pid, claims) for pid in self.processes())

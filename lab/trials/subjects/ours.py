@@ -20,7 +20,7 @@ from lab.quoting import quoted
 from lab.trials import corpus
 from lab.trials.faults.history import Amount, as_amount, as_text
 from lab.trials.faults.model import answer_to_query
-from lab.trials.faults.schedule import FAMILIES
+from lab.trials.faults.schedule import FAMILIES, OF_SERVERS
 
 SNAPSHOTS = "snapshots"
 AUTHORITY: dict[str, Any] = {"actor": "bench", "reason": "a fault trial"}
@@ -108,7 +108,7 @@ class Faulty:
 class Ours:
     """`location` puts the store elsewhere; `{trial}` in it is replaced by a name that no other trial has."""
 
-    promises = tuple(FAMILIES)
+    promises = tuple(family for family in FAMILIES if family not in OF_SERVERS)
     works_in = "lab.pipeline.ingest:validate"
     preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.pipeline.derived.capture")
 
