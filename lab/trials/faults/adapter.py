@@ -151,6 +151,12 @@ def resolve(name: str) -> Adapter:
         return msgspec.structs.replace(resolve(subject), without=safeguard)
     if name.endswith(".toml"):
         return _from_file(Path(name))
+    file, _, member = name.rpartition(":")
+    if file.endswith(".toml"):  # another class of the same module, on the same servers
+        adapter = _from_file(Path(file))
+        if not adapter.target:
+            raise LabError(f"{file} names no `class`, so it has no {member}")
+        return msgspec.structs.replace(adapter, target=f"{adapter.target.rpartition(':')[0]}:{member}")
     if name.startswith(AS_COMMAND):
         return resolve(name.removeprefix(AS_COMMAND)).as_command()
     if ":" in name:
@@ -209,7 +215,7 @@ def provenance(name: str, description: Description) -> list[dict[str, str | None
     """A row for each file of the subject's code, and for each package that its Python files import."""
     adapter = resolve(name.removeprefix(AS_COMMAND))
     folder, python = Path(adapter.folder), adapter.python
-    files = [*map(Path, description.sources), *[Path(name)] * name.endswith(".toml")]
+    files = [*map(Path, description.sources), *map(Path, re.findall(r"^(.*\.toml)(?::\w+)?$", name))]
     starts = [server.start for server in adapter.servers.values()]
     for program, *words in filter(None, [adapter.prepare, *starts, *adapter.commands.values()]):
         program = _program(program, folder)

@@ -22,7 +22,9 @@ STATEMENT = re.compile(
     r"(?i)(?<![a-z])(begin|start|commit|rollback|select|insert|update|delete|merge|copy|create|drop|alter|truncate|lock"
     r"|savepoint|release|set|show|with)(?![a-z]).*"
 )
-VALUES = re.compile(r"(?i)[\0'(?=:@]| HTTP/|\w*(auth|pass|pwd|secret|token|key\b|credential|identified|login)")
+VALUES = re.compile(
+    r"(?i)[\0'(?=:@]|\",|--|/\*| HTTP/|\w*(auth|pass|pwd|secret|token|key\b|credential|identified|login)"
+)
 
 
 def opening(request: bytes) -> str:

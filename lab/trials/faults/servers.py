@@ -63,7 +63,8 @@ class Servers:
     def _launch(self, name: str) -> str | None:
         supervisor, server, port = self.supervisor, self.settings[name], free_port()
         worker = supervisor.pool.fork()
-        words = host.filled(server.start, {"place": self.place} | supervisor.ports(worker) | {port_name(name): port})
+        ports = supervisor.ports(worker) | {port_name(name): port, "free_port": free_port()}
+        words = host.filled(server.start, {"place": self.place, **ports})
         request = self._command(words) | {"user": server.account(), "port": port}
         self.running[name] = supervisor.assign(request, worker=worker)
         supervisor.release(self.running[name])

@@ -108,7 +108,7 @@ class Task:
     spins: int = 0  # equal claims in a row
     claims: Counter[Syscall] = field(default_factory=Counter)  # locks, and names that existed, since its last change
     made: set[str] = field(default_factory=set)  # paths
-    threads: set[int] = field(default_factory=set)  # that have made a call
+    threads: set[int] = field(default_factory=set)  # of a server, that have made a call
 
     @property
     def midway(self) -> bool:
@@ -149,8 +149,10 @@ class Supervisor:
             self._lift_quota(task)
 
     def _lift_quota(self, task: Task) -> None:
-        for thread in {task.worker.pid, *task.threads} if task.quota_bytes is not None else ():
-            _limit_files(thread, None)
+        if task.quota_bytes is not None:
+            serving = (pid for server in self.servers.values() for pid in server.worker.processes())
+            for pid in (task.worker.pid, *serving):
+                _limit_files(pid, None)
 
     def kill(self, worker: Worker) -> str:
         task, cause = self.tasks.pop(worker), self.pool.kill(worker)
@@ -435,7 +437,6 @@ class Supervisor:
         if task and task.failing and inside and self._point(call).can_fail(task.failing):
             error = task.failing
         if task and task.quota_bytes is not None and call.step in ("write", "truncate"):
-            task.threads.add(call.thread)
             _limit_files(call.thread, task.quota_bytes if inside else None)
         if task and call.step in NAMING and not error and not os.path.lexists(call.path):
             task.made.add(call.path)

@@ -14,13 +14,16 @@ LISTED_EVENTS = 10
 
 
 def lines(history: History) -> Iterator[str]:
+    """Requests are listed for the operations that meet a fault; or, if none does, for all."""
     actions = history.planned.actions
+    is_calm = not any(action.fault for action in actions)
     for entry in history.entries:
         name = str(actions[entry.action].plain) if entry.action < len(actions) else "at the end"
         if entry.kind == "fault":
             yield f"{name:<20} {actions[entry.action].fault.upper()} {entry.text}"
         elif entry.kind != "start":
-            yield from (f"{name:<20} {request}" for request in _requests(entry.requests))
+            if entry.requests and (actions[entry.action].fault or is_calm):
+                yield from (f"{name:<20} {request}" for request in _requests(entry.requests))
             yield f"{name:<20} {_outcome(entry)}"
 
 
