@@ -19,7 +19,8 @@ test: install
 # The pipeline's own tests again, and those of tests/services, on private PostgreSQL, S3, Azure, RabbitMQ and Dask.
 test-services: install .venv/with-cluster .venv/with-services
 	tests/services/install
-	LAB_SERVICES="s3 az" $(PYTEST) -m "not embedded" tests/services tests/pipeline tests/evidence/test_console_in_a_browser.py
+	LAB_SERVICES="s3 az" $(PYTEST) -m "not embedded" tests/services tests/pipeline tests/evidence/test_console_in_a_browser.py \
+		"tests/test_docs.py::test_the_examples_run[servers.md]"
 
 # The tests again, in an environment of its own with the lowest version that pyproject.toml allows of each dependency.
 test-lowest: install

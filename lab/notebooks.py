@@ -1,4 +1,4 @@
-"""The notebooks' folder as a package, so that `lab.notebooks.drills` is the module drills.py that lies beside them."""
+"""The notebooks' folder as a package, so that `lab.notebooks.services` is the module services.py beside them."""
 
 from pathlib import Path
 

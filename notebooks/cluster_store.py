@@ -27,7 +27,7 @@ class OnServers(Ours):
 class WithBroker(OnServers):
     """Each operation has a connection of its own, so a message that it leaves unacknowledged comes back at once."""
 
-    def __init__(self, place: Path, db_port: int, s3_port: int, broker_port: int, epmd_port: int) -> None:
+    def __init__(self, place: Path, db_port: int, s3_port: int, broker_port: int) -> None:
         super().__init__(place, db_port, s3_port)
         self.url = f"amqp://guest:guest@127.0.0.1:{broker_port}/%2F"
 

@@ -89,16 +89,16 @@ class BlindRetry(Careful):
     """Sends the same rows again when the connection breaks, though the first commit may have been carried out."""
 
     def load(self, events: list[Event]) -> None:
-        with self.connect() as database:
-            new = missing(database, events)
+        new: list[Event] = []
         try:
-            self.insert(new)
+            with self.connect() as database:
+                database.execute("LOCK events IN EXCLUSIVE MODE")
+                append(database, new := missing(database, events))
         except psycopg.OperationalError:
-            self.insert(new)
-
-    def insert(self, events: list[Event]) -> None:
-        with self.connect() as database:
-            append(database, events)
+            if not new:
+                raise
+            with self.connect() as database:
+                append(database, new)
 
 
 class LookBeforeRetry(Careful):
@@ -136,7 +136,7 @@ class AsynchronousCommit(Careful):
 
 # For each mistake, a schedule that shows it, and that the control passes.
 MISTAKES = {
-    "BlindRetry": "deliver a lose-answer@r14",
+    "BlindRetry": "deliver a lose-answer@r11",
     "LookBeforeRetry": "deliver a delay@r10",
     "EarlyAcknowledgement": "submit a; recover kill@r10; recover",
     "Reload": "deliver a; deliver b watch@all",

@@ -32,13 +32,17 @@ LIBRARIES = ("distributed", "moto", "flask", "obstore", "pika", "psycopg")
 FOREIGN = ("AWS_", "AZURE_", "AZURITE_", "PG", "RABBITMQ_", "ERL_", "MOTO_", "LAB_BROKER", "LAB_STORE")
 
 
-def programs() -> dict[str, str | None]:
+def search_path() -> str:
     """Debian keeps the servers off PATH, where its `rabbitmq-server` is a wrapper for the system's own instance."""
     newest = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: float(path.parent.name), reverse=True)
     azurite = Path(sys.prefix, "azurite/node_modules/.bin")
-    places = [*newest, "/usr/lib/rabbitmq/bin", azurite, os.environ["PATH"], "/usr/sbin"]
+    places = [*newest, "/usr/lib/rabbitmq/bin", azurite, Path(sys.executable).parent, os.environ["PATH"], "/usr/sbin"]
+    return os.pathsep.join(map(str, places))
+
+
+def programs() -> dict[str, str | None]:
     names = ("initdb", "postgres", "pgbouncer", "rabbitmq-server", "epmd", "node", "azurite-blob")
-    return {name: shutil.which(name, path=os.pathsep.join(map(str, places))) for name in names}
+    return {name: shutil.which(name, path=search_path()) for name in names}
 
 
 def missing() -> list[str]:
@@ -168,6 +172,7 @@ class Services:
             "AZURE_STORAGE_ACCOUNT_NAME": "lab",
             "AZURE_STORAGE_ACCOUNT_KEY": base64.b64encode(self._key).decode(),
             "AZURE_ALLOW_HTTP": "true",
+            "PATH": search_path(),  # for subjects whose servers the fault bench starts
             **dict.fromkeys(("no_proxy", "NO_PROXY"), HOST),
         }
 

@@ -79,7 +79,9 @@ def folder(tmp_path, monkeypatch):
 
 
 @every_page
-def test_the_examples_run(page_path, folder, monkeypatch):
+def test_the_examples_run(page_path, folder, monkeypatch, request):
+    if page_path.name == "servers.md":
+        request.getfixturevalue("services")
     if page_path.parent == ROOT:
         (folder / ".venv").symlink_to(sys.prefix)
         shutil.copytree(ROOT / "notebooks", folder / "notebooks")

@@ -115,6 +115,7 @@ def test_a_server_must_be_told_its_port_and_a_network_fault_needs_a_server(serve
     ("request_", "shown"),
     [
         (b"Q\0\0\0\x0bCOMMIT\0", "COMMIT"),
+        (b"Q\0\0\0RCREATE TABLE t(id int)\0", "CREATE TABLE t"),
         (b"P\0\0\0\x40\0insert into payments values ('hunter2')\0", "insert into payments values"),
         (b"Q\0\0\0\x30ALTER ROLE a PASSWORD 'hunter2'\0", "ALTER ROLE a"),
         (b"p\0\0\0\x13select hunter2\0", ""),

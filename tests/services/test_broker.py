@@ -1,6 +1,7 @@
 from contextlib import closing
 
 import pytest
+from waiting import until
 
 from lab import LabError, Store, StoreError
 from lab.store.queue import MAX_DELIVERIES
@@ -13,8 +14,6 @@ def queue(services):
 
 
 def next_of(queue):
-    from lab.notebooks.drills import until
-
     found = []
     until(lambda: found.append(queue.receive()) or found[-1])
     return found[-1]
@@ -22,7 +21,6 @@ def next_of(queue):
 
 def test_a_message_that_keeps_failing_becomes_a_dead_letter(services, queue):
     import pika
-    from lab.notebooks.drills import until
 
     queue.send("job")
     for _ in range(MAX_DELIVERIES):

@@ -81,10 +81,16 @@ def test_the_commands_take_a_schedulers_address(services, client, corpus, capsys
 
 
 def test_a_fault_campaign_over_dask_breaks_no_promise(services, client, kind):
-    from lab.trials.cluster import trials
+    """The written schedules that need no file on a local disk. Faults at requests are in test_outages.py."""
+    from lab.trials.faults import campaign
     from lab.trials.faults.checks import judge
+    from lab.trials.faults.plans import WRITTEN
+    from lab.trials.faults.schedule import Supply, parse
 
-    histories = list(trials.campaign(services, client, kind, every=12, first=6 * (kind == "az")))
+    local = ("@rename", "power", "quota", "damage", "telemetry")
+    schedules = [parse(text, supply=Supply(size=30)) for text in WRITTEN if not any(word in text for word in local)]
+    options, spread = {"location": services.location(kind, "{trial}")}, client.get_executor(pure=False).map
+    histories = list(campaign.run("lab", schedules, options=options, map=spread))
     assert [(h.schedule, judge(h).why) for h in histories if judge(h).verdict != "pass"] == []
     assert {"kill", "race", "pause", "notification"} <= {family for h in histories for family in judge(h).families}
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from poor_link import PoorLink
 
 from lab import Damaged, Store, StoreError
 
@@ -138,25 +139,21 @@ def test_a_missing_bucket_is_named(services, kind):
 
 
 def test_a_short_outage_is_waited_out(services, corpus, monkeypatch):
-    from lab.trials.cluster.relay import Relay
-
     location = services.location("s3")
-    with Relay(services.ports["s3"]) as relay:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
+    with PoorLink(services.ports["s3"]) as link:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{link.port}")
         store = Store(location)
-        relay.cut = True
-        threading.Timer(1, setattr, (relay, "cut", False)).start()
+        link.cut = True
+        threading.Timer(1, setattr, (link, "cut", False)).start()
         assert store.ingest(corpus[0], corpus[1][0]).status == "applied"
-        assert relay.fired
+        assert link.fired
 
 
 def test_a_transfer_may_outlast_the_time_limit_of_a_request(services, monkeypatch):
     """Three seconds stand for obstore's thirty, so this is 32 MiB over a link of 5 Mbit/s."""
-    from lab.trials.cluster.relay import Relay
-
     location, content = services.location("s3"), os.urandom(32 << 20)
-    with Relay(services.ports["s3"], bytes_per_s=10 * 5e6 / 8) as relay:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
+    with PoorLink(services.ports["s3"], bytes_per_s=10 * 5e6 / 8) as link:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{link.port}")
         monkeypatch.setenv("AWS_TIMEOUT", "3s")
         monkeypatch.setenv("LAB_PATIENCE_S", "0")
         with monkeypatch.context() as patch, pytest.raises(StoreError, match="failed"):

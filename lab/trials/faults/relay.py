@@ -18,10 +18,9 @@ from lab.trials.faults.worker_pool import Worker
 HOST = "127.0.0.1"
 CHUNK_BYTES = 1 << 20
 SHOWN_BYTES, SHOWN_WORDS = 200, 4
-STATEMENT = re.compile(
-    r"(?i)(?<![a-z])(begin|start|commit|rollback|select|insert|update|delete|merge|copy|create|drop|alter|truncate|lock"
-    r"|savepoint|release|set|show|with)(?![a-z]).*"
-)
+VERBS = "begin|start|commit|rollback|savepoint|release|select|with|show|set|lock|insert|update|delete|merge|copy|create"
+VERBS += "|drop|alter|truncate"
+STATEMENT = re.compile(rf"(?is)(?:(?<![a-z])|(?<=[\0-\x1f].))({VERBS})(?![a-z]).*")  # a length may read as a letter
 VALUES = re.compile(
     r"(?i)[\0'(?=:@]|\",|--|/\*| HTTP/|\w*(auth|pass|pwd|secret|token|key\b|credential|identified|login)"
 )
@@ -130,8 +129,10 @@ class Relay:
                     yield end.fileno(), events, partial(self._pump, link)
 
     def close(self) -> None:
-        for each in (*self.links, *self.listeners.values()):
-            each.close()
+        for link in self.links:
+            link.close()
+        for listener in self.listeners.values():
+            listener.close()
 
     def _accept(self, worker: Worker, server: str) -> None:
         client, upstream = self.listeners[worker, server].accept()[0], socket.socket()

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import socket
 import time
@@ -63,7 +64,8 @@ class Servers:
     def _launch(self, name: str) -> str | None:
         supervisor, server, port = self.supervisor, self.settings[name], free_port()
         worker = supervisor.pool.fork()
-        ports = supervisor.ports(worker) | {port_name(name): port, "free_port": free_port()}
+        ports = {other: free_port() for other in re.findall(r"{(free_port\d*)}", " ".join(server.start))}
+        ports |= supervisor.ports(worker) | {port_name(name): port}
         words = host.filled(server.start, {"place": self.place, **ports})
         request = self._command(words) | {"user": server.account(), "port": port}
         self.running[name] = supervisor.assign(request, worker=worker)

@@ -1,17 +1,14 @@
-"""A loopback relay in front of one of this machine's own services, which can slow or lose what passes through it."""
+"""A loopback link to one of the tests' own services, which can be slow or cut."""
 
 import socket
 import threading
 import time
 from contextlib import suppress
-from typing import Literal
 
-Loss = Literal["request", "answer", "late"]
 HOST = "127.0.0.1"
-LATE_S = 1
 
 
-class Relay:
+class PoorLink:
     def __init__(self, port: int, bytes_per_s: float | None = None) -> None:
         """All connections, in both directions, share any `bytes_per_s`."""
         self._bytes_per_s, self._link, self._free_at = bytes_per_s, threading.Lock(), 0.0
@@ -20,22 +17,13 @@ class Relay:
         self.port: int = self._listener.getsockname()[1]
         self.cut = False  # while set, whoever sends anything is hung up on
         self.fired = 0
-        self._plan: tuple[bytes, Loss] | None = None
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def __enter__(self) -> "Relay":
+    def __enter__(self) -> "PoorLink":
         return self
 
     def __exit__(self, *_: object) -> None:
         hang_up(self._listener)
-
-    def drop_commit(self, entry: str, loss: Loss) -> None:
-        """Drop the connection at the COMMIT of the next transaction that carries this kind of ledger entry.
-
-        The client cannot tell the three losses apart: the server never gets the COMMIT, or carries it out, or gets
-        it only once the client has had time to try again.
-        """
-        self._plan = f'"type":"{entry}"'.encode(), loss
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -46,22 +34,10 @@ class Relay:
         with suppress(OSError), client, socket.create_connection(self._upstream) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            answers = threading.Thread(target=self._forward, args=(server, client), daemon=True)
-            answers.start()
-            marked = False
+            threading.Thread(target=self._forward, args=(server, client), daemon=True).start()
             while sent := client.recv(1 << 16):
                 if self.cut:
                     self.fired += 1
-                    break
-                plan = self._plan
-                marked |= bool(plan and plan[0] in sent)
-                if plan and marked and b"COMMIT" in sent:
-                    self._plan, self.fired = None, self.fired + 1
-                    client.shutdown(socket.SHUT_WR)
-                    if plan[1] != "request":
-                        time.sleep(LATE_S if plan[1] == "late" else 0)
-                        server.sendall(sent)
-                        answers.join()
                     break
                 server.sendall(self._slowed(sent))
             hang_up(client)
