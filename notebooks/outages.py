@@ -2,11 +2,10 @@
 
 import re
 
-from lab.notebooks import FOLDER
 from lab.trials.faults import runner
 from lab.trials.faults.schedule import Schedule, Supply, parse
 
-LOADERS, CLUSTER, WITH_BROKER = (str(FOLDER / f"{name}.toml") for name in ("postgres", "cluster", "cluster-broker"))
+LOADERS, CLUSTER, WITH_BROKER = (f"shipped/{name}.toml" for name in ("postgres", "cluster", "cluster-broker"))
 SUPPLY = Supply(size=30)
 
 OUTAGES = {

@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from lab import notebooks
 from lab.errors import LabError
 from lab.trials.faults import host
 from lab.trials.faults.schedule import FAMILIES, FAULTS, OF_SERVERS, OPERATIONS, Schedule
@@ -149,14 +150,8 @@ def resolve(name: str) -> Adapter:
     if name.startswith(MUTANT):
         safeguard, _, subject = name.removeprefix(MUTANT).partition("/")
         return msgspec.structs.replace(resolve(subject), without=safeguard)
-    if name.endswith(".toml"):
-        return _from_file(Path(name))
-    file, _, member = name.rpartition(":")
-    if file.endswith(".toml"):  # another class of the same module, on the same servers
-        adapter = _from_file(Path(file))
-        if not adapter.target:
-            raise LabError(f"{file} names no `class`, so it has no {member}")
-        return msgspec.structs.replace(adapter, target=f"{adapter.target.rpartition(':')[0]}:{member}")
+    if file := _file_of(name):
+        return _from_file(file, name.rpartition(".toml")[2].removeprefix(":"))
     if name.startswith(AS_COMMAND):
         return resolve(name.removeprefix(AS_COMMAND)).as_command()
     if ":" in name:
@@ -168,7 +163,14 @@ def resolve(name: str) -> Adapter:
     raise LabError(f"expected one of {FORMS}; found {name!r}")
 
 
-def _from_file(path: Path) -> Adapter:
+def _file_of(name: str) -> Path | None:
+    if not (found := re.fullmatch(r"(shipped/)?(.*\.toml)(:\w+)?", name)):
+        return None
+    return notebooks.FOLDER / found[2] if found[1] else Path(found[2])
+
+
+def _from_file(path: Path, member: str) -> Adapter:
+    """A `member` is another class of the module that the file names."""
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         target, commands = (
@@ -177,6 +179,9 @@ def _from_file(path: Path) -> Adapter:
         )
         if bool(target) == bool(commands) or bool(target) == ("promises" in settings):
             raise ValueError("give either `promises` with the commands `deliver` and `read`, or a `class`")
+        if member and not target:
+            raise ValueError(f"it names no `class`, so it has no {member}")
+        target = f"{target.rpartition(':')[0]}:{member}" if member else target
         folder, servers = path.absolute().parent, msgspec.convert(settings.pop("server", {}), dict[str, Any])
         are_named = all(isinstance(value, dict) for value in servers.values())
         settings["servers"] = servers if are_named else {"": servers}
@@ -215,7 +220,7 @@ def provenance(name: str, description: Description) -> list[dict[str, str | None
     """A row for each file of the subject's code, and for each package that its Python files import."""
     adapter = resolve(name.removeprefix(AS_COMMAND))
     folder, python = Path(adapter.folder), adapter.python
-    files = [*map(Path, description.sources), *map(Path, re.findall(r"^(.*\.toml)(?::\w+)?$", name))]
+    files = [*map(Path, description.sources), *filter(None, [_file_of(name)])]
     starts = [server.start for server in adapter.servers.values()]
     for program, *words in filter(None, [adapter.prepare, *starts, *adapter.commands.values()]):
         program = _program(program, folder)
