@@ -75,6 +75,11 @@ def test_kills_and_disk_errors_reach_the_servers_own_calls(served):
     assert [judge(history).verdict for history in found] == ["pass"] * 3
 
 
+def test_an_outage_after_a_clients_own_retry_is_aftermath(served):
+    (history,) = histories(served("blind-retry"), "deliver a eio@3; deliver c power@0")
+    assert judge(history).families == ["aftermath", "disk", "power"]
+
+
 def test_a_plan_has_each_fault_at_each_request_and_a_slice_of_it_passes(served):
     plan = Plan(subject := served("sound"), supply=SMALL, scenes=["first delivery"])
     schedules = list(plan.enumerated())

@@ -88,7 +88,9 @@ def test_a_fault_campaign_over_dask_breaks_no_promise(services, client, kind):
     from lab.trials.faults.schedule import Supply, parse
 
     local = ("@rename", "power", "quota", "damage", "telemetry")
-    schedules = [parse(text, supply=Supply(size=30)) for text in WRITTEN if not any(word in text for word in local)]
+    texts = [text for text in WRITTEN if not any(word in text for word in local)]
+    texts += ["deliver a; deliver b kill@work; read; audit; deliver b", "submit a; dispatch; work kill@work; recover"]
+    schedules = [parse(text, supply=Supply(size=30)) for text in texts]
     options, spread = {"location": services.location(kind, "{trial}")}, client.get_executor(pure=False).map
     histories = list(campaign.run("lab", schedules, options=options, map=spread))
     assert [(h.schedule, judge(h).why) for h in histories if judge(h).verdict != "pass"] == []

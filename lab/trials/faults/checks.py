@@ -186,7 +186,7 @@ def _families(history: History, entries: list[Happening]) -> tuple[list[str], li
                 flushed = any(between.operation == "flush" for between in actions[cut_off : entry.action])
                 injected |= {"aftermath"} if cut_off > outage and not flushed else set()
                 outage = entry.action
-            elif family == "server":
+            elif family == "server" or (family == "disk" and _is_asked_again(history, entry)):
                 cut_off = max(cut_off, entry.action)
         elif entry.kind == "start" and action.operation in ("deliver", "submit") and entry.action not in never_began:
             repeated |= action.file in sent and action.file not in unanswered
@@ -199,6 +199,12 @@ def _families(history: History, entries: list[Happening]) -> tuple[list[str], li
     implied += ["repeat"] * (repeated or "twice" in sent or {"a", "copy"} <= {*sent})
     implied += ["order"] * _out_of_order(history.workload, sent)
     return sorted(injected - {"pause"} if "race" in injected else injected), implied
+
+
+def _is_asked_again(history: History, fault: Happening) -> bool:
+    """Whether an operation repeated the request that met a fault. That is a retry, even if the operation succeeds."""
+    ends = (entry for entry in history.entries if entry.action == fault.action and entry.kind in ENDS)
+    return bool(fault.requests) and any(fault.requests[-1] in end.requests[len(fault.requests) :] for end in ends)
 
 
 def _out_of_order(workload: Workload, sent: list[str]) -> bool:

@@ -138,7 +138,7 @@ class Happening(Observed, frozen=True):
     worked: int = 0  # how often the operation had begun to interpret a file
     unguarded: bool = False  # a reader that failed without having asked for a lock, and so was not turned away
     reading: Readout | None = None
-    requests: list[str] = []  # the first words of each that the operation sent
+    requests: list[str] = []  # the first words of each that the operation has sent so far
 
 
 class History(Observed, frozen=True):

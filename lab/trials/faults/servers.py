@@ -23,6 +23,11 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def _accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
 def copy_with_owners(source: Path, target: Path) -> None:
     shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
     for path in (source, *source.rglob("*")) if os.getuid() == 0 else ():
@@ -79,11 +84,10 @@ class Servers:
             pause_ends = time.monotonic() + 2 * TICK_S
             while self.supervisor.poll(TICK_S) and time.monotonic() < pause_ends:
                 pass
-            with socket.socket() as probe:
-                if probe.connect_ex((HOST, port)):
-                    continue
+            if not _accepts(port):
+                continue
             self.supervisor.settle(task.worker)  # a server may listen while it still recovers
-            if not task.answered and not (problem := self._unready(name, task)):
+            if not task.answered and _accepts(port) and not (problem := self._unready(name, task)):
                 self.supervisor.relay.serving[name] = port
                 return None
         if task.answered:

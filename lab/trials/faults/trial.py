@@ -81,6 +81,10 @@ def requests_among(points: list[Point]) -> list[Point]:
     return [point for point in points if point.step == "request"]
 
 
+def _openings(points: list[Point]) -> list[str]:
+    return [f"{point.server} {point.name}".strip() for point in requests_among(points)]
+
+
 def hand_over(subject: Adapter, passed: list[Path], owned: list[Path]) -> None:
     """Root's servers may run as another user, who must pass through some folders to reach its own."""
     for folder in passed if subject.servers and os.getuid() == 0 else ():
@@ -350,7 +354,8 @@ class Trial:
     def fire(self, operation: Operation, text: str) -> None:
         if not operation.fired:
             operation.fired = True
-            self.note(operation.number, "fault", text, point=len(operation.task.points) - 1)
+            points = operation.task.points
+            self.note(operation.number, "fault", text, point=len(points) - 1, requests=_openings(points))
 
     def finish(self, operation: Operation) -> None:
         task, family = operation.task, FAULTS.get(operation.action.fault)
@@ -380,8 +385,8 @@ class Trial:
     def end(self, operation: Operation, kind: str, text: str) -> None:
         task, operation.ended = operation.task, True
         self.result.courses[operation.number] = Course(task.points, time.monotonic() - task.began)
-        requests = [f"{point.server} {point.name}".strip() for point in requests_among(task.points)]
-        self.note(operation.number, kind, text, worked=[p.step for p in task.points].count("work"), requests=requests)
+        worked = sum(point.step == "work" for point in task.points)
+        self.note(operation.number, kind, text, worked=worked, requests=_openings(task.points))
 
     def unfinished(self) -> list[Operation]:
         return [operation for operation in self.operations if not operation.ended]
