@@ -16,7 +16,6 @@ OUTAGES = {
     "crash PostgreSQL": (CLUSTER, "deliver a; deliver b crash@{db COMMIT}"),
     "cut the power after a COMMIT": (CLUSTER, "deliver a; deliver b power@{s3 PUT}; read; deliver b"),
     "kill a queue worker": (WITH_BROKER, "submit a; dispatch; work kill@work; recover"),
-    "crash RabbitMQ": (WITH_BROKER, "submit a; dispatch; work crash@{broker}; recover"),
 }
 
 
