@@ -109,6 +109,21 @@ def test_no_server_outlives_its_trial(served):
     ran.close()
 
 
+def test_shared_memory_goes_with_the_server_that_made_it(served, tmp_path):
+    record = tmp_path / "made"
+    script = (
+        "import ctypes, socket, sys, tempfile; "
+        "made = ctypes.CDLL(None).shmget(0, 8, 0o600), tempfile.mkstemp(dir='/dev/shm')[1]; "
+        f"print(*made, file=open({str(record)!r}, 'w'), flush=True); "
+        "listener = socket.create_server(('127.0.0.1', int(sys.argv[1]))); "
+        "[listener.accept()[0].close() for _ in range(99)]"
+    )
+    histories(served("sound", **{"server.start": [sys.executable, "-c", script, "{port}"]}), "read")
+    segment, file = record.read_text().split()
+    segments = [line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    assert int(segment) >= 0 and segment not in segments and not Path(file).exists()
+
+
 def test_a_server_must_be_told_its_port_and_a_network_fault_needs_a_server(served):
     with pytest.raises(LabError, match="must tell it to listen on"):
         adapter.resolve(served("sound", **{"server.start": [sys.executable]}))

@@ -6,6 +6,7 @@ latest.
 
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -147,6 +148,8 @@ def _ask(subject: str, order: Order | None) -> Any:
 def serve(descriptor: int) -> None:
     """Answers None with the subject's description, and an order with its proceedings. Text is a refusal."""
     line = Connection(descriptor)
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # its workers and servers must not be left behind
+        signal.signal(ending, signal.default_int_handler)
     with suppress(ValueError):  # the power model holds every file open
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (

@@ -64,7 +64,7 @@ class Servers:
                 if path.parent == SHARED_MEMORY:
                     with suppress(OSError):
                         path.unlink()
-            _remove_segments(task.threads)
+            _remove_segments(task.threads, since=time.time() - (time.monotonic() - task.began))
 
     def _launch(self, name: str) -> str | None:
         supervisor, server, port = self.supervisor, self.settings[name], free_port()
@@ -103,10 +103,13 @@ class Servers:
         return {"operation": "run", "writes": False, "words": words, "place": self.place, "user": {}}
 
 
-def _remove_segments(creators: set[int]) -> None:
-    """System V shared memory outlives its process, and a machine has only a few thousand segments."""
+def _remove_segments(creators: set[int], since: float) -> None:
+    """System V shared memory outlives its process, and a machine has only a few thousand segments.
+
+    An older segment is another's, whose creator had the same process id.
+    """
     with suppress(FileNotFoundError):
         for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]:
-            _, segment, _, _, creator, _, attached, *_ = map(int, line.split())
-            if creator in creators and not attached:
+            segment, creator, made_at = (int(line.split()[column]) for column in (1, 4, 13))
+            if creator in creators and made_at >= since - 1:  # it is in whole seconds
                 ctypes.CDLL(None).shmctl(segment, IPC_RMID, None)
