@@ -26,6 +26,7 @@ def test_a_job_is_unsent_until_it_is_dispatched(desk):
     assert desk.store.unsent() == []
 
 
+@pytest.mark.embedded
 def test_commits_and_files_are_those_on_disk(desk, location):
     desk.send("1,A,1")
     stored = [json.loads((location / "journal" / str(n)).read_text().partition("\n")[2]) for n in (1, 2, 3)]
