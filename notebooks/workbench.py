@@ -122,8 +122,11 @@ class Workbench:
             raise LabError(f"{subject} gave no reading with a version v1: {done.stderr[-500:]}") from None
         rows = [(str(id), account, as_amount(amount)) for id, account, amount in events]
         held = pl.DataFrame(rows, {"event_id": pl.String, "account": pl.String, "amount": pl.Int64}, orient="row")
-        held = held.join(_cells(data.paths[0]), "event_id", how="left")
-        self.record(subject, reconcile(data.expected, held, _monthly(held), private=True))
+        self.reconcile_rows(subject, held.join(_cells(data.paths[0]), "event_id", how="left"), data)
+
+    def reconcile_rows(self, side: str, rows: pl.DataFrame, data: Dataset) -> None:
+        """For a side that makes no totals."""
+        self.record(side, reconcile(data.expected, rows, _monthly(rows), private=True))
 
 
 def _cells(source: Path) -> pl.DataFrame:
