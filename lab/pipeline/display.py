@@ -1,6 +1,5 @@
 """What people are shown: small results, tables, notices and progress."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,8 @@ from typing import Any
 
 import polars as pl
 
-notices = logging.getLogger("lab")
+from lab.wording import notices as notices
+
 TEXT, COUNT, TIME, DAY, FLAG = pl.String(), pl.Int64(), pl.Datetime("us", "UTC"), pl.Date(), pl.Boolean()
 
 
