@@ -1,7 +1,7 @@
 """The supplied bytes of single records."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile, tee, zip_longest
 from pathlib import Path
 from typing import Any
@@ -17,47 +17,47 @@ from lab.feeds.formats.streams import Lines, container, open_lines
 from lab.feeds.terms import Terms
 
 
-def raw_records(path: str | Path, contract: Terms, lines: Sequence[int]) -> dict[int, bytes]:
-    """The records that start on these lines, decompressed, in the file's encoding and without the last line end.
+def raw_texts(path: str | Path, contract: Terms, lines: Iterable[int]) -> dict[int, str]:
+    """The records that start on these lines, without the last line end. A line that the file lacks is left out.
 
-    A row of a Parquet file or workbook has no bytes of its own, and is given as a JSON object. A line that the
-    file does not have is left out.
+    A row of a Parquet file or workbook has no text of its own, and is given as a JSON object.
     """
-    path = Path(path)
+    wanted = {line for line in lines if line > 0}
     try:
-        return dict(_records(path, contract, sorted({line for line in lines if line > 0})))
+        return dict(_records(Path(path), contract, wanted)) if wanted else {}
     except UnreadableFile as error:
-        raise LabError(f"the records of {path.name} cannot be found: {error}") from None
+        raise LabError(f"the records of {Path(path).name} cannot be found: {error}") from None
+
+
+def raw_records(path: str | Path, contract: Terms, lines: Iterable[int]) -> dict[int, bytes]:
+    """The `raw_texts` in the file's own encoding."""
+    texts, codec = raw_texts(path, contract, lines), _codec(Path(path), contract.file.encoding)
+    return {line: text.encode(codec) for line, text in texts.items()}
 
 
 def raw_text(path: str | Path, contract: Terms, raw: bytes) -> str:
-    """One of a file's `raw_records` as text."""
-    if container(Path(path)) in ("parquet", "xlsx"):
-        return raw.decode()
     return raw.decode(_codec(Path(path), contract.file.encoding), "backslashreplace")
 
 
-def _records(path: Path, contract: Terms, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
-    kind, encoding = format_of(path, contract), contract.file.encoding
-    edition, chosen = edition_of(contract), set(wanted)
+def _records(path: Path, contract: Terms, wanted: set[int]) -> Iterator[tuple[int, str]]:
+    kind, edition, last = format_of(path, contract), edition_of(contract), max(wanted)
     if kind == "parquet":
         from lab.feeds.formats import parquet
 
-        yield from parquet.raw_rows(path, wanted)
+        yield from parquet.raw_rows(path, sorted(wanted))
     elif kind == "xlsx":
         with edition.sheet_rows(path, contract) as (layout, rows):
-            reached = takewhile(lambda row: wanted and row.line <= wanted[-1], rows)
-            yield from ((line, _row_object(layout.header, values)) for line, values, _ in reached if line in chosen)
+            reached = takewhile(lambda row: row.line <= last, rows)
+            yield from ((line, _row_object(layout.header, values)) for line, values, _ in reached if line in wanted)
     elif kind == "json":
-        codec = _codec(path, encoding)
-        found = takewhile(lambda item: wanted and item[0] <= wanted[-1], objects.texts(path, encoding))
-        yield from ((line, written.encode(codec)) for line, written in found if line in chosen)
+        found = takewhile(lambda item: item[0] <= last, objects.texts(path, contract.file.encoding))
+        yield from (item for item in found if item[0] in wanted)
     else:
-        with edition.open_table(path, contract) as table, open_lines(path, encoding) as text:
-            yield from _text_rows(text, table.layout.separator or ",", _codec(path, encoding), wanted)
+        with edition.open_table(path, contract) as table, open_lines(path, contract.file.encoding) as text:
+            yield from _text_rows(text, table.layout.separator or ",", sorted(wanted))
 
 
-def _row_object(header: list[str], values: Sequence[Any]) -> bytes:
+def _row_object(header: list[str], values: Sequence[Any]) -> str:
     cells: dict[str, Any] = {}
     for number, (name, value) in enumerate(zip_longest(header, values), 1):
         if name or value is not None:
@@ -67,14 +67,14 @@ def _row_object(header: list[str], values: Sequence[Any]) -> bytes:
 
 def _codec(path: Path, encoding: str) -> str:
     """The codec that writes text back as the file has it, with no byte order mark of its own."""
-    name = codecs.lookup(encoding).name
+    name = "utf-8" if container(path) in ("parquet", "xlsx") else codecs.lookup(encoding).name
     if name in ("utf-16", "utf-32"):
         with open_lines(path, encoding) as text:
             return name + ("-le" if text.start.startswith(codecs.BOM_LE) else "-be")
     return name.removesuffix("-sig")
 
 
-def _text_rows(text: Lines, separator: str, codec: str, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
+def _text_rows(text: Lines, separator: str, wanted: list[int]) -> Iterator[tuple[int, str]]:
     source, passed = iter(text), 0
     for line in wanted:
         if line <= passed or (first := next(islice(source, line - passed - 1, None), None)) is None:
@@ -84,7 +84,7 @@ def _text_rows(text: Lines, separator: str, codec: str, wanted: list[int]) -> It
         try:
             row += islice(again, split_row(row[0].removeprefix("\ufeff"), more, separator)[1] - 1)
         except (Unclosed, Misquoted):
-            yield line, row[0].rstrip("\r\n").encode(codec)
+            yield line, row[0].rstrip("\r\n")
             return
         passed = line + len(row) - 1
-        yield line, "".join(row).rstrip("\r\n").encode(codec)
+        yield line, "".join(row).rstrip("\r\n")

@@ -8,7 +8,7 @@ import pytest
 
 from lab import thresholds
 from lab.feeds.formats import blocks, delimited
-from lab.feeds.raw import raw_records, raw_text
+from lab.feeds.raw import raw_records, raw_texts
 
 HEADER = "id,account,amount,at\n"
 PLAIN = HEADER + "1,Å,1234.50,2026-01-15\n2,B,-2,2026-01-15\n"
@@ -164,7 +164,7 @@ def test_a_records_own_bytes_are_given_back(read, encoding):
     content = 'Title\r\na;b\r\n é ;"x\r\ny"\r\n\r\n2;z'.encode(encoding)
     found = read(gzip.compress(content), TEXTS, file=f'encoding = "{encoding}"')
     raw = raw_records(found.path, found.reader.contract, [6, 3, 99])
-    assert {line: raw_text(found.path, found.reader.contract, data) for line, data in raw.items()} == {
+    assert raw_texts(found.path, found.reader.contract, [6, 3, 99]) == {
         3: ' é ;"x\r\ny"',
         6: "2;z",
     }

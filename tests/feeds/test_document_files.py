@@ -11,7 +11,7 @@ import pytest
 import xlsxwriter
 from msgspec.structs import replace
 
-from lab.feeds.raw import raw_records, raw_text
+from lab.feeds.raw import raw_records, raw_texts
 from lab.feeds.reading import Reader
 
 DAY = date(2026, 1, 15)
@@ -118,7 +118,8 @@ def test_a_workbooks_parts_ignore_case_and_its_rows_are_shown_in_any_encoding(re
             renamed.writestr(name.replace("sharedStrings", "SharedStrings"), book.read(name))
     found = read(data.getvalue(), 'a = { type = "text" }', file='encoding = "cp1252"')
     (raw,) = raw_records(found.path, found.reader.contract, [2]).values()
-    assert (found.texts("a"), raw_text(found.path, found.reader.contract, raw)) == (["Zoë"], '{"a": "Zoë"}')
+    assert found.texts("a") == ["Zoë"]
+    assert raw_texts(found.path, found.reader.contract, [2])[2] == raw.decode() == '{"a": "Zoë"}'
 
 
 @pytest.mark.parametrize("store_schema", [False, True])

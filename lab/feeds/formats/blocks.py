@@ -130,9 +130,9 @@ def as_text(value: Any) -> str | None:
     return str(value)
 
 
-def as_json(row: dict[str, Any]) -> bytes:
+def as_json(row: dict[str, Any]) -> str:
     """For a row that has no bytes of its own."""
-    return json.dumps(row, default=as_text, ensure_ascii=False).encode()
+    return json.dumps(row, default=as_text, ensure_ascii=False)
 
 
 def numeric_positions(contract: Terms, layout: Layout) -> set[int]:

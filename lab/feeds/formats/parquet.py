@@ -179,7 +179,7 @@ def open_parquet(path: Path, contract: Terms) -> Iterator[Table]:
         yield Table(layout, _blocks(path, parquet, layout, contract), respelled=respelled)
 
 
-def raw_rows(path: Path, wanted: list[int]) -> Iterator[tuple[int, bytes]]:
+def raw_rows(path: Path, wanted: list[int]) -> Iterator[tuple[int, str]]:
     first = 1
     with _opened(path, checked=False) as parquet:  # Whatever was once read as a record must be shown.
         for table in _tables(path, parquet):
