@@ -31,7 +31,7 @@ FONT = "DejaVu Sans"
 def use_style() -> None:
     mpl.rc("figure", figsize=(8, 3.8), facecolor="white", titlesize=12, titleweight="bold")
     mpl.rc("figure.constrained_layout", use=True)
-    mpl.rc("font", family=FONT, size=10)
+    mpl.rc("font", family="sans-serif", size=10, **{"sans-serif": FONT})
     mpl.rc("text", color=INK)
     mpl.rc("axes", titlesize=11, titleweight="bold", titlelocation="left", titlepad=10, labelcolor=INK)
     mpl.rc("axes", edgecolor=GREY, grid=True, axisbelow=True)
@@ -90,8 +90,8 @@ def png(figure: Figure) -> bytes:
 
 
 def vector(figure: Figure, kind: str) -> bytes:
-    """As "svg" or "pdf", with its fonts inside: journals refuse matplotlib's default, Type 3."""
-    with mpl.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "lab"}):
+    """As "svg", whose text stays text, or "pdf", with fonts inside: journals refuse matplotlib's default, Type 3."""
+    with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none", "svg.hashsalt": "lab"}):
         return _saved(figure, kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
 
 

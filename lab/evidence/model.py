@@ -188,8 +188,13 @@ def plain(value: object) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
+    write_whole(path, msgspec.json.format(_encoded(value), indent=1) + b"\n")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A process that is killed meanwhile leaves the file as it was."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    partial.write_bytes(msgspec.json.format(_encoded(value), indent=1) + b"\n")
+    partial.write_bytes(content)
     partial.replace(path)
 
 

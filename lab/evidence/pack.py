@@ -1,5 +1,6 @@
 """Writing a pack. It is a pack once SHA256SUMS, which comes last, is there; after that nothing changes it."""
 
+import base64
 import os
 import secrets
 from collections.abc import Mapping
@@ -10,8 +11,8 @@ from typing import Any
 import nbformat
 from nbformat import v4
 
-from lab.evidence import collection, provenance, report
-from lab.evidence.model import FORMAT, PARTIAL_SUFFIX, NotebookRun, PackManifest, experiment, plain, write_json
+from lab.evidence import collection, model, provenance, report
+from lab.evidence.model import NotebookRun, PackManifest
 from lab.evidence.scrub import Scrubber
 from lab.hashing import sha256_of
 
@@ -35,7 +36,7 @@ def new_id() -> str:
 
 def begin(profile: str) -> PackManifest:
     origin = provenance.code(), provenance.machine(), provenance.packages()
-    return PackManifest(FORMAT, new_id(), profile, now(), *origin)
+    return PackManifest(model.FORMAT, new_id(), profile, now(), *origin)
 
 
 def planned(name: str, notebook: str, parameters: dict[str, Any]) -> NotebookRun:
@@ -47,13 +48,13 @@ def planned(name: str, notebook: str, parameters: dict[str, Any]) -> NotebookRun
 
 def close_run(root: Path, run: NotebookRun, parameters: dict[str, Any], notebook: Any, error: str | None) -> None:
     """Keep the executed notebook, cleaned, and record how the run ended."""
-    found = experiment(root, run)
+    found = model.experiment(root, run)
     if (root / run.name / "experiment.json").exists():
         _keep_parameters(run, parameters, private=found.private)
     if error is None and not found.finished:
         error = "Unfinished: the notebook ended without calling finish() on an Experiment"
     if notebook is not None:
-        clean = _cleaned(notebook, run.parameters, private=found.private)
+        clean = _cleaned(notebook, run.parameters, root / run.name, private=found.private)
         nbformat.write(clean, root / run.name / "notebook.ipynb")
     if error is not None:
         run.error = error.partition(":")[0] if found.private else Scrubber().text(error)[:2000]
@@ -61,12 +62,14 @@ def close_run(root: Path, run: NotebookRun, parameters: dict[str, Any], notebook
 
 
 def _keep_parameters(run: NotebookRun, parameters: dict[str, Any], *, private: bool) -> None:
-    given = plain(parameters)
+    given = model.plain(parameters)
     run.parameters = Scrubber().parameters(given, private=private)
     run.withheld = [name for name in given if repr(run.parameters[name]) != repr(given[name])]
 
 
 def seal(root: Path, manifest: PackManifest) -> None:
+    for partial in root.rglob(f"*{model.PARTIAL_SUFFIX}"):  # left by a process that was killed while saving
+        partial.unlink()
     provenance.copy_sources(root)
     provenance.write_citation(root, manifest)
     write_report(root, manifest)
@@ -78,36 +81,32 @@ def seal(root: Path, manifest: PackManifest) -> None:
 def write_report(root: Path, manifest: PackManifest) -> None:
     manifest.ended = now()
     manifest.status = "failed" if any(run.error for run in manifest.runs) else "complete"
-    write_json(root / "manifest.json", manifest)
+    model.write_json(root / "manifest.json", manifest)
     report.write(root, manifest)
 
 
 def write_sums(root: Path) -> None:
-    partial = root / f"SHA256SUMS{PARTIAL_SUFFIX}"
     sums = "".join(f"{digest}  {name}\n" for name, digest in _hashes(root).items())
-    partial.write_text(sums, encoding="utf-8")
-    partial.replace(root / "SHA256SUMS")
+    model.write_whole(root / "SHA256SUMS", sums.encode())
 
 
-def _cleaned(notebook: Any, parameters: Mapping[str, Any], *, private: bool) -> Any:
+def _cleaned(notebook: Any, parameters: Mapping[str, Any], folder: Path, *, private: bool) -> Any:
     """Built anew from what is known to be safe, since papermill and widgets leave paths all over the metadata.
 
     The parameters cell shows the run's `parameters` as the manifest does, and links lead to the pack's manual.
     """
     scrubber, cells = Scrubber(), []
     assignments = "\n".join(f"{name} = {value!r}" for name, value in parameters.items())
+    figures = {base64.b64encode(path.read_bytes()).decode(): path.stem for path in folder.glob("figures/*.png")}
     for cell in notebook.cells:
         tags = cell.metadata.get("tags", [])
         if "papermill-error-cell-tag" in tags or "injected-parameters" in tags:
             continue
         if cell.cell_type == "markdown":
-            cells.append(
-                v4.new_markdown_cell(
-                    scrubber.prose(cell.source).replace("](../docs/", f"](../{provenance.SOURCES}/docs/")
-                )
-            )
+            source = scrubber.prose(cell.source).replace("](../docs/", f"](../{provenance.SOURCES}/docs/")
+            cells.append(v4.new_markdown_cell(source))
         elif cell.cell_type == "code":
-            outputs = [] if private else [kept for output in cell.outputs if (kept := _output(output, scrubber))]
+            outputs = [] if private else [kept for each in cell.outputs if (kept := _output(each, scrubber, figures))]
             source = assignments if "parameters" in tags else scrubber.prose(cell.source)
             count = cell.execution_count
             cells.append(v4.new_code_cell(source, outputs=outputs, execution_count=count, metadata={"tags": tags}))
@@ -117,7 +116,8 @@ def _cleaned(notebook: Any, parameters: Mapping[str, Any], *, private: bool) -> 
     return v4.new_notebook(cells=cells, metadata={"kernelspec": spec})
 
 
-def _output(output: Any, scrubber: Scrubber) -> Any:
+def _output(output: Any, scrubber: Scrubber, figures: Mapping[str, str]) -> Any:
+    """A picture that is among the run's `figures`, which gives their names by content, becomes a link to its file."""
     if output.output_type == "stream":
         return v4.new_output("stream", name=output.name, text=scrubber.text(output.text))
     if output.output_type == "error":
@@ -125,13 +125,14 @@ def _output(output: Any, scrubber: Scrubber) -> Any:
         return v4.new_output("error", ename=output.ename, evalue=scrubber.text(output.evalue), traceback=traceback)
     if "application/vnd.jupyter.widget-view+json" in output.data:
         return None
+    if name := figures.get(output.data.get("image/png", "").strip()):
+        link = {"text/markdown": f"![{name}](figures/{name}.png)"}
+        return v4.new_output("display_data", link, metadata={"figure": name})
     data = {kind: scrubber.text(output.data[kind]) for kind in TEXT_OUTPUTS if kind in output.data}
     images = {kind: output.data[kind] for kind in output.data if kind == "image/png"}
     return v4.new_output("display_data", data | images)
 
 
 def _hashes(root: Path) -> dict[str, str]:
-    for partial in root.rglob(f"*{PARTIAL_SUFFIX}"):  # left by a process that was killed while saving
-        partial.unlink()
     names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
     return {name: sha256_of(root / name) for name in names}

@@ -20,10 +20,11 @@ from markupsafe import Markup, escape
 from lab.evidence import catalogue, checks, model, tables
 from lab.evidence.model import Cases, Claim, NotebookRun, PackManifest, SavedExperiment, Verdict
 from lab.evidence.provenance import CARRIED, SOURCES
+from lab.wording import counted
 
 TEMPLATES = Path(__file__).with_name("templates")
 CSV_BYTES = 2_000_000  # a larger table is kept as Parquet alone
-PASSES_LISTED, OTHERS_LISTED = 5, 500  # of the cases behind one claim or cell
+PASSES_LISTED, OTHERS_LISTED = 5, 100  # of the cases behind one claim or cell
 # The words that a cell may start with, worst first, and the verdict whose colour each takes.
 TONES = {
     "fail": "fail",
@@ -208,6 +209,6 @@ _PAGES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_PAGES.globals |= {"duration": _duration, "attached_as": model.attached_as}
+_PAGES.globals |= {"duration": _duration, "attached_as": model.attached_as, "counted": counted}
 _PAGES.filters |= {"cell": _cell, "tone": _tone, "tally": tally, "settings": _settings, "md": _inline, "mark": _mark}
 _PAGES.filters["markdown"] = lambda text: Markup(_MARKDOWN.render(text))

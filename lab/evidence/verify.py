@@ -30,8 +30,7 @@ class Verification:
 def verify(root: Path) -> Verification:
     if not any(os.path.lexists(root / name) for name in ("manifest.json", "SHA256SUMS")):
         raise LabError(f"{root} is not a pack: it has no manifest.json. `lab packs` lists the packs in a folder")
-    result = Verification()
-    check_hashes(root, result)
+    result = Verification(len(dict(_walk(root, ""))) - 1, problems=list(hash_problems(root)))
     if result.problems:
         return result
     try:
@@ -63,32 +62,31 @@ def intact(root: Path) -> PackManifest:
     return result.manifest
 
 
-def check_hashes(root: Path, result: Verification, *, holds_sources: bool = False) -> None:
+def hash_problems(root: Path, *, holds_sources: bool = False) -> Iterator[str]:
     """The folder is walked, and SHA256SUMS only compared with what was found: no name in it is ever opened.
 
     Source files may be of any kind and size.
     """
     entries = dict(_walk(root, ""))
     if irregular := [name for name, status in entries.items() if not stat.S_ISREG(status.st_mode)]:
-        result.problems += [f"{name} is a link or a special file, and was not read" for name in irregular]
+        yield from (f"{name} is a link or a special file, and was not read" for name in irregular)
         return
     if (size := sum(status.st_size for status in entries.values())) > MAX_BYTES and not holds_sources:
         raise LabError(f"{root} holds {size:,} bytes, and a pack at most {MAX_BYTES:,}")
     if entries.pop("SHA256SUMS", None) is None:
-        result.problems.append("there is no SHA256SUMS: this is a draft, or the run was killed, or is still going")
+        yield "there is no SHA256SUMS: this is a draft, or the run was killed, or is still going"
         return
     lines = (root / "SHA256SUMS").read_text(encoding="utf-8", errors="replace").splitlines()
     listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
     for name in sorted(listed.keys() | entries.keys()):
         if name not in entries:
-            result.problems.append(f"{name} is missing")
+            yield f"{name} is missing"
         elif name not in listed:
-            result.problems.append(f"{name} is not in SHA256SUMS")
+            yield f"{name} is not in SHA256SUMS"
         elif Path(name).suffix not in model.MEDIA_TYPES and not holds_sources:
-            result.problems.append(f"{name} is no kind of file that a pack holds")
+            yield f"{name} is no kind of file that a pack holds"
         elif sha256_of(root / name) != listed[name]:
-            result.problems.append(f"{name} has changed since the pack was sealed")
-    result.files = len(entries)
+            yield f"{name} has changed since the pack was sealed"
 
 
 def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:

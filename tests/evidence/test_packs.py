@@ -14,7 +14,8 @@ from markdown_it import MarkdownIt
 from rocrate.rocrate import ROCrate
 
 from lab.cli import main
-from lab.evidence import provenance, tables
+from lab.evidence import model, provenance, tables
+from lab.evidence.pack import seal, write_sums
 
 
 def lab(capsys, *words):
@@ -162,6 +163,23 @@ def test_figures_are_also_pdf_and_tables_csv_in_which_text_stays_text(pack):
     assert trials["replay"][1] == "'=lab trial lab read"
     amounts = tables.as_csv(pl.DataFrame({"amount": [" =1+1", "-5.00"]})).decode("utf-8-sig")
     assert amounts.splitlines()[1:] == ['"\' =1+1"', '"-5.00"']
+
+
+def test_a_notebook_shows_each_figure_from_its_file_and_holds_no_copy(pack, page):
+    assert "![flat](figures/flat.png)" in (pack / "sums/notebook.ipynb").read_text()
+    assert not any("iVBORw0KGgo" in path.read_text() for path in pack.glob("sums/notebook.*"))  # how a PNG starts
+    page.goto((pack / "sums/notebook.html").as_uri())
+    assert page.get_by_alt_text("Nothing moved").evaluate("image => image.naturalWidth") > 0
+    assert ">Nothing moved</text>" in (pack / "sums/figures/flat.svg").read_text()
+
+
+def test_sealing_removes_what_was_half_saved_and_writing_the_sums_removes_nothing(pack):
+    (pack / "source.new").write_text("kept")
+    write_sums(pack)
+    assert "  source.new\n" in (pack / "SHA256SUMS").read_text()
+    (pack / "SHA256SUMS").unlink()
+    seal(pack, model.manifest(pack))
+    assert not (pack / "source.new").exists()
 
 
 def test_every_link_leads_somewhere_in_the_pack_or_its_folder(pack):

@@ -46,10 +46,8 @@ class Checked:
 
 def check(root: Path, *, run_code: bool = False) -> Checked:
     """Python in a pack, whether steps, a transformation or a contract's rules, is run only with `run_code`."""
-    hashes = verify.Verification()
-    verify.check_hashes(root, hashes, holds_sources=True)
-    if hashes.problems:
-        return Checked(hashes.problems)
+    if problems := list(verify.hash_problems(root, holds_sources=True)):
+        return Checked(problems)
     try:
         value = msgspec.json.decode((root / DESCRIPTION).read_bytes(), type=ValuePack)
         if value.format > FORMAT:
