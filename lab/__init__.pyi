@@ -18,6 +18,7 @@ from .pipeline.derived.rederiving import Rederived as Rederived
 from .pipeline.derived.rederiving import RederivedFile as RederivedFile
 from .pipeline.derived.rederiving import rederive as rederive
 from .pipeline.intake.receive import Delivery as Delivery
+from .pipeline.preview import Preview as Preview
 from .pipeline.results.diff import Difference as Difference
 from .pipeline.results.explain import Explanation as Explanation
 from .pipeline.results.outcome import Outcome as Outcome

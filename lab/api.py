@@ -25,6 +25,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.display import notices
 from lab.pipeline.intake import inbox
 from lab.pipeline.intake.receive import Delivery, as_one, unless_unfinished
+from lab.pipeline.preview import Preview, previews
 from lab.pipeline.results import explain, outcome, tables
 from lab.pipeline.results.history import Application, account_for
 from lab.pipeline.results.outcome import Outcome
@@ -155,11 +156,20 @@ class Store:
             from lab.cluster import dask
         return dask.ingest_all(self.context, scheduler, contract, found, version)
 
-    def release(self, batch: str, *, actor: str, reason: str, overlap: Overlap | None = None) -> Outcome:
-        """Apply a held batch in spite of the checks that held it. Identities and references are judged again."""
+    def release(
+        self, batch: str, *, actor: str, reason: str, overlap: Overlap | None = None, supersedes: str | None = None
+    ) -> Outcome:
+        """Apply a held batch in spite of the checks that held it. Identities and references are judged again.
+
+        With `supersedes`, a held or rejected batch replaces that earlier one, as its correction.
+        """
         if overlap not in (None, "duplicate", "new"):
             raise LabError(f"overlap is 'duplicate' or 'new', not {overlap!r}")
-        return ingest.release(self.context, batch, Authority(actor, reason), overlap)
+        return ingest.release(self.context, batch, Authority(actor, reason), overlap, supersedes)
+
+    def preview(self, batch: str) -> list[Preview]:
+        """Each action that is open to a waiting batch, with the totals that it would give. Nothing is changed."""
+        return previews(self.context, batch)
 
     def retry(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Judge a retained batch again, waiving nothing."""
@@ -167,8 +177,7 @@ class Store:
 
     def discard(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Close a batch that was not applied. Its evidence stays."""
-        withdraw.discard(self.context, batch, Authority(actor, reason))
-        return outcome.standing(self.context, self.context.state.batches[batch])
+        return ingest.discard(self.context, batch, Authority(actor, reason))
 
     def withdraw(self, batch: str, *, actor: str, reason: str) -> Outcome:
         """Take a batch and its copies out of the results. Earlier commits stay as they were."""

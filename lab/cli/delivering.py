@@ -20,8 +20,9 @@ from lab.cli.options import (
     version_option,
     wants_json,
 )
-from lab.cli.printing import print_json, report, report_outcomes
-from lab.errors import LabError
+from lab.cli.printing import print_json, report, report_outcomes, tell
+from lab.errors import LabError, Refused
+from lab.wording import counted
 
 if TYPE_CHECKING:
     from lab import Contract, Delivery, Store
@@ -108,10 +109,26 @@ def ingest(files: Sequence[str], version: str | None, scheduler: str | None, **d
 
 
 @section.command()
+@click.argument("batch")
+def preview(batch: str) -> None:
+    """Show what each decision about a waiting batch would give, and change nothing."""
+    if not (previews := open_store().preview(batch)):
+        raise Refused(f"batch {batch} waits for no decision")
+    for each in previews:
+        options = "".join(f" --{name} {value}" for name, value in each.options.items())
+        total = "" if each.total is None else f" and a total of {each.total:f}"
+        result = f"{each.status}; the feed would have {counted(each.records, 'record')}{total}"
+        lines = [f"{each.label} (lab {each.action} {batch}{options}): {result}", *each.notes]
+        facts = vars(each) | {"totals": None if each.totals is None else each.totals.to_dicts()}
+        tell("\n  ".join(lines + each.reasons), facts)
+
+
+@section.command()
 @decision_arguments
 @click.option("--overlap", type=click.Choice(["duplicate", "new"]), help="With no key: what records seen before are.")
+@click.option("--supersedes", metavar="BATCH", help="The earlier batch that this one replaces, as its correction.")
 def release(batch: str, **decision: Any) -> int:
-    """Apply a held batch."""
+    """Apply a held batch, or have a held or rejected one replace an earlier file."""
     return report_outcomes([open_store().release(batch, **decision)])
 
 

@@ -1,12 +1,15 @@
 """An open store as the pipeline sees it."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import polars as pl
 
 from lab.feeds.contract import Contract
 from lab.pipeline.settling.keys import KeyIndex
 from lab.store import segments
+from lab.store.provisional import ProvisionalStorage
 from lab.store.state import State
 from lab.store.storage import Storage
 
@@ -24,6 +27,15 @@ class Context:
     def state(self) -> State:
         """The state as last read."""
         return self.ledger.state
+
+    @contextmanager
+    def provisionally(self) -> Iterator[tuple["Context", ProvisionalStorage]]:
+        """A provisional store in the state as last read. What has not been kept is dropped when the block ends."""
+        storage = ProvisionalStorage(self.storage)
+        try:
+            yield Context(storage), storage
+        finally:
+            storage.drop_files()
 
     def contract(self, sha256: str) -> Contract:
         if sha256 not in self._contracts:

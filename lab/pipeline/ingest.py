@@ -7,15 +7,16 @@ from lab.feeds.contract import Contract
 from lab.pipeline import telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.intake import attempts
-from lab.pipeline.intake.receive import Delivery, receive, unless_unfinished
+from lab.pipeline.intake.receive import Delivery, receive, to_supersede, unless_unfinished
 from lab.pipeline.intake.validate import validate
 from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settling import versions
 from lab.pipeline.settling.decide import Case
-from lab.pipeline.settling.withdraw import Authority
+from lab.pipeline.settling.withdraw import Authority, closing
 from lab.pipeline.upkeep import merge, retention
 from lab.store import entries as e
+from lab.store.state import WAITING, State
 
 
 def ingest(context: Context, contract: Contract, delivery: Delivery, version: str | None = None) -> Outcome:
@@ -60,25 +61,30 @@ def judge(case: Case) -> Outcome:
     return result
 
 
-def reopen(context: Context, request: e.Started | e.Queued, operation: str, job: str | None = None) -> Case:
+def reopen(context: Context, request: e.Started | e.Queued, operation: str, **more: str | None) -> Case:
     """A new attempt at a retained batch, in the current version and with the settings that it came with."""
     feed, contract = context.state.batches[request.batch].feed, context.contract(request.contract)
     if feed.current and feed.version().declared.fingerprint != versions.fingerprint(contract):
         contract = versions.with_settings(context.contract(feed.version().declared.contract), contract)
     interpreter, version = versions.Interpreter(contract), feed.current or request.version
-    started = attempts.begin(context, request.batch, version, operation, context.retain(contract), job)
+    started = attempts.begin(context, request.batch, version, operation, context.retain(contract), **more)
     return Case(context, started, contract, interpreter)
 
 
-def release(context: Context, name: str, authority: Authority, overlap: e.Overlap | None) -> Outcome:
+def release(
+    context: Context, name: str, authority: Authority, overlap: e.Overlap | None = None, supersedes: str | None = None
+) -> Outcome:
+    """To supersede another batch may also mend a rejected one. Nothing is waived for that."""
+
     def run() -> Outcome:
         batch = context.state.batch(name)
         authority.require_undecided(batch)
-        if batch.status != "held" or batch.purged:
+        if batch.purged or not (batch.status == "held" or (supersedes and batch.status == "rejected")):
             return outcome.unreleased(context, batch)
         assert batch.decision and batch.decision.attempt and batch.judged
-        shown, held = batch.judged, frozenset(check.rule for check in batch.checks if check.action == "hold")
-        case = reopen(context, context.state.attempts[batch.decision.attempt].started, "release")
+        shown, held, request = batch.judged, batch.holds, context.state.attempts[batch.decision.attempt].started
+        old = to_supersede(context.state, batch.feed.name, name, supersedes)
+        case = reopen(context, request, "release", supersedes=old)
         case.authority, case.overlap = authority, overlap
         case.waived = held - {"overlap"}  # which needs a choice
         case.reading = shown if shown.contract == case.started.contract else None
@@ -101,3 +107,17 @@ def retry(context: Context, name: str, authority: Authority) -> Outcome:
             return judge(case)
 
     return context.storage.persist(run)
+
+
+def discard(context: Context, name: str, authority: Authority) -> Outcome:
+    def decide(state: State) -> list[e.AnyEntry]:
+        batch = state.batch(name)
+        authority.require_undecided(batch)
+        if batch.status in WAITING:
+            return [closing(state, batch, authority.actor, authority.reason)]
+        if batch.status != "discarded":
+            raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
+        return []
+
+    context.ledger.commit(decide)
+    return outcome.standing(context, context.state.batches[name])

@@ -61,7 +61,7 @@ def perform(context: Context, work: str) -> Outcome:
         raise LabError(f"the ledger has no job {work!r}")
     queued = context.state.jobs[work].queued
     if not context.state.jobs[work].done:
-        case = ingest.reopen(context, queued, "work", work)
+        case = ingest.reopen(context, queued, "work", work=work)
         with attempts.running(context, case.started):
             return ingest.judge(case)
 

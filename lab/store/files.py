@@ -12,7 +12,7 @@ import polars as pl
 from lab import hashing, thresholds
 from lab.errors import Damaged, LabError, Overtaken
 from lab.hashing import mark, sha256_of
-from lab.store.disk import Blobs, put, removing, sync
+from lab.store.disk import Blobs, removing, sync
 from lab.store.state import State
 
 
@@ -23,7 +23,7 @@ class Unfinished(LabError):
 class Files:
     def __init__(self, blobs: Blobs, state: State, was_deleted: Callable[[str], bool]) -> None:
         self.blobs, self.merged_into = blobs, state.merged_into
-        self._condemned, self._was_deleted = state.condemned, was_deleted
+        self._condemned, self.was_deleted = state.condemned, was_deleted
 
     def name(self, sha256: str) -> str:
         """A condemned name is never used again, so even a sweep that wakes up late cannot delete a live file."""
@@ -32,7 +32,9 @@ class Files:
 
     def put(self, content: bytes | memoryview) -> str:
         sha256 = hashlib.sha256(content).hexdigest()
-        put(self.blobs, self.name(sha256), content)
+        with removing(self.blobs.scratch()) as scratch:
+            scratch.write_bytes(content)
+            self.keep(scratch, sha256)
         return sha256
 
     def put_written(self, write: Callable[[Path], object]) -> str:
@@ -72,22 +74,26 @@ class Files:
     def keep(self, scratch: Path, sha256: str) -> None:
         self.blobs.keep(scratch, self.name(sha256))
 
+    def fetch(self, sha256: str) -> Path:
+        """Unchecked, and perhaps missing."""
+        return self.blobs.fetch(self.name(sha256))
+
     def read(self, sha256: str) -> bytes:
         with self._present(sha256):
-            content = self.blobs.fetch(self.name(sha256)).read_bytes()
+            content = self.fetch(sha256).read_bytes()
         self._require(sha256, hashlib.sha256(content).hexdigest())
         return content
 
     def path(self, sha256: str) -> Path:
         """A local path whose bytes have just been checked. A copy of a remote file lasts as long as this object."""
         with self._present(sha256):
-            return self._checked(sha256, self.blobs.fetch(self.name(sha256)))
+            return self._checked(sha256, self.fetch(sha256))
 
     @contextmanager
     def checking(self, sha256: str) -> Iterator[Path]:
         """A local path. A large file is checked beside the caller's work, and that work fails if the check does."""
         with self._present(sha256):
-            path = self.blobs.fetch(self.name(sha256))
+            path = self.fetch(sha256)
             large = path.stat().st_size >= thresholds.LARGE_FILE_BYTES
         if not large:
             yield self._checked(sha256, path)
@@ -109,7 +115,7 @@ class Files:
         try:
             yield
         except FileNotFoundError:
-            if self._was_deleted(sha256):
+            if self.was_deleted(sha256):
                 raise Overtaken("what this call was reading has been purged or swept meanwhile; run it again") from None
             raise self._damaged(sha256, "is missing") from None
 

@@ -5,7 +5,6 @@ A writer decides against commit N and inserts N+1. The primary key arbitrates; t
 
 import errno
 import hashlib
-import logging
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +20,7 @@ from lab.store.database import Database
 from lab.store.disk import Blobs, put, sync
 from lab.store.entries import AnyEntry, Commit, Derived
 from lab.store.state import State
+from lab.wording import notices
 
 Clock = Callable[[], datetime]
 Decide = Callable[[State], Sequence[AnyEntry]]
@@ -93,7 +93,8 @@ class Ledger:
             for number, digest, body in rows:
                 if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
                     raise tables.damaged(f"commit {self.state.head + 1} does not match its digest")
-                self._advance(_decoder.decode(body), digest)
+                self.state.advance(_decoder.decode(body))
+                self._digest = digest
             if len(rows) < thresholds.COMMITS_AT_ONCE:
                 break
         if not isinstance(head, int) or head > self.state.head:
@@ -107,7 +108,7 @@ class Ledger:
     def as_of(self, moment: int | datetime | None = None) -> State:
         """The state just after a commit, or at a time; with None, the latest. Every read starts here."""
         if self.behind():  # asked now, so that a reader can ask again without the state moving
-            logging.getLogger("lab").warning(BEHIND)
+            notices.warning(BEHIND)
         state = self.refresh()
         if isinstance(moment, datetime):
             moment = aware(moment)
@@ -153,6 +154,32 @@ class Ledger:
     def record(self, *entries: AnyEntry) -> None:
         """Commit entries that are true whatever other writers do."""
         self.commit(lambda _: entries)
+
+    def extend(self, commits: Sequence[Commit]) -> bool:
+        """Make the commits that follow the state durable, all or none. False if a rival has taken their numbers.
+
+        If an answer is lost, the same insert is sent again. It waits for the first, and fails if that committed.
+        """
+        rows, digest, first = list[Row](), self._digest, commits[0]
+        for commit in commits:
+            body = msgspec.json.encode(commit).decode()
+            rows.append((commit.number, digest := chain(digest, body), body))
+        self.fill_journal()
+        if self.append(rows):
+            for commit in commits:
+                self.state.advance(commit)
+            self._digest = digest
+        elif self.refresh().head < first.number:
+            raise tables.damaged(f"commit {first.number} can be neither read nor written")
+        elif self.state.commits[first.number - 1].writer != first.writer:
+            return False
+        with suppress(OSError, StoreError):  # the commits stand, and the next writer will add them
+            for row in rows:
+                self.journal.add(*row)
+                self._journalled = row[0]
+        for commit in commits:
+            self.on_commit(commit)
+        return True
 
     def rows(self, after: int) -> list[Row]:
         """The commits after one, as stored, up to the last that has been verified."""
@@ -240,14 +267,7 @@ class Ledger:
                 return None
             self._guard(entries, since)
             commit = Commit(number=state.head + 1, at=self.clock(), writer=secrets.token_hex(8), entries=(*entries,))
-            body = msgspec.json.encode(commit).decode()
-            digest = chain(self._digest, body)
-            self.fill_journal()
-            if self._insert(commit, digest, body):
-                with suppress(OSError, StoreError):  # the commit stands, and the next writer will add it
-                    self.journal.add(commit.number, digest, body)
-                    self._journalled = commit.number
-                self.on_commit(commit)
+            if self.extend([commit]):
                 return commit
 
     def _guard(self, entries: Sequence[AnyEntry], since: int) -> None:
@@ -257,16 +277,3 @@ class Ledger:
             for owner, file in entry.claims():
                 if file and (self.state.condemned.get(file, [0])[-1] > since or owner in self.state.purged):
                     raise Overtaken("a sweep or purge removed a file that this call had written; run it again")
-
-    def _insert(self, commit: Commit, digest: str, body: str) -> bool:
-        """If an answer is lost, the same insert is sent again. It waits for the first, and fails if that committed."""
-        if self.append([(commit.number, digest, body)]):
-            self._advance(commit, digest)
-            return True
-        if self.refresh().head < commit.number:
-            raise tables.damaged(f"commit {commit.number} can be neither read nor written")
-        return self.state.commits[commit.number - 1].writer == commit.writer
-
-    def _advance(self, commit: Commit, digest: str) -> None:
-        self.state.advance(commit)
-        self._digest = digest

@@ -132,6 +132,11 @@ class Batch:
     def checks(self) -> tuple[Check, ...]:
         return self.checks_behind(self.decision) if self.decision else ()
 
+    @property
+    def holds(self) -> frozenset[str]:
+        """The rules that keep it held, which a release waives."""
+        return frozenset(check.rule for check in self.checks if check.action == "hold" and self.status == "held")
+
     def checks_behind(self, decision: e.Decided) -> tuple[Check, ...]:
         reading = self.reading(decision.reading)
         return (*(reading.checks if reading else ()), *decision.checks)
@@ -306,8 +311,9 @@ class State:
         self.commits.append(commit)
         for entry in commit.entries:
             if isinstance(entry, e.FeedEntry):
-                self.feeds[entry.feed].apply(entry)
-                self.feeds[entry.feed].changed = commit.number
+                feed = self._feed(entry.feed)
+                feed.apply(entry)
+                feed.changed = commit.number
             self._note(entry, commit)
 
     def _note(self, entry: e.Entry, commit: e.Commit) -> None:
@@ -361,8 +367,12 @@ class State:
             case e.ExportEvent():
                 self.export_events.setdefault(entry.export, []).append((commit, entry))
 
+    def _feed(self, name: str) -> Feed:
+        """A feed begins with the first entry that names it."""
+        return self.feeds.get(name) or self.feeds.setdefault(name, Feed(name))
+
     def _receive(self, entry: e.Received, commit: e.Commit) -> None:
-        feed = self.feeds.setdefault(entry.feed, Feed(entry.feed))
+        feed = self._feed(entry.feed)
         if entry.batch in self.batches:  # with another control file
             self.batches[entry.batch].received, feed.changed = entry, commit.number
             return

@@ -85,14 +85,14 @@ def before_commit(monkeypatch):
 
     def arrange(store, kind, rival):
         ledger, fired = store.context.ledger, []
-        insert = ledger._insert
+        append = ledger.append
 
-        def late(number, digest, body):
-            if f'"type":"{kind}"' in body and not fired:
+        def late(rows):
+            if any(f'"type":"{kind}"' in body for _, _, body in rows) and not fired:
                 fired.append(rival())
-            return insert(number, digest, body)
+            return append(rows)
 
-        monkeypatch.setattr(ledger, "_insert", late)
+        monkeypatch.setattr(ledger, "append", late)
         return fired
 
     return arrange

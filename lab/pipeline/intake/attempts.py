@@ -18,8 +18,8 @@ def following(state: State, batch: str, version: str, operation: str, contract: 
     return Started(attempt=f"{batch}-{number}", batch=batch, version=version, operation=operation, contract=contract)
 
 
-def begin(context: Context, batch: str, version: str, operation: str, contract: str, job: str | None = None) -> Started:
-    commit = context.ledger.commit(lambda s: [replace(following(s, batch, version, operation, contract), work=job)])
+def begin(context: Context, batch: str, version: str, operation: str, contract: str, **more: str | None) -> Started:
+    commit = context.ledger.commit(lambda s: [replace(following(s, batch, version, operation, contract), **more)])
     assert commit and isinstance(commit.entries[0], Started)
     return commit.entries[0]
 

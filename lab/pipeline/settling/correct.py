@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+import polars as pl
+
 from lab.pipeline.context import Context
+from lab.pipeline.settling import skips
 from lab.pipeline.settling.identity import columns_of, count_shared, lacking, paired
 from lab.pipeline.settling.settle import Settler, all_new
 from lab.pipeline.settling.withdraw import closing, consequences, heirs, original_of, with_copies, withdrawals
@@ -105,6 +108,16 @@ class Correction:
                     "correction. Then `lab retry` this one."
                 )
                 yield Check("kept_elsewhere", "hold", message, other.id)
+
+
+def suspected(context: Context, batch: Batch) -> list[str]:
+    """The batch in force that a refused one looks like the correction of: by a check, or as the source of conflicts."""
+    named = {check.found for check in batch.checks if check.rule in ("reissue", "continues")}
+    if not named and batch.decision and batch.decision.counts.conflicts and not batch.purged:
+        problems = skips.scan_problems(context.files, context.state.as_redacted(batch.decision.problems))
+        advised = pl.col("message").str.extract(r"(?s).*--supersedes (\w+)\.")
+        named = set(problems.filter(rule="conflict").select(advised.unique()).collect().to_series())
+    return [old for old in named if old and old in batch.feed.in_force and len(named) == 1]
 
 
 def successor(batch: Batch) -> Batch | None:

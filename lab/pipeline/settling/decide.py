@@ -3,7 +3,7 @@
 Everything here runs again if another writer changed the feed, or a feed that it refers to, before that commit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -38,6 +38,8 @@ class Case:
     authority: Authority | None = None
     waived: frozenset[str] = frozenset()  # by a release: the rules that held the batch
     overlap: e.Overlap | None = None  # chosen by a release
+    applied_elsewhere: bool = False  # by the store that a value pack came from, so no check refuses it here
+    left_out: Collection[int] = ()  # records that that store set aside, for reasons from outside the feed
     repeated: e.Counts = field(default_factory=e.Counts)  # filled in if the batch turns out to be applied already
 
     @property
@@ -137,6 +139,8 @@ class Case:
         chosen_before = batch.admission.overlap if batch.admission else None
         choice = self.overlap or chosen_before or contract.policy.overlap
         failed = skips.merged([skips.of_problems(unreferenced, skips.INVALID)]) if unreferenced.height else unreferenced
+        if self.left_out:
+            failed = skips.marked(pl.DataFrame({"_record": sorted(self.left_out)}), skips.UNUSED)
         return e.Admitted(
             feed=feed.name,
             number=len(feed.admissions) + 1,
@@ -166,6 +170,8 @@ class Case:
         return settler.checks(admission, settled, checks, self.waived)
 
     def _refusal(self, reading: e.Reading, checks: list[Check], *, applied_before: bool) -> e.Status | None:
+        if self.applied_elsewhere:
+            return None
         if any(check.action == "reject" for check in (*reading.checks, *checks)):
             return "rejected"
         # Holds on the content itself were answered when the same content was applied.

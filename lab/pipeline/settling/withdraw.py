@@ -132,16 +132,3 @@ def withdraw(context: Context, name: str, authority: Authority) -> list[str]:
 
     context.storage.persist(lambda: context.ledger.commit(decide, watch=lambda _: batch.feed.changed))
     return notes
-
-
-def discard(context: Context, name: str, authority: Authority) -> None:
-    def decide(state: State) -> list[e.AnyEntry]:
-        batch = state.batch(name)
-        authority.require_undecided(batch)
-        if batch.status in WAITING:
-            return [closing(state, batch, authority.actor, authority.reason)]
-        if batch.status != "discarded":
-            raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
-        return []
-
-    context.ledger.commit(decide)
