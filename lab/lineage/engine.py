@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from decimal import MAX_PREC, Context, Decimal
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 
 from lab.errors import ContractError, LabError, NotFound, Refused
+from lab.expressions import EVERY_ROW, Span
 from lab.lineage.graph import Lineage, StepInfo
-from lab.lineage.records import LineageTables, Options, hidden_columns, pieces, sample
-from lab.lineage.steps import LEFT, RESERVED, RIGHT, Branch, Reads, RowFailed, Seen, Sink, Source, Step, StepPlan
+from lab.lineage.records import LineageTables, Options, pieces, sample
+from lab.lineage.steps import RESERVED, Given, RowFailed, Seen, Step, StepPlan
 
-FAILURES = (Exception, pl.exceptions.PanicException)
+Column = tuple[str, str]  # a step, and the name of a column that it made
 
 
 class StepFailed(ContractError):
@@ -48,152 +50,41 @@ def ordered(ends: Sequence[Step]) -> list[Step]:
         raise ContractError(f"two steps are named {twice}; give each step, and each sink, a name of its own")
     # Branches follow their route at once, so that an interruption never leaves only some of them taken.
     place = {step: n for n, step in enumerate(found)}
-    return sorted(found, key=lambda s: (isinstance(s, Sink), place[s.inputs[0] if isinstance(s, Branch) else s]))
-
-
-def execute(
-    ends: Sequence[Step], options: Options, given: Mapping[str, pl.DataFrame] | None = None, *, deliver: bool = True
-) -> Run:
-    """Run everything behind `ends`. `given` replaces the frames of the sources that it names."""
-    work = _Execution(ends, options, given or {}, deliver)
-    try:
-        work.run()
-    except KeyboardInterrupt:
-        Run(work).send()
-        raise
-    run = Run(work)
-    try:
-        run.send()
-    finally:
-        if work.failure:
-            step, cause = work.failure
-            raise StepFailed(step.name, cause, run) from cause
-    return run
-
-
-class _Execution:
-    def __init__(self, ends: Sequence[Step], options: Options, given: Mapping[str, pl.DataFrame], deliver: bool):
-        self.options, self.deliver = options, deliver
-        self.order = ordered(ends)
-        self.consumers = {s: [c for c in self.order for parent in c.inputs if parent is s] for s in self.order}
-        self.held = LineageTables(options)
-        self.pending: dict[Step, StepPlan] = {}
-        self.frames: dict[str, pl.DataFrame] = {}
-        self.rows: dict[str, int] = {}
-        self.reads: dict[str, Reads] = {}
-        self.tables: dict[str, Callable[[], pl.LazyFrame]] = {}
-        self.dead_letters: dict[str, pl.DataFrame] = {}
-        self.failure: tuple[Step, BaseException] | None = None
-        for step in self.order:
-            if isinstance(step, Source):
-                self._load(step.name, given.get(step.name, step.frame))
-
-    def _load(self, name: str, frame: pl.DataFrame | None) -> None:
-        assert frame is not None
-        if any(column.startswith(RESERVED) for column in frame.columns):
-            raise ContractError(f"source {name}: column names that start with {RESERVED} are reserved")
-        self.frames[name], self.rows[name] = frame, frame.height
-        self.reads[name] = {column: set() for column in frame.columns}
-
-    def run(self) -> None:
-        for step in self.order:
-            if step.name not in self.rows and not self._attempt(step, fuse=not self.options.snapshots):
-                break
-        else:
-            return
-        # A fused query does not say which of its steps failed. Steps without effects can be run again, one by one.
-        assert self.failure
-        first = self.failure
-        self.pending.clear()
-        for step in self.order:
-            ready = step.name not in self.rows and all(parent.name in self.rows for parent in step.inputs)
-            if ready and not step.eager and not (isinstance(step, Sink) and step.to):
-                self._attempt(step, fuse=False)
-        if first[0].eager:
-            self.failure = first
-
-    def infos(self) -> list[StepInfo]:
-        """Working back from the outputs shows which of a window's columns are in a value, and which only chose rows."""
-        in_values: dict[str, set[str]] = {step.name: set() for step in self.order}
-        found = []
-        for step in reversed(self.order):
-            reads, inputs = self.reads.get(step.name, {}), tuple(parent.name for parent in step.inputs)
-            used = set(reads) if isinstance(step, Sink) or self.failure else in_values[step.name]
-            for side, column in (read for name in used for read in reads.get(name, ())):
-                in_values[inputs[side]].add(column)
-            rows = self.rows.get(step.name)
-            spans = () if rows is None else (step.spans(reads), step.spans(used))
-            found.append(StepInfo(step.name, step.kind, inputs, rows, *spans))
-        return found[::-1]
-
-    def _attempt(self, step: Step, *, fuse: bool) -> bool:
-        try:
-            self._plan(step, fuse=fuse)
-            after = self.consumers[step]
-            if not fuse or step.barrier or step.eager or len(after) != 1 or after[0].eager or after[0].kind == "sink":
-                self._collect(step)
-        except FAILURES as error:
-            if isinstance(error, Refused):
-                raise
-            if isinstance(error, RowFailed):
-                self.tables[step.name] = error.links.clone
-            self.pending.clear()
-            self.failure = step, error
-            return False
-        return True
-
-    def _plan(self, step: Step, *, fuse: bool) -> None:
-        frames = [self.pending[p].output if p in self.pending else self.frames[p.name].lazy() for p in step.inputs]
-        plan = self.pending[step] = (step.plan_fused if fuse else step.plan)(frames, self.consumers[step])
-        columns = (name for name in plan.output.collect_schema() if name not in (LEFT, RIGHT))
-        self.reads[step.name] = {name: plan.reads.get(name, {(0, name)}) for name in columns}
-
-    def _collect(self, last: Step) -> None:
-        """Run the query that ends at `last`, and finish every step that is part of it."""
-        behind = {last}
-        for step in reversed(self.pending):
-            if step in behind:
-                behind.update(step.inputs)
-        fused = {step: self.pending.pop(step) for step in list(self.pending) if step in behind}
-        queries = {step: plan.tap for step, plan in fused.items() if plan.tap is not None}
-        if isinstance(last, Sink):
-            output, taps = self.frames[last.inputs[0].name], {}
-            if last.to and self.deliver:
-                last.to(output.clone())
-        else:
-            # The in-memory engine wraps a grouped decimal sum where the streaming one raises.
-            output, *collected = pl.collect_all([fused[last].output, *queries.values()], engine="streaming")
-            taps = dict(zip(queries, collected, strict=True))
-        rows, builders = dict(self.rows), {}
-        for step, plan in fused.items():
-            rows_in = [rows[parent.name] for parent in step.inputs]
-            seen = Seen(taps.get(step, _NOTHING), rows_in, output if step.barrier else _NOTHING)
-            rows[step.name], build = plan.link(seen)
-            if build:
-                builders[step.name] = max(sum(rows_in), rows[step.name]), build
-            if plan.dead_letters is not None:
-                self.dead_letters[step.name] = plan.dead_letters
-        self.tables |= {name: self.held.keep(*builder) for name, builder in builders.items()}
-        self.frames[last.name], self.rows = output, rows
-
-
-_NOTHING = pl.DataFrame()
+    return sorted(found, key=lambda s: (s.kind == "sink", place[s.inputs[0] if s.kind == "branch" else s]))
 
 
 class Run(Lineage):
-    """A run's outputs and dead letters, by step name, and every question that Lineage answers."""
+    """A run of the steps behind `ends`: its outputs and dead letters, by step name, and the questions about it.
 
-    def __init__(self, work: _Execution) -> None:
-        infos = work.infos()
-        super().__init__(infos, work.tables)
-        self.id = uuid.uuid4().hex[:12]
-        self.options = work.options
-        self.dead_letters = work.dead_letters
-        self.outputs = {s.name: work.frames[s.name] for s in infos if s.kind == "sink" and s.rows is not None}
-        self.inputs = {name: work.frames[name] for name in self.sources}
-        self.spilled = work.held.spilled
-        self._order, self._reads, self._held = work.order, work.reads, work.held
-        self._frames = work.frames if work.options.snapshots else {}
+    `given` replaces the frames of the sources that it names.
+    """
+
+    def __init__(
+        self, ends: Sequence[Step], options: Options | None = None, given: Mapping[str, pl.DataFrame] | None = None
+    ) -> None:
+        super().__init__([], {})
+        self.id, self.options = uuid.uuid4().hex[:12], options or Options()
+        self.inputs: dict[str, pl.DataFrame] = {}
+        self.outputs: dict[str, pl.DataFrame] = {}
+        self.dead_letters: dict[str, pl.DataFrame] = {}
+        self._order, self._held = ordered(ends), LineageTables(self.options)
+        self._frames: dict[str, pl.DataFrame] = {}
+        self._counts: dict[str, int] = {}  # the rows of each step that has finished
+        self._origins: dict[str, dict[str, set[Column]]] = {}  # for each step's columns, all that went into them
+        self._spans: dict[str, dict[str, set[Span]]] = {}
+        for step in self._order:
+            if step.kind == "source":
+                self._load(step.name, (given or {}).get(step.name, step.frame))
+        try:
+            failure = self._execute()
+        except KeyboardInterrupt:
+            self._finish()
+            raise
+        try:
+            self._finish()
+        finally:
+            if failure:
+                raise StepFailed(failure[0].name, failure[1], self) from failure[1]
 
     @property
     def result(self) -> pl.DataFrame:
@@ -206,18 +97,11 @@ class Run(Lineage):
         """The history of the sampled items, as the options ask for it."""
         return pl.concat(piece() for piece in self._pieces).collect()
 
-    def columns(self, step: str) -> dict[str, list[tuple[str, str]]]:
+    def columns(self, step: str) -> dict[str, list[Column]]:
         """For each column of a step's output, the (source, column) pairs that its values are computed from."""
         self._rows(step, [], "row")
-        origins: dict[str, dict[str, set[tuple[str, str]]]] = {}
-        for info in self.steps.values():
-            origins[info.name] = {
-                name: {pair for side, column in read for pair in origins[info.inputs[side]][column]}
-                if info.inputs
-                else {(info.name, name)}
-                for name, read in self._reads.get(info.name, {}).items()
-            }
-        return {name: sorted(pairs) for name, pairs in origins[step].items()}
+        origins = self._origins.get(step, {})
+        return {name: sorted(each for each in made if each[0] in self.inputs) for name, made in origins.items()}
 
     def prove(self, output: str, row: int) -> bool:
         """Whether an output row comes out again when the steps are given only its contributors."""
@@ -225,33 +109,124 @@ class Run(Lineage):
             raise NotFound(f"there is no output {output}; the outputs are {', '.join(self.outputs)}")
         behind = self.contributors(output, row, proving=True)
         given = {name: frame[behind.filter(source=name)["item"]] for name, frame in self.inputs.items()}
-        end = next(step for step in self._order if step.name == output)
-        return holds(execute([end], Options(), given, deliver=False).result, self.outputs[output].slice(row, 1))
-
-    def send(self) -> None:
-        """Give the records and the report to the options' sinks."""
-        if self.options.sinks:
-            for piece in self._pieces:
-                frame = piece().collect()
-                for sink in self.options.sinks:
-                    sink.items(self.id, frame)
-            health = self.health()
-            for sink in self.options.sinks:
-                sink.report(self.id, health)
-
-    @cached_property
-    def _pieces(self) -> list[Callable[[], pl.LazyFrame]]:
-        keys = {step.name: step.key for step in self._order if isinstance(step, Source)}
-        sampled = {name: sample(frame, keys[name], self.options) for name, frame in self.inputs.items()}
-        hidden = hidden_columns(self, self._reads, self.options) if self.options.snapshots else {}
-        made = pieces(self, sampled, self._frames, hidden, self.options)
-        return [self._held.keep(piece.height, piece.lazy) for piece in made]
+        end = next(replace(step, to=None) for step in self._order if step.name == output)
+        return holds(Run([end], given=given).result, self.outputs[output].slice(row, 1))
 
     def __repr__(self) -> str:
         return repr(self.draw())
 
     def _repr_svg_(self) -> str:
         return self.draw()._repr_svg_()
+
+    def _load(self, name: str, frame: pl.DataFrame | None) -> None:
+        assert frame is not None
+        if any(column.startswith(RESERVED) for column in frame.columns):
+            raise ContractError(f"source {name}: column names that start with {RESERVED} are reserved")
+        self.inputs[name], self._frames[name], self._counts[name] = frame, frame, frame.height
+        self._origins[name] = {column: {(name, column)} for column in frame.columns}
+
+    def _execute(self) -> tuple[Step, BaseException] | None:
+        """The step that failed, if one did, and why."""
+        pending: dict[Step, dict[Step, StepPlan]] = {}
+        failures = (self._attempt(step, pending, may_fuse=not self.options.snapshots) for step in self._order)
+        if not (failure := next(filter(None, failures), None)):
+            return None
+        # A fused query does not say which of its steps failed. Steps without effects can be run again, one by one.
+        first = failure
+        for step in self._order:
+            has_effects = step.kind == "apply" or step.to
+            if not has_effects and all(parent.name in self._counts for parent in step.inputs):
+                failure = self._attempt(step, {}, may_fuse=False) or failure
+        return first if first[0].is_eager else failure
+
+    def _attempt(
+        self, step: Step, pending: dict[Step, dict[Step, StepPlan]], *, may_fuse: bool
+    ) -> tuple[Step, BaseException] | None:
+        """Plan a step, and run it unless it can wait for its consumer. `pending` has the query of each that waits."""
+        if step.name in self._counts:
+            return None
+        after = [other for other in self._order for parent in other.inputs if parent is step]
+        is_barrier = step.is_eager or step.kind in ("branch", "aggregate")
+        fused = may_fuse and not is_barrier and len(after) == 1 and not after[0].is_eager
+        frames = [pending[p][p].output if p in pending else self._frames[p.name].lazy() for p in step.inputs]
+        query = {each: plan for parent in step.inputs for each, plan in pending.pop(parent, {}).items()}
+        try:
+            query[step] = step.plan(Given(frames, after, fused))
+            self._follow_columns(step, query[step])
+            if fused:
+                pending[step] = query
+            else:
+                self._collect(step, query)
+        except Refused:
+            raise
+        except (Exception, pl.exceptions.PanicException) as error:
+            if isinstance(error, RowFailed):
+                self.tables[step.name] = error.links.clone
+            return step, error
+        return None
+
+    def _follow_columns(self, step: Step, plan: StepPlan) -> None:
+        before = [self._origins[parent.name] for parent in step.inputs]
+        origins = before[0] | {
+            name: {(step.name, name)}.union(*(before[side].get(column, ()) for side, column in read))
+            for name, read in plan.reads.items()
+        }
+        shown = (name for name in plan.output.collect_schema() if not name.startswith(RESERVED))
+        self._origins[step.name], self._spans[step.name] = {name: origins[name] for name in shown}, plan.spans
+
+    def _collect(self, last: Step, query: dict[Step, StepPlan]) -> None:
+        """Run the query that ends at `last`, and finish every step that is part of it."""
+        taps = {step: plan.tap for step, plan in query.items() if plan.tap is not None}
+        if last.kind == "sink":
+            output, tapped = self._frames[last.inputs[0].name], {}
+            if last.to:
+                last.to(output.clone())
+            self.outputs[last.name] = output
+        else:
+            # The in-memory engine wraps a grouped decimal sum where the streaming one raises.
+            output, *collected = pl.collect_all([query[last].output, *taps.values()], engine="streaming")
+            tapped = dict(zip(taps, collected, strict=True))
+        counts, tables, nothing = dict(self._counts), {}, pl.DataFrame()
+        for step, plan in query.items():
+            rows_in = [counts[parent.name] for parent in step.inputs]
+            seen = Seen(tapped.get(step, nothing), rows_in, output if step.kind == "aggregate" else nothing)
+            counts[step.name] = plan.rows_out(seen)
+            if plan.link:
+                tables[step.name] = self._held.keep(max(sum(rows_in), counts[step.name]), partial(plan.link, seen))
+            if plan.dead_letters is not None:
+                self.dead_letters[step.name] = plan.dead_letters
+        self.tables |= tables
+        self._frames[last.name], self._counts = output, counts
+
+    def _finish(self) -> None:
+        """Describe the steps as they ended, and give the records and the report to the options' sinks."""
+        in_values = set().union(*(made for output in self.outputs for made in self._origins[output].values()))
+        has_failed = len(self._counts) < len(self._order)
+        for step in self._order:
+            rows, read = self._counts.get(step.name), self._spans.get(step.name, {})
+            # A window's column that reaches no output only chose rows.
+            for_values = [each for name, each in read.items() if has_failed or (step.name, name) in in_values]
+            spans = (_reach(read.values()), _reach(for_values)) if step.kind == "window" and rows is not None else ()
+            self.steps[step.name] = StepInfo(step.name, step.kind, tuple(p.name for p in step.inputs), rows, *spans)
+        if not self.options.snapshots:
+            self._frames.clear()
+        for sink in self.options.sinks:
+            for piece in self._pieces:
+                sink.items(self.id, piece().collect())
+            sink.report(self.id, self.health())
+
+    @cached_property
+    def _pieces(self) -> list[Callable[[], pl.LazyFrame]]:
+        sources = (step for step in self._order if step.kind == "source")
+        sampled = {step.name: sample(self.inputs[step.name], step.key, self.options) for step in sources}
+        made = pieces(self, sampled, self._frames, self._origins, self.options)
+        return [self._held.keep(piece.height, piece.lazy) for piece in made]
+
+
+def _reach(columns: Iterable[set[Span]]) -> tuple[Span, ...] | None:
+    """The rows that some columns of a window read, with the row's own. None stands for the whole partition."""
+    found = {(0, 0)}.union(*columns)
+    return None if EVERY_ROW in found else tuple(sorted(found))
 
 
 def holds(frame: pl.DataFrame, rows: pl.DataFrame) -> bool:

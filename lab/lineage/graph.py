@@ -34,7 +34,7 @@ class Lineage:
 
     def __init__(self, steps: Sequence[StepInfo], tables: Mapping[str, Callable[[], pl.LazyFrame]]) -> None:
         self.steps = {step.name: step for step in steps}
-        self.tables = tables
+        self.tables = dict(tables)
 
     def history(self, source: str, items: Rows | None = None) -> pl.DataFrame:
         """Each step that the items passed or ended at. `terminal` marks each item's one outcome."""

@@ -33,7 +33,7 @@ LINKS = pl.Schema(
 )
 
 
-def links(frame: pl.LazyFrame, **given: pl.Expr | int | str) -> pl.LazyFrame:
+def links(frame: pl.LazyFrame, **given: pl.Expr | int | str | None) -> pl.LazyFrame:
     """`frame` in the shape of LINKS, with the `given` columns added and the rest left empty."""
     columns = {name: pl.lit(0 if name == "side" else None) for name in LINKS}
     columns |= {name: pl.col(name) for name in frame.collect_schema()}
@@ -43,17 +43,6 @@ def links(frame: pl.LazyFrame, **given: pl.Expr | int | str) -> pl.LazyFrame:
 
 def positions(count: int, name: str) -> pl.LazyFrame:
     return pl.LazyFrame().select(pl.int_range(count, dtype=pl.UInt32).alias(name))
-
-
-def from_mask(kept: pl.Series, outcome: pl.Expr, detail: pl.Series | None = None) -> pl.LazyFrame:
-    """Rows where `kept` is true go on in order, and the others end with `outcome`."""
-    frame = pl.DataFrame([kept.alias("kept"), *([] if detail is None else [detail.alias("detail")])])
-    on = pl.col("kept")
-    return links(
-        frame.lazy().with_row_index("parent"),
-        row=pl.when(on).then(on.cum_sum() - 1),
-        outcome=pl.when(~on).then(outcome),
-    )
 
 
 def from_parents(parents: pl.Series, count: int, unused: str, **given: int | str) -> pl.LazyFrame:

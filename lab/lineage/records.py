@@ -6,11 +6,12 @@ No option changes the result, its links or its counts.
 import logging
 import shutil
 import tempfile
+import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,7 +20,6 @@ import polars as pl
 
 from lab.errors import LabError, Refused
 from lab.lineage.graph import Lineage
-from lab.lineage.steps import RESERVED, Reads
 
 ITEMS_PER_PIECE = 500_000
 REDACTED = "[redacted]"
@@ -102,7 +102,6 @@ class LineageTables:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.held = 0
-        self.spilled: list[Path] = []
 
     def keep(self, rows: int, build: Callable[[], pl.LazyFrame]) -> Callable[[], pl.LazyFrame]:
         """A way to read the table that `build` makes. In memory it is made once, when first read."""
@@ -112,7 +111,7 @@ class LineageTables:
             if policy == "strict":
                 raise Refused(f'{message}; raise the cap, or spill with overflow="degrade"', cap=cap)
             if policy == "degrade":
-                path = self._next_file()
+                path = self._folder / f"{uuid.uuid4()}.parquet"
                 build().sink_parquet(path)
                 return lambda: pl.scan_parquet(path, glob=False)
             if self.held <= cap:
@@ -120,14 +119,11 @@ class LineageTables:
         self.held += rows
         return cache(lambda: build().collect().lazy())
 
-    def _next_file(self) -> Path:
-        if self.spilled:
-            folder = self.spilled[0].parent
-        else:
-            folder = Path(tempfile.mkdtemp(prefix="lineage-", dir=self.options.spill_to))
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self.spilled.append(folder / f"{len(self.spilled)}.parquet")
-        return self.spilled[-1]
+    @cached_property
+    def _folder(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="lineage-", dir=self.options.spill_to)
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
 
 
 def sample(frame: pl.DataFrame, key: Sequence[str], options: Options) -> pl.Series:
@@ -146,35 +142,24 @@ def sample(frame: pl.DataFrame, key: Sequence[str], options: Options) -> pl.Seri
     return everyone.filter(frame.select(hashed % options.sample_every == 0).to_series())
 
 
-def hidden_columns(lineage: Lineage, reads: Mapping[str, Reads], options: Options) -> dict[str, set[str]]:
-    """For each step, the columns that are redacted or computed from one that is."""
-    if isinstance(options.redact, bool):
-        return {step: set(columns) if options.redact else set() for step, columns in reads.items()}
-    named = set(options.redact)
-    if unknown := named.difference(*reads.values()):
-        raise LabError(f"redact names {', '.join(sorted(unknown))}, which no step has produced; no record was written")
-    hidden: dict[str, set[str]] = {}
-    for step in lineage.steps.values():
-        hidden[step.name] = {
-            column
-            for column, origins in reads.get(step.name, {}).items()
-            if column in named or any(origin in hidden[step.inputs[side]] for side, origin in origins)
-        }
-    return hidden
-
-
 def pieces(
     lineage: Lineage,
     sampled: Mapping[str, pl.Series],
     frames: Mapping[str, pl.DataFrame],
-    hidden: Mapping[str, set[str]],
+    origins: Mapping[str, Mapping[str, set[tuple[str, str]]]],
     options: Options,
 ) -> Iterator[pl.DataFrame]:
+    """`origins` has, for each column of each step, every (step, column) that went into it, and itself."""
+    named = set() if isinstance(options.redact, bool) else set(options.redact)
+    if options.snapshots and (unknown := named.difference(*origins.values())):
+        raise LabError(f"redact names {', '.join(sorted(unknown))}, which no step has produced; no record was written")
+
     def snapshot(step: str, rows: pl.Series) -> pl.Series:
-        shown = [name for name in frames[step].columns if not name.startswith(RESERVED)]
-        masked = frames[step][rows].with_columns(pl.lit(REDACTED).alias(name) for name in hidden[step])
+        shown = origins[step]
+        hidden = [name for name in shown if options.redact is True or any(each in named for _, each in shown[name])]
+        masked = frames[step][rows].with_columns(pl.lit(REDACTED).alias(name) for name in hidden)
         as_text = masked.with_columns(pl.col(pl.Binary).bin.encode("hex"))
-        return as_text.select(pl.struct(shown).struct.json_encode()).to_series()
+        return as_text.select(pl.struct(list(shown)).struct.json_encode()).to_series()
 
     for source, items in sampled.items():
         for start in range(0, max(items.len(), 1), ITEMS_PER_PIECE):

@@ -13,7 +13,7 @@ import polars as pl
 
 from lab.errors import ContractError, LabError
 from lab.lineage.engine import ordered
-from lab.lineage.steps import Sink, Source, Step
+from lab.lineage.steps import Step
 from lab.lineage.stream import Stream, sinks
 
 FILE_NAME = "<steps>"
@@ -51,14 +51,14 @@ def load_function(text: str, name: str) -> Callable[..., Any]:
 def build(function: Callable[..., Any], name: str, inputs: Sequence[str]) -> list[Step]:
     """Call `function` with a Stream for each input, by keyword, and give the sinks of what it returns."""
     with _explained(name):
-        returned = function(**{source: Stream(Source(source, ())) for source in inputs})
+        returned = function(**{source: Stream(Step(source, "source")) for source in inputs})
         if isinstance(returned, Mapping):
             returned = [stream.sink(output) for output, stream in returned.items()]
         ends = sinks(returned if isinstance(returned, list | tuple) else [returned])
     for step in ordered(ends):
-        if isinstance(step, Source) and step.frame is not None:
+        if step.frame is not None:
             raise ContractError(f"{name} makes a source of its own, {step.name}; ingest that as a feed")
-        if isinstance(step, Sink) and step.to:
+        if step.to:
             raise ContractError(f"{name} must return its result and deliver it nowhere else, as {step.name} does")
     return ends
 

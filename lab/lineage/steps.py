@@ -1,26 +1,53 @@
-"""What every step is, and the steps that look at one row at a time."""
+"""What every step is, and the plans of the steps that look at one row at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import polars as pl
 
 from lab.errors import ContractError
-from lab.expressions import Rounding, Span, converted, exact
-from lab.lineage.links import from_mask, from_parents, links
+from lab.expressions import Rounding, Span, converted, dtype_of, exact
+from lab.lineage.links import from_parents, links
 
 RESERVED = "_lineage_"
-KEPT, LEFT, RIGHT, BRANCH = (RESERVED + name for name in ("kept", "left", "right", "branch"))
+MARK, LEFT, RIGHT, BRANCH = (RESERVED + name for name in ("mark", "left", "right", "branch"))
 
 Reads = dict[str, set[tuple[int, str]]]
+RowFunction = Callable[[dict[str, Any]], Mapping[str, Any] | None]
+
+
+@dataclass(eq=False)
+class Step:
+    """`plan` is one of the functions here or in `combining`, with all its arguments but the last: what is `Given`."""
+
+    name: str
+    kind: str
+    inputs: tuple[Step, ...] = field(default=(), repr=False)
+    plan: Callable[..., StepPlan] = field(default=lambda given: StepPlan(given.frame), repr=False)
+    frame: pl.DataFrame | None = field(default=None, repr=False)  # a source's rows
+    key: tuple[str, ...] = ()  # a source's
+    to: Callable[[pl.DataFrame], object] | None = None  # where a sink delivers
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether it takes its input collected, to run Python over it."""
+        return self.kind in ("apply", "queue", "sink")
+
+
+class Given:
+    """A step's inputs, the first being `frame`. A step that is `fused` runs in one query with its only consumer."""
+
+    def __init__(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step] = (), fused: bool = False) -> None:
+        self.frames, self.consumers, self.fused = frames, consumers, fused
+        self.frame, self.schema = frames[0], frames[0].collect_schema()
 
 
 @dataclass
 class Seen:
-    """What a finished step's links are made from. `output` is there only if the step is a barrier."""
+    """What a finished step's links are made from. Only an aggregate is shown its `output`."""
 
     tap: pl.DataFrame
     rows_in: list[int]
@@ -31,179 +58,106 @@ class Seen:
 class StepPlan:
     """A step's query. `tap` is collected in the same pass as `output`, so the two cannot disagree.
 
-    `link` gives the number of rows out and the links. `reads` maps a column to the (input, column) pairs behind it;
+    A step with no `link` keeps every row in place. `reads` maps a column to the (input, column) pairs behind it;
     a column that is not listed is the first input's, unchanged.
     """
 
     output: pl.LazyFrame
     tap: pl.LazyFrame | None = None
-    link: Callable[[Seen], tuple[int, Callable[[], pl.LazyFrame] | None]] = lambda seen: (seen.rows_in[0], None)
+    link: Callable[[Seen], pl.LazyFrame] | None = None
+    rows_out: Callable[[Seen], int] = lambda seen: sum(seen.rows_in)
     reads: Reads = field(default_factory=dict)
+    spans: dict[str, set[Span]] = field(default_factory=dict)  # the rows that each of a window's columns reads
+    ignores_order: bool = False  # of its input's rows
     dead_letters: pl.DataFrame | None = None
-
-
-@dataclass(eq=False)
-class Step:
-    name: str
-    inputs: tuple[Step, ...] = field(repr=False)
-
-    kind: ClassVar[str]
-    row_wise: ClassVar[bool] = True
-    barrier: ClassVar[bool] = False  # its output is collected at once
-    eager: ClassVar[bool] = False  # it runs Python over collected input, so it is never run twice
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        raise NotImplementedError
-
-    def plan_fused(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        """The same, where the step may run in one query with a single consumer, and its own rows go unseen."""
-        return self.plan(frames, consumers)
-
-    def spans(self, columns: Container[str]) -> tuple[Span, ...] | None:
-        """For a window that reads less than its partition for these columns: which rows."""
-        return None
 
 
 def reads(columns: Mapping[str, pl.Expr]) -> Reads:
     return {name: {(0, root) for root in value.meta.root_names()} for name, value in columns.items()}
 
 
-@dataclass(eq=False)
-class Source(Step):
-    frame: pl.DataFrame | None = field(default=None, repr=False)
-    key: tuple[str, ...] = ()
-    kind = "source"
+def rows_tapped(seen: Seen) -> int:
+    return seen.tap.height
 
 
-@dataclass(eq=False)
-class Map(Step):
-    columns: dict[str, pl.Expr]
-    only: bool = False
-    kind = "map"
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        schema = frames[0].collect_schema()
-        output = frames[0].with_columns(**{name: exact(value, schema) for name, value in self.columns.items()})
-        return StepPlan(output.select(list(self.columns)) if self.only else output, reads=reads(self.columns))
-
-
-@dataclass(eq=False)
-class Convert(Step):
-    into: str
-    operands: tuple[pl.Expr, pl.Expr, pl.Expr]
-    scale: int
-    rounding: Rounding
-    rate_required: bool = False
-    kind = "convert"
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        schema = frames[0].collect_schema()
-        amount, times, per = (exact(value, schema) for value in self.operands)
-        value = converted(amount, times, per, schema, self.scale, self.rounding)
-        plan = StepPlan(frames[0].with_columns(value.alias(self.into)), reads=reads({self.into: value}))
-
-        def link(seen: Seen) -> tuple[int, None]:
-            if lacking := seen.tap.item():
-                raise ContractError(
-                    f"{lacking} records have an amount and no rate, and the totals would leave them out unnoticed; "
-                    "filter them out first, or convert in a calculation"
-                )
-            return seen.rows_in[0], None
-
-        if self.rate_required:
-            plan.tap, plan.link = frames[0].select((amount.is_not_null() & value.is_null()).sum()), link
-        return plan
+def keeping(marked: pl.LazyFrame, kept: pl.Expr, outcome: pl.Expr, detail: pl.Expr | None = None) -> StepPlan:
+    """Rows where `kept` is true go on in order, and the others end with `outcome`. The expressions read only MARK."""
+    marked, on = marked.cache(), kept.fill_null(False)
+    ends = {"row": pl.when(on).then(on.cum_sum() - 1), "outcome": pl.when(~on).then(outcome), "detail": detail}
+    return StepPlan(
+        marked.filter(kept).drop(MARK),
+        marked.select(MARK),
+        lambda seen: links(seen.tap.lazy().with_row_index("parent"), **ends),
+        lambda seen: int(seen.tap.select(kept.sum()).item()),
+    )
 
 
-@dataclass(eq=False)
-class Filter(Step):
-    condition: pl.Expr
-    kind = "filter"
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        marked = frames[0].with_columns(_condition(self.condition, frames[0]).alias(KEPT)).cache()
-
-        def link(seen: Seen) -> tuple[int, Callable[[], pl.LazyFrame]]:
-            kept = seen.tap[KEPT]
-
-            def build() -> pl.LazyFrame:
-                unknown = pl.when(pl.col("unknown")).then(pl.lit("the condition is missing"))
-                detail = kept.is_null().to_frame("unknown").select(unknown).to_series()
-                return from_mask(kept.fill_null(False), pl.lit("filtered_out"), detail)
-
-            return int(kept.sum()), build
-
-        return StepPlan(marked.filter(KEPT).drop(KEPT), marked.select(KEPT), link)
+def mapped(columns: dict[str, pl.Expr], given: Given, *, only: bool = False) -> StepPlan:
+    output = given.frame.with_columns(**{name: exact(value, given.schema) for name, value in columns.items()})
+    return StepPlan(output.select(list(columns)) if only else output, reads=reads(columns))
 
 
-@dataclass(eq=False)
-class Route(Step):
-    """Labels each row with the first branch whose condition holds; a Branch then takes the rows with its label."""
+def conversion(
+    into: str, operands: list[pl.Expr], scale: int, rounding: Rounding, given: Given, *, rate_required: bool = False
+) -> StepPlan:
+    amount, times, per = (exact(value, given.schema) for value in operands)
+    value = converted(amount, times, per, given.schema, scale, rounding)
+    plan = StepPlan(given.frame.with_columns(value.alias(into)), reads=reads({into: value}))
 
-    conditions: dict[str, pl.Expr]
-    kind = "route"
+    def rows_with_rates(seen: Seen) -> int:
+        if lacking := seen.tap.item():
+            raise ContractError(
+                f"{lacking} records have an amount and no rate, and the totals would leave them out unnoticed; "
+                "filter them out first, or convert in a calculation"
+            )
+        return seen.rows_in[0]
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        labels = [pl.when(_condition(test, frames[0])).then(pl.lit(name)) for name, test in self.conditions.items()]
-        marked = frames[0].with_columns(pl.coalesce(labels).alias(BRANCH)).cache()
-        wired = [step.label for step in consumers if isinstance(step, Branch)]
-        taken = pl.col(BRANCH).is_in(wired).fill_null(False)
-
-        def link(seen: Seen) -> tuple[int, Callable[[], pl.LazyFrame]]:
-            kept = seen.tap.select(taken).to_series()
-            outcome = pl.when(pl.col("detail").is_null()).then(pl.lit("filtered_out"))
-            unwired = pl.lit("consumed_without_emission")
-            return int(kept.sum()), lambda: from_mask(kept, outcome.otherwise(unwired), seen.tap[BRANCH])
-
-        return StepPlan(marked.filter(taken), marked.select(BRANCH), link, {BRANCH: set()})
+    if rate_required:
+        plan.tap, plan.rows_out = given.frame.select((amount.is_not_null() & value.is_null()).sum()), rows_with_rates
+    return plan
 
 
-@dataclass(eq=False)
-class Branch(Step):
-    label: str
-    kind = "branch"
-    barrier = True
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        mine = frames[0].with_row_index(LEFT).filter(pl.col(BRANCH) == self.label).cache()
-        return StepPlan(
-            mine.drop(LEFT, BRANCH),
-            mine.select(parent=LEFT),
-            lambda seen: (seen.tap.height, lambda: links(seen.tap.lazy().with_row_index("row"))),
-        )
+def filtered(condition: pl.Expr, given: Given) -> StepPlan:
+    marked = given.frame.with_columns(_condition(condition, given.schema).alias(MARK))
+    unknown = pl.when(pl.col(MARK).is_null()).then(pl.lit("the condition is missing"))
+    return keeping(marked, pl.col(MARK), pl.lit("filtered_out"), unknown)
 
 
-@dataclass(eq=False)
-class Explode(Step):
-    columns: tuple[str, ...]
-    kind = "explode"
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        parts = frames[0].with_row_index(LEFT).explode(self.columns, empty_as_null=False, keep_nulls=False).cache()
-        return StepPlan(
-            parts.drop(LEFT),
-            parts.select(LEFT),
-            lambda seen: (seen.tap.height, lambda: from_parents(seen.tap[LEFT], seen.rows_in[0], "an empty list")),
-        )
+def routed(name: str, conditions: dict[str, pl.Expr], given: Given) -> StepPlan:
+    """Labels each row with the first branch whose condition holds; each `branch` then takes the rows with its label."""
+    labels = [pl.when(_condition(test, given.schema)).then(pl.lit(label)) for label, test in conditions.items()]
+    wired = [step.name.removeprefix(f"{name}.") for step in given.consumers]
+    marked, label = given.frame.with_columns(pl.coalesce(labels).alias(MARK)), pl.col(MARK)
+    outcome = pl.when(label.is_null()).then(pl.lit("filtered_out")).otherwise(pl.lit("consumed_without_emission"))
+    return keeping(marked.with_columns(label.alias(BRANCH)), label.is_in(wired), outcome, label)
 
 
-@dataclass(eq=False)
-class Concat(Step):
-    kind = "concat"
+def branch(label: str, given: Given) -> StepPlan:
+    mine = given.frame.with_row_index(LEFT).filter(pl.col(BRANCH) == label).cache()
+    tap = mine.select(parent=LEFT).with_row_index("row")
+    return StepPlan(mine.drop(LEFT, BRANCH), tap, lambda seen: links(seen.tap.lazy()), rows_tapped)
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        schema = frames[0].collect_schema()
-        for step, frame in zip(self.inputs, frames, strict=True):
-            if dict(found := frame.collect_schema()) != dict(schema):
-                raise ContractError(f"{step.name} has {dict(found)} and {self.inputs[0].name} has {dict(schema)}")
 
-        def link(seen: Seen) -> tuple[int, Callable[[], pl.LazyFrame]]:
-            sides = [pl.LazyFrame(height=n).with_row_index("parent") for n in seen.rows_in]
-            stacked = pl.concat(frame.with_columns(side=side) for side, frame in enumerate(sides))
-            return sum(seen.rows_in), lambda: links(stacked.with_row_index("row"))
+def exploded(columns: Sequence[str], given: Given) -> StepPlan:
+    parts = given.frame.with_row_index(LEFT).explode(columns, empty_as_null=False, keep_nulls=False).cache()
 
-        both = {name: {(side, name) for side in range(len(frames))} for name in schema}
-        return StepPlan(pl.concat(frame.select(schema.names()) for frame in frames), link=link, reads=both)
+    def link(seen: Seen) -> pl.LazyFrame:
+        return from_parents(seen.tap[LEFT], seen.rows_in[0], "an empty list")
+
+    return StepPlan(parts.drop(LEFT), parts.select(LEFT), link, rows_tapped)
+
+
+def concatenated(given: Given) -> StepPlan:
+    for frame in given.frames:
+        if (found := dict(frame.collect_schema())) != dict(given.schema):
+            raise ContractError(f"its first stream has {dict(given.schema)}, and another has {found}")
+
+    def link(seen: Seen) -> pl.LazyFrame:
+        sides = [pl.LazyFrame(height=n).with_row_index("parent") for n in seen.rows_in]
+        return links(pl.concat(frame.with_columns(side=side) for side, frame in enumerate(sides)).with_row_index("row"))
+
+    every = {column: {(side, column) for side in range(len(given.frames))} for column in given.schema}
+    return StepPlan(pl.concat(frame.select(list(every)) for frame in given.frames), link=link, reads=every)
 
 
 class RowFailed(Exception):
@@ -211,68 +165,43 @@ class RowFailed(Exception):
 
     def __init__(self, position: int, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
-        failed = pl.LazyFrame({"parent": [position]})
-        self.links = links(failed, outcome="error", detail=type(error).__name__)
+        self.links = links(pl.LazyFrame({"parent": [position]}), outcome="error", detail=type(error).__name__)
 
 
-@dataclass(eq=False)
-class Apply(Step):
-    function: Callable[[dict[str, Any]], Mapping[str, Any] | None]
-    returns: pl.Schema
-    on_error: Literal["stop", "skip", "dead_letter"]
-    kind = "apply"
-    eager = True
+def applied(function: RowFunction, returns: pl.Schema, on_error: str, given: Given) -> StepPlan:
+    frame = given.frame.collect()
+    results: list[list[Any]] = []
+    # For each row, nothing if it goes on, "" if the function gave None, and else the type of its exception. The
+    # message may quote the row, so it stays out of the lineage.
+    marks: list[str | None] = []
+    errors: list[str] = []
+    for position, row in enumerate(frame.iter_rows(named=True)):
+        try:
+            if (returned := function(row)) is not None:
+                results.append([returned[name] for name in returns])
+            marks.append("" if returned is None else None)
+        except Exception as error:
+            if on_error == "stop":
+                raise RowFailed(position, error) from error
+            marks.append(type(error).__name__)
+            errors.append(f"{type(error).__name__}: {error}")
 
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        frame = frames[0].collect()
-        results: list[list[Any]] = []
-        kept: list[bool] = []
-        failures: dict[int, tuple[str, str]] = {}
-        for position, row in enumerate(frame.iter_rows(named=True)):
-            result = None
-            try:
-                if (returned := self.function(row)) is not None:
-                    result = [returned[name] for name in self.returns]
-                    results.append(result)
-            except Exception as error:
-                if self.on_error == "stop":
-                    raise RowFailed(position, error) from error
-                failures[position] = type(error).__name__, str(error)
-            kept.append(result is not None)
-
-        mask = pl.Series(kept, dtype=pl.Boolean)
-        made = [_column(name, [row[n] for row in results], t) for n, (name, t) in enumerate(self.returns.items())]
-        # An exception's message may quote the row, so only its type enters the lineage.
-        detail = pl.Series([failures[n][0] if n in failures else None for n in range(len(kept))], dtype=pl.String)
-        failed = "dead_lettered" if self.on_error == "dead_letter" else "error"
-        outcome = (
-            pl.when(pl.col("detail").is_null()).then(pl.lit("consumed_without_emission")).otherwise(pl.lit(failed))
-        )
-        plan = StepPlan(
-            frame.filter(mask).with_columns(made).lazy(),
-            link=lambda seen: (len(results), lambda: from_mask(mask, outcome, detail)),
-            reads={name: {(0, column) for column in frame.columns} for name in self.returns},
-        )
-        if self.on_error == "dead_letter":
-            errors = pl.Series("_error", [": ".join(failure) for failure in failures.values()], dtype=pl.String)
-            plan.dead_letters = frame.filter(detail.is_not_null()).with_columns(errors)
-        return plan
+    marked, mark = frame.with_columns(pl.Series(MARK, marks, pl.String)), pl.col(MARK)
+    failed = pl.lit("dead_lettered" if on_error == "dead_letter" else "error")
+    outcome = pl.when(mark == "").then(pl.lit("consumed_without_emission")).otherwise(failed)
+    plan = keeping(marked.lazy(), mark.is_null(), outcome, mark.replace("", None))
+    made = [_column(name, [row[n] for row in results], dtype) for n, (name, dtype) in enumerate(returns.items())]
+    plan.output = plan.output.collect().with_columns(made).lazy()
+    plan.reads = {name: {(0, column) for column in frame.columns} for name in returns}
+    if on_error == "dead_letter":
+        plan.dead_letters = marked.filter(mark != "").drop(MARK).with_columns(pl.Series("_error", errors, pl.String))
+    return plan
 
 
-@dataclass(eq=False)
-class Sink(Step):
-    to: Callable[[pl.DataFrame], object] | None = None
-    kind = "sink"
-    row_wise = False
-
-    def plan(self, frames: Sequence[pl.LazyFrame], consumers: Sequence[Step]) -> StepPlan:
-        return StepPlan(frames[0])
-
-
-def _condition(test: pl.Expr, frame: pl.LazyFrame) -> pl.Expr:
-    if (dtype := frame.select(test).collect_schema().dtypes()[0]) != pl.Boolean:
+def _condition(test: pl.Expr, schema: pl.Schema) -> pl.Expr:
+    if (dtype := dtype_of(test, schema)) != pl.Boolean:
         raise ContractError(f"{test} is {dtype}, and a condition must be true or false")
-    return exact(test, frame.collect_schema())
+    return exact(test, schema)
 
 
 def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:

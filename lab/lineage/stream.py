@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any, Literal
 
 import polars as pl
@@ -13,7 +14,7 @@ import polars as pl
 from lab.errors import ContractError
 from lab.expressions import Missing, Rounding, require_named_columns, require_row_wise
 from lab.lineage import combining, steps
-from lab.lineage.engine import Run, execute
+from lab.lineage.engine import Run
 from lab.lineage.records import Options
 
 Value = pl.Expr | str | int | float | Decimal | None  # as in polars, a string names a column
@@ -29,14 +30,14 @@ class Stream:
 
     def map(self, name: str, /, **columns: Value) -> Stream:
         """Add or replace columns."""
-        return Stream(steps.Map(name, self._from(name), _checked(name, columns)))
+        return self._then(name, "map", partial(steps.mapped, _checked(name, columns)))
 
     def select(self, name: str, /, *kept: str, **columns: Value) -> Stream:
         """Keep only the columns named or made here."""
         if not kept and not columns:
             raise ContractError(f"step {name}: select needs at least one column")
         chosen = _checked(name, {column: column for column in kept} | columns)
-        return Stream(steps.Map(name, self._from(name), chosen, only=True))
+        return self._then(name, "map", partial(steps.mapped, chosen, only=True))
 
     def convert(
         self, name: str, amount: Value, *, into: str, times: Value = 1, per: Value = 1, scale: int, rounding: Rounding
@@ -44,40 +45,40 @@ class Stream:
         """Set `into` to amount * times / per, rounded once to `scale` places. A missing rate gives a missing value."""
         if not 0 <= scale <= 37:
             raise ContractError(f"step {name}: scale must be from 0 to 37, not {scale}")
-        a, t, p = _checked(name, {"amount": amount, "times": times, "per": per}).values()
-        return Stream(steps.Convert(name, self._from(name), into, (a, t, p), scale, rounding))
+        operands = list(_checked(name, {"amount": amount, "times": times, "per": per}).values())
+        return self._then(name, "convert", partial(steps.conversion, into, operands, scale, rounding))
 
     def filter(self, name: str, condition: pl.Expr | str) -> Stream:
         """Keep the rows where `condition` is true."""
-        return Stream(steps.Filter(name, self._from(name), _checked(name, {"it": condition})["it"]))
+        return self._then(name, "filter", partial(steps.filtered, _checked(name, {"it": condition})["it"]))
 
     def route(self, name: str, /, *, otherwise: str | None = None, **branches: pl.Expr) -> dict[str, Stream]:
         """Send each row down the first branch whose condition is true, or down `otherwise`."""
         if not branches or otherwise in branches:
             raise ContractError(f"step {name}: a route needs branches, each with a name of its own")
         conditions = _checked(name, branches) | ({} if otherwise is None else {otherwise: pl.lit(True)})
-        route = steps.Route(name, self._from(name), conditions)
-        return {label: Stream(steps.Branch(f"{name}.{label}", (route,), label)) for label in conditions}
+        route = self._then(name, "route", partial(steps.routed, name, conditions))
+        return {label: route._then(f"{name}.{label}", "branch", partial(steps.branch, label)) for label in conditions}
 
     def explode(self, name: str, column: str, *more: str) -> Stream:
         """Make one row of each element of a list column."""
-        return Stream(steps.Explode(name, self._from(name), (column, *more)))
+        return self._then(name, "explode", partial(steps.exploded, (column, *more)))
 
     def concat(self, name: str, *others: Stream) -> Stream:
         """These rows, then those of `others`, which have the same columns."""
-        return Stream(steps.Concat(name, self._from(name, *others)))
+        return self._then(name, "concat", steps.concatenated, *others)
 
     def apply(
         self,
         name: str,
-        function: Callable[[dict[str, Any]], Mapping[str, Any] | None],
+        function: steps.RowFunction,
         *,
         returns: Mapping[str, Any] | None = None,
         on_error: Literal["stop", "skip", "dead_letter"] = "stop",
     ) -> Stream:
         """Call `function` with each row. It gives the columns declared in `returns`, or None to emit nothing."""
         _choice(name, "on_error", on_error, "stop", "skip", "dead_letter")
-        return Stream(steps.Apply(name, self._from(name), function, pl.Schema(returns or {}), on_error))
+        return self._then(name, "apply", partial(steps.applied, function, pl.Schema(returns or {}), on_error))
 
     def queue(
         self,
@@ -92,7 +93,7 @@ class Stream:
         _choice(name, "policy", policy, "block", "drop_newest", "drop_oldest")
         if capacity < 1 or drain < 1:
             raise ContractError(f"step {name}: capacity and drain must be at least 1")
-        return Stream(combining.QueueStep(name, self._from(name), capacity, policy, _expression(arrival), drain))
+        return self._then(name, "queue", partial(combining.queued, capacity, policy, _expression(arrival), drain))
 
     def join(
         self,
@@ -106,7 +107,7 @@ class Stream:
     ) -> Stream:
         """Join on equal columns; a mapping pairs this stream's names with the other's."""
         _choice(name, "how", how, "inner", "left", "full")
-        return Stream(combining.Join(name, self._from(name, other), _pairs(on), how, validate, suffix))
+        return self._then(name, "join", partial(combining.joined, _pairs(on), how, validate, suffix), other)
 
     def join_asof(
         self,
@@ -121,8 +122,7 @@ class Stream:
         """Give each row the other stream's latest row at or before `on`, among those equal in `by`, if any."""
         if len(times := list(_pairs(on).items())) != 1:
             raise ContractError(f"step {name}: on names one column; give the others in by")
-        inputs = self._from(name, other)
-        return Stream(combining.JoinAsOf(name, inputs, _pairs(by), "left", "m:m", suffix, times[0], tolerance))
+        return self._then(name, "join", partial(combining.joined_asof, *times[0], _pairs(by), tolerance, suffix), other)
 
     def aggregate(self, name: str, /, by: Keys = (), *, missing: Missing = "propagate", **columns: pl.Expr) -> Stream:
         """One row for each group, sorted by `by`. A sum or mean over a missing value is missing, unless "skip"."""
@@ -130,7 +130,7 @@ class Stream:
         if not columns and isinstance(by, Sequence) and not by:
             raise ContractError(f"step {name}: aggregate needs a column to group by or to compute")
         values = _checked(name, columns, require_named_columns)
-        return Stream(combining.Aggregate(name, self._from(name), _keys(name, by), values, missing))
+        return self._then(name, "aggregate", partial(combining.aggregated, _keys(name, by), values, missing))
 
     def window(
         self,
@@ -145,25 +145,25 @@ class Stream:
         """Add columns computed over each row's partition, such as a running sum or a share."""
         _choice(name, "missing", missing, "propagate", "skip")
         values = _checked(name, columns, require_named_columns)
-        order = tuple(_pairs(order_by))
-        return Stream(combining.Window(name, self._from(name), _keys(name, by), order, values, missing))
+        order = list(_pairs(order_by))
+        return self._then(name, "window", partial(combining.windowed, _keys(name, by), order, values, missing))
 
     def sink(self, name: str, to: Callable[[pl.DataFrame], object] | None = None) -> Stream:
         """End here. The rows become the output `name`, and count as emitted once `to` has returned."""
-        return Stream(steps.Sink(name, self._from(name), to))
+        return self._then(name, "sink", lambda given: steps.StepPlan(given.frame), to=to)
 
     def run(self, options: Options | None = None) -> Run:
         return run(self, options=options)
 
-    def _from(self, name: str, *others: Stream) -> tuple[steps.Step, ...]:
+    def _then(self, name: str, kind: str, plan: Callable[..., steps.StepPlan], *others: Stream, **more: Any) -> Stream:
         if not isinstance(name, str) or not name:
             raise ContractError(f"a step's first argument is its name, not {name!r}")
         for stream in (self, *others):
             if not isinstance(stream, Stream):
                 raise ContractError(f"step {name}: expected a Stream, found {type(stream).__name__}; see source()")
-            if isinstance(stream.step, steps.Sink):
+            if stream.step.kind == "sink":
                 raise ContractError(f"step {name} follows the sink {stream.step.name}; continue the stream before it")
-        return tuple(stream.step for stream in (self, *others))
+        return Stream(steps.Step(name, kind, tuple(stream.step for stream in (self, *others)), plan, **more))
 
 
 def source(name: str, frame: pl.DataFrame | pl.LazyFrame, key: str | Sequence[str] = ()) -> Stream:
@@ -173,12 +173,12 @@ def source(name: str, frame: pl.DataFrame | pl.LazyFrame, key: str | Sequence[st
     rows = frame if isinstance(frame, pl.DataFrame) else frame.collect()
     if absent := [column for column in _pairs(key) if column not in rows.columns]:
         raise ContractError(f"source {name} has no column {absent[0]} for its key")
-    return Stream(steps.Source(name, (), rows, tuple(_pairs(key))))
+    return Stream(steps.Step(name, "source", frame=rows, key=tuple(_pairs(key))))
 
 
 def run(*streams: Stream, options: Options | None = None) -> Run:
     """Run the steps behind `streams`, each step once. A stream with no sink gets one named `result`."""
-    return execute(sinks(streams), options or Options())
+    return Run(sinks(streams), options)
 
 
 def sinks(streams: Iterable[Stream]) -> list[steps.Step]:
@@ -186,7 +186,7 @@ def sinks(streams: Iterable[Stream]) -> list[steps.Step]:
     for stream in streams:
         if not isinstance(stream, Stream):
             raise ContractError(f"expected a Stream, found {type(stream).__name__}")
-        ends.append((stream if isinstance(stream.step, steps.Sink) else stream.sink("result")).step)
+        ends.append((stream if stream.step.kind == "sink" else stream.sink("result")).step)
     if not ends:
         raise ContractError("there is no stream to run")
     return ends

@@ -1,15 +1,14 @@
 """An output version's transformation: steps that look at one record at a time."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import polars as pl
 
 from lab.errors import ContractError
-from lab.lineage.engine import Run, execute, ordered
-from lab.lineage.records import Options
+from lab.lineage.engine import Run, ordered
 from lab.lineage.source_text import build, load_function
-from lab.lineage.steps import Convert, Step
+from lab.lineage.steps import Step
 
 POSITION = ("_record", "_line")
 SOURCE = "records"
@@ -18,11 +17,6 @@ SOURCE = "records"
 @dataclass(frozen=True)
 class Transformation:
     end: Step
-
-    @property
-    def steps(self) -> list[tuple[str, str]]:
-        """The name and kind of each step, in order."""
-        return [(step.name, step.kind) for step in ordered([self.end])[1:-1]]
 
     def columns(self, schema: pl.Schema) -> dict[str, list[str]]:
         """For each output column, the input columns that it is computed from."""
@@ -47,7 +41,7 @@ class Transformation:
 
     def _run(self, records: pl.DataFrame) -> Run:
         # Positions are kept from the steps, as they depend on how deliveries were split.
-        run = execute([self.end], Options(), {SOURCE: records.drop(POSITION, strict=False)})
+        run = Run([self.end], given={SOURCE: records.drop(POSITION, strict=False)})
         made = (name for name in run.result.columns if name in POSITION or name not in records.columns)
         if taken := [name for name in made if name.startswith("_")]:
             raise ContractError(f"transform makes the column {taken[0]}; names that start with _ are reserved")
@@ -73,12 +67,12 @@ def load_transform(source: str) -> Transformation:
     if more:
         raise ContractError("transform must return one stream")
     for step in ordered([end])[:-1]:
-        if not step.row_wise:
+        if step.kind in ("join", "aggregate", "window", "queue"):
             raise ContractError(
                 f"step {step.name} ({step.kind}) depends on how deliveries are split, so it cannot be part of an "
                 "output version; write it as a calculation",
                 step=step.name,
             )
-        if isinstance(step, Convert):
-            step.rate_required = True
+        if step.kind == "convert":
+            step.plan = partial(step.plan, rate_required=True)
     return Transformation(end)

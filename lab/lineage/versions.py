@@ -5,7 +5,7 @@ import polars as pl
 from lab import zones
 from lab.errors import ContractError
 from lab.expressions import scale_of
-from lab.lineage.combining import Aggregate
+from lab.lineage.combining import grouped
 from lab.lineage.steps import RESERVED
 
 
@@ -26,9 +26,9 @@ def total(
         rows = rows.with_columns(local_day(period[0], schema[period[0]], timezone).alias(day))
         keys["period"] = _period_number(pl.col(day), period[1])
     rows = rows.with_columns(pl.col(sum).cast(pl.Decimal(38, scale_of(schema[sum]))).alias(amount))
-    step = Aggregate("totals", (), keys, {"total": pl.col(amount).sum(), "records": pl.len()}, "skip")
+    groups = grouped(rows, keys, {"total": pl.col(amount).sum(), "records": pl.len()}, "skip")
     try:
-        totals = step.grouped(rows).with_columns(pl.col("records").cast(pl.Int64)).collect(engine="streaming")
+        totals = groups.with_columns(pl.col("records").cast(pl.Int64)).collect(engine="streaming")
     except pl.exceptions.ComputeError as error:
         if "overflow" not in str(error):
             raise

@@ -71,7 +71,7 @@ def everything_written(folder, caplog, **options):
     with caplog.at_level(logging.DEBUG, "lab.lineage"):
         found = stream.run(Options(cap=0, spill_to=str(folder), sinks=sinks, **options))
     found.draw().save(folder / "flow.svg")
-    assert found.spilled and found.result.height == 2 and caplog.text
+    assert list(folder.glob("lineage-*/*")) and found.result.height == 2 and caplog.text
     files = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     cells = [json.dumps(pl.read_parquet(io.BytesIO(raw)).rows()).encode() for raw in files if raw.startswith(b"PAR1")]
     return b"".join([*files, *cells, caplog.text.encode()]).lower()
@@ -107,7 +107,7 @@ def test_past_the_cap_strict_refuses_and_warn_goes_on():
 
 def test_past_the_cap_degrade_spills_gives_the_same_answers_and_cleans_up(tmp_path):
     spilled, held = grouped().run(Options(cap=2500, spill_to=str(tmp_path))), grouped().run()
-    assert len(spilled.spilled) == 1 and not held.spilled
+    assert len(list(tmp_path.glob("*/*"))) == 1
     assert spilled.records().equals(held.records())
     assert spilled.reached("in").equals(held.reached("in"))
     del spilled

@@ -22,7 +22,6 @@ def test_outputs_keep_their_position_and_lost_records_say_where_they_ended():
     outputs, ends = steps.run(RECORDS)
     assert outputs.rows() == [(1, 2, "a b", 20), (3, 5, "c", 14)]
     assert ends.rows() == [(2, "positive", "filtered_out", None)]
-    assert steps.steps == [("double", "map"), ("positive", "filter")]
 
 
 def test_a_record_may_give_several_outputs_or_none():

@@ -9,7 +9,7 @@ import polars as pl
 
 from lab.errors import ContractError, LabError
 from lab.lineage import Lineage, Options, Run
-from lab.lineage.engine import execute, holds
+from lab.lineage.engine import holds
 from lab.lineage.links import OUTCOMES, packed, unpacked
 from lab.lineage.source_text import build, load_function
 from lab.lineage.steps import Step
@@ -41,7 +41,7 @@ def run(
     definition = Definition(function, parameters, list(views), picks=dict(picks))
     ends = ends_of(source, definition)
     traced = {name: view.traced() for name, view in views.items()}
-    ran = execute(ends, options or Options(), {name: frame.drop(ORIGIN) for name, frame in traced.items()})
+    ran = Run(ends, options, {name: frame.drop(ORIGIN) for name, frame in traced.items()})
     if unused := [name for name in views if name not in ran.sources]:
         raise ContractError(f"{function} takes {unused[0]} and no result depends on it; leave it out")
     tables = {f"origin/{name}": frame.select(ORIGIN) for name, frame in traced.items()}
@@ -104,7 +104,7 @@ class InSteps:
             origins = self._origins(self.lineage.contributors(output, rows, proving=True))
             given = {source: from_bytes(*origin).drop(*IDENTITY, "_line") for source, origin in origins.items()}
             end = next(end for end in ends_of(stored.source, stored.definition) if end.name == output)
-            return holds(execute([end], Options(), given).result, stored.output(output)[rows])
+            return holds(Run([end], given=given).result, stored.output(output)[rows])
 
         notes = [float_note(column) for column in self.approximate(output)]
         return Contributors(self._origins(self.lineage.contributors(output, rows)), proves, notes)
