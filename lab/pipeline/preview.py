@@ -50,8 +50,8 @@ def previews(context: Context, name: str) -> list[Preview]:
     def tried(label: str, action: str, **options: str) -> Preview:
         return context.storage.persist(partial(preview, context, batch, label, action, options))
 
-    earlier = (context.state.batches[old] for old in suspected(context, batch))
-    replacing = [tried(f"Replace {old.received.file}", "release", supersedes=old.id) for old in earlier]
+    earlier = {old: context.state.batches[old].received.file for old in suspected(context, batch)}
+    replacing = [tried(f"Replace the earlier file, {earlier[old]}", "release", supersedes=old) for old in earlier]
     applying = [tried("Release", "release") if batch.status == "held" else tried("Retry", "retry")]
     if batch.status == "held" and "overlap" in applying[0].holds:
         choices = {"once": "duplicate", "again": "new"}
