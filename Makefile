@@ -5,7 +5,8 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: evidence install test test-services test-lowest lint lab lock
 
-evidence: install
+# The extras are for the notebooks `findings` and `cluster`. `make test-services` installs their servers' programs.
+evidence: install .venv/with-findings .venv/with-cluster .venv/with-services
 	$(BIN)/lab run --profile $(PROFILE)
 
 # Compiled now, so that no benchmark times the compiler where Python may not write bytecode.
