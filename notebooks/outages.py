@@ -16,6 +16,7 @@ OUTAGES = {
     "crash PostgreSQL": (CLUSTER, "deliver a; deliver b crash@{db COMMIT}"),
     "cut the power after a COMMIT": (CLUSTER, "deliver a; deliver b power@{s3 PUT}; read; deliver b"),
     "kill a queue worker": (WITH_BROKER, "submit a; dispatch; work kill@work; recover"),
+    "crash RabbitMQ with a new queue": (WITH_BROKER, "submit a; dispatch crash@ack; recover"),
 }
 
 

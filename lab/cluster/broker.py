@@ -4,7 +4,7 @@ import secrets
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import pika
@@ -14,9 +14,10 @@ from pika.spec import Basic
 from lab.errors import StoreError
 from lab.store.queue import MAX_DELIVERIES, Message
 from lab.store.retrying import Unreachable, retried
+from lab.wording import notices
 
 T = TypeVar("T")
-CONFIRM_S = 30
+CONFIRM_S = 10  # as long as pika waits for any other answer
 
 
 def parameters_of(url: str) -> pika.URLParameters:
@@ -43,6 +44,7 @@ class Broker:
         self._leases: dict[str, int] = {}
         self._answers: SimpleQueue[object] = SimpleQueue()
         self._hang_up: Callable[[], object] = lambda: None
+        self._timed_out = False
         self._request(lambda _: None)
 
     def send(self, work: str) -> None:
@@ -90,6 +92,7 @@ class Broker:
             self._channel = self._channel or self._open()
             return request(self._channel)
         except Exception as error:  # pika raises whatever ended the connection
+            self._timed_out |= self._channel is not None and isinstance(error, TimeoutError | Empty)
             self.close()
             place = f"{self._parameters.host}:{self._parameters.port}"
             raise Unreachable(f"the broker at {place} failed: {error!r}. Repeating the call is safe.") from None
@@ -108,5 +111,11 @@ class Broker:
             "x-dead-letter-exchange": "",
             "x-dead-letter-routing-key": self.dead_letters,
         }
-        channel.queue_declare(self.name, durable=True, arguments=arguments)
+        declared = channel.queue_declare(self.name, durable=True, arguments=arguments)
+        # RabbitMQ can come back from a crash with a queue that it lists as empty, and never starts.
+        if self._timed_out and not declared.method.message_count:
+            notices.warning("The queue %s does not answer, and is made anew. `lab recover` fills it again.", self.name)
+            channel.queue_delete(self.name)
+            channel.queue_declare(self.name, durable=True, arguments=arguments)
+        self._timed_out = False
         return channel

@@ -58,6 +58,18 @@ def test_a_message_that_finds_no_queue_is_sent_again(queue):
     assert next_of(queue).work == "job"
 
 
+@pytest.mark.parametrize("waiting", [[], ["old"]])
+def test_a_queue_that_does_not_answer_is_made_anew_only_if_it_is_empty(queue, waiting, monkeypatch, caplog):
+    def unanswered(_):
+        raise TimeoutError
+
+    for work in waiting:
+        queue.send(work)
+    monkeypatch.setattr(queue._channel, "basic_get", unanswered)
+    message = queue.receive()
+    assert ([message.work] if message else [], "made anew" in caplog.text) == (waiting, not waiting)
+
+
 def test_stores_do_not_hear_each_other(services, queue, tmp_path):
     queue.send("job")
     other = Store(tmp_path / "store")

@@ -38,8 +38,8 @@ def test_a_commit_that_is_lost_in_any_way_is_applied_by_its_only_attempt(service
     assert sorted(last.attempts) == [f"{file}.csv" for file in faults]
 
 
-def test_submitted_work_outlasts_a_killed_worker_with_the_broker_on_the_bench(services):
-    text = "submit a; dispatch; work kill@work; recover"
+def test_submitted_work_outlasts_a_crashed_broker_and_a_killed_worker(services):
+    text = "submit a; dispatch crash@ack; recover; submit b; dispatch; work kill@work; recover"
     (history,) = campaign.run(WITH_BROKER, [aimed(WITH_BROKER, text)])
     assert (judge(history).verdict, judge(history).why) == ("pass", "")
 
