@@ -6,8 +6,7 @@ from typing import Any
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, QueryBuilder
 
-from lab.notebooks import as_arrow
-from lab.trials.subjects import peer
+from lab.notebooks import as_arrow, peer
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:

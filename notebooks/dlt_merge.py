@@ -11,8 +11,7 @@ import dlt
 import duckdb
 import pyarrow as pa
 
-from lab.notebooks import as_arrow
-from lab.trials.subjects import peer
+from lab.notebooks import as_arrow, peer
 
 
 def load(place: Path, file: Path, *, integer_ids: bool = True, careful: bool = False) -> None:

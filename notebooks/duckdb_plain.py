@@ -5,7 +5,7 @@ from typing import Any
 
 import duckdb
 
-from lab.trials.subjects import peer
+from lab.notebooks import peer
 
 # TIMESTAMP drops an offset. It is right for the corpus, whose times are UTC, and loads faster than TIMESTAMPTZ.
 READ = """

@@ -6,8 +6,7 @@ from typing import Any
 import pyarrow as pa
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lab.notebooks import as_arrow
-from lab.trials.subjects import peer
+from lab.notebooks import as_arrow, peer
 
 TABLE = "feed.events"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from lab.trials.subjects import peer
+from lab.notebooks import peer
 
 
 class SqliteUtilsInsert:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from lab.notebooks.broken import BROKEN
 
 from lab.cli import main
 from lab.trials.faults import adapter, campaign, plans, runner, verdict
 from lab.trials.faults.checks import judge
 from lab.trials.faults.schedule import Schedule, Supply, parse
-from lab.trials.subjects.broken import BROKEN
 
 pytestmark = pytest.mark.usefixtures("watching")
 

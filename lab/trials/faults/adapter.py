@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Mapping
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -26,12 +27,13 @@ SHIPPED = {
     "lab": "lab.trials.subjects.ours:Ours",
     "lab-tiny": "lab.trials.subjects.ours:OursTiny",
     "duckdb": "lab.notebooks.duckdb_plain:PlainDuckDB",
-    "sqlite": "lab.trials.subjects.sqlite_rows:SqliteRows",
+    "sqlite": "lab.notebooks.sqlite_rows:SqliteRows",
     "dlt": "lab.notebooks.dlt_merge:DltMerge",
     "delta": "lab.notebooks.delta_merge:DeltaMerge",
     "iceberg": "lab.notebooks.iceberg_upsert:IcebergUpsert",
     "sqlite-utils": "lab.notebooks.sqlite_utils_insert:SqliteUtilsInsert",
 }
+BROKEN = "lab.notebooks.broken"
 PEERS_EXTRA = {"dlt": "dlt", "delta": "deltalake", "iceberg": "pyiceberg", "sqlite-utils": "sqlite_utils"}
 FORMS = (
     f"{', '.join(SHIPPED)}, broken/NAME, FILE.toml, FILE.py:CLASS, MODULE:CLASS, or command/ and any of those classes"
@@ -157,9 +159,7 @@ def resolve(name: str) -> Adapter:
     if ":" in name:
         return Adapter(here, name)
     if name.startswith("broken/"):
-        from lab.trials.subjects import broken
-
-        return Adapter(here, f"{broken.__name__}:{broken.named(name).__name__}")
+        return Adapter(here, f"{BROKEN}:{import_module(BROKEN).named(name).__name__}")
     raise LabError(f"expected one of {FORMS}; found {name!r}")
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lab.trials.subjects import peer
+from lab.notebooks import peer
 
 SCHEMA = """
 BEGIN IMMEDIATE;

@@ -13,8 +13,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from lab.notebooks.sqlite_rows import Event, SqliteRows
+
 from lab.errors import LabError
-from lab.trials.subjects.sqlite_rows import Event, SqliteRows
 
 Database = sqlite3.Connection
 
@@ -22,7 +23,7 @@ Database = sqlite3.Connection
 class QueuedSubject(SqliteRows):
     """Control: the row-at-a-time design, with a table of jobs and a record of attempts."""
 
-    works_in = "lab.trials.subjects.sqlite_rows:SqliteRows.parse"
+    works_in = "lab.notebooks.sqlite_rows:SqliteRows.parse"
 
     def connect(self) -> Database:
         database = super().connect()
