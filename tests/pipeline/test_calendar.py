@@ -171,6 +171,11 @@ def test_a_held_file_is_for_its_own_day_and_is_judged_by_its_receipt(desk, store
         ("due = 16:00:00", ["23 05:00", "25 00:10", "26 05:00"], ["on time", "missing", "on time", "on time"]),
         ("due = 00:30:00", ["22 23:50", "24 00:10", "25 23:55"], ["on time", "on time", "missing", "on time"]),
         ("due = 09:00:00", ["23 11:00", "24 22:00", "26 11:00"], ["came late", "came late", "missing", "came late"]),
+        ("due = 18:00:00", ["23 03:00", "24 03:10", "26 02:50"], ["on time", "on time", "missing", "on time"]),
+        ("due = 23:30:00", ["23 00:20", "25 00:15", "26 00:20"], ["on time", "missing", "on time", "on time"]),
+        ("due = 17:00:00", ["23 16:00", "24 03:00", "26 03:00"], ["on time", "on time", "missing", "on time"]),
+        ("due = 23:00:00", ["24 00:30", "24 22:00", "26 22:00"], ["came late", "on time", "missing", "on time"]),
+        ("due = 06:00:00", ["22 20:00", "23 20:00", "25 20:00"], ["on time", "on time", "missing", "on time"]),
         ("", ["23 08:00", "24 07:00", "26 08:00"], ["on time", "on time", "missing", "on time"]),
     ],
 )
@@ -189,6 +194,7 @@ def test_only_a_day_that_nothing_states_is_shown_as_assumed(desk, store, clock):
     clock.set("03-31 17:00")
     desk.send("2,A,1")
     assert store.arrivals()["assumed"].to_list() == [False, True, None]
+    assert store.arrivals().select("file", "received_at").rows()[1:] == [("file-2.csv", clock()), (None, None)]
 
 
 def test_nothing_was_missed_before_a_feed_began(desk, store):

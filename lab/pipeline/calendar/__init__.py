@@ -1,11 +1,13 @@
 """Expected arrivals. Nothing happens when a file fails to come, so the calendar is compared with the ledger."""
 
-from collections import deque
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from statistics import median_high
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import polars as pl
@@ -19,12 +21,12 @@ from lab.pipeline.results.view import View
 from lab.pipeline.settling import policy
 from lab.store.entries import Admitted
 from lab.store.ledger import aware
-from lab.store.state import Batch, State
+from lab.store.state import Batch, Feed, State
 from lab.zones import zone
 
 Feeds: TypeAlias = Iterable[str | Path | Contract]
 MaxAge: TypeAlias = timedelta | Literal["calendar"]
-USUAL_OF = 15  # the usual time of arrival is the median of so many
+NEIGHBOURS = 7  # the usual time of arrival is the median over a delivery, and so many before it and after it
 
 
 class Opened(Protocol):
@@ -53,35 +55,42 @@ class Watch:
     now: datetime
 
     def __post_init__(self) -> None:
-        self.zone, self.feed = zone(self.contract.timezone), self.state.feeds.get(self.contract.name)
-        calendar = self.contract.calendar
+        name, calendar = self.contract.name, self.contract.calendar
+        self.zone, self.feed = zone(self.contract.timezone), self.state.feeds.get(name) or Feed(name)
         self.schedule = DeliveryCalendar(calendar, self.contract.timezone) if calendar else None
         self.column = calendar.effective if calendar else None
-        self.admissions = {admission.batch: admission for admission in self.feed.admissions} if self.feed else {}
+        self.admissions = {admission.batch: admission for admission in self.feed.admissions}
         self.dated: dict[str, Arrival] = {}
-        self.delays: deque[timedelta] = deque(maxlen=USUAL_OF)  # how long after the due time the latest files came
-        for batch in self.feed.batches if self.feed else ():
-            if not (batch.waiting or batch.superseded_by or batch.id in self.admissions):
-                continue
-            if arrival := self._date(batch):
+        for batch in self.feed.batches:
+            counts = batch.waiting or batch.superseded_by or batch.id in self.admissions
+            if counts and (arrival := self._date(batch)):
                 self.dated[batch.id] = arrival
-                if self.schedule and batch.admission and self._brings_news(batch.admission):
-                    day = self.schedule.nearest(arrival.received_at, self.delays)  # even a backfill tells the hour
-                    self.delays.append(arrival.received_at - self.schedule.due_at(day))
 
-    def arrivals(self, admissions: Iterable[Admitted] | None = None) -> list[Arrival]:
+    @cached_property
+    def _delays(self) -> list[tuple[datetime, timedelta]]:
+        """When each delivery came, and how long after a due time. A correction may come at any hour."""
+        receipts = sorted(each.received_at for each in self.feed.batches if not (each.superseded or each.to_supersede))
+        return [(each, self.schedule.delay(each)) for each in receipts] if self.schedule else []
+
+    def _assumed_day(self, received_at: datetime) -> date:
+        """The expected day whose usual time of arrival is nearest, but no later than the next one that is due."""
+        if not (self.schedule and self._delays):
+            return received_at.astimezone(self.zone).date()
+        place = bisect_left(self._delays, (received_at,))
+        around = self._delays[max(0, place - NEIGHBOURS) : place + NEIGHBOURS + 1]
+        nearest = self.schedule.nearest(received_at - median_high(delay for _, delay in around))
+        return min(nearest, self.schedule.following(self.schedule.last_due(received_at)))
+
+    def arrivals(self, admissions: Iterable[Admitted]) -> list[Arrival]:
         """Repeats and duplicates are left out, whatever date they claim, and so is data for a day still to come."""
-        if admissions is None:
-            admissions = self.feed.active.values() if self.feed else ()
         today = self.now.astimezone(self.zone).date()
         found = (self.dated[a.batch] for a in admissions if self._brings_news(a) and a.batch in self.dated)
         expected_for = self.schedule.expected_for if self.schedule else lambda day: day
         return [a for a in found if a.assumed or min(a.day, expected_for(a.day)) <= today]
 
-    def usable(self) -> Arrival | None:
-        """The newest data that a reader gets by default."""
-        published = self.feed.published() if self.feed else None
-        return max(self.arrivals([published] if published else None), default=None)
+    def usable(self, published: Admitted | None, others: Iterable[Admitted]) -> Arrival | None:
+        """The newest data that a reader gets: a publication if there is one, or else the newest of the others."""
+        return max(self.arrivals([published] if published else others), default=None)
 
     def overdue(self, usable: Arrival | None) -> date | None:
         """The first expected day after the usable data, if its time has passed."""
@@ -93,39 +102,29 @@ class Watch:
         owed = self.schedule.following(self.schedule.expected_for(usable.day))
         return owed if owed <= last else None
 
-    def refused(self) -> list[Batch]:
-        """Deliveries that came, and wait for a decision, a correction or a worker."""
-        batches = self.feed.batches if self.feed else []
-        return [batch for batch in batches if batch.waiting]
-
     def days(self) -> Iterator[dict[str, Any]]:
         """Each expected day from the first arrival to the next one that is not yet due."""
         if (schedule := self.schedule) is None:
             return
         came = self._by_expected_day(schedule)
-        refused = (batch for batch in self.refused() if batch.id in self.dated)
-        waiting = {schedule.expected_for(self.dated[batch.id].day): batch for batch in refused}
+        refused = (self.dated[batch.id] for batch in self.feed.batches if batch.waiting and batch.id in self.dated)
+        waiting = {schedule.expected_for(arrival.day): arrival for arrival in refused}
         last = schedule.last_due(self.now)
         day = min([*came, *waiting, schedule.following(last)]) if came or waiting else last
         while day <= schedule.following(last):
             row: dict[str, Any] = {"feed": self.contract.name, "expected": day, "due_at": schedule.due_at(day)}
-            if self.feed and (arrival := came.get(day)):
-                status = "on time" if arrival.received_at <= row["due_at"] else "came late"
-                applied_at = self.feed.admitted_at[self.admissions[arrival.batch].number]
-                yield row | {
-                    "status": status,
-                    "batch": arrival.batch,
-                    "applied_at": applied_at,
-                    "assumed": arrival.assumed,
-                }
-            elif batch := waiting.get(day):
-                yield row | {"status": batch.status, "batch": batch.id, "assumed": self.dated[batch.id].assumed}
-            else:
-                yield row | {"status": "missing" if day <= last else "not due"}
+            row["status"] = "missing" if day <= last else "not due"
+            if arrival := came.get(day) or waiting.get(day):
+                batch = self.state.batches[arrival.batch]
+                row |= arrival._asdict() | {"status": batch.status, "file": batch.received.file}
+                if day in came:
+                    row["status"] = "on time" if arrival.received_at <= row["due_at"] else "came late"
+                    row["applied_at"] = self.feed.admitted_at[self.admissions[batch.id].number]
+            yield row
             day = schedule.following(day)
 
     def summary(self, max_age: timedelta | None) -> dict[str, Any]:
-        usable = self.usable()
+        usable = self.usable(self.feed.published(), self.feed.active.values())
         owed, age = self.overdue(usable), self.now - usable.current_to if usable else None
         stale = max_age is not None and (age is None or age > max_age)
         row: dict[str, Any] = {"feed": self.contract.name, "status": "late" if owed else "stale" if stale else "ok"}
@@ -138,7 +137,7 @@ class Watch:
             gaps = [day for day in self.days() if "applied_at" not in day and day["due_at"] < self.now]
             row |= {"expected": expected, "due_at": due_at, "missed": len(gaps)}
             row |= {"late_hours": hours(self.now - due_at) if owed else None}
-        return row | {"waiting": len(self.refused())}
+        return row | {"waiting": sum(batch.waiting for batch in self.feed.batches)}
 
     def _brings_news(self, admission: Admitted) -> bool:
         batch = self.state.batches[admission.batch]
@@ -146,7 +145,8 @@ class Watch:
 
     def _by_expected_day(self, schedule: DeliveryCalendar) -> dict[date, Arrival]:
         """The first arrival for each day. A file that follows a gap also answers those of its days that it holds."""
-        came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(self.arrivals())}
+        arrivals = self.arrivals(self.feed.active.values())
+        came = {schedule.expected_for(arrival.day): arrival for arrival in reversed(arrivals)}
         for before, day in pairwise(sorted(came)):
             batch = self.state.batches[came[day].batch]
             if self.column and batch.judged and not batch.purged and schedule.following(before) < day:
@@ -171,9 +171,7 @@ class Watch:
         if (old := next(mended, None)) and day in (None, self.dated[old.id].day):
             day, assumed = self.dated[old.id].day, assumed and self.dated[old.id].assumed
             received_at = self.dated[old.id].received_at if old.id in self.admissions else received_at
-        if day is None and self.schedule:
-            day = self.schedule.nearest(received_at, self.delays)
-        day = day or received_at.astimezone(self.zone).date()
+        day = day or self._assumed_day(received_at)
         end = datetime.combine(day, time.max, self.zone).astimezone(UTC)
         return Arrival(day, min(end, received_at), received_at, batch.id, assumed)
 
@@ -192,23 +190,21 @@ def latest_contract(context: Context, state: State, feed: str) -> Contract | Non
     return context.contract(found.contract) if found else None
 
 
-def resolved(feed: str | Path | Contract) -> str | Contract:
-    """A feed's name has no dot or slash, so anything with one is a contract file."""
-    if isinstance(feed, Contract) or (isinstance(feed, str) and not {".", "/"} & set(feed)):
-        return feed
-    return Contract.load(feed)
-
-
 def watches(context: Context, feeds: Feeds, now: datetime | None, *, calendar: bool) -> list[Watch]:
     """The named feeds as they stood at `now`; with none named, all that can be judged."""
     state, now = context.ledger.as_of(now), aware(now or context.ledger.clock())
-    named, found = [resolved(feed) for feed in feeds], []
+    # A feed's name has no dot or slash, so anything with one is a contract file.
+    named, found = list(feeds), []
     for feed in named or list(state.feeds):
-        contract = feed if isinstance(feed, Contract) else latest_contract(context, state, state.feed(feed).name)
+        contract: Contract | None
+        if isinstance(feed, str) and not {".", "/"} & set(feed):
+            contract = latest_contract(context, state, state.feed(feed).name)
+        else:
+            contract = feed if isinstance(feed, Contract) else Contract.load(feed)
         if contract and (contract.calendar or not calendar):
             found.append(Watch(context, state, contract, now))
         elif named:
-            name = feed.name if isinstance(feed, Contract) else feed
+            name = contract.name if contract else feed
             raise LabError(f"the contract of {name} has no [calendar], so nothing is due. Add one, or give a max age.")
     if not found:
         raise NotFound("no feed in this store has a [calendar]. Name a contract file that has one, or give a max age.")
@@ -224,7 +220,8 @@ def due(context: Context, feeds: Feeds, now: datetime | None, age: timedelta | N
 
 def arrivals(context: Context, feeds: Feeds, now: datetime | None) -> pl.DataFrame:
     rows = [day for watch in watches(context, feeds, now, calendar=True) for day in watch.days()]
-    return table(rows, feed=TEXT, expected=DAY, due_at=TIME, status=TEXT, batch=TEXT, applied_at=TIME, assumed=FLAG)
+    came = {"batch": TEXT, "applied_at": TIME, "assumed": FLAG, "file": TEXT, "received_at": TIME}
+    return table(rows, feed=TEXT, expected=DAY, due_at=TIME, status=TEXT, **came)
 
 
 def require_fresh(store: Opened, feed: str, max_age: MaxAge = "calendar", now: datetime | None = None) -> None:
@@ -243,8 +240,7 @@ def require_fresh_view(view: View, state: State, max_age: MaxAge, now: datetime 
     if max_age == "calendar" and contract.calendar is None:
         raise LabError(f"the contract of {view.feed} has no [calendar] to judge it by. Add one, or give a max age.")
     watch = Watch(view.context, state, contract, aware(now or view.context.ledger.clock()))
-    included = [a for a in state.feed(view.feed).active.values() if view.version.has(a)]
-    usable = max(watch.arrivals([view.admission] if view.admission else included), default=None)
+    usable = watch.usable(view.admission, filter(view.version.has, watch.feed.active.values()))
     if usable is None:
         raise Refused(f"{view.feed} is stale: it has no usable data for today or earlier.", feed=view.feed)
     subject = f"{view.feed} is stale: its data is for {usable.day}"

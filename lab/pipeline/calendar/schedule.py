@@ -1,6 +1,6 @@
 """A supplier's calendar: the days for which it owes a delivery, and when each is due."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 
 from lab.errors import ContractError
@@ -63,13 +63,18 @@ class DeliveryCalendar:
         day = self.shifted(expected, self.calendar.lag)
         return datetime.combine(day, self.calendar.due, self.zone).astimezone(UTC)
 
-    def nearest(self, received_at: datetime, delays: Sequence[timedelta]) -> date:
-        """The expected day whose usual time of arrival is nearest. `delays` say how late earlier files came."""
-        # A calendar that names no time is due at the end of the day, which says nothing of when its files come.
-        usual = -DAY / 2 if self.calendar.due == Calendar().due else timedelta(0)
-        moment = received_at - (sorted(delays)[len(delays) // 2] if delays else usual)
+    def nearest(self, moment: datetime) -> date:
+        """The expected day whose due time is nearest."""
         before = self.last_due(moment)
         return min(before, self.following(before), key=lambda day: abs(moment - self.due_at(day)))
+
+    def delay(self, received_at: datetime) -> timedelta:
+        """How long after its due time a file came, going by the hour alone. It is negative for one that was early.
+
+        A due time after noon counts as noon here, so a file that came earlier on that same day is early, by any hours.
+        """
+        past_noon = max(datetime.combine(date.min, self.calendar.due) - (datetime.min + DAY / 2), timedelta(0))
+        return received_at - self.due_at(self.nearest(received_at + past_noon))
 
     def last_due(self, now: datetime) -> date:
         """The latest expected day whose time has passed."""
