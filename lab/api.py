@@ -19,10 +19,9 @@ from lab.cluster.locations import look_up, open_storage
 from lab.errors import LabError, NotFound, needing_cluster
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
-from lab.feeds.raw import raw_records, raw_text
+from lab.feeds.raw import raw_texts
 from lab.pipeline import ingest, jobs, telemetry
 from lab.pipeline.context import Context
-from lab.pipeline.display import notices
 from lab.pipeline.intake import inbox
 from lab.pipeline.intake.receive import Delivery, as_one, unless_unfinished
 from lab.pipeline.preview import Preview, previews
@@ -39,6 +38,7 @@ from lab.store.findings import Control
 from lab.store.ledger import Clock, now
 from lab.store.queue import LedgerQueue, Queue
 from lab.store.state import Batch
+from lab.wording import notices
 
 if TYPE_CHECKING:
     import duckdb
@@ -470,7 +470,7 @@ class Store:
         """The record that starts on a line of a reading's artifact, as the text that was supplied."""
         source = self.context.ledger.as_of().readings[reading]
         path, contract = self.artifact(source.batch), self.context.contract(source.contract)
-        return raw_text(path, contract, raw_records(path, contract, [line])[line])
+        return raw_texts(path, contract, [line])[line]
 
     def checks(self, batch: str) -> pl.DataFrame:
         return tables.checks(self.context.ledger.as_of(), batch)

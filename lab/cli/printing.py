@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
-import json
-import logging
 from collections.abc import Iterable, Mapping
-from datetime import date
-from decimal import Decimal
-from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from lab.cli.options import wants_json
+from lab.wording import counted, notices, printable, to_json
 
 if TYPE_CHECKING:
     import polars as pl
 
     from lab import Outcome
 
-ROWS_MEASURED = 10_000  # for column widths, so that a long table starts to print at once
 COUNTS = ("records", "accepted", "duplicates", "invalid", "conflicts", "withheld", "replaced")
 
 
-def plain(value: object) -> str:
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return value.isoformat() if isinstance(value, date) else str(value)
-
-
-def print_json(row: Mapping[str, Any], *, flush: bool = True) -> None:
-    print(json.dumps(row, default=plain), flush=flush)
+def print_json(facts: Mapping[str, Any]) -> None:
+    print(to_json(facts), flush=True)
 
 
 def say(text: object) -> None:
-    """Print for people. Control characters from a file are shown, so that they cannot steer the terminal."""
-    said = str(text)
-    print(said if said.isprintable() else "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in said))
+    """Print for people. Under --json, print nothing."""
+    if not wants_json():
+        print("\n".join(map(printable, str(text).split("\n"))))
 
 
 def warn(*caveats: str) -> None:
     for caveat in caveats:
-        logging.getLogger("lab").warning(caveat)
+        notices.warning(caveat)
 
 
 def tell(text: object, facts: Mapping[str, Any]) -> None:
@@ -64,22 +51,31 @@ def show(frame: pl.DataFrame) -> None:
 
 def show_pieces(pieces: Iterable[pl.DataFrame]) -> bool:
     """The same for a table that comes in pieces. Returns whether it had any row."""
-    filled = (frame for frame in pieces if frame.height)
-    if (head := next(filled, None)) is None:
-        return False
-    rows = (row for frame in chain([head], filled) for row in frame.iter_rows())
-    names = head.columns
-    if wants_json():
-        for row in rows:
-            print_json(dict(zip(names, row, strict=True)), flush=False)
-        return True
-    cells = (["" if v is None else plain(v).replace("\n", "\\n") for v in row] for row in rows)
-    first = [names, *islice(cells, ROWS_MEASURED)]
-    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
-    pads = [str.rjust if dtype.is_numeric() else str.ljust for dtype in head.dtypes]
-    for line in chain(first, cells):
-        say("  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip())
-    return True
+    from lab.cli import lines
+
+    even, any_shown = lines.evened(pieces), False
+    for some in map(lines.as_json, even) if wants_json() else lines.as_table(even):
+        print(some.str.join("\n").item())
+        any_shown = True
+    return any_shown
+
+
+def print_answer(facts: Mapping[str, Any], opening: str = "{") -> None:
+    """Print one JSON object, in which a frame is a list of rows. It may be large, so it leaves a piece at a time."""
+    import polars as pl
+
+    from lab.cli import lines
+
+    for place, (name, value) in enumerate(facts.items()):
+        print(", " if place else opening, to_json(name), ": ", sep="", end="")
+        if isinstance(value, pl.DataFrame):
+            # Records and results may come from several feeds, so a frame holds their `values` as JSON text.
+            already_json = "values" if name in ("records", "results") else None
+            print("[", end="")
+            for n, rows in enumerate(lines.evened([value])):
+                print(", " if n else "", lines.as_json(rows, already_json).str.join(", ").item(), sep="", end="")
+        print("]" if isinstance(value, pl.DataFrame) else to_json(value), end="")
+    print("}")
 
 
 def report_outcomes(outcomes: Iterable[Outcome]) -> int:
@@ -88,7 +84,7 @@ def report_outcomes(outcomes: Iterable[Outcome]) -> int:
     for outcome in outcomes:
         refused |= outcome.refused
         counts = {name: getattr(outcome, name) for name in COUNTS if name == "records" or getattr(outcome, name)}
-        words = ", ".join(f"{n:,} {name.removesuffix('s') if n == 1 else name}" for name, n in counts.items())
+        words = ", ".join(counted(n, name.removesuffix("s"), name) for name, n in counts.items())
         headline = f"{outcome.file}: {outcome.status} (batch {outcome.batch}): {words}"
         tell("\n  ".join([headline, *outcome.reasons, *outcome.notes]), vars(outcome))
     return int(refused)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,13 +25,13 @@ from lab.cli.options import (
     wants_json,
     where_argument,
 )
-from lab.cli.printing import print_json, say, show, show_pieces, tell, warn
+from lab.cli.printing import print_answer, say, show, show_pieces, tell, warn
 from lab.errors import LabError
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab import Calculation, Changes, Choice, Store, View
+    from lab import Calculation, Choice, Store, View
 
 ROWS_SHOWN = 40
 EXPLAINING = ("summary", "raw", "prove", "pack")  # the names of `explain_options`
@@ -93,11 +91,7 @@ def explain(name: str, where: dict[str, str], output: str | None, **options: Any
     if folder := asked.pop("pack"):
         write_pack(folder, store.view(name, **options), where, None)
     answer = store.explain(name, where, **asked, **options)
-    if wants_json():
-        print_json(explained(answer))
-    else:
-        say(replace(answer, records=None))
-        show_beneath(beside_values(answer.records, "file", "record", "line", "attempt", "^raw$"))
+    report_explanation(answer, beside_values(answer.records, "file", "record", "line", "attempt", "^raw$"))
     return 0
 
 
@@ -117,14 +111,20 @@ def explain_calculation(made: Calculation, where: dict[str, str], pack: Path | N
     if pack:
         write_pack(pack, made, where, options.get("output"))
     answer = made.explain(where, **options)
-    if wants_json():
-        print_json(with_values(explained(answer)))
-    else:
-        say(replace(answer, rows=None, records=None))
-        show_beneath(answer.rows)
-        if answer.records is not None:
-            show_beneath(answer.records.drop("feed", "output_version", "artifact", "attempt"))
+    records = None if answer.records is None else answer.records.drop("feed", "output_version", "artifact", "attempt")
+    report_explanation(answer, answer.rows, records)
     return int(bool(answer.purged))
+
+
+def report_explanation(answer: Any, *beneath: pl.DataFrame | None) -> None:
+    """--summary leaves out the field `records` itself."""
+    if wants_json():
+        print_answer({name: value for name, value in vars(answer).items() if name != "records" or value is not None})
+        return
+    say(answer.heading())
+    for frame in (frame for frame in beneath if frame is not None):
+        say("")
+        show(frame)
 
 
 # A query may open with a comment, which looks like an option.
@@ -165,6 +165,8 @@ def trace(subject: str, where: dict[str, str], record: Sequence[int], summary: b
     """Follow a record or a file to every result and export that it reached, or say why it reached none."""
     import polars as pl
 
+    from lab.cli.lines import as_json
+
     shown: list[pl.DataFrame] = []
     count = 0
 
@@ -172,30 +174,20 @@ def trace(subject: str, where: dict[str, str], record: Sequence[int], summary: b
         """A file's records may not fit in memory, so JSON is printed as they come, and a table keeps only its first."""
         nonlocal count
         if wants_json() and rows.height:
-            print(", " if count else '{"records": [', rows.write_json()[1:-1], sep="", end="")
+            print(", " if count else '{"records": [', as_json(rows).str.join(", ").item(), sep="", end="")
         elif count < ROWS_SHOWN:
             shown.append(rows.head(ROWS_SHOWN).drop("original_batch", "original_record"))
         count += rows.height
 
     answer = open_store().trace(subject, where, record=list(record) or None, summary=summary, each=take, **options)
-    if wants_json():
-        facts = as_facts(answer)
-        facts["records"] = None if summary else []
-        for result in facts["results"]:
-            result["values"] = json.loads(result["values"] or "null")
-        if count:
-            del facts["records"]
-            print("],", json.dumps(facts).removeprefix("{"))
-        else:
-            print_json(facts)
-        return
-    if summary or count > ROWS_SHOWN:
-        show_first("Outcomes", answer.outcomes)
-    if not summary:
-        show_first("Records", pl.concat(shown), count)
-    show_first("Reached", answer.results)
-    for caveat in answer.caveats:
-        say(caveat)
+    if not wants_json():
+        show_first("Outcomes", answer.outcomes if summary or count > ROWS_SHOWN else None)
+        show_first("Records", None if summary else pl.concat(shown), count)
+        report_tables(answer, {"Reached": answer.results})
+    elif count:
+        print_answer({name: value for name, value in vars(answer).items() if name != "records"}, opening="], ")
+    else:
+        print_answer(vars(answer) | {"records": None if summary else []})
 
 
 @section.command()
@@ -224,7 +216,10 @@ def diff(
         if len(names) != 1 or publications or commits:
             name = feed.partition("@")[0]
             raise LabError(f"name two runs to compare, as in `lab diff {name}@1 {name}@2`")
-        show_changes(store.diff_runs(feed, names[0], where, output=output, summary=summary))
+        runs = store.diff_runs(feed, names[0], where, output=output, summary=summary)
+        why = None if runs.records is None else runs.records.select("side", "input", "file", "record", "line", "values")
+        say(f"old: {runs.old}\nnew: {runs.new}\n")
+        report_tables(runs, {"Rows that differ": beside_values(runs.rows, "side"), "Records responsible": why})
         return
     if output:
         raise LabError(f"--output chooses among a calculation's results, and {feed} is no calculation")
@@ -242,27 +237,13 @@ def diff(
 
     new = side(-1) if len(names) == 2 or publications or commits else None
     answer = store.diff(feed, side(0), new, where, summary=summary)
-    if wants_json():
-        print_json(as_facts(answer))
-        return
     say(f"old: {answer.old}\nnew: {answer.new}\n")
-    show_first("Totals that differ", answer.totals)
-    show_first("Records that differ", beside_values(answer.records, "side", "file", "record", "line"))
-    show_first("Calculations and exports affected", answer.affected)
-    for caveat in answer.caveats:
-        say(caveat)
-
-
-def show_changes(answer: Changes) -> None:
-    if wants_json():
-        print_json(with_values(as_facts(answer)))
-        return
-    say(f"old: {answer.old}\nnew: {answer.new}\n")
-    show_first("Rows that differ", beside_values(answer.rows, "side"))
-    if answer.records is not None:
-        show_first("Records responsible", answer.records.select("side", "input", "file", "record", "line", "values"))
-    for caveat in answer.caveats:
-        say(caveat)
+    tables = {
+        "Totals that differ": answer.totals,
+        "Records that differ": beside_values(answer.records, "side", "file", "record", "line"),
+        "Calculations and exports affected": answer.affected,
+    }
+    report_tables(answer, tables)
 
 
 @section.command()
@@ -323,25 +304,6 @@ def review(store: str | None, port: int | None, no_browser: bool) -> None:
     serve(location, port=port or 0, open_browser=not no_browser, announce=announce)
 
 
-def as_facts(answer: object) -> dict[str, Any]:
-    """An answer's fields, with each frame as a list of rows."""
-    import polars as pl
-
-    return {name: v.to_dicts() if isinstance(v, pl.DataFrame) else v for name, v in vars(answer).items()}
-
-
-def explained(answer: object) -> dict[str, Any]:
-    """The same for an explanation, in which --summary leaves out the field `records` itself."""
-    return {name: value for name, value in as_facts(answer).items() if name != "records" or value is not None}
-
-
-def with_values(facts: dict[str, Any]) -> dict[str, Any]:
-    """A calculation's records come from several feeds, so a frame holds their `values` as JSON text."""
-    for record in facts.get("records") or []:
-        record["values"] = json.loads(record["values"])
-    return facts
-
-
 def beside_values(rows: pl.DataFrame | None, *lineage: str) -> pl.DataFrame | None:
     """Lineage columns, then a column for each field of `values`. A field whose name is taken gains an underscore."""
     if rows is None:
@@ -350,10 +312,15 @@ def beside_values(rows: pl.DataFrame | None, *lineage: str) -> pl.DataFrame | No
     return origin.hstack(values.rename(lambda name: f"{name}_" if name in origin.columns else name))
 
 
-def show_beneath(frame: pl.DataFrame | None) -> None:
-    if frame is not None:
-        say("")
-        show(frame)
+def report_tables(answer: Any, tables: Mapping[str, pl.DataFrame | None]) -> None:
+    """Print the start of some tables by title, and then the answer's caveats; or under --json the whole answer."""
+    if wants_json():
+        print_answer(vars(answer))
+        return
+    for title, frame in tables.items():
+        show_first(title, frame)
+    for caveat in answer.caveats:
+        say(caveat)
 
 
 def show_first(title: str, frame: pl.DataFrame | None, count: int | None = None) -> None:

@@ -26,11 +26,14 @@ class Shown:
     def _frames(self) -> list[pl.DataFrame]:
         return [value for value in vars(self).values() if isinstance(value, pl.DataFrame)]
 
-    def __repr__(self) -> str:
+    def heading(self) -> str:
+        """Its fields as text, without the frames."""
         facts = self._facts()
         width = max(map(len, facts)) + 2
-        lines = [name.ljust(width) + text.replace("\n", "\n" + " " * width) for name, text in facts.items()]
-        return "\n".join([*lines, *map(repr, self._frames())])
+        return "\n".join(name.ljust(width) + text.replace("\n", "\n" + " " * width) for name, text in facts.items())
+
+    def __repr__(self) -> str:
+        return "\n".join([self.heading(), *map(repr, self._frames())])
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;white-space:pre-wrap">'

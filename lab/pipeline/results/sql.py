@@ -21,12 +21,12 @@ from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written, 
 from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text, table_text
 from lab.pipeline.context import Context
 from lab.pipeline.derived.stored import Stored, runs, zones_of
-from lab.pipeline.display import notices
 from lab.pipeline.results import pruning, tables
 from lab.pipeline.results.relations import FeedRows, Scanner, querying
 from lab.pipeline.results.view import View
 from lab.quoting import literal, quoted
 from lab.store.state import Feed, State
+from lab.wording import notices
 
 Path: TypeAlias = tuple[str, ...]  # a table's name with its schema, if it has one, in lower case
 
