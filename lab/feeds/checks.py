@@ -11,6 +11,7 @@ from lab.feeds.rules import Rule, typed_values
 from lab.feeds.terms import spelled
 from lab.feeds.values import schema
 from lab.store.findings import Check, ColumnMeasure, Measurements, verdict
+from lab.wording import counted
 
 EXACTLY = Context(prec=MAX_PREC)
 
@@ -51,7 +52,7 @@ class ColumnTally:
         checks = [verdict("empty", count > 0, "there are no records", count, "at least 1")]
         if volume:
             usual = f"{volume[0]} to {volume[1]}"
-            message = f"the volume is unusual: {count:,} records, where policy.records expects {usual}"
+            message = f"the volume is unusual: {counted(count, 'record')}, where policy.records expects {usual}"
             checks.append(verdict("volume", volume[0] <= count <= volume[1], message, count, usual))
         if self.valid - self.deletes < 2:  # A delete needs no values.
             return checks
@@ -113,5 +114,5 @@ class Collection:
                 continue
             message = f"the collection {rule.message}"
             if broken.any() and len(broken) == records.height > 1:
-                message += f" in {broken.sum():,} records, the first on line {records['_line'].filter(broken)[0]}"
+                message += f" in {counted(int(broken.sum()), 'record')}, from line {records['_line'].filter(broken)[0]}"
             yield verdict(rule.name, not broken.any(), message, str(not broken.any()).lower(), "true")

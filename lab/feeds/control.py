@@ -12,6 +12,7 @@ from lab.errors import LabError
 from lab.feeds.contract import nearest
 from lab.feeds.formats.objects import unique_keys
 from lab.store.findings import Check, Control, Measurements, verdict
+from lab.wording import counted
 
 MAX_CONTROL_BYTES = 1 << 20
 
@@ -75,7 +76,9 @@ def compare(control: Control, measurements: Measurements, sha256: str) -> list[C
 
 
 def compare_count(rule: str, source: str, stated: int, measurements: Measurements) -> Check:
-    message = f"{source} states {stated:,} records, and {measurements.records:,} were read"
+    message = (
+        f"{source} states {counted(stated, 'record')}, and {counted(measurements.records, 'was read', 'were read')}"
+    )
     return verdict(rule, stated == measurements.records, message, measurements.records, stated)
 
 

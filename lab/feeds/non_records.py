@@ -16,6 +16,7 @@ from lab.feeds.terms import NUMERIC, TEMPORAL, Terms, Trailer, fold
 from lab.feeds.values import numerals
 from lab.feeds.words import SAYS_TOTAL
 from lab.store.findings import Check, Measurements
+from lab.wording import counted
 
 _COUNT = re.compile(r"([0-9]{1,18}|[1-9][0-9]{0,2}(?:[,.'\s][0-9]{3}){1,5})(?:[.,]0{1,2})?")
 _WHY = {
@@ -77,7 +78,7 @@ class NonRecords:
         """`measurements` total the trailer's column."""
         for rule, lines in self.lines.items():
             if lines:
-                message = f"{len(lines):,} row{'s' * (len(lines) > 1)} passed over as {_WHY[rule]}: {listed(lines)}"
+                message = f"{counted(len(lines), 'row')} passed over as {_WHY[rule]}: {listed(lines)}"
                 yield Check(rule, "pass" if rule == "trailer_row" else "note", message, str(len(lines)))
         if self._contract.file.trailer:
             yield from self._compare(self._contract.file.trailer, measurements)

@@ -48,7 +48,10 @@ class PlausibilityChecks:
     def see(self, block: Block, chunk: Chunk) -> None:
         def marks(lines: pl.Series) -> pl.DataFrame:
             rows = block.rows[block.rows["_line"].search_sorted(lines)]
-            return rows.select(labelled=says(SAYS_TOTAL), invalid=lines.is_in(chunk.invalid["_line"].implode()))
+            balance = self._layout.balance  # A row that states a running balance is judged by that.
+            has_balance = pl.lit(False) if balance is None else pl.col(str(balance)).is_not_null()
+            is_invalid = lines.is_in(chunk.invalid["_line"].implode())
+            return rows.select(labelled=says(SAYS_TOTAL) & ~has_balance, invalid=is_invalid)
 
         for name, totals in self._totals.items():
             totals.see(_amounts(chunk, name), marks)
@@ -118,7 +121,7 @@ class PlausibilityChecks:
         name, rows = next(((name, rows) for name, rows in found if rows), ("", []))
         if not (lines := [row.line for row in rows]):
             return verdict("total_row", True, "", "none", "none")
-        advice = f"A `trailer` must leave a required cell empty, so name each such row {self._skip_rows}"
+        advice = f"If it is a payment, release the batch; if not, name each such row {self._skip_rows}"
         if lines == [self._ends[-1]["_line"][0]] and rows[0].is_incomplete:
             advice = f'Declare it under [file], as trailer = {{ total = "{name}" }}'
         message = f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. {advice}"

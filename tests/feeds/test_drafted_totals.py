@@ -183,3 +183,26 @@ def test_an_ordinary_table_loses_no_row_and_is_not_held(drafted, tmp_path, seed)
     list(reader := Reader(tmp_path / "file-0.csv", contract))
     assert (contract.totals, reader.measurements.records, reader.measurements.invalid) == (None, count, 0), text
     assert [check for check in reader.checks if check.action in ("hold", "reject")] == []
+
+
+CARD = "Date,Text,Amount{}\n2026-03-02,a,-10.15{}\n2026-03-03,b,-50.40{}\n2026-03-20,Balance paid,60.55{}\n"
+
+
+def test_a_payment_that_clears_the_charges_is_never_skipped_and_a_balance_vouches_for_it(drafted):
+    text, contract = drafted(CARD.format("", "", "", ""), sum="Amount")
+    assert contract.file.skip_rows == [] and "If it is a payment, release the batch" in text
+    text, _ = drafted(CARD.format(",Left", ",89.85", ",39.45", ",100.00"))
+    assert "3 records, with a total of 0.00" in text and "total of other rows" not in text
+
+
+@pytest.mark.parametrize(
+    ("content", "records"),
+    [
+        ("code,name\na,b\nc,d\ne,f\ng,h,i,j\n", 3),  # one long row is no header
+        ("State,Post-9/11GI Bill,Active,Reserve,Other\nAL,7738,5779,2075,3\nAK,1781,561,170,4\n", 2),
+        ("self,other\n1.5,2.5\n", 1),
+    ],
+)
+def test_the_first_row_of_an_ordinary_table_is_its_header(drafted, content, records):
+    text, contract = drafted(content)
+    assert f"gives {records} record" in text and content.lower().startswith(next(iter(contract.columns)))

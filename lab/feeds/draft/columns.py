@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from lab.feeds.terms import NUMERIC, TEMPORAL, Column, File, Terms
 from lab.feeds.values import numerals, times
 from lab.feeds.values.cells import ValueReader
+from lab.wording import counted
 
 _NO_VALUE = r"(?i)\A(?:\W+|#?n/?a|null|none|nan|\\N)\z"
 _MOST_MARKERS = 5
@@ -112,7 +113,7 @@ def finish(guess: Guess, cells: pl.Series, *, is_amount: bool, is_totalled: bool
         guess.doubts.append("its words were taken for missing values")
         misfits = misfits.filter(~misfits.is_in(words))
     if len(misfits) > (0 if may_be_codes else max(2, cells.count() // 20)) and not is_amount:
-        guess.as_text(f"{guess.column.type} but for {len(misfits):,} cell(s); list any that mean nothing under `null`")
+        guess.as_text(f"{guess.column.type} but for {counted(len(misfits), 'cell')}; if they mean nothing, set `null`")
     elif column.type in NUMERIC and not is_amount and numerals.currencies(fitting).drop_nulls().n_unique() > 1:
         guess.as_text("holds amounts in more than one currency")
 

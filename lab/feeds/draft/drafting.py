@@ -28,6 +28,7 @@ from lab.feeds.plausibility import says
 from lab.feeds.terms import EXACT, NUMERIC, TEMPORAL, Balance, Column, File, Sign, Trailer, fold
 from lab.feeds.values.numerals import currencies
 from lab.feeds.words import SAYS_TOTAL
+from lab.wording import counted
 
 _TRIALS = 4
 _DOUBTED = {"balance_row", "opening_row", "total_row"}  # checks that find a counted row which may be no payment
@@ -251,7 +252,9 @@ class Draft:
                 where = listed(named[:5]) + (" and others" if len(named) > 5 else "")
                 skipped.setdefault(pattern, where + (f" of {sample.name}" if len(self.samples) > 1 else ""))
         if skipped:
-            self.file_lines.append("skip_rows = [  # CHECK: these rows do not look like records")
+            self.file_lines.append(
+                "skip_rows = [  # CHECK: these rows do not look like records. A store keeps this text for good"
+            )
             self.file_lines += [*(f"    {toml(each)},  # {printable(where)}" for each, where in skipped.items()), "]"]
         return self._rendered()
 
@@ -302,7 +305,7 @@ class Draft:
         for name in dates[:1]:
             doubts = [f"or {', '.join(dates[1:])}"] if dates[1:] else []
             if undated := self.guesses[name].values.null_count():
-                doubts.append(f"{undated:,} counted row(s) have none; if they are totals or parts, use skip_rows")
+                doubts.append(f"it is missing in {counted(undated, 'row')}; name any that is a total in skip_rows")
             # 00:30+02:00 on the first of a month is in UTC's month before. An offset does not say which zone it is of.
             has_offsets = self.rows[name].str.contains(r":[0-9]{2}.*[+-](?:0[1-9]|1[0-9]|00:?[1-9])[0-9:]*\z").any()
             doubts += ["its times have offsets, so first set the timezone whose months you want"] * has_offsets
@@ -321,7 +324,7 @@ def _shape_lines(shape: FileShape, file: File) -> Iterator[str]:
     if shape.sheet:
         yield setting("sheet", shape.sheet, "the workbook has several sheets; each that is read is one batch")
     if shape.other_sheets:
-        yield f"# CHECK: {shape.other_sheets} other sheet(s) have other columns, and are not read; see --sheet"
+        yield f"# CHECK: {counted(shape.other_sheets, 'sheet')} with other columns will not be read; see --sheet"
     if shape.header_rows != 1:
         why = "the header takes several rows" if shape.header_rows else "no row looks like a header"
         yield setting("header_rows", shape.header_rows, why)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
+from statistics import median
 
 from lab.feeds.formats import objects
 from lab.feeds.formats.delimited import Head
@@ -19,7 +20,7 @@ _MONTH = r"[^\W\d_]{3,10}\.?"
 _DATE = re.compile(
     rf"(?:{_MONTH},? )?(?:\d{{1,4}}[-/.年] ?\d\d?[-/.月] ?\d{{1,4}}"
     rf"|\d\d?\w{{0,2}}[-/. ]*(?:de )?{_MONTH}[-/., ]*(?:de )?\d\d"
-    rf"|{_MONTH}[-/ ]\d\d?\w{{0,2}}[-/, ]+\d\d|(?:19|20)\d\d[01]\d[0-3]\d$)"
+    rf"|{_MONTH}[-/ ]\d\d?\w{{0,2}}[-/, ]+\d{{2,4}}\b|(?:19|20)\d\d[01]\d[0-3]\d$)"
 )
 _NUMBER = re.compile(r"[^\w]*(?:[A-Z]{1,3}\W+)?\d[\d.,'\s]*(?:[eE][+-]?\d+)?(?:[A-Z]{2,3}|[DC]r?|zł|kr|Kč|Ft|円)?\W*")
 _YEARS = re.compile(r"(?:19|20)\d\d(?: (?:19|20)\d\d)+")
@@ -80,7 +81,7 @@ def _workbook_shape(path: Path, wanted: str | None) -> FileShape:
         shapes = {sheet: _shape([row for row in rows if row.cells]) for sheet, rows in heads.items()}
         fullest = max(sheets, key=lambda sheet: sum(len(row.cells) for row in heads[sheet]))
         shape = shapes[fullest]
-        alike = sum(set(map(fold, other.header)) >= set(map(fold, shape.header)) for other in shapes.values())
+        alike = sum({"", *map(fold, other.header)} >= set(map(fold, shape.header)) for other in shapes.values())
         if shape.header_rows > 1:  # The reader lets a merged cell head each of its columns.
             rows = (row for row in head_rows(book, fullest, spanning=True) if row.line >= shape.line and row.cells)
             shape = replace(shape, header=joined([*islice(rows, shape.header_rows)]))
@@ -119,8 +120,8 @@ def _shape(rows: list[HeadRow]) -> FileShape:
     usual = max(filter(None, reversed(weights)), key=weights.__getitem__, default=frozenset())
     telling = {value for value in usual if value[1] == "date"} or usual
     if not (records := [row for row in rows if _values(row) & telling]):
-        widest = max(map(_filled, rows), default=0)
-        return next((FileShape(row.cells) for row in rows if 2 * _filled(row) > widest), FileShape([]))
+        wide_rows = (row for row in rows if 2 * _filled(row) > median(map(_filled, rows)))
+        return next((FileShape(row.cells) for row in wide_rows), FileShape([]))
     record = records[len(records) // 2]
     headers, amid_records = [], False  # A record may have words alone, as "Chad,Not available" does.
     for above, row in pairwise([rows[0], *rows[: rows.index(record)]]):

@@ -69,7 +69,11 @@ class OddRows:
     def _find_totals(self, name: str, sample: int, rows: pl.DataFrame) -> None:
         totals, marks = TotalRows(), rows.select("labelled", "undated")
         totals.see(rows.select("_line", "amount"), lambda lines: marks[rows["_line"].search_sorted(lines)])
-        is_total = rows["_line"].is_in([row.line for row in totals.found()])
+        # A payment that clears a card's charges also equals their sum. With a date, it is for the user to tell.
+        cleared = -rows["amount"].clip(upper_bound=0).sum()
+        is_total = rows["_line"].is_in(
+            [row.line for row in totals.found() if row.is_incomplete or row.amount != cleared]
+        )
         parts, last = rows.filter(~is_total & ~rows["skipped"]), rows.row(-1, named=True)
         if not is_total.any() or parts.height < 2:
             return

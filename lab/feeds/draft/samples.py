@@ -111,10 +111,9 @@ def gathered(samples: list[Sample], fields: list[Field]) -> pl.DataFrame:
     """All rows, with their `_sample` and `_line`. `_misshapen` is "short", "long" or null."""
     frames = []
     for number, sample in enumerate(samples):
-        cells = {
-            field.name: pl.col(str(field.positions[number])) if number in field.positions else pl.lit(None, pl.String)
-            for field in fields
-        }
+        cells = (
+            pl.col(str(field.positions[number])).alias(field.name) for field in fields if number in field.positions
+        )
         misshapen = pl.col("_line").replace_strict(sample.misshapen, default=None, return_dtype=pl.String)
-        frames.append(sample.rows.select("_line", _sample=pl.lit(number, pl.Int64), _misshapen=misshapen, **cells))
-    return pl.concat(frames)
+        frames.append(sample.rows.select("_line", *cells, _sample=pl.lit(number, pl.Int64), _misshapen=misshapen))
+    return pl.concat(frames, how="diagonal")

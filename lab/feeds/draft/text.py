@@ -12,6 +12,7 @@ from lab.feeds.draft.samples import Sample
 from lab.feeds.formats.blocks import listed
 from lab.feeds.reading import PROBLEMS, Reader
 from lab.feeds.terms import Section
+from lab.wording import counted
 
 _SHOWN = 3
 _FEW = 12  # values in a column, or rows that are passed over, for all of them to be shown
@@ -73,7 +74,7 @@ class DraftResult:
         """What would keep the file from being applied, or may be counted wrongly. Each message names its own mend."""
         name = self.sample.name
         for check in self.reader.checks:
-            if check.action in ("hold", "reject") or check.rule == "opening_row":
+            if check.action in ("hold", "reject") or check.rule in ("opening_row", "title"):
                 yield f"{name}: {check.message}"
         if count := self.reader.measurements.invalid:
             yield f"{name}: {count:,} invalid under this draft. If a row is no record, name it in skip_rows."
@@ -85,7 +86,7 @@ class DraftResult:
         measured, passed = self.reader.measurements, sorted(self.reader.passed_over)
         count, by = measured.records - measured.invalid, self._totals.by if self._totals else []
         total = f", with a total of {measured.total}" if self._totals and not by and measured.total else ""
-        yield f"{self.sample.name} gives {count:,} record{'s' * (count != 1)}{total}" + (":" if count else ".")
+        yield f"{self.sample.name} gives {counted(count, 'record')}{total}" + (":" if count else ".")
         yield from (f"  line {line}: {_row(values)}" for line, *values in self._records)
         yield from ["  ..."] * (count > _SHOWN)
         for name, sums in self._sums.items():
