@@ -4,8 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import repeat
-from typing import TypeVar
+from itertools import repeat, takewhile
+from pathlib import Path
+from typing import TypeVar, cast
+
+from lab import thresholds
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,14 +26,12 @@ def map_ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Itera
 
 
 @contextmanager
-def ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """Make the next two items in a thread while the caller works on one. The thread has ended when the block has."""
+def ahead(items: Iterator[T], file: Path) -> Iterator[Iterator[T]]:
+    """Make the next two items of a file in a thread while the caller works on one, unless the file is small.
 
-    def each() -> Iterator[T]:
-        for item in map_ahead(pool, lambda source: next(source, None), repeat(items), by=2):
-            if item is None:
-                return
-            yield item
-
+    The thread has ended when the block has.
+    """
     with ThreadPoolExecutor(1) as pool:
-        yield each()
+        coming = map_ahead(pool, lambda source: next(source, None), repeat(items), by=2)
+        made = cast(Iterator[T], takewhile(lambda item: item is not None, coming))
+        yield made if file.stat().st_size >= thresholds.THREADED_BYTES else items

@@ -61,7 +61,7 @@ class Reader:
         plausibility = PlausibilityChecks(contract, layout, parser, self._blocks_again)
         collection = Collection(contract, by_collection)
         self.checks += _layout_notes(layout, contract)
-        with ahead(table.blocks) as blocks:  # splitting the next block into cells goes on beside typing this one
+        with ahead(table.blocks, self.path) as blocks:  # the next block is split into cells while this one is typed
             for block in non_records.records(blocks):
                 chunk = parser.parse(block, tally.valid + tally.invalid + 1)
                 tally.add(chunk.records, chunk.invalid.height)

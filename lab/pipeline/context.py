@@ -30,7 +30,7 @@ class Context:
 
     @contextmanager
     def provisionally(self) -> Iterator[tuple["Context", ProvisionalStorage]]:
-        """A provisional store in the state as last read. What has not been kept is dropped when the block ends."""
+        """A provisional store in the latest state. What has not been kept is dropped when the block ends."""
         storage = ProvisionalStorage(self.storage)
         try:
             yield Context(storage), storage

@@ -1,7 +1,10 @@
 """Receive, validate, decide. The first two commit by themselves, so a refused batch keeps its evidence."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
 
+from lab import thresholds
 from lab.errors import Refused
 from lab.feeds.contract import Contract
 from lab.pipeline import telemetry
@@ -19,9 +22,14 @@ from lab.store import entries as e
 from lab.store.state import WAITING, State
 
 
-def ingest(context: Context, contract: Contract, delivery: Delivery, version: str | None = None) -> Outcome:
+def ingest(
+    context: Context, contract: Contract, delivery: Delivery, version: str | None = None, begun: e.Started | None = None
+) -> Outcome:
+    """If an attempt at this delivery has `begun`, that is the first try."""
+    unused = [begun] if begun else []
+
     def run() -> Outcome:
-        started = receive(context, contract, delivery, version, "start")
+        started = unused.pop() if unused else receive(context, contract, delivery, version, "start")
         assert isinstance(started, e.Started)
         with attempts.running(context, started):
             interpreter = versions.Interpreter(contract)
@@ -36,9 +44,54 @@ def ingest(context: Context, contract: Contract, delivery: Delivery, version: st
 def ingest_all(
     context: Context, contract: Contract, deliveries: Iterable[Delivery], version: str | None
 ) -> Iterator[Outcome]:
-    for delivery in deliveries:
-        with unless_unfinished(delivery):
-            yield ingest(context, contract, delivery, version)
+    """Small files go in groups. Whatever stops a group, its files then go one by one, as large files do."""
+    for are_small, run in groupby(deliveries, is_small):
+        waiting, begun = deque(run), deque[e.Started]()
+        try:
+            while waiting:
+                if are_small and len(waiting) >= thresholds.GROUP_FROM_FILES:
+                    yield from in_groups(context, contract, waiting, begun, version)
+                for _ in range(min(len(waiting), thresholds.GROUP_FILES)):
+                    with unless_unfinished(delivery := waiting.popleft()):
+                        yield ingest(context, contract, delivery, version, begun.popleft() if begun else None)
+        finally:
+            attempts.fail(context, begun, "Abandoned")
+
+
+def is_small(delivery: Delivery) -> bool:
+    is_plain = not (delivery.remote or delivery.supersedes) and delivery.frame is None and delivery.path.is_file()
+    return is_plain and delivery.path.stat().st_size <= thresholds.GROUP_FILE_BYTES
+
+
+def in_groups(
+    context: Context, contract: Contract, waiting: deque[Delivery], begun: deque[e.Started], version: str | None
+) -> Iterator[Outcome]:
+    """Take the `waiting` deliveries until a group fails. Those that it has received by then have `begun`.
+
+    A group is received in one transaction, so that its attempts are seen if it is killed, and decided in another.
+    """
+    with context.provisionally() as (trial, storage):
+        trial.ledger.on_commit = telemetry.noted
+        while group := list(islice(waiting, thresholds.GROUP_FILES)):
+            try:
+                started = [receive(trial, contract, delivery, version, "start") for delivery in group]
+            except Exception:
+                return
+            # A batch that comes twice must be decided before it is received again. One that was killed may kill again.
+            earlier = (attempt for each in started for attempt in trial.state.batches[each.batch].attempts[-2:-1])
+            if not (all(attempt.outcome for attempt in earlier) and storage.keep()):
+                return
+            begun.extend(each for each in started if isinstance(each, e.Started))
+            try:
+                outcomes = [ingest(trial, contract, each, version, begun[n]) for n, each in enumerate(group)]
+            except Exception:
+                return
+            if not storage.keep():
+                return
+            begun.clear()
+            for result in outcomes:
+                waiting.popleft()
+                yield result
 
 
 def judge(case: Case) -> Outcome:

@@ -50,7 +50,8 @@ class ProvisionalStorage(Storage):
     def __init__(self, store: Storage) -> None:
         self.location, self.identity, self._store = store.location, store.identity, store
         self.ledger = ProvisionalLedger(store.ledger.database, store.ledger.journal, store.ledger.clock)
-        self.ledger.state = State(store.state.commits)
+        with store.ledger.writing():  # which a ledger that is behind refuses
+            self.ledger.state = State(store.state.commits)
         self.files = ProvisionalFiles(store.files.blobs, self.state, store.files.was_deleted)
         self.files.waiting = {}
         self._kept, self._deletes = self.state.head, False
@@ -65,8 +66,11 @@ class ProvisionalStorage(Storage):
         ledger = self._store.ledger
         if self._deletes or ledger.refresh().head != self._kept:
             return False
-        for name, scratch in self.files.waiting.items():
-            self.files.blobs.keep(scratch, name)
+        try:
+            for name, scratch in self.files.waiting.items():
+                self.files.blobs.keep(scratch, name)
+        except FileNotFoundError:  # swept meanwhile
+            return False
         self.drop_files()
         commits, self._kept = self.state.commits[self._kept :], self.state.head
         return not commits or ledger.extend(commits)

@@ -1,6 +1,6 @@
 """Starting an attempt, and recording its failure when the process lives to do so."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
@@ -32,8 +32,17 @@ def running(context: Context, started: Started) -> Iterator[None]:
         with telemetry.stage("attempt", feed=feed, operation=started.operation, **ids):
             yield
     except Exception as error:
-        # Only the kind of failure is kept, since its message may quote a record.
-        ended = Ended(attempt=started.attempt, outcome=f"failed: {type(error).__name__}")
-        with suppress(LabError, OSError):
-            context.ledger.commit(lambda state: [] if state.attempts[ended.attempt].outcome else [ended])
+        fail(context, [started], type(error).__name__)  # its message may quote a record
         raise
+
+
+def fail(context: Context, attempts: Collection[Started], kind: str) -> None:
+    """End those that have no outcome yet, if the ledger can still be written."""
+
+    def decide(state: State) -> list[Ended]:
+        unfinished = (each.attempt for each in attempts if not state.attempts[each.attempt].outcome)
+        return [Ended(attempt=attempt, outcome=f"failed: {kind}") for attempt in unfinished]
+
+    with suppress(LabError, OSError):
+        if attempts:
+            context.ledger.commit(decide)

@@ -1,6 +1,7 @@
 """Which files are deliveries: those that a caller names, and those in a folder that are complete and still wanted."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
@@ -9,11 +10,11 @@ from lab.errors import LabError, StoreError
 from lab.feeds.contract import Contract
 from lab.feeds.control import load_control
 from lab.hashing import mark, sha256_of
-from lab.pipeline.display import notices
 from lab.pipeline.intake.receive import Delivery, batch_for, by_sheet, require_file, unless_unfinished
 from lab.store.entries import APPLIED
 from lab.store.findings import Control
 from lab.store.state import Feed, State
+from lab.wording import notices
 
 CONTROL_SUFFIXES = (".control.json", ".ctl")
 UNFINISHED_SUFFIXES = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".download", "~")
@@ -70,7 +71,10 @@ def in_folder(listed: Iterable[Delivery], *, needs_control: bool) -> list[Delive
     if not (controls or needs_control):
         is_remote = any(delivery.remote for delivery in files.values())  # an object is listed only once it is whole
         return [files[path]._replace(in_folder=True) for path in (data if is_remote else at_rest(data))]
-    complete = []
+    complete, by_name, by_stem = [], defaultdict(list), defaultdict(list)
+    for path in data:
+        by_name[path.name].append(path)
+        by_stem[path.stem].append(path)
     for path in controls:
         if unfinished(path):
             continue
@@ -82,7 +86,7 @@ def in_folder(listed: Iterable[Delivery], *, needs_control: bool) -> list[Delive
             notices.warning("%s Its data file is left for a later run.", error)
             continue
         stem = path.name[: -next(len(s) for s in CONTROL_SUFFIXES if path.name.lower().endswith(s))]
-        named = [p for p in data if p.name == control.file or (not control.file and stem in (p.name, p.stem))]
+        named = by_name[control.file] if control.file else list({*by_name[stem], *by_stem[stem]})
         if len(named) == 1:
             complete.append(files[named[0]]._replace(control=control, in_folder=True))
         else:

@@ -87,8 +87,8 @@ def validate(context: Context, batch: Batch, contract: Contract, listen: Listene
     # Parsing, writing and summing each have serial parts, so they run side by side, a chunk apart.
     with (
         files.checking(batch.received.artifact) as path,
-        ahead(iter(reader := Reader(path, contract))) as chunks,
-        ahead((chunk, write_segment(context, contract, chunk)) for chunk in chunks) as written,
+        ahead(iter(reader := Reader(path, contract)), path) as chunks,
+        ahead(((chunk, write_segment(context, contract, chunk)) for chunk in chunks), path) as written,
         progress(batch.received.file, " records") as advance,
     ):
         for chunk, segment in written:

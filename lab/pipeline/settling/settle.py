@@ -151,7 +151,7 @@ class Settler(ABC):
         """`unreferenced` holds the problems of failed references, for a batch whose decision has yet to store them."""
         context, contract = self.context, self.context.contract(reading.contract)
         repeats = skips.load(context.files, reading.repeats)
-        settled = Settled(reading, skips.with_outcome(repeats, skips.CONFLICT) if repeats.height else repeats)
+        settled = Settled(reading, skips.with_outcome(repeats, skips.CONFLICT))
         self.compare(admission, settled, contract)
         settled.skip(skips.load(context.files, admission.unreferenced), skips.with_outcome(repeats, skips.DUPLICATE))
         if admission.unreferenced:

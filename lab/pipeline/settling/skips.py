@@ -42,7 +42,7 @@ def load(files: Files, file: str | None) -> pl.DataFrame:
 
 
 def with_outcome(skipped: pl.DataFrame, *outcomes: str) -> pl.DataFrame:
-    return skipped.filter(pl.col("outcome").is_in(outcomes))
+    return skipped.filter(pl.col("outcome").is_in(outcomes)) if skipped.height else skipped
 
 
 def of_problems(problems: pl.DataFrame, outcome: str) -> pl.DataFrame:

@@ -176,6 +176,8 @@ class Running:
 
     def totals(self) -> pl.DataFrame | None:
         partials = [*self._partials, *(self._grid.frames() if self._grid else ())]
+        if len(partials) == 1:  # as with every small file, for which adding up would cost as much again
+            return partials[0].sort(groups(self._contract) or "records", nulls_last=True)
         return combined(partials, self._contract) if partials else None
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lab.store.entries import Commit
     from lab.store.state import Attempt
 
-__all__ = ["abandoned", "committed", "flush", "stage"]
+__all__ = ["abandoned", "committed", "flush", "noted", "stage"]
 
 _SPAN_SWITCHES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 _RUN_SWITCHES = ("OPENLINEAGE_URL", "OPENLINEAGE_CONFIG", "OPENLINEAGE__TRANSPORT", "OPENLINEAGE__TRANSPORT__TYPE")
@@ -43,11 +43,16 @@ def stage(name: str, **ids: str) -> Iterator[None]:
         yield
 
 
-def committed(context: Context, commit: Commit) -> None:
-    """Report a commit that this process made. It is already durable."""
+def noted(commit: Commit) -> None:
+    """Tell the open stages of a commit, which may yet be provisional."""
     if spans := sys.modules.get(f"{__name__}.spans"):
         with harmless("OpenTelemetry"):
             spans.note(commit)
+
+
+def committed(context: Context, commit: Commit) -> None:
+    """Report a commit that this process made. It is already durable."""
+    noted(commit)
     if _switched_on(_RUN_SWITCHES, "OPENLINEAGE_DISABLED"):
         with harmless("OpenLineage"):
             from lab.pipeline.telemetry import runs
