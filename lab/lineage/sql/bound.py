@@ -18,10 +18,10 @@ from lab.lineage.sql.functions import SUMS
 from lab.lineage.sql.syntax import RESERVED, Tree, Unsupported, called, everything, words
 from lab.quoting import literal
 
-Made: TypeAlias = frozenset[str]  # what a value is made from: the labels of input columns, and FLOAT
+Made: TypeAlias = frozenset[tuple[int, ...]]  # what a value is made from: input columns, as (node, place), and FLOAT
 
-LABEL = f"{RESERVED}_column"  # starts a constant that stands in for a column of an input
-FLOAT = "a float"
+LABEL = f"{RESERVED}_column"  # starts a constant that stands in for a column of an input; its node and place may follow
+FLOAT = (-1, -1)
 NOTHING: Made = frozenset()
 MAX_SCALE = 18
 EXACTLY = Context(MAX_PREC)
@@ -158,7 +158,7 @@ class ColumnSources:
 
 def _label(value: Tree) -> Made:
     text = str(value.get("value", {}).get("value"))
-    return frozenset([text]) if text.startswith(LABEL) else NOTHING
+    return frozenset([tuple(map(int, text.split()[1:]))]) if text.startswith(LABEL) else NOTHING
 
 
 def _floats(dtype: Tree) -> Made:

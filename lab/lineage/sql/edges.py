@@ -1,133 +1,79 @@
 """The ways from a node's wanted rows to the rows that went into them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from lab.lineage.sql.nodes import TOKEN, Edge, Narrow, same
+from lab.lineage.sql.nodes import MEMBERS, TOKEN, WANTED, Edge, Node, aliased, same
 from lab.lineage.sql.syntax import RESERVED
 
 POSITION = f"{RESERVED}_position"
+_OWN_ROW = f"JOIN {WANTED} w ON r.{TOKEN} IS NOT DISTINCT FROM w.{TOKEN}.own"  # of a window's rows `r`
 
 
-@dataclass(eq=False)
-class Held(Edge):
+def flags(sums: Mapping[str, str]) -> dict[str, str]:
+    """For each sum, the name of its flag, and the condition that a value is missing."""
+    return {f"{RESERVED}_missing{place}": missing for place, missing in enumerate(sums.values())}
+
+
+def key_names(keys: Iterable[str]) -> dict[str, str]:
+    """Expressions that rows are grouped or partitioned by, under the names that a token has them by."""
+    return {f"{RESERVED}_key{place}": key for place, key in enumerate(keys)}
+
+
+def held(child: Node, path: str = "") -> Edge:
     """The token holds the other, at `path`."""
-
-    path: str = ""
-    in_token = True
-
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        held = f"w.{TOKEN}{self.path}"
-        return f"SELECT w.{TOKEN} AS parent, {held} AS {TOKEN} FROM {wanted} w WHERE {held} IS NOT NULL"
+    other = f"w.{TOKEN}{path}"
+    links = f"SELECT w.{TOKEN} AS parent, {other} AS {TOKEN} FROM {WANTED} w WHERE {other} IS NOT NULL"
+    return Edge(child, links, in_token=True, path=path)
 
 
-@dataclass(eq=False)
-class Listed(Edge):
+def listed(child: Node, path: str, sums: Mapping[str, str]) -> Edge:
     """The token holds a list, at `path`, of structs that each have a token and the flags."""
-
-    path: str
-    in_token = True
-
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        members = f"SELECT w.{TOKEN} AS parent, unnest(w.{TOKEN}{self.path}) AS member FROM {wanted} w"
-        return f"SELECT parent, member.* FROM ({members})"
+    return Edge(child, _unnested(f"w.{TOKEN}{path}", f"{WANTED} w"), in_token=True, sums=sums)
 
 
-@dataclass(eq=False)
-class Every(Edge):
+def every(child: Node) -> Edge:
     """All rows of an uncorrelated subquery go into each row."""
-
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        return f"SELECT w.{TOKEN} AS parent, m.{TOKEN} FROM {wanted} w, {self.child.whole} m"
-
-    def children(self, wanted: str, narrow: Narrow) -> str:
-        return f"SELECT {TOKEN} FROM {self.child.whole} WHERE EXISTS (FROM {wanted})"
+    links = f"SELECT w.{TOKEN} AS parent, m.{TOKEN} FROM {WANTED} w, {child.whole} m"
+    return Edge(child, links, f"SELECT {TOKEN} FROM {child.whole} WHERE EXISTS (FROM {WANTED})")
 
 
-@dataclass(eq=False)
-class Matching(Edge):
-    """The `members` that have the token's keys. Each key is a column of theirs, and a field of the token.
-
-    `sets` has the keys of each grouping set, under the condition on the token `w` that says that it is of that set.
-    """
-
-    members: str
-    sets: Mapping[str, Sequence[str]]
-
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        return self._joined(f"w.{TOKEN} AS parent, ", "JOIN", wanted, narrow)
-
-    def children(self, wanted: str, narrow: Narrow) -> str:
-        return self._joined("", "SEMI JOIN", wanted, narrow)
-
-    def _joined(self, parent: str, join: str, wanted: str, narrow: Narrow) -> str:
-        found, columns = [], ", ".join(f"m.{name}" for name in (TOKEN, *self.flags))
-        for is_of_set, keys in self.sets.items():
-            groups = f"(FROM {wanted} w WHERE {is_of_set})"
-            pairs = [(f"m.{key}", f"w.{TOKEN}.{key}") for key in keys]
-            members = f"(FROM ({self.members}) m WHERE {narrow(groups, pairs)})"
-            matched = f"{join} {groups} w ON {same(pairs)}" if keys or parent else ""
-            found.append(f"SELECT {parent}{columns} FROM {members} m {matched}")
-        return " UNION ALL ".join(found)
+def matching(child: Node, columns: str, clause: str, keys: Mapping[str, str], sums: Mapping[str, str]) -> Edge:
+    """The rows of a FROM clause that have the token's keys. Among its `columns` is each one's TOKEN."""
+    members = f"SELECT {aliased({**keys, **flags(sums)}, columns)} {clause}"
+    found = ", ".join(f"m.{name}" for name in (TOKEN, *flags(sums)))
+    links = f"SELECT w.{TOKEN} AS parent, {found} FROM {MEMBERS} m {_with_keys(keys)}"
+    children = f"SELECT {found} FROM {MEMBERS} m {f'SEMI {_with_keys(keys)}' if keys else ''}"
+    return Edge(child, links, children, sums=sums, members=members, keys=list(keys))
 
 
-@dataclass(eq=False)
-class InPartition(Edge):
-    """A window's edge. `rows` has the rows below, with the partition's `keys` as columns; the token has them too."""
-
-    rows: str
-    keys: Sequence[str]
-
-    def partitions(self, wanted: str, narrow: Narrow) -> str:
-        """The rows of the partitions that hold a wanted row."""
-        pairs = [(f"m.{key}", f"w.{TOKEN}.{key}") for key in self.keys]
-        rows = f"(FROM ({self.rows}) m WHERE {narrow(wanted, pairs)})"
-        return f"(SELECT m.* FROM {rows} m SEMI JOIN {wanted} w ON {same(pairs)})"
+def read(partition: Edge, window: str) -> Edge:
+    """Of the rows that `partition` matches, those that a window reads. `window` lists them, as for `listed`."""
+    rows = f"(SELECT {TOKEN}, {window} AS members FROM {MEMBERS} m SEMI {_with_keys(partition.keys)})"
+    return replace(partition, links=_unnested("r.members", f"{rows} r {_OWN_ROW}"), children="")
 
 
-@dataclass(eq=False)
-class Read(InPartition):
-    """The rows that a window reads. `window` lists them for each row, as `Listed` does."""
-
-    window: str
-
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        read = f"SELECT {TOKEN}, {self.window} AS members FROM {self.partitions(wanted, narrow)}"
-        pairs = f"({read}) r JOIN {wanted} w ON r.{TOKEN} IS NOT DISTINCT FROM w.{TOKEN}.own"
-        members = f"SELECT w.{TOKEN} AS parent, unnest(r.members) AS member FROM {pairs}"
-        return f"SELECT parent, member.* FROM ({members}) WHERE member IS NOT NULL"
-
-
-@dataclass(eq=False)
-class Framed(InPartition):
+def framed(partition: Edge, order: str, first: str, last: str) -> Edge:
     """An aggregate's frame, as the `first` and `last` POSITION in it, so that a running sum lists no row twice."""
+    placed = f"SELECT m.*, row_number() OVER (ORDER BY {order}) AS {POSITION}"
+    frames = f"SELECT {TOKEN}, {first} AS low, {last} AS high FROM placed"
+    spans = (
+        f"WITH placed AS MATERIALIZED ({placed} FROM {MEMBERS} m SEMI {_with_keys(partition.keys)}), "
+        f"spans AS (SELECT w.{TOKEN} AS parent, low, high FROM ({frames}) r {_OWN_ROW}) "
+        f"SELECT {', '.join([TOKEN, *flags(partition.sums)])}"
+    )
+    reach = "SELECT low, max(max(high)) OVER (ORDER BY low) AS reach FROM spans WHERE low IS NOT NULL GROUP BY low"
+    return replace(
+        partition,
+        links=f"{spans}, parent FROM spans JOIN placed ON {POSITION} BETWEEN low AND high",
+        children=f"{spans} FROM placed ASOF JOIN ({reach}) ON {POSITION} >= low WHERE {POSITION} <= reach",
+    )
 
-    order: str
-    first: str
-    last: str
 
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        return (
-            f"{self._spans(wanted, narrow)} SELECT parent, {self._columns} "
-            f"FROM spans JOIN placed ON {POSITION} BETWEEN low AND high"
-        )
+def _with_keys(keys: Iterable[str]) -> str:
+    return f"JOIN {WANTED} w ON {same((f'm.{key}', f'w.{TOKEN}.{key}') for key in keys)}"
 
-    def children(self, wanted: str, narrow: Narrow) -> str:
-        reach = "SELECT low, max(max(high)) OVER (ORDER BY low) AS reach FROM spans WHERE low IS NOT NULL GROUP BY low"
-        return (
-            f"{self._spans(wanted, narrow)} SELECT {self._columns} "
-            f"FROM placed ASOF JOIN ({reach}) ON {POSITION} >= low WHERE {POSITION} <= reach"
-        )
 
-    @property
-    def _columns(self) -> str:
-        return ", ".join([TOKEN, *self.flags])
-
-    def _spans(self, wanted: str, narrow: Narrow) -> str:
-        placed = f"SELECT *, row_number() OVER (ORDER BY {self.order}) AS {POSITION}"
-        frames = f"SELECT {TOKEN}, {self.first} AS low, {self.last} AS high FROM placed"
-        return (
-            f"WITH placed AS MATERIALIZED ({placed} FROM {self.partitions(wanted, narrow)}), "
-            f"spans AS (SELECT w.{TOKEN} AS parent, low, high FROM ({frames}) r "
-            f"JOIN {wanted} w ON r.{TOKEN} IS NOT DISTINCT FROM w.{TOKEN}.own)"
-        )
+def _unnested(members: str, rows: str) -> str:
+    each = f"SELECT w.{TOKEN} AS parent, unnest({members}) AS member FROM {rows}"
+    return f"SELECT parent, member.* FROM ({each}) WHERE member IS NOT NULL"

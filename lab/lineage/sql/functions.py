@@ -1,7 +1,6 @@
 """What is known of DuckDB's functions: which aggregate, which depend on order, and which on more than their inputs."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
 
 from lab.lineage.sql.syntax import Tree, Unsupported, ask, bare_name, called, everything, function_name
@@ -19,24 +18,13 @@ ORDER_DEPENDENT = {
     *("arg_max", "argmax", "max_by", "arg_max_null", "arg_max_nulls_last"),
     *("arg_min", "argmin", "min_by", "arg_min_null", "arg_min_nulls_last"),
 }
-# For each, the order of tokens in which the first of the rows that tie is the extreme one.
-EXTREMES = {
-    **dict.fromkeys(("arg_max", "argmax", "max_by"), "DESCENDING"),
-    **dict.fromkeys(("arg_min", "argmin", "min_by"), "ASCENDING"),
-}
 SUMS = {"sum", "fsum", "kahan_sum", "sumkahan", "avg", "mean", "favg"}
 GENERATORS = {"range", "generate_series", "unnest", "json_each", "json_tree"}  # table functions that read nothing
 NOT_REPEATABLE = "Its answer would not follow from its inputs alone."
 
 
-@dataclass(frozen=True)
-class Functions:
-    aggregates: set[str]
-    unrepeatable: set[str]
-
-
 @cache
-def catalogue() -> Functions:
+def catalogue() -> dict[str, set[str]]:
     """DuckDB's own list. A macro is whatever the functions that it calls are."""
     listed = ask(
         "SELECT DISTINCT function_name, function_type, stability, macro_definition FROM duckdb_functions() "
@@ -52,11 +40,15 @@ def catalogue() -> Functions:
             aggregates.add(name)
         if calls & (unrepeatable | ORDER_DEPENDENT) or re.search(r"\b(select|current_\w+)\b", body):
             unrepeatable.add(name)
-    return Functions(aggregates, unrepeatable)
+    return {"aggregates": aggregates, "unrepeatable": unrepeatable}
 
 
 def is_aggregate(tree: Tree) -> bool:
-    return function_name(tree) in catalogue().aggregates or tree["type"] == "GROUPING_FUNCTION"
+    return function_name(tree) in catalogue()["aggregates"] or tree["type"] == "GROUPING_FUNCTION"
+
+
+def is_unnest(tree: Tree) -> bool:
+    return function_name(tree) in ("unnest", "unlist")
 
 
 def require_repeatable(query: Tree) -> None:
@@ -68,7 +60,7 @@ def require_repeatable(query: Tree) -> None:
     for part in everything(query):
         name = called(part) or str(part.get("function_name", "")).lower()
         has_receiver = part.get("schema", "").lower() not in ("", "main", "system", "pg_catalog")  # as in day.age()
-        if name in catalogue().unrepeatable or (name == "age" and len(part["arguments"]) + has_receiver == 1):
+        if name in catalogue()["unrepeatable"] or (name == "age" and len(part["arguments"]) + has_receiver == 1):
             raise Unsupported(f"{name}()", NOT_REPEATABLE)
         if bare_name(part) in CLOCK_WORDS:
             raise Unsupported(bare_name(part), f"{NOT_REPEATABLE} Pass the time as a parameter, such as $day.")

@@ -2,27 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from lab.lineage.sql.edges import Every, Listed, Matching
-from lab.lineage.sql.nodes import TOKEN, Edge, Node, Scope, flag, same, select_list, slot, slots, struct
-from lab.lineage.sql.syntax import RESERVED
+from lab.lineage.sql import edges, syntax
+from lab.lineage.sql.functions import ORDER_DEPENDENT
+from lab.lineage.sql.nodes import TOKEN, Edge, Node, Scope, aliased, same, select_list, slots, struct
+from lab.lineage.sql.syntax import RESERVED, Tree, arguments, ascending, expression, text_of
 
 MEMBER = f"{RESERVED}_member"
-
-
-@dataclass
-class Members:
-    """The rows that are grouped: a FROM clause, a condition, and each row's token as one of `node`."""
-
-    node: Node
-    clause: str
-    token: str = TOKEN
-    where: str = "true"
+# For each, the order of tokens in which the first of the rows that tie is the extreme one.
+EXTREMES = {
+    **dict.fromkeys(("arg_max", "argmax", "max_by"), "DESCENDING"),
+    **dict.fromkeys(("arg_min", "argmin", "min_by"), "ASCENDING"),
+}
 
 
 @dataclass
 class Grouping:
+    """The rows of `node` in groups. They are read from `clause`, where each has its `token`."""
+
+    node: Node
+    clause: str
     keys: Sequence[str]
+    token: str = f"{MEMBER}.{TOKEN}"
+    where: str = "true"
     sets: Sequence[Sequence[int]] | None = None  # places in `keys`; by default one set of them all
     having: str = "true"
     sums: Mapping[str, str] = field(default_factory=dict)  # for each sum, the condition that a value is missing
@@ -36,57 +39,64 @@ def subquery_edges(subqueries: Sequence[Node]) -> tuple[dict[str, str], list[Edg
         for node in subqueries
         if node.correlated
     }
-    return fields, [Listed(node, f".subquery{node.number}") if node.correlated else Every(node) for node in subqueries]
+    ways = [edges.listed(n, f".subquery{n.number}", {}) if n.correlated else edges.every(n) for n in subqueries]
+    return fields, ways
 
 
-def group(scope: Scope, names: Sequence[str], values: Sequence[str], members: Members, by: Grouping) -> Node:
-    keys = {f"{RESERVED}_key{place}": key for place, key in enumerate(by.keys)}
-    aliases = list(keys)
-    sets = [aliases] if by.sets is None else [[aliases[place] for place in each] for each in by.sets]
-    member = {TOKEN: members.token} | {flag(place): missing for place, missing in enumerate(by.sums.values())}
-    fields, edges = subquery_edges(by.subqueries)
+def group(scope: Scope, names: Sequence[str], values: Sequence[str], by: Grouping) -> Node:
+    keys = edges.key_names(by.keys)
+    sets = [keys] if by.sets is None else [dict(list(keys.items())[place] for place in each) for each in by.sets]
+    fields, of_subqueries = subquery_edges(by.subqueries)
     if len(sets) > 1 and keys:
-        fields["absent"] = f"grouping({', '.join(aliases)})"
+        fields["absent"] = f"grouping({', '.join(keys)})"
 
     def grouped(where: str) -> str:
-        named = keys | {slot(place): value for place, value in enumerate(values)}
+        named = keys | dict(zip(slots(len(values)), values, strict=True))
         named |= {f"{RESERVED}_{key}": value for key, value in fields.items()}
         listed = ", ".join(f"({', '.join(each)})" for each in sets)
         clause = f"GROUPING SETS ({listed})" if len(sets) > 1 else ", ".join(sets[0]) or "()"
         token = struct({key: key for key in keys} | {key: f"{RESERVED}_{key}" for key in fields})
-        inner = ", ".join(f"{value} AS {alias}" for alias, value in named.items()) or "0"
         return (
             f"SELECT {select_list(slots(len(values)), token)} "
-            f"FROM (SELECT {inner} {members.clause} WHERE {where} GROUP BY {clause} HAVING {by.having})"
+            f"FROM (SELECT {aliased(named) or 0} {by.clause} WHERE {where} GROUP BY {clause} HAVING {by.having})"
         )
 
-    if scope.is_correlated(grouped(members.where)):
-        fields["members"] = f"list({struct(member)} ORDER BY {members.token})"
-        edge: Edge = Listed(members.node, ".members", sums=list(by.sums))
+    if scope.is_correlated(grouped(by.where)):
+        fields["members"] = f"list({struct({TOKEN: by.token} | edges.flags(by.sums))} ORDER BY {by.token})"
+        ways = [edges.listed(by.node, ".members", by.sums)]
     else:
-        columns = ", ".join(f"{value} AS {alias}" for alias, value in (keys | member).items())
-        told_apart = {_is_of_set(each, aliases) if "absent" in fields else "true": each for each in sets}
-        rows = f"SELECT {columns} {members.clause} WHERE {members.where}"
-        edge = Matching(members.node, rows, told_apart, sums=list(by.sums))
-    node = scope.add(names, grouped(members.where), edge, *edges)
+        rows = f"{by.token} AS {TOKEN}", f"{by.clause} WHERE {by.where}"
+        ways = [edges.matching(by.node, *rows, each, by.sums) for each in sets]
+        for edge in ways if "absent" in fields else ():  # which has a bit for each key, set if its set lacks the key
+            edge.of_rows = f"w.{TOKEN}.absent = {int(''.join('0' if key in edge.keys else '1' for key in keys), 2)}"
+    node = scope.add(names, grouped(by.where), *ways, *of_subqueries)
     # Among few rows, an outer join leaves some unmatched that had a partner. They belong to no group.
-    agrees = same([(f"{RESERVED}_w.{TOKEN}", members.token)])
-    is_member = f"EXISTS (FROM {members.node.wanted} {RESERVED}_w WHERE {agrees})"
-    node.proof, node.reduces = grouped(f"({members.where}) AND {is_member}"), True
+    is_member = f"EXISTS (FROM {by.node.wanted} {RESERVED}_w WHERE {same([(f'{RESERVED}_w.{TOKEN}', by.token)])})"
+    node.proof, node.reduces = grouped(f"({by.where}) AND {is_member}"), True
     return node
 
 
-def _is_of_set(keys: Sequence[str], every: Sequence[str]) -> str:
-    """`grouping` has a bit for each key, set if the key is not in the row's grouping set."""
-    return f"w.{TOKEN}.absent = {int(''.join('0' if key in keys else '1' for key in every), 2)}"
-
-
-def members_of(node: Node) -> Members:
-    return Members(node, f"FROM {node.rows} {MEMBER}", f"{MEMBER}.{TOKEN}")
-
-
-def distinct(scope: Scope, child: Node, having: str = "true") -> Node:
-    """One of each set of equal rows. A column that only sorts them is taken from the first."""
+def distinct(scope: Scope, child: Node, having: str = "true", *more: str) -> Node:
+    """One of each set of equal rows, with `more` aggregates. A column that only sorts them is taken from the first."""
     shown, hidden = child.slots[: len(child.names)], child.slots[len(child.names) :]
-    values = [*shown, *(f"first({each} ORDER BY {TOKEN})" for each in hidden)]
-    return group(scope, child.names, values, members_of(child), Grouping(shown, having=having))
+    values = [*shown, *(f"first({each} ORDER BY {TOKEN})" for each in hidden), *more]
+    return group(scope, child.names, values, Grouping(child, f"FROM {child.rows} {MEMBER}", shown, having=having))
+
+
+def untied(tree: Any, tokens: Sequence[str], scope: Scope) -> Any:
+    """Expressions in which aggregates such as `first` and `list` take rows that tie in the order of their tokens."""
+
+    def rule(call: Tree) -> Tree | None:
+        name = syntax.function_name(call)
+        if name not in ORDER_DEPENDENT or not call["arguments"]:  # WITHIN GROUP sorts by the value
+            return None
+        scope.graph.breaks_ties = True
+        last = list(map(ascending, arguments(call)[:1] if call["distinct"] else map(expression, tokens)))
+        if name in EXTREMES and not (call["distinct"] or call["order_bys"]["orders"]):
+            value, by, *count = arguments(call)
+            key = syntax.sort_key([ascending(by), *(order | {"type": EXTREMES[name]} for order in last)])
+            key = f"CASE WHEN {text_of(by)} IS NOT NULL THEN {key} END"
+            return syntax.with_arguments(call, value, expression(key), *count)
+        return call | {"order_bys": call["order_bys"] | {"orders": call["order_bys"]["orders"] + last}}
+
+    return syntax.rewrite(tree, rule)

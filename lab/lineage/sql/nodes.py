@@ -12,21 +12,19 @@ A correlated node cannot be run by itself, so there a group's token lists its me
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, TypeAlias
 
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
 from lab.lineage.sql.syntax import MAX_DEPTH, RESERVED, Tree, Unsupported, too_deep
+from lab.quoting import quoted
 
 TOKEN = f"{RESERVED}_token"
 MAX_WIDTH = 200  # each join of a result with itself doubles a token, and the time to follow it
 MENTION = re.compile(rf"\b{RESERVED}_(whole|rows)(\d+)\b")
-
-# Given a table of wanted rows and pairs of (expression, its value there), a condition that DuckDB can push down.
-Narrow: TypeAlias = Callable[[str, Sequence[tuple[str, str]]], str]
+WANTED, MEMBERS = f"{RESERVED}_the_wanted", f"{RESERVED}_the_members"  # stand for relations, in an edge's SQL
 
 
 def slot(place: int) -> str:
@@ -38,15 +36,19 @@ def slots(count: int) -> list[str]:
     return [slot(place) for place in range(count)]
 
 
+def aliased(columns: Mapping[str, str], *more: str) -> str:
+    return ", ".join([*(f"{value} AS {alias}" for alias, value in columns.items()), *more])
+
+
 def select_list(values: Sequence[str], token: str) -> str:
-    return ", ".join([*(f"{value} AS {slot(place)}" for place, value in enumerate(values)), f"{token} AS {TOKEN}"])
+    return aliased({slot(place): value for place, value in enumerate(values)} | {TOKEN: token})
 
 
 def struct(fields: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{key}: {value}" for key, value in fields.items()) + "}" if fields else "0"
 
 
-def same(pairs: Sequence[tuple[str, str]]) -> str:
+def same(pairs: Iterable[tuple[str, str]]) -> str:
     return " AND ".join(f"({left}) IS NOT DISTINCT FROM ({right})" for left, right in pairs) or "true"
 
 
@@ -57,30 +59,20 @@ def among(rows: str, tokens: str) -> str:
 
 @dataclass(eq=False)
 class Edge:
-    """`sums` names the sums over the rows below. For each, `children` has a flag for a value that was missing."""
+    """Where rows are found by keys, MEMBERS stands for those of the `members` that may have a wanted row's keys."""
 
     child: "Node"
-    sums: list[str] = field(default_factory=list, kw_only=True)
-    in_token: ClassVar[bool] = False  # whether following it only opens the token
-
-    def links(self, wanted: str, narrow: Narrow) -> str:
-        """A query for each wanted token as `parent`, beside each token that went into it."""
-        raise NotImplementedError
-
-    def children(self, wanted: str, narrow: Narrow) -> str:
-        """The same without `parent`, which can often be had for less."""
-        return f"SELECT * EXCLUDE (parent) FROM ({self.links(wanted, narrow)})"
-
-    @property
-    def flags(self) -> list[str]:
-        return [flag(place) for place in range(len(self.sums))]
+    links: str  # a query for each WANTED token as `parent`, beside each token that went into it, and its flags
+    children: str = ""  # the same without `parent`, if that can be had for less
+    in_token: bool = False  # whether following it only opens the token
+    path: str | None = None  # where the token holds the other, if it holds just one
+    sums: Mapping[str, str] = field(default_factory=dict)  # over the rows below; each has a flag for a missing value
+    members: str = ""  # a query for the rows below, with the keys and flags as columns
+    keys: Sequence[str] = ()  # which are also fields of the token
+    of_rows: str = "true"  # the wanted rows `w` that it leads from: those of one grouping set
 
 
-def flag(place: int) -> str:
-    return f"{RESERVED}_missing{place}"
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     number: int
     names: list[str]  # of the columns that the user sees; those after them are for later stages
@@ -89,6 +81,7 @@ class Node:
     edges: list[Edge] = field(default_factory=list)
     correlated: bool = False
     width: int = 1  # how many tokens of tables and groups its own is made of
+    below: list["Node"] = field(default_factory=list)  # itself and all whose rows go into it, parents first
     shared: bool = False  # a CTE, which DuckDB computes once however often it is read
     reduces: bool = False  # it has far fewer rows than it reads, as a rule
     table: str | None = None  # the input that a leaf reads
@@ -114,17 +107,18 @@ class Node:
         return f"{RESERVED}_proven{self.number}"
 
     @property
+    def recomputed(self) -> str:
+        """Its wanted rows, as a proof computes them."""
+        return among(f"({self.proof or self.sql})", self.wanted)
+
+    @property
     def slots(self) -> list[str]:
         return slots(len(self.types))
 
-    def below(self) -> list["Node"]:
-        """This node and all whose rows go into it, each before those that it reads."""
-        found, waiting = {self.number: self}, [self]
-        while waiting:
-            for child in (edge.child for edge in waiting.pop().edges):
-                waiting += [] if child.number in found else [child]
-                found[child.number] = child
-        return [found[number] for number in sorted(found, reverse=True)]
+    @property
+    def titled(self) -> str:
+        """A select list that gives its columns their names."""
+        return ", ".join(f"{slot(place)} AS {quoted(title)}" for place, title in enumerate(self.names))
 
 
 @dataclass
@@ -153,7 +147,7 @@ class Graph:
 
         def relation(node: Node, proving: bool) -> str:
             if proving:
-                return f"({inline(proof_of(node), True)})" if node.correlated else node.proven
+                return f"({inline(node.recomputed, True)})" if node.correlated else node.proven
             if node.number in self.kept:
                 return self.kept[node.number]
             if not node.shared or node.correlated:
@@ -171,10 +165,6 @@ class Graph:
         for clause in reversed(outer):
             sql = f"SELECT {RESERVED}_inner.* FROM {clause}, LATERAL ({sql}) {RESERVED}_inner"
         return self.connection.sql(self.expand(sql))
-
-
-def proof_of(node: Node) -> str:
-    return among(f"({node.proof or node.sql})", node.wanted)
 
 
 @dataclass(frozen=True)
@@ -225,5 +215,6 @@ class Scope:
             raise Unsupported(what, "Store its inner parts as calculations.")
         types = self.describe(sql).types[:-1]
         node = Node(len(self.graph.nodes), list(names), sql, types, list(edges), self.is_correlated(sql), width)
+        node.below = sorted({node}.union(*(edge.child.below for edge in edges)), key=lambda each: -each.number)
         self.graph.nodes.append(node)
         return node

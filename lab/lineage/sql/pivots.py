@@ -1,18 +1,15 @@
 """PIVOT, which groups rows, and UNPIVOT, which makes several of one. DuckDB does both; this adds the tokens."""
 
-from lab.lineage.sql.edges import Held, Matching
-from lab.lineage.sql.functions import ORDER_DEPENDENT
+from lab.lineage.sql.edges import held, key_names, matching
+from lab.lineage.sql.groups import untied
 from lab.lineage.sql.nodes import TOKEN, Node, Scope, select_list, slots, struct
 from lab.lineage.sql.syntax import (
     OPEN_PIVOT,
     RESERVED,
     Tree,
     Unsupported,
-    ascending,
-    column,
     expression,
     expressions,
-    function_name,
     parse,
     rewrite,
     table_text,
@@ -22,45 +19,42 @@ from lab.quoting import literal, quoted
 
 
 def plan(pivot: Tree, child: Node, scope: Scope) -> Node:
-    if child.correlated or any(part["class"] == "SUBQUERY" for part in expressions(pivot | {"source": None})):
+    if child.correlated or expressions(pivot | {"source": None}, "SUBQUERY"):
         raise Unsupported("a PIVOT or UNPIVOT that is correlated, or holds a subquery")
     alias = quoted(pivot["source"]["alias"] or pivot["source"].get("table_name") or f"{RESERVED}_pivoted")
-    named = ", ".join(f"{each} AS {quoted(title)}" for each, title in zip(child.slots, child.names, strict=True))
-    rows = f"(SELECT {named}, {TOKEN} FROM {child.rows}) {alias}"
-    bare = pivot | {"alias": "", "column_name_alias": []}
-    return (_unpivot if pivot["unpivot_names"] else _pivot)(bare, child, rows, scope)
 
+    def rows(*added: str) -> str:
+        return f"(SELECT {', '.join([child.titled, *added])} FROM {child.rows}) {alias}"
 
-def _over(pivot: Tree, rows: str) -> str:
-    return table_text(pivot | {"source": parse(f"FROM {rows}")["from_table"]})
+    def table(*added: str, **changed: object) -> str:
+        source = parse(f"FROM {rows(*added)}")["from_table"]
+        return table_text(pivot | {"alias": "", "column_name_alias": [], "source": source} | changed)
 
-
-def _pivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
-    def untied(call: Tree) -> Tree | None:
-        if function_name(call) not in ORDER_DEPENDENT or call["distinct"]:
+    def without_token(star: Tree) -> Tree | None:
+        if star["class"] != "STAR":
             return None
-        scope.graph.breaks_ties = True
-        return call | {
-            "order_bys": call["order_bys"] | {"orders": [*call["order_bys"]["orders"], ascending(column(TOKEN))]}
-        }
+        matched = scope.describe(f"SELECT {text_of(star)} FROM {rows()}").columns
+        return expression(f"COLUMNS([{', '.join(map(literal, matched))}])")
 
-    used = expressions([pivot["aggregates"], [each["pivot_expressions"] for each in pivot["pivots"]]])
-    taken = {part["column_names"][-1].lower() for part in used if part["class"] == "COLUMN_REF"}
+    ons = [_with_values(each, rows(), scope) for each in pivot["pivots"]]
+    names = scope.describe(f"FROM {table(pivots=ons)}").columns
+    if pivot["unpivot_names"]:
+        token = struct({"own": TOKEN, "name": quoted(ons[0]["unpivot_names"][0])})
+        unpivoted = table(TOKEN, pivots=rewrite(ons, without_token))
+        sql = f"SELECT {select_list(list(map(quoted, names)), token)} FROM {unpivoted}"
+        return scope.add(names, sql, held(child, ".own"))
+
+    used = expressions([pivot["aggregates"], [each["pivot_expressions"] for each in ons]], "COLUMN_REF")
+    taken = {part["column_names"][-1].lower() for part in used}
     groups = pivot["groups"] or [each for each in child.names if each.lower() not in taken]
-    pivot = pivot | {"pivots": [_with_values(each, rows, scope) for each in pivot["pivots"]]}
-    names = scope.describe(f"FROM {_over(pivot, f'(SELECT * EXCLUDE ({TOKEN}) FROM {rows})')}").columns
-    # A constant group keeps the token from being taken for one.
-    constant = f"{RESERVED}_all"
-    pivot = pivot | {"groups": [*groups, constant], "aggregates": rewrite(pivot["aggregates"], untied)}
-    table = _over(pivot, f"(SELECT *, 0 AS {constant} FROM {rows}) {rows.rpartition(') ')[2]}")
-    columns = slots(len(names))
-    keys = {f"{RESERVED}_key{place}": each for place, each in enumerate(groups)}
+    constant = f"{RESERVED}_all"  # as a group, it keeps the token from being taken for one
+    aggregates = untied(pivot["aggregates"], [TOKEN], scope)
+    pivoted = table(TOKEN, f"0 AS {constant}", pivots=ons, groups=[*groups, constant], aggregates=aggregates)
+    columns, keys = slots(len(names)), key_names(map(quoted, groups))
     token = struct(dict(zip(keys, columns, strict=False)))
-    pivoted = f"(SELECT * EXCLUDE ({constant}) FROM {table}) t({', '.join(columns)})"
-    sql = f"SELECT {select_list(columns, token)} FROM {pivoted}"
-    members = ", ".join([*(f"{quoted(each)} AS {key}" for key, each in keys.items()), TOKEN])
-    edge = Matching(child, f"SELECT {members} FROM {rows}", {"true": list(keys)})
-    node = scope.add(names, sql, edge)
+    numbered = f"(SELECT * EXCLUDE ({constant}) FROM {pivoted}) t({', '.join(columns)})"
+    edge = matching(child, TOKEN, f"FROM {rows(TOKEN)}", keys, {})
+    node = scope.add(names, f"SELECT {select_list(columns, token)} FROM {numbered}", edge)
     node.reduces = True
     return node
 
@@ -76,20 +70,3 @@ def _with_values(on: Tree, rows: str, scope: Scope) -> Tree:
     values = ", ".join(literal(each) for (each,) in found)
     listed: Tree = parse(f"PIVOT t ON c IN ({values})")["from_table"]["pivots"][0]
     return listed | {"pivot_expressions": [expression(value)]}
-
-
-def _unpivot(pivot: Tree, child: Node, rows: str, scope: Scope) -> Node:
-    names = scope.describe(f"FROM {_over(pivot, f'(SELECT * EXCLUDE ({TOKEN}) FROM {rows})')}").columns
-    (on,) = pivot["pivots"]
-
-    def without_token(star: Tree) -> Tree | None:
-        if star["class"] != "STAR":
-            return None
-        matched = scope.describe(f"SELECT {text_of(star)} FROM (SELECT * EXCLUDE ({TOKEN}) FROM {rows})").columns
-        return expression(f"COLUMNS([{', '.join(map(literal, matched))}])")
-
-    entries = rewrite(on["entries"], without_token)
-    table = _over(pivot | {"pivots": [on | {"entries": entries}]}, rows)
-    token = struct({"own": TOKEN, "name": quoted(on["unpivot_names"][0])})
-    sql = f"SELECT {select_list(list(map(quoted, names)), token)} FROM {table}"
-    return scope.add(names, sql, Held(child, ".own"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from lab.lineage.sql import groups
-from lab.lineage.sql.edges import Held
+from lab.lineage.sql.edges import held
 from lab.lineage.sql.nodes import TOKEN, Node, Scope, same, select_list, slot, slots, struct
 from lab.lineage.sql.select import Select, sorting_of
 from lab.lineage.sql.stages import Sorting, ordered, unnested
@@ -81,9 +81,7 @@ def _set_operation(query: Tree, branches: Sequence[Node], scope: Scope) -> Node:
         right = f"max((SELECT count(*) FROM (SELECT {others} FROM {branches[1].whole}) o WHERE {equal}))"
         repeats = f"{left} - {right}" if keeps_repeats else f"CASE WHEN {right} = 0 THEN 1 END"
         both = _appended(branches, scope, only_first=True)
-    by = groups.Grouping(both.slots, having=f"{repeats} > 0")
-    values = [*both.slots, repeats] if keeps_repeats else both.slots
-    node = groups.group(scope, both.names, values, groups.members_of(both), by)
+    node = groups.distinct(scope, both, f"{repeats} > 0", *([repeats] if keeps_repeats else []))
     if not keeps_repeats:
         return node
     return unnested(scope, node, both.names, [*map(column, both.slots), expression(f"unnest(range({node.slots[-1]}))")])
@@ -107,5 +105,5 @@ def _appended(branches: Sequence[Node], scope: Scope, *, by_name: bool = False, 
             continue
         token = struct({f"branch{each}": f"b.{TOKEN}" if each == number else "NULL" for each in range(len(branches))})
         selects.append(f"SELECT {select_list(values, token)} FROM {branch.rows} b")
-        edges.append(Held(branch, f".branch{number}"))
+        edges.append(held(branch, f".branch{number}"))
     return scope.add(names, " UNION ALL ".join(selects), *edges)

@@ -1,9 +1,9 @@
 """One query over some tables: its nodes, its result, and what can be said of it without running it."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import duckdb
 import polars as pl
@@ -17,7 +17,7 @@ from lab.lineage.sql.functions import require_repeatable
 from lab.lineage.sql.nodes import TOKEN, Graph, InputTable, Node, Scope, same, select_list
 from lab.lineage.sql.stages import Sorting, ordered
 from lab.lineage.sql.syntax import RESERVED, Tree, Unsupported, everything, expression, parse
-from lab.quoting import literal, quoted
+from lab.quoting import literal
 
 ORIGIN = ("_batch", "_record", "_line")
 Parameters = Mapping[str, str | int | bool]
@@ -25,7 +25,7 @@ Parameters = Mapping[str, str | int | bool]
 
 def read(text: str, parameters: Parameters) -> Tree:
     """A query's tree with its parameters in place, if the query is one that can be stored."""
-    if RESERVED in text.lower():
+    if RESERVED in text.lower() or f"{RESERVED}_" in str(parameters):
         raise ContractError(f"names that start with {RESERVED} are reserved")
     tree = parse(text)
     require_repeatable(tree)
@@ -34,17 +34,17 @@ def read(text: str, parameters: Parameters) -> Tree:
         raise ContractError(f"the query needs a value for ${min(missing)}; give it as a parameter (--set NAME=TEXT)")
     if unknown := parameters.keys() - used:
         raise ContractError(f"the query has no parameter ${min(unknown)}")
-    filled: Tree = with_values(tree, {name: literal(value) for name, value in parameters.items()})
-    return filled
+    return with_values(tree, {name: literal(value) for name, value in parameters.items()})
 
 
-def with_values(part: Any, values: Mapping[str, str]) -> Any:
+def with_values(query: Tree, values: Mapping[str, str]) -> Tree:
     """A copy of a tree, with SQL in place of these parameters."""
-    if isinstance(part, dict) and part.get("class") == "PARAMETER" and part["identifier"] in values:
-        return expression(values[part["identifier"]]) | {"alias": part["alias"]}
-    if isinstance(part, dict):
-        return {key: with_values(each, values) for key, each in part.items()}
-    return [with_values(each, values) for each in part] if isinstance(part, list) else part
+
+    def filled(part: Tree) -> Tree:
+        is_given = part.get("class") == "PARAMETER" and part["identifier"] in values
+        return expression(values[part["identifier"]]) | {"alias": part["alias"]} if is_given else part
+
+    return filled(json.loads(json.dumps(query), object_hook=filled))
 
 
 def names_origin(query: Tree) -> bool:
@@ -77,8 +77,8 @@ class Query:
         self.graph = Graph(connection, tables, names_origin(tree), limited)
         self._can_run_text = runs_as_written(tree)
         self.root, self.sorting = self._plan(tree)
-        self.names = self.graph.describe(f"FROM ({self._named(f'FROM {self.root.rows}')})").columns
-        if refusal := next((node.refusal for node in self.root.below() if node.refusal), None):
+        self.names = self._named(f"FROM {self.root.rows}").columns
+        if refusal := next((node.refusal for node in self.root.below if node.refusal), None):
             raise Unsupported(refusal)
 
     def _plan(self, tree: Tree) -> tuple[Node, Sorting]:
@@ -102,34 +102,34 @@ class Query:
     def _as_written(self) -> duckdb.DuckDBPyRelation:
         return self.connection.sql(self.text, params=self.parameters or None)
 
-    def _named(self, rows: str) -> str:
-        columns = (f"{each} AS {quoted(title)}" for each, title in zip(self.root.slots, self.root.names, strict=False))
-        return f"SELECT {', '.join(columns)} {rows}"
+    def _named(self, rows: str) -> duckdb.DuckDBPyRelation:
+        return self.graph.describe(f"FROM (SELECT {self.root.titled} {rows})")
 
-    def result(self) -> pl.DataFrame:
-        """The query runs as written, unless its answer depends on ties. Those then fall in the records' order."""
+    def result(self, favoured: pl.DataFrame | None = None) -> pl.DataFrame:
+        """The query runs as written, unless its answer depends on ties. Those then fall in the records' order.
+
+        The `favoured` rows win any tie that the last LIMIT cuts through.
+        """
+        root, sorting = self.root, self.sorting
+        if favoured is not None and sorting.limit:
+            loses = f"NOT EXISTS (FROM {self.register(favoured)} w WHERE {same(self.exact_columns)})"
+            rows = f"FROM {root.rows} r ORDER BY {', '.join([*sorting.keys, loses, TOKEN])} {sorting.limit}"
+            return frame_of(self._named(rows))
         if self.graph.breaks_ties or not self._can_run_text:
-            return self._frame(f"FROM {self.root.rows}" if self.sorting == Sorting() else self.sorting.of(self.root))
+            return frame_of(self._named(f"FROM {root.rows}" if sorting == Sorting() else sorting.of(root)))
         frame = frame_of(self._as_written())
         frame.columns = self.names
         return frame
-
-    def result_with(self, rows: pl.DataFrame | None) -> pl.DataFrame:
-        """The result, in which these rows win any tie that the last LIMIT cuts through."""
-        if rows is None or not self.sorting.limit:
-            return self.result()
-        exact = [(portable(f"r.{r}", t), f"w.{r}") for r, t in self.shown if not is_float(t)]
-        loses = f"NOT EXISTS (FROM {self.register(rows)} w WHERE {same(exact)})"
-        order = ", ".join([*self.sorting.keys, loses, TOKEN])
-        return self._frame(f"FROM {self.root.rows} r ORDER BY {order} {self.sorting.limit}")
-
-    def _frame(self, rows: str) -> pl.DataFrame:
-        return frame_of(self.graph.describe(f"FROM ({self._named(rows)})"))
 
     @property
     def shown(self) -> list[tuple[str, DuckDBPyType]]:
         """The slot and type of each column of the result."""
         return list(zip(self.root.slots[: len(self.names)], self.root.types, strict=False))
+
+    @property
+    def exact_columns(self) -> list[tuple[str, str]]:
+        """Each column of a computed row `r` with that of a stored row `w`, but for the floats."""
+        return [(portable(f"r.{each}", dtype), f"w.{each}") for each, dtype in self.shown if not is_float(dtype)]
 
     def register(self, result: pl.DataFrame) -> str:
         """Rows of a result as a relation that compares with the root's, with their numbers as `row`."""
@@ -145,7 +145,7 @@ class Query:
     @property
     def read_by_conditions(self) -> list[str]:
         """The tables that conditions read: their rows chose others, and are in no value for that."""
-        read = {each for node in self.root.below() for each in self.graph.mentioned(node.sql, "whole")}
+        read = {each for node in self.root.below for each in self.graph.mentioned(node.sql, "whole")}
         for node in reversed(self.graph.nodes):  # a node mentions only earlier ones
             if node in read:
                 read.update(self.graph.mentioned(node.sql))
@@ -158,28 +158,18 @@ class Query:
     def _bound(self, sql: str) -> Tree:
         """Stages as DuckDB binds them, with a label in place of each input's column, so that no file is in the plan."""
         labelled = {}
-        for node in self._leaves:
-            labels = [f"CAST({literal(label(node, place))} AS {dtype})" for place, dtype in enumerate(node.types)]
+        for node in (node for node in self.graph.nodes if node.table):
+            labels = [f"CAST('{LABEL} {node.number} {place}' AS {dtype})" for place, dtype in enumerate(node.types)]
             labelled[node.number] = f"(SELECT {select_list(labels, 'CAST(0 AS BIGINT)')})"
         return plan_of(self.connection, replace(self.graph, kept=labelled).expand(sql))
 
-    @property
-    def _leaves(self) -> list[Node]:
-        return [node for node in self.graph.nodes if node.table]
-
     def summed(self, stage: Node) -> list[Node]:
         """For each sum or mean, the first table that it reads. A later one, such as rates, is meant to repeat."""
-        labels = {label(node, place): node.number for node in self._leaves for place in range(len(node.types))}
         sums = ColumnSources(self._bound(stage.sql)).summed["grouping" if stage.reduces else "window"]
-        read = ([labels[each] for each in made - {FLOAT}] for made in sums)
-        return [self.graph.nodes[min(numbers)] for numbers in read if numbers]
+        return [self.graph.nodes[min(read)[0]] for made in sums if (read := made - {FLOAT})]
 
     def approximate(self, stored: Iterable[tuple[str, str]] = ()) -> list[str]:
         """The columns that went through a float: here, or as a (table, column) before that was `stored`."""
-        leaves = [(node, column) for table, column in stored for node in self._leaves if node.table == table]
-        floats = {FLOAT, *(label(node, node.names.index(column)) for node, column in leaves)}
+        leaves = [(node, column) for table, column in stored for node in self.graph.nodes if node.table == table]
+        floats = {FLOAT, *((node.number, node.names.index(column)) for node, column in leaves)}
         return [name for name, made in zip(self.names, ColumnSources(self.plan).columns, strict=False) if made & floats]
-
-
-def label(leaf: Node, place: int) -> str:
-    return f"{LABEL} {leaf.number} {place}"

@@ -4,28 +4,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lab.lineage.sql import groups, stages, windows
-from lab.lineage.sql.edges import Held
-from lab.lineage.sql.functions import EXTREMES, ORDER_DEPENDENT, SUMS, is_aggregate
-from lab.lineage.sql.nodes import Edge, Node, Scope, select_list, slot, struct
-from lab.lineage.sql.sources import From, expanded, output_name, plan_from
+from lab.lineage.sql.edges import held
+from lab.lineage.sql.functions import SUMS, is_aggregate, is_unnest
+from lab.lineage.sql.nodes import Node, Scope, select_list, slot, struct
+from lab.lineage.sql.sources import expanded, output_name, plan_from
 from lab.lineage.sql.stages import Sorting, split, with_subqueries
 from lab.lineage.sql.syntax import (
     Tree,
     Unsupported,
-    arguments,
-    ascending,
     bare_name,
     column,
-    expression,
     expressions,
     function_name,
     order_text,
     ordinal,
     rewrite,
-    rewrite_inside,
-    sort_key,
     text_of,
-    with_arguments,
 )
 
 
@@ -88,7 +82,7 @@ class Select:
                 self.formulas.append(formula)
         self.where = self._condition(query.get("where_clause"))
         self.keys, self.sets = self._grouping()
-        if contains([self.formulas, self.keys, query.get("qualify")], lambda part: part["class"] == "COLLATE"):
+        if expressions([self.formulas, self.keys, query.get("qualify")], "COLLATE"):
             raise Unsupported("COLLATE outside WHERE and ORDER BY", "Compare lower() or strip_accents() instead.")
 
     def plan(self) -> tuple[Node, Sorting]:
@@ -99,12 +93,12 @@ class Select:
         distinct_on = [slot(self._place(each)) for each in distinct["distinct_on_targets"]] if distinct else []
 
         formulas, titles, after_unnest = self.formulas, names, None
-        if contains(formulas, stages.is_unnest):
-            shown = len(split(formulas[: len(names)], stages.is_unnest)[0])
-            formulas, after_unnest = split(formulas, stages.is_unnest)
+        if contains(formulas, is_unnest):
+            shown = len(split(formulas[: len(names)], is_unnest)[0])
+            formulas, after_unnest = split(formulas, is_unnest)
             titles = ["a column"] * shown
         qualify = [self._resolved(query["qualify"])] if query.get("qualify") else []
-        if qualify or contains(formulas, windows.is_window):
+        if qualify or expressions(formulas, "WINDOW"):
             early, late = split([*formulas, *qualify], windows.is_window)
             node = windows.windowed(scope, self._base(early), names, late, titles)
         else:
@@ -132,7 +126,7 @@ class Select:
 
     def _resolved(self, tree: Tree, *, as_value: bool = False) -> Tree:
         planned = with_subqueries(self._by_name(tree), self.inner, as_value=as_value)
-        if contains(planned, lambda part: part["class"] == "STAR"):
+        if expressions(planned, "STAR"):
             raise Unsupported(f"a * inside {text_of(tree)}", "Name the columns.")
         resolved: Tree = with_aliases(planned, self.aliases, self.found.names)
         return resolved
@@ -140,9 +134,7 @@ class Select:
     def _condition(self, tree: Tree | None) -> str:
         if tree is None:
             return "true"
-        parts = tree["children"] if tree["type"] == "CONJUNCTION_AND" else [tree]
-        if not contains(tree, lambda part: part["class"] == "STAR"):
-            parts = [tree]
+        parts = tree["children"] if tree["type"] == "CONJUNCTION_AND" and expressions(tree, "STAR") else [tree]
         each_column = (each for part in parts for each in expanded(part, self.found, self.scope))
         return " AND ".join(f"({text_of(self._resolved(each))})" for each in each_column)
 
@@ -164,7 +156,7 @@ class Select:
         else:
             written = [self._key(each) for each in self.query.get("group_expressions", [])]
             sets = self.query.get("group_sets", [])
-        if contains(written, stages.is_unnest):
+        if contains(written, is_unnest):
             raise Unsupported("UNNEST in GROUP BY", "Unnest in a subquery, and group its rows.")
         keys = [key for place, key in enumerate(written) if key not in written[:place]]
         return keys, [sorted({keys.index(written[place]) for place in each}) for each in sets]
@@ -173,16 +165,16 @@ class Select:
         """One that repeats an item of the select list is that item, so that a subquery in it is planned once."""
         if (place := ordinal(tree)) is not None:
             return self.formulas[place]
-        has_subquery = contains(tree, lambda part: part["class"] == "SUBQUERY")
-        return self.formulas[self.items.index(tree)] if has_subquery and tree in self.items else self._resolved(tree)
+        repeats_subquery = tree in self.items and expressions(tree, "SUBQUERY")
+        return self.formulas[self.items.index(tree)] if repeats_subquery else self._resolved(tree)
 
     def _varies(self, formula: Tree) -> bool:
-        reads_column = contains(formula, lambda part: part["class"] == "COLUMN_REF")
+        reads_column = bool(expressions(formula, "COLUMN_REF"))
         return reads_column or any(node.correlated for node in self._subqueries([formula]))
 
     def _subqueries(self, trees: Sequence[Tree]) -> list[Node]:
         """The subqueries whose rows go into these expressions' values."""
-        text = " ".join(text_of(part) for part in expressions(list(trees)) if part["class"] == "SUBQUERY")
+        text = " ".join(map(text_of, expressions(list(trees), "SUBQUERY")))
         return list(dict.fromkeys(self.scope.graph.mentioned(text, "rows")))
 
     def _having(self) -> Tree | None:
@@ -193,67 +185,35 @@ class Select:
             if is_aggregate(part) or part in self.keys:
                 return self._resolved(part)
             if part["class"] == "SUBQUERY":
-                return with_subqueries(rewrite_inside(part, inlined) | {"child": None}, self.inner) | {  # type: ignore[no-any-return]
-                    "child": rewrite(part["child"], inlined)
-                }
+                planned: Tree = with_subqueries(part | {"child": None}, self.inner)
+                return planned | {"child": rewrite(part["child"], inlined)}
             return self.aliases.get(bare_name(part)) if bare_name(part) not in grouped else None
 
         having: Tree | None = rewrite(self.query.get("having"), inlined)
         return having
 
-    def _base(self, formulas: Sequence[Tree]) -> Node:
+    def _base(self, formulas: list[Tree]) -> Node:
         """FROM, WHERE, GROUP BY and HAVING, with these formulas as the select list."""
-        having = self._having()
-        if not (self.sets or having or contains(list(formulas), is_aggregate)):
-            return self._joined(formulas, self._subqueries(formulas)).node
-        calls = [part for part in expressions(list(formulas)) if is_aggregate(part)]
-        selected = self._subqueries(formulas)
+        having, selected, found = self._having(), self._subqueries(formulas), self.found
+        calls = list(filter(is_aggregate, expressions(formulas)))
+        if not (self.sets or having or calls):
+            return self._joined(formulas, selected)[0]
         for_each_row = [node for node in self._subqueries([*calls, *self.keys]) if node in selected]
-        by = groups.Grouping(
-            keys=list(map(text_of, self.keys)),
-            sets=self.sets or [[]],
-            having=text_of(self._untied(having)) if having else "true",
-            sums={
-                text_of(call): windows.missing_condition(call, call["filter"])
-                for call in calls
-                if function_name(call) in SUMS and not self._subqueries([call])
-            },
-            subqueries=[node for node in selected if node not in for_each_row],
-        )
-        values = [text_of(self._untied(each)) for each in formulas]
-        return groups.group(self.scope, self.names, values, self._joined([], for_each_row), by)
+        members, token = self._joined([], for_each_row)
+        values, having = groups.untied([formulas, having], found.tokens(), self.scope)
+        by = groups.Grouping(members, found.clause, list(map(text_of, self.keys)), token, self.where, self.sets or [[]])
+        by.having = text_of(having) if having else "true"
+        sums = (call for call in calls if function_name(call) in SUMS and not self._subqueries([call]))
+        by.sums = {text_of(call): windows.missing_condition(call, call["filter"]) for call in sums}
+        by.subqueries = [node for node in selected if node not in for_each_row]
+        return groups.group(self.scope, self.names, list(map(text_of, values)), by)
 
-    def _joined(self, formulas: Sequence[Tree], subqueries: list[Node]) -> groups.Members:
-        token, edges = _token(self.found, subqueries)
+    def _joined(self, formulas: Sequence[Tree], subqueries: list[Node]) -> tuple[Node, str]:
+        """The rows that FROM and WHERE give, and the token of each."""
+        fields, edges = groups.subquery_edges(subqueries)
+        sides = {f"side{place}": token for place, token in enumerate(self.found.tokens())}
+        is_alone = len(sides) == 1 and not fields
+        token, paths = (sides["side0"], [""]) if is_alone else (struct(sides | fields), [f".{side}" for side in sides])
+        opening = map(held, (source.node for source in self.found.sources), paths)
         sql = f"SELECT {select_list(list(map(text_of, formulas)), token)} {self.found.clause} WHERE {self.where}"
-        node = self.scope.add(self.names, sql, *edges)
-        return groups.Members(node, self.found.clause, token, self.where)
-
-    def _untied(self, tree: Tree) -> Tree:
-        """Aggregates such as `first` and `list` take rows that tie in the order of their tokens."""
-
-        def untied(call: Tree) -> Tree | None:
-            if function_name(call) not in ORDER_DEPENDENT or not call["arguments"]:  # WITHIN GROUP sorts by the value
-                return None
-            self.scope.graph.breaks_ties = True
-            last = arguments(call)[:1] if call["distinct"] else map(expression, self.found.tokens())
-            if function_name(call) in EXTREMES and not (call["distinct"] or call["order_bys"]["orders"]):
-                value, by, *count = arguments(call)
-                ties = [ascending(token) | {"type": EXTREMES[function_name(call)]} for token in last]
-                key = f"CASE WHEN {text_of(by)} IS NOT NULL THEN {sort_key([ascending(by), *ties])} END"
-                return with_arguments(call, value, expression(key), *count)
-            orders = [*call["order_bys"]["orders"], *map(ascending, last)]
-            return call | {"order_bys": call["order_bys"] | {"orders": orders}}
-
-        rewritten: Tree = rewrite(tree, untied)
-        return rewritten
-
-
-def _token(found: From, subqueries: Sequence[Node]) -> tuple[str, list[Edge]]:
-    """A joined row's token, and the edges that open it."""
-    fields, edges = groups.subquery_edges(subqueries)
-    if len(found.sources) == 1 and not fields:
-        return found.tokens()[0], [Held(found.sources[0].node), *edges]
-    sides = {f"side{place}": token for place, token in enumerate(found.tokens())}
-    held = [Held(source.node, f".{side}") for source, side in zip(found.sources, sides, strict=True)]
-    return struct(sides | fields), [*held, *edges]
+        return self.scope.add(self.names, sql, *opening, *edges), token

@@ -115,7 +115,7 @@ def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> Fro
 
 
 def _values(table: Tree, scope: Scope) -> Node:
-    if any(part["class"] == "SUBQUERY" for part in expressions(table["values"])):
+    if expressions(table["values"], "SUBQUERY"):
         raise Unsupported("a subquery inside VALUES", "Put the subquery in the FROM clause, and use its columns.")
     width = len(table["values"][0])
     rows = ", ".join(f"({', '.join(map(text_of, row))}, {n})" for n, row in enumerate(table["values"]))
@@ -174,7 +174,7 @@ def output_name(item: Tree) -> str:
 
 def expanded(item: Tree, found: From, scope: Scope) -> list[Tree]:
     """The expressions that one with `*` or COLUMNS stands for, so that none of them takes in a token."""
-    stars = [part for part in expressions(item) if part["class"] == "STAR"]
+    stars = expressions(item, "STAR")
     if not stars:
         return [item]
     if any(part["type"] == "OPERATOR_UNPACK" for part in expressions(item)):

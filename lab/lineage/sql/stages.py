@@ -4,21 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lab.lineage.sql.edges import Held
-from lab.lineage.sql.functions import is_aggregate
+from lab.lineage.sql.edges import held
+from lab.lineage.sql.functions import is_aggregate, is_unnest
 from lab.lineage.sql.nodes import TOKEN, Node, Scope, among, select_list, slot, struct
-from lab.lineage.sql.syntax import (
-    Tree,
-    Unsupported,
-    arguments,
-    column,
-    expressions,
-    function_name,
-    parse,
-    rewrite,
-    text_of,
-)
-from lab.quoting import quoted
+from lab.lineage.sql.syntax import Tree, Unsupported, arguments, column, expressions, parse, rewrite, text_of
 
 
 def with_subqueries(tree: Any, scope: Scope, *, as_value: bool = False) -> Any:
@@ -28,15 +17,10 @@ def with_subqueries(tree: Any, scope: Scope, *, as_value: bool = False) -> Any:
         if part["class"] != "SUBQUERY":
             return None
         node = scope.plan(part["subquery"]["node"])
-        columns = ", ".join(f"{each} AS {quoted(title)}" for each, title in zip(node.slots, node.names, strict=False))
-        query = parse(f"SELECT {columns} FROM {node.rows if as_value else node.whole}")
+        query = parse(f"SELECT {node.titled} FROM {node.rows if as_value else node.whole}")
         return part | {"subquery": part["subquery"] | {"node": query}, "child": rewrite(part["child"], planned)}
 
     return rewrite(tree, planned)
-
-
-def is_unnest(tree: Tree) -> bool:
-    return function_name(tree) in ("unnest", "unlist")
 
 
 def split(formulas: Sequence[Tree], is_late: Callable[[Tree], bool]) -> tuple[list[Tree], list[Tree]]:
@@ -69,13 +53,13 @@ def unnested(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence
     longest = f"greatest({', '.join(f'len({each})' for each in lists)})"
     token = struct({"own": TOKEN, "place": f"unnest(range({longest}))"})
     sql = f"SELECT {select_list([text_of(each) for each in formulas], token)} FROM {child.rows}"
-    return scope.add(names, sql, Held(child, ".own"))
+    return scope.add(names, sql, held(child, ".own"))
 
 
 def chosen(scope: Scope, child: Node, clause: str, *, width: int | None = None) -> Node:
     """The rows that a WHERE or QUALIFY clause keeps, where that choice cannot be made again from those rows alone."""
     columns = select_list(child.slots[:width], TOKEN)
-    node = scope.add(child.names, f"SELECT {columns} FROM {child.rows} {clause}", Held(child))
+    node = scope.add(child.names, f"SELECT {columns} FROM {child.rows} {clause}", held(child))
     node.proof = f"SELECT {columns} FROM {child.rows}"
     if node.correlated:  # what is wanted for one outer row may not have been chosen for another
         node.proof = among(f"({node.proof})", node.whole)
@@ -114,7 +98,7 @@ def ordered(scope: Scope, child: Node, sorting: Sorting) -> Node:
     shown = child.slots[: len(child.names)]
     token = struct({"place": f"row_number() OVER (ORDER BY {sorting.order})", "own": TOKEN})
     rows = f"(SELECT {select_list(shown, token)} FROM ({sorting.of(child)}))"
-    node = scope.add(child.names, f"FROM {rows} ORDER BY {TOKEN}", Held(child, ".own"))
+    node = scope.add(child.names, f"FROM {rows} ORDER BY {TOKEN}", held(child, ".own"))
     places = node.whole if node.correlated else f"(SELECT DISTINCT * FROM {node.wanted})"
     node.proof = (
         f"SELECT {select_list([f'r.{each}' for each in shown], f'w.{TOKEN}')} "

@@ -48,12 +48,14 @@ def ask(query: str) -> list[tuple[Any, ...]]:
 @lru_cache(256)
 def parse(text: str) -> Tree:
     """The one query in a text."""
-    answer = json.loads(ask(f"SELECT json_serialize_sql({literal(_with_closed_pivots(text))})")[0][0])
+    answer = json.loads(
+        ask(f"SELECT json_serialize_sql({literal(_with_closed_pivots(text))})")[0][0], object_hook=_bare
+    )
     if answer["error"] and answer["error_type"] == "parser":
         raise ContractError(f"the query cannot be read: {answer['error_message']}")
     if answer["error"] or len(answer["statements"]) != 1:
         raise ContractError("expected one SELECT query; use WITH for its parts")
-    tree: Tree = _without_positions(answer["statements"][0]["node"])
+    tree: Tree = answer["statements"][0]["node"]
     return tree
 
 
@@ -96,10 +98,9 @@ def _with_closed_pivots(text: str) -> str:
     return encoded.decode()
 
 
-def _without_positions(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _without_positions(part) for key, part in tree.items() if not key.startswith("query_location")}
-    return [_without_positions(part) for part in tree] if isinstance(tree, list) else tree
+def _bare(part: Tree) -> Tree:
+    """Without its place in the text, so that equal expressions have equal trees."""
+    return {key: each for key, each in part.items() if not key.startswith("query_location")}
 
 
 def expression(text: str) -> Tree:
@@ -152,37 +153,27 @@ def sort_key(orders: list[Tree]) -> str:
     return f"create_sort_key({', '.join(parts)})"
 
 
-def everything(tree: Any) -> Iterator[Tree]:
-    """Every part of a tree, at any depth."""
+def everything(tree: Any, skipping: str = "") -> Iterator[Tree]:
+    """Every part of a tree, outermost first, but for what is under one key."""
     if isinstance(tree, dict):
         yield tree
-    if isinstance(tree, dict | list):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            yield from everything(part)
+        tree = [part for key, part in tree.items() if key != skipping]
+    for part in tree if isinstance(tree, list) else ():
+        yield from everything(part, skipping)
 
 
-def expressions(tree: Any) -> Iterator[Tree]:
-    """Every expression in a tree, outermost first, but none of those in its subqueries."""
-    if isinstance(tree, dict):
-        if "class" in tree:
-            yield tree
-        yield from expressions([part for key, part in tree.items() if key != "subquery"])
-    elif isinstance(tree, list):
-        for part in tree:
-            yield from expressions(part)
+def expressions(tree: Any, kind: str = "") -> list[Tree]:
+    """Every expression in a tree, or those of one class, but none of those in its subqueries."""
+    return [part for part in everything(tree, "subquery") if "class" in part and kind in ("", part["class"])]
 
 
 def rewrite(tree: Any, rule: Callable[[Tree], Tree | None]) -> Any:
     """A copy in which each expression that `rule` answers for is replaced, and not looked into."""
-    if isinstance(tree, dict) and "class" in tree and (replaced := rule(tree)) is not None:
+    if not isinstance(tree, dict):
+        return [rewrite(part, rule) for part in tree] if isinstance(tree, list) else tree
+    if "class" in tree and (replaced := rule(tree)) is not None:
         return replaced | {"alias": tree["alias"]}
-    return rewrite_inside(tree, rule)
-
-
-def rewrite_inside(tree: Any, rule: Callable[[Tree], Tree | None]) -> Any:
-    if isinstance(tree, dict):
-        return {key: part if key == "subquery" else rewrite(part, rule) for key, part in tree.items()}
-    return [rewrite(part, rule) for part in tree] if isinstance(tree, list) else tree
+    return {key: part if key == "subquery" else rewrite(part, rule) for key, part in tree.items()}
 
 
 def function_name(tree: Tree) -> str:

@@ -1,17 +1,16 @@
 """From rows of a stored result down to the rows behind them, back up again, and the proof."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import count
 from typing import Any
 
 import polars as pl
 
 from lab.errors import Refused
-from lab.lineage.sql.edges import Held, InPartition, Matching
-from lab.lineage.sql.engine import frame_of, is_float, portable
-from lab.lineage.sql.nodes import TOKEN, Edge, Node, among, proof_of, same, select_list
+from lab.lineage.sql.edges import flags
+from lab.lineage.sql.engine import frame_of, is_float
+from lab.lineage.sql.nodes import MEMBERS, TOKEN, WANTED, Edge, Node, among, same, select_list
 from lab.lineage.sql.query import Query
 from lab.lineage.sql.syntax import RESERVED
 from lab.quoting import quoted
@@ -22,19 +21,30 @@ class Trail:
 
     def __init__(self, query: Query, result: pl.DataFrame, rows: pl.Series) -> None:
         self.query, self.graph, self.root = query, query.graph, query.root
-        self.nodes = self.root.below()
+        self.nodes = self.root.below
         self._numbers = count()
-        self._found: dict[Edge, str] = {}
+        self._floats = [(f"r.{each}", f"w.{each}") for each, dtype in query.shown if is_float(dtype)]
+        self._found: dict[Edge, str] = {}  # the tokens that each edge leads to
+        self._links: dict[Edge, str] = {}
+        self._members: dict[Edge, str] = {}
         self._keep_what_is_read_again()
         self.located = self._locate(result, rows)
         arriving = {self.root: [self.located]}
         for node in self.nodes:
             tokens = " UNION ALL ".join(f"SELECT {TOKEN} FROM {each}" for each in arriving[node])
-            self.query.connection.execute(f"CREATE OR REPLACE TEMP VIEW {node.wanted} AS {tokens}")
+            self._create(tokens, node.wanted, "VIEW")
             for edge in node.edges:
-                kind = "VIEW" if edge.in_token else "TABLE"
-                self._found[edge] = self._create(edge.children(node.wanted, self._narrow), kind)
-                arriving.setdefault(edge.child, []).append(self._found[edge])
+                arriving.setdefault(edge.child, []).append(self._follow(node, edge))
+
+    def _follow(self, node: Node, edge: Edge) -> str:
+        wanted, members = f"(FROM {node.wanted} w WHERE {edge.of_rows})", ""
+        if edge.members:
+            narrowed = self._narrow(wanted, [(f"m.{key}", f"w.{TOKEN}.{key}") for key in edge.keys])
+            members = self._members[edge] = f"(FROM ({edge.members}) m WHERE {narrowed})"
+        links, children = (sql.replace(WANTED, wanted).replace(MEMBERS, members) for sql in (edge.links, edge.children))
+        children = children or f"SELECT * EXCLUDE (parent) FROM ({links})"
+        self._links[edge], self._found[edge] = links, self._create(children, kind="VIEW" if edge.in_token else "TABLE")
+        return self._found[edge]
 
     def contributors(self) -> dict[str, pl.Series]:
         """For each table whose rows go into values, the tokens of those that went into these rows, in order."""
@@ -47,28 +57,27 @@ class Trail:
     def missing(self) -> dict[str, int]:
         """For each sum or mean on the way that left out missing values, how many."""
         counts: Counter[str] = Counter()
-        for edge, found in self._found.items():
-            for label, flag in zip(edge.sums, edge.flags, strict=True):
-                counts[label] += self._one(f"SELECT count(DISTINCT {TOKEN}) FROM {found} WHERE {flag}")[0]
+        for node in self.nodes:
+            flagged = defaultdict[str, list[str]](list)  # a row may be in a group of each grouping set
+            for edge in node.edges:
+                for label, flag in zip(edge.sums, flags(edge.sums), strict=True):
+                    flagged[label].append(f"SELECT {TOKEN} FROM {self._found[edge]} WHERE {flag}")
+            for label, rows in flagged.items():
+                counts[label] += self._one(f"SELECT count(DISTINCT {TOKEN}) FROM ({' UNION ALL '.join(rows)})")[0]
         return dict(+counts)
 
     def repeated(self) -> dict[str, int]:
         """For each table with a row that joins have put into one sum more than once, the most times that they did."""
         most: dict[str, int] = {}
         for node, edge in ((each, edge) for each in self.nodes for edge in each.edges):
-            if isinstance(edge, Matching) and node.reduces:
-                rows, sums = edge.links(f"(SELECT DISTINCT * FROM {node.wanted})", self._narrow), ["parent"]
-            elif isinstance(edge, Matching | InPartition) and edge.sums:  # a window, which is judged by its partitions
-                rows, keys = (edge.members, edge.sets["true"]) if isinstance(edge, Matching) else (edge.rows, edge.keys)
-                rows, sums = among(f"({rows})", self._found[edge]), list(keys)
-            else:
-                continue
-            for path, source in _joined(edge.child):
+            is_summed = edge.members and (node.reduces or edge.sums)  # a window is judged by its partitions
+            for path, source in _joined(edge.child) if is_summed else ():
                 token = f"{TOKEN}{path}"
                 if not self._one(f"SELECT count({token}) > count(DISTINCT {token}) FROM {self._found[edge]}")[0]:
                     continue
-                uses = f"SELECT count({token}) AS uses FROM ({rows}) GROUP BY {', '.join([*sums, token])}"
-                for table in (each.table for each in self.query.summed(node) if each.table and each in source.below()):
+                rows = among(self._members[edge], self._found[edge])
+                uses = f"SELECT count({token}) AS uses FROM ({rows}) GROUP BY {', '.join([*edge.keys, token])}"
+                for table in (each.table for each in self.query.summed(node) if each.table and each in source.below):
                     (times,) = self._one(self.graph.expand(f"SELECT max(uses) FROM ({uses})"))
                     most[table] = max(most.get(table, 0), times)
         return {table: times for table, times in most.items() if times > 1}
@@ -79,7 +88,7 @@ class Trail:
         reached: dict[Node, str] = {}
         for node in reversed(self.nodes):
             ways = [
-                f"SELECT item, l.parent AS {TOKEN} FROM ({edge.links(node.wanted, self._narrow)}) l "
+                f"SELECT item, l.parent AS {TOKEN} FROM ({self._links[edge]}) l "
                 f"JOIN {reached[edge.child]} r ON l.{TOKEN} IS NOT DISTINCT FROM r.{TOKEN}"
                 for edge in node.edges
                 if edge.child in reached
@@ -98,18 +107,15 @@ class Trail:
 
         That has the contributors of each table, with their TOKEN. Conditions still read the whole of the tables.
         """
-        for node in reversed(self.nodes):
-            if node.correlated:
-                continue
-            query = proof_of(node)
+        for node in (node for node in reversed(self.nodes) if not node.correlated):
+            query = node.recomputed
             if node.table:
                 self.query.connection.register(f"{RESERVED}_given", given[node.table])
                 table = self.graph.tables[node.table]
                 columns = zip((*table.columns, *table.origin), node.types, strict=False)
                 values = [f"CAST({quoted(each)} AS {dtype})" for each, dtype in columns]
                 query = among(f"(SELECT {select_list(values, TOKEN)} FROM {RESERVED}_given)", node.wanted)
-            query = self.graph.expand(query, proving=True)
-            self.query.connection.execute(f"CREATE OR REPLACE TEMP TABLE {node.proven} AS {query}")
+            self._create(self.graph.expand(query, proving=True), node.proven)
         agrees = f"r.{TOKEN} IS NOT DISTINCT FROM w.{TOKEN} AND {self._agrees}"
         return not self._one(f"SELECT count(*) FROM {self.located} w ANTI JOIN {self.root.proven} r ON {agrees}")[0]
 
@@ -118,29 +124,19 @@ class Trail:
         beneath: set[Node] = set()
         for node in self.nodes:
             if not all(edge.in_token for edge in node.edges):
-                beneath.update(node.below()[1:])
+                beneath.update(node.below[1:])
         for node in reversed(self.nodes):
             if node in beneath and node.reduces and not node.correlated and node.number not in self.graph.kept:
-                self.graph.kept[node.number] = f"{RESERVED}_kept{node.number}"
-                rows = self.graph.expand(node.sql)
-                self.query.connection.execute(f"CREATE OR REPLACE TEMP TABLE {self.graph.kept[node.number]} AS {rows}")
-
-    @cached_property
-    def _compared(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-        """Each column of a computed row `r` with that of a stored row `w`: the exact ones, and the floats."""
-        shown = self.query.shown
-        exact = [(portable(f"r.{each}", dtype), f"w.{each}") for each, dtype in shown if not is_float(dtype)]
-        return exact, [(f"r.{each}", f"w.{each}") for each, dtype in shown if is_float(dtype)]
+                self.graph.kept[node.number] = self._create(node.sql, f"{RESERVED}_kept{node.number}")
 
     @property
     def _agrees(self) -> str:
         """Floats need only be close: their sums depend on the order of addition."""
-        exact, floats = self._compared
         close = [
             f"({a} IS NOT DISTINCT FROM {b} OR abs({a} - {b}) <= 1e-9 * greatest(least(abs({a}), abs({b})), 1))"
-            for a, b in floats
+            for a, b in self._floats
         ]
-        return " AND ".join([same(exact), *close])
+        return " AND ".join([same(self.query.exact_columns), *close])
 
     def _locate(self, result: pl.DataFrame, rows: pl.Series) -> str:
         """The token of each chosen row, found by its values. Of several equal rows, the nth is the query's nth."""
@@ -152,10 +148,9 @@ class Trail:
         equal = f"{every} r SEMI JOIN (FROM {chosen}) w ON {same([(f'r.{each}', f'w.{each}') for each in shown])}"
         classes = self._create(f"SELECT {columns}, list(row ORDER BY row) AS rows FROM {equal} GROUP BY {columns}")
 
-        exact, floats = self._compared
-        distance = [f"abs({a} - {b})" for a, b in floats]
+        distance = [f"abs({a} - {b})" for a, b in self._floats]
         order = ", ".join([*distance, *(f"r.{key}" for key in self.query.sorting.keys), f"r.{TOKEN}"])
-        computed = f"(FROM {self.root.whole} r WHERE {self._narrow(classes, exact)})"
+        computed = f"(FROM {self.root.whole} r WHERE {self._narrow(classes, self.query.exact_columns)})"
         nth = f"row_number() OVER (PARTITION BY rows[1] ORDER BY {order})"
         placed = f"SELECT w.* EXCLUDE (rows), r.{TOKEN}, rows[{nth}] AS row"
         matched = f"({placed} FROM {computed} r JOIN {classes} w ON {self._agrees})"
@@ -179,8 +174,8 @@ class Trail:
                 conditions.append(f"{expression_} = getvariable('{variable}')")
         return " AND ".join(conditions)
 
-    def _create(self, query: str, kind: str = "TABLE") -> str:
-        made = f"{RESERVED}_{kind.lower()}{next(self._numbers)}"
+    def _create(self, query: str, name: str = "", kind: str = "TABLE") -> str:
+        made = name or f"{RESERVED}_{kind.lower()}{next(self._numbers)}"
         self.query.connection.execute(f"CREATE OR REPLACE TEMP {kind} {made} AS {self.graph.expand(query)}")
         return made
 
@@ -190,8 +185,8 @@ class Trail:
 
 def _joined(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
     """The tables and groups whose tokens are held inside this node's, each with the path to its token."""
-    held = [edge for edge in node.edges if isinstance(edge, Held)]
+    held = [edge for edge in node.edges if edge.path is not None]
     if path and not held:
         yield path, node
     for edge in held:
-        yield from _joined(edge.child, path + edge.path)
+        yield from _joined(edge.child, f"{path}{edge.path}")

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from lab.lineage.sql.edges import POSITION, Framed, Held, Matching, Read
+from lab.lineage.sql import edges
 from lab.lineage.sql.functions import ORDER_DEPENDENT, SUMS
-from lab.lineage.sql.nodes import TOKEN, Edge, Node, Scope, flag, select_list, struct
+from lab.lineage.sql.nodes import TOKEN, Edge, Node, Scope, select_list, struct
 from lab.lineage.sql.syntax import (
-    RESERVED,
     Tree,
     Unsupported,
     arguments,
@@ -86,23 +85,20 @@ def _over_frame(window: Tree, call: str) -> str:
 
 
 def _edge(child: Node, window: Tree, keys: dict[str, str], sums: dict[str, str]) -> Edge:
-    """`keys` names each expression that any window partitions by."""
-    own = {text_of(each): keys[text_of(each)] for each in window["partitions"]}
-    flags = {flag(place): missing for place, missing in enumerate(sums.values())}
-    added = [f"{value} AS {alias}" for value, alias in own.items()] + [f"{v} AS {alias}" for alias, v in flags.items()]
-    rows, named = f"SELECT {', '.join(['*', *added])} FROM {child.whole}", list(own.values())
-    member = struct({each: each for each in (TOKEN, *flags)})
+    """`keys` has each expression that any window partitions by."""
+    own = {name: key for name, key in keys.items() if key in map(text_of, window["partitions"])}
+    partition = edges.matching(child, "*", f"FROM {child.whole}", own, sums)
+    member = struct({each: each for each in (TOKEN, *edges.flags(sums))})
     if _reads_partition(window):
-        return Matching(child, rows, {"true": named}, sums=list(sums))
+        return partition
     if _called(window) in NEIGHBOURS | ENDS:
         value, *rest = arguments(window)
         read = f"CASE WHEN {text_of(value)} IS NOT NULL THEN {member} END" if window["ignore_nulls"] else member
-        return Read(child, rows, named, f"[{text_of(with_arguments(window, expression(read), *rest[:1]))}]")
+        return edges.read(partition, f"[{text_of(with_arguments(window, expression(read), *rest[:1]))}]")
     if window["exclude_clause"] in ("GROUP", "TIES"):
-        return Read(child, rows, named, _over_frame(window, f"list({member})"), sums=list(sums))
-    order = ", ".join([*named, *map(order_text, window["orders"]), TOKEN])
-    first, last = (_over_frame(window, f"{end}({POSITION})") for end in ("min", "max"))
-    return Framed(child, rows, named, order, first, last, sums=list(sums))
+        return edges.read(partition, _over_frame(window, f"list({member})"))
+    order = ", ".join([*own, *map(order_text, window["orders"]), TOKEN])
+    return edges.framed(partition, order, *(_over_frame(window, f"{end}({edges.POSITION})") for end in ("min", "max")))
 
 
 def _what_it_reads(window: Tree) -> str:
@@ -123,18 +119,17 @@ def windowed(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence
     scope.graph.breaks_ties |= untied != list(formulas)
     alike: dict[str, tuple[Tree, dict[str, str]]] = {}
     for title, value in zip(titles, untied, strict=False):
-        for window in filter(is_window, expressions(value)):
+        for window in expressions(value, "WINDOW"):
             _, sums = alike.setdefault(_what_it_reads(window), (window, {}))
             if _called(window) in SUMS:
                 label = f"{_called(window)}() in {title}"
                 missing = missing_condition(window, window["filter_expr"])
                 sums[label] = f"{sums[label]} OR {missing}" if label in sums else missing
     used = [window for window, _ in alike.values()]
-    partitions = dict.fromkeys(text_of(each) for window in used for each in window["partitions"])
-    keys = {text: f"{RESERVED}_key{place}" for place, text in enumerate(partitions)}
-    columns = select_list(list(map(text_of, untied)), struct({"own": TOKEN} | {v: k for k, v in keys.items()}))
-    edges = [Held(child, ".own"), *(_edge(child, window, keys, sums) for window, sums in alike.values())]
-    node = scope.add(names, f"SELECT {columns} FROM {child.rows}", *edges)
+    keys = edges.key_names(dict.fromkeys(text_of(each) for window in used for each in window["partitions"]))
+    columns = select_list(list(map(text_of, untied)), struct({"own": TOKEN} | keys))
+    ways = (_edge(child, window, keys, sums) for window, sums in alike.values())
+    node = scope.add(names, f"SELECT {columns} FROM {child.rows}", edges.held(child, ".own"), *ways)
     if used and node.correlated:
         node.refusal = "a window in the select list of a correlated subquery"
     if not all(map(_reads_partition, used)):
@@ -145,7 +140,7 @@ def windowed(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence
 def _with_placeholders(child: Node, formulas: Sequence[Tree]) -> str:
     """The recomputed rows, and the others with their values blanked: `lag(x, 2)` must still count the row between."""
     placing: set[str] = set()
-    for window in filter(is_window, expressions(list(formulas))):
+    for window in expressions(list(formulas), "WINDOW"):
         values = [] if window["ignore_nulls"] else window["arguments"][:1]
         others = window | {"arguments": window["arguments"][len(values) :]}
         placing |= set(map(bare_name, expressions(others)))

@@ -95,7 +95,7 @@ def run(
         read_runs = {source: stored for source, (stored, _) in results.items()}
         box = partial(Sandbox, context, text, parameters, views, results, limited=True)
         zone = timezone or sql.zone_for(zones_of(views.values(), read_runs.values()), lambda: box("UTC").query.plan)
-        result = exact(partial(box, zone), widening).query.result_with(favoured)
+        result = exact(partial(box, zone), widening).query.result(favoured)
     definition = Definition(
         "",
         parameters,
@@ -190,7 +190,7 @@ class InSql:
         was = self.stored.output(OUTPUT)
         try:
             with querying(self.stored.context.files):
-                now = self._sandbox(timezone).query.result_with(was)
+                now = self._sandbox(timezone).query.result(was)
         except (Damaged, Refused):
             raise
         except LabError as refusal:
