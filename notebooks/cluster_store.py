@@ -5,6 +5,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import psycopg
+
+from lab import Store
 from lab.trials.subjects.ours import AT_ONCE, Ours
 
 EMULATOR = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "lab", "AWS_REGION": "us-east-1"}
@@ -22,6 +25,22 @@ class OnServers(Ours):
         os.environ.update(EMULATOR, AWS_ENDPOINT_URL=f"http://127.0.0.1:{s3_port}")
         database = f"postgresql://lab@127.0.0.1:{db_port}/postgres?sslmode=disable&gssencmode=disable"
         super().__init__(place, f"{database}&files=s3://lab/{{trial}}")
+        self.database = database
+
+    def backup(self) -> None:
+        self.store.feeds()  # which makes the store, if there is none
+        self.execute("CREATE TABLE backup AS TABLE lab.commits")
+
+    def restore(self) -> None:
+        self.execute(
+            "DELETE FROM lab.commits; INSERT INTO lab.commits TABLE backup; "
+            "UPDATE lab.store SET head = (SELECT count(*) FROM backup)"
+        )
+        Store(self.location).recover_ledger()
+
+    def execute(self, statements: str) -> None:
+        with psycopg.connect(self.database) as connection:
+            connection.execute(statements)
 
 
 class WithBroker(OnServers):

@@ -161,6 +161,21 @@ def test_an_interrupted_campaign_runs_only_what_is_missing(tmp_path):
     assert len(list(campaign.run("sqlite", schedules, journal=journal, map=lambda *_: []))) == 4
 
 
+def test_a_journal_is_not_believed_once_the_subject_has_changed(command, tmp_path):
+    def verdict_of(words):
+        (history,) = campaign.run(command(words), [parse("deliver a; deliver a")], journal=tmp_path / "journal")
+        return judge(history).verdict
+
+    assert [verdict_of(["sh", "-c", 'tail -n +2 "$1" > "$0"/all']), verdict_of(APPENDS)] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize("guard", ["fsync store after mkdir journal", "fsync journal after rename *"])
+def test_each_sync_of_the_journal_is_missed_when_an_old_ledger_is_restored(guard):
+    schedules = [parse(text, supply=Supply(3)) for text in plans.WRITTEN if "restore" in text]
+    assert {judge(history).verdict for history in campaign.run("lab", schedules)} == {"pass"}
+    assert any(judge(history).breaks_promise for history in campaign.run(f"without/{guard}/lab", schedules))
+
+
 def test_the_store_can_be_put_elsewhere_and_the_history_does_not_say_where(tmp_path):
     options = {"location": f"{tmp_path}/{{trial}}"}
     histories = list(campaign.run("lab", [parse("deliver a")] * 2, options=options, map=map))

@@ -4,6 +4,7 @@ import errno
 import os
 import platform
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -114,6 +115,30 @@ def test_events_kept_outside_the_place_leave_an_outage_undecided(command, tmp_pa
     shown = ["sh", "-c", f"cat {tmp_path}/reading.json"]
     (tmp_path / "reading.json").write_text('{"versions": {"v1": {"events": [[1, "A", 1]]}}}')
     assert judge(run(command(["true"], ["power"], read=shown), "deliver a power@ack")).verdict == "unknown"
+
+
+def test_a_log_in_the_place_does_not_hide_that_the_events_are_outside_it(command, tmp_path):
+    load = shell(f'tail -n +2 "$1" > {tmp_path}/all; echo loaded > "$0/log"')
+    subject = Path(command(load, ["power"]))
+    subject.write_text(subject.read_text().replace('"{place}"]', f'"{tmp_path}"]'))
+    assert "outside its place" in judge(run(str(subject), "deliver a; deliver c power@0")).why
+
+
+def test_a_log_outside_the_place_leaves_an_outage_decided(command, tmp_path):
+    load = shell(f'tail -n +2 "$1" > "$0/all"; sync; echo loaded > {tmp_path}/log')
+    assert judge(run(command(load, ["power"]), "deliver a; deliver c power@0")).verdict == "pass"
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_nothing_is_left_by_a_caller_that_never_dismisses_its_subject(command, tmp_path, ending):
+    subject, folder = command(["true"], prepare=["touch", "{place}/made"]), tmp_path / "trials"
+    folder.mkdir()
+    script = "import os; from lab.trials.faults import runner, schedule; "
+    script += f"runner.perform({subject!r}, schedule.parse('read')); print(len(os.listdir({str(folder)!r}))); {ending}"
+    environment = os.environ | {"LAB_TRIALS_DIR": str(folder)}
+    # The runner has the same output, so this waits for it too.
+    done = subprocess.run([sys.executable, "-uWerror", "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr, list(folder.iterdir())) == ("1\n", "", [])
 
 
 def test_where_calls_cannot_be_watched_a_trial_says_so(monkeypatch, tmp_path):

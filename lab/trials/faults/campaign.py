@@ -1,5 +1,6 @@
 """Many trials: in parallel, resumable, and with each failure put down to the faults that it cannot do without."""
 
+import hashlib
 import os
 import time
 from collections import defaultdict
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+import lab
 from lab.threads import map_ahead
-from lab.trials.faults import runner
+from lab.trials.faults import adapter, runner
 from lab.trials.faults.checks import FILE_FAMILIES, Judgement, judge
 from lab.trials.faults.history import Archive, History
 from lab.trials.faults.power import Leniency
@@ -267,7 +269,7 @@ def run(
     schedules = list(schedules)
     with ExitStack() as stack:
         stack.callback(runner.dismiss, subject)
-        log = stack.enter_context(closing(TrialLog(journal, subject))) if journal else None
+        log = TrialLog(journal, subject, options) if journal else None
         known = [log.take(schedule) if log else None for schedule in schedules]
         missing = [schedule for schedule, history in zip(schedules, known, strict=True) if not history]
         threads = ThreadPoolExecutor(_cores())
@@ -289,30 +291,32 @@ def _cores() -> int:
 
 
 class TrialLog:
-    """A file with a line for each finished trial: what was planned, its history, and the contents new with it."""
+    """A file with a line for each finished trial: what was planned, its history, and the contents new with it.
 
-    def __init__(self, path: Path, subject: str) -> None:
-        self.archive = Archive()
-        self.done: dict[str, list[History]] = {}
+    A line counts only while the subject, its options and this package are as they were when it was written.
+    """
+
+    def __init__(self, path: Path, subject: str, options: Options) -> None:
+        self.path, self.archive = path, Archive()
+        code = [file.read_bytes() for file in sorted(Path(lab.__file__).parent.rglob("*.py"))]
+        tested = adapter.provenance(subject, runner.describe(subject)), options, code
+        self.tested = hashlib.sha256(msgspec.json.encode(tested)).hexdigest()[:20]
+        self.done: defaultdict[str, list[History]] = defaultdict(list)
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValueError, KeyError):  # a line cut short by the interruption is run again
                 planned, saved, contents = msgspec.json.decode(line)
                 self.archive.contents |= contents
-                if saved["subject"] == subject:
-                    self.done.setdefault(planned, []).append(self.archive.load(saved))
-        self.file = path.open("ab", buffering=0)
+                self.done[planned].append(self.archive.load(saved))
 
     def take(self, schedule: Schedule) -> History | None:
-        return found.pop() if (found := self.done.get(repr(schedule))) else None
+        return found.pop() if (found := self.done[f"{self.tested} {schedule!r}"]) else None
 
     def add(self, schedule: Schedule, history: History) -> None:
         before = len(self.archive.contents)
         saved = self.archive.save(history)
         contents = dict(list(self.archive.contents.items())[before:])
-        self.file.write(b"\n" + msgspec.json.encode([repr(schedule), saved, contents]))
-
-    def close(self) -> None:
-        self.file.close()
+        with self.path.open("ab") as file:
+            file.write(b"\n" + msgspec.json.encode([f"{self.tested} {schedule!r}", saved, contents]))
 
 
 def hunt(subject: str, schedules: Iterable[Schedule]) -> tuple[int, History | None]:

@@ -1,4 +1,7 @@
-"""Checks: pure functions from a saved history to a verdict. A fault that did not fire proves nothing: unknown."""
+"""Checks: pure functions from a saved history to a verdict. A fault that did not fire proves nothing: unknown.
+
+A violation is named after the check that it breaks, such as `kept` or `whole`. The manual says what each one holds.
+"""
 
 import re
 from collections import Counter
@@ -12,19 +15,6 @@ from lab.trials.faults.history import ARRIVAL, Amount, Happening, History, Id, O
 from lab.trials.faults.model import Expected, Model, World
 from lab.trials.faults.schedule import FAULTS, OTHERS, Action
 
-CHECKS = {
-    "events": "each version holds exactly the events it should, once each",
-    "totals": "every account total is the sum of those events",
-    "lineage": "each event has one receipt, which names the record that first delivered it",
-    "versions": "a correction leaves earlier versions, publications and past results as they were",
-    "kept": "acknowledged work is never lost",
-    "whole": "no reader sees part of a batch or of an export",
-    "attempts": "every attempt is recorded, killed ones too",
-    "replies": "a file is refused when it should be, and only then",
-    "recovers": "once a fault has passed, every operation works again",
-    "purged": "once a purge is acknowledged, the file's bytes are gone for good",
-    "damage": "an audit reports damage when there is some, and only then",
-}
 FILE_FAMILIES = {
     **dict.fromkeys(("conflict", "contested"), "conflict"),
     **dict.fromkeys(("truncated", "miscounted"), "truncation"),

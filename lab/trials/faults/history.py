@@ -53,6 +53,13 @@ class Shared(Struct, eq=False, omit_defaults=True, forbid_unknown_fields=True, d
     def shared(self) -> Self:
         return cast(Self, _shared.setdefault(self.digest, self))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpacked, (type(self), msgspec.json.encode(self))
+
+
+def _unpacked(kind: type[Shared], json: str | bytes) -> Shared:
+    return msgspec.json.decode(json, type=kind).shared()
+
 
 _shared: WeakValueDictionary[str, Shared] = WeakValueDictionary()
 
@@ -202,5 +209,5 @@ class Archive:
 
     def _open(self, digest: str, kind: type[Shared]) -> Any:
         if digest not in self._opened:
-            self._opened[digest] = msgspec.json.decode(self.contents[digest], type=kind).shared()
+            self._opened[digest] = _unpacked(kind, self.contents[digest])
         return self._opened[digest]

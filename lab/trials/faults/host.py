@@ -15,9 +15,11 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import lru_cache, partialmethod
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
@@ -46,22 +48,14 @@ def load(adapter: dict[str, Any]) -> Any:
     return from_commands(commands, subject.promises, adapter)
 
 
-def from_file(path: Path) -> Any:
-    from importlib.machinery import SourceFileLoader
-    from types import ModuleType
-
-    if "subject_adapter" not in sys.modules:
-        module = ModuleType("subject_adapter")
-        module.__file__ = str(path)
-        sys.path.append(str(path.parent))
-        code = compile(SourceFileLoader(module.__name__, str(path)).get_data(str(path)), path, "exec")
-        sys.modules[module.__name__] = module
-        try:
-            exec(code, vars(module))
-        except BaseException:
-            del sys.modules[module.__name__]
-            raise
-    return sys.modules["subject_adapter"]
+@lru_cache(None)
+def from_file(path: Path) -> ModuleType:
+    """Compiled here, since cached bytecode can be older than an edit that was made within the same second."""
+    module = sys.modules["subject_adapter"] = ModuleType("subject_adapter")
+    module.__file__ = str(path)
+    sys.path.append(str(path.parent))
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
 
 
 def filled(words: list[str], paths: Mapping[str, object]) -> list[str]:
@@ -86,12 +80,19 @@ def call(words: list[str], folder: str, place: Path, **user: Any) -> tuple[int, 
         return status, out.read(), errors.read()
 
 
-def from_commands(commands: dict[str, list[str]], promised: list[str], adapter: dict[str, Any]) -> type:
-    def execute(operation: str, place: Path, ports: Any, file: Path | None = None, old: Path | None = None) -> Any:
-        paths = {"place": place, "file": file, "old": old, "contract": place.parent / "inbox" / "contract.toml"}
-        status, printed, errors = call(filled(commands[operation], {**paths, **ports}), adapter["folder"], place)
+class CommandLine:
+    """A subject that is some commands. `from_commands` gives it a method for each."""
+
+    adapter: dict[str, Any]
+
+    def __init__(self, place: Path, **ports: int) -> None:
+        self.place, self.ports = place, ports
+
+    def execute(self, operation: str, words: list[str], file: Path | None = None, old: Path | None = None) -> Any:
+        paths = {"place": self.place, "file": file, "old": old, "contract": self.place.parent / "inbox/contract.toml"}
+        status, printed, errors = call(filled(words, {**paths, **self.ports}), self.adapter["folder"], self.place)
         complaint = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        if status == adapter["refused_status"] and operation != "read":
+        if status == self.adapter["refused_status"] and operation != "read":
             return "refused"
         if status:
             raise (BlockingIOError if status == BUSY else ChildProcessError)(f"exit status {status}: {complaint}")
@@ -99,18 +100,10 @@ def from_commands(commands: dict[str, list[str]], promised: list[str], adapter: 
             return json.loads(printed, parse_float=str)
         return printed.decode().strip() if operation == "audit" else "applied" if operation in APPLYING else "done"
 
-    def method(operation: str) -> Any:
-        return lambda self, *files: execute(operation, self.place, self.ports, *files)
 
-    class CommandLine:
-        promises = promised
-
-        def __init__(self, place: Path, **ports: int) -> None:
-            self.place, self.ports = place, ports
-
-    for operation in commands:
-        setattr(CommandLine, operation, method(operation))
-    return CommandLine
+def from_commands(commands: dict[str, list[str]], promises: list[str], adapter: dict[str, Any]) -> type:
+    methods = {name: partialmethod(CommandLine.execute, name, words) for name, words in commands.items()}
+    return type("Commands", (CommandLine,), {"promises": promises, "adapter": adapter, **methods})
 
 
 def mark(name: str, descriptor: int) -> None:

@@ -95,6 +95,9 @@ WRITTEN = (
     "deliver a; deliver b kill@ack; read; deliver b",
     "deliver a; deliver b power@ack; read; deliver b; deliver c power@0",
     "deliver a; deliver b; purge a; deliver a; deliver c power@0",
+    "backup; flush; submit a; deliver a power@0; restore; recover",
+    "deliver a; backup; flush; deliver b; deliver a power@0; restore",
+    "deliver a; deliver c; backup; flush; purge a; deliver c power@0; restore",
     "deliver a; deliver reused kill@ack; deliver reused",
     "deliver a quota@64; read; deliver a",
     "deliver a quota@5000; read; deliver a",
@@ -266,6 +269,7 @@ class Plan:
             schedules, lambda schedule: tuple(action.fault for action in schedule.actions if action.fault)
         )
         for guard, origins in scenes.items():
+            origins.add("written")
             needed = self.wanted & ({"pause", "race", "reader"} if guard.startswith("lock") else {"power"})
             found[guard] = [s for s in schedules if s.origin in origins and families_of(s) & needed]
         return found

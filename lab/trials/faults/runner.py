@@ -1,7 +1,7 @@
 """Trials run in processes of their own, so that each can answer system calls at once and adopt what its subject leaves.
 
-A runner serves one subject and one thread at a time. It is kept for the next trial, and ends with its caller at the
-latest.
+A runner serves one subject and one thread at a time. It is kept for the next trial. All that it makes is its own to
+remove, which it does when its caller hangs up, however that caller ends.
 """
 
 import os
@@ -11,19 +11,18 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import TypeVar, cast
 
 from lab.errors import LabError
 from lab.trials.faults import adapter, host
-from lab.trials.faults.adapter import Adapter, Description
-from lab.trials.faults.history import Happening, History, Readout
+from lab.trials.faults.adapter import Description
+from lab.trials.faults.history import History
 from lab.trials.faults.power import STRICT, Leniency
 from lab.trials.faults.schedule import Schedule
 from lab.trials.faults.servers import free_port
@@ -34,33 +33,9 @@ from lab.trials.faults.worker_pool import WorkerPool
 MEMORY = Path("/dev/shm")  # the power model needs no real fsync, and memory makes a trial several times cheaper
 ROOM_BYTES = 256 * 2**20
 
+T = TypeVar("T")
 Options = Mapping[str, str] | None
-
-
-class Runner(NamedTuple):
-    process: subprocess.Popen[bytes]
-    line: Connection
-
-    @classmethod
-    def start(cls, subject: Adapter) -> "Runner":
-        if not os.access(folder := trials_folder(), os.W_OK):
-            raise LabError(f"trials cannot run in {folder}; set LAB_TRIALS_DIR to a folder that you may write")
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
-            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
-        runner = cls(process, Connection(ours.detach()))
-        runner.line.send(subject)
-        return runner
-
-    def close(self) -> None:
-        self.line.close()
-        self.process.wait()
-
-
-_resting: dict[tuple[str, Path], list[Runner]] = {}
-_templates: dict[tuple[str, Path], TemporaryDirectory[str] | None] = {}
-_preparing = threading.Lock()
+Runner = tuple[subprocess.Popen[bytes], Connection]
 
 
 def trials_folder() -> Path:
@@ -69,26 +44,69 @@ def trials_folder() -> Path:
     return Path(os.environ.get("LAB_TRIALS_DIR") or next(fit, gettempdir())).resolve()
 
 
-def _template(subject: str, contract: bytes) -> Path | None:
-    """What the subject's `prepare` leaves. It runs once, until the subject is dismissed."""
-    with _preparing:
-        if (key := (subject, Path.cwd())) not in _templates:
-            settings, made = adapter.resolve(subject), None
-            if settings.prepare:
-                made = TemporaryDirectory(prefix="lab-prepared-", dir=trials_folder())
-                paths = {"place": Path(made.name, "place"), "contract": Path(made.name, "contract.toml")}
-                paths["place"].mkdir()
-                paths["contract"].write_bytes(contract)
-                hand_over(settings, [Path(made.name)], [paths["place"]])
-                ports = {adapter.port_name(name): free_port() for name in settings.servers}
-                settings.run(host.filled(settings.prepare, paths | ports), **settings.owner())
-            _templates[key] = made
-        return Path(made.name, "place") if (made := _templates[key]) else None
+class Runners:
+    """One subject's runners, until it is dismissed."""
+
+    def __init__(self, subject: str) -> None:
+        self.subject, self.adapter = subject, adapter.resolve(subject)
+        self.resting: list[Runner] = []
+        self.template: Path | None = None  # what the subject's `prepare` left
+        weakref.finalize(self, _hang_up, self.resting)
+        self.description = self.ask(_describe)
+
+    def ask(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call `function(pool, *arguments)` in a runner."""
+        try:
+            process, line = self.resting.pop()
+        except IndexError:
+            process, line = self._start()
+        try:
+            line.send((function, arguments))
+            if isinstance(answer := line.recv(), str):
+                raise LabError(f"subject {self.subject} cannot be used. {answer}")
+        except BaseException as error:
+            _hang_up([(process, line)])
+            dismiss(self.subject)  # the template may have been this runner's
+            if isinstance(error, EOFError | OSError):
+                raise LabError(f"the process that ran the trials of {self.subject} has ended") from None
+            raise
+        self.resting.append((process, line))
+        return cast(T, answer)
+
+    def _start(self) -> Runner:
+        if not os.access(folder := trials_folder(), os.W_OK):
+            raise LabError(f"trials cannot run in {folder}; set LAB_TRIALS_DIR to a folder that you may write")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        (line := Connection(ours.detach())).send(self.adapter)
+        return process, line
+
+
+_runners: dict[tuple[str, Path], Runners] = {}
+_setting_up = threading.Lock()
+
+
+def _runners_of(subject: str, contract: bytes | None = None) -> Runners:
+    """Given a trial's contract, the subject's `prepare` runs too, unless it has."""
+    with _setting_up:
+        key = subject, Path.cwd()
+        runners = _runners[key] = _runners.get(key) or Runners(subject)
+        if contract and runners.adapter.prepare and not runners.template:
+            runners.template = runners.ask(_prepare, contract)
+        return runners
+
+
+def _hang_up(runners: list[Runner]) -> None:
+    while runners:
+        process, line = runners.pop()
+        line.close()
+        process.wait()
 
 
 def describe(subject: str) -> Description:
-    description: Description = _ask(subject, None)
-    return description
+    return _runners_of(subject).description
 
 
 def perform(
@@ -104,49 +122,21 @@ def perform(
         raise LabError(f"none of your files can be `{absent[0]}`; they are {', '.join(workload.events)}")
     needed = {name: files[name] for name in files if name == CONTRACT or name.partition(".")[0] in schedule.files}
     amounts: dict[str, object] = {name: events[0][2] for name, events in workload.events.items() if events}
-    template = _template(subject, files[CONTRACT])
-    order = Order(schedule, dict(options or {}), needed, workload.suffix, amounts, template, leniency, fresh)
-    result: Proceedings = _ask(subject, order)
+    runners = _runners_of(subject, files[CONTRACT])
+    order = Order(schedule, dict(options or {}), needed, workload.suffix, amounts, runners.template, leniency, fresh)
+    result = runners.ask(_try, order, description)
     about = subject, schedule.origin, str(schedule), schedule.seed, list(description.promises)
-    return History(*about, workload, list(map(_sharing, result.entries)), schedule.supply), result
+    return History(*about, workload, result.entries, schedule.supply), result
 
 
 def dismiss(subject: str) -> None:
     """End a subject's resting runners. The next trial then imports its code afresh."""
-    for runner in _resting.pop((subject, Path.cwd()), []):
-        runner.close()
-    if template := _templates.pop((subject, Path.cwd()), None):
-        template.cleanup()
-
-
-def _sharing(entry: Happening) -> Happening:
-    reading = entry.reading and Readout.of(msgspec.structs.asdict(entry.reading), lambda output: output.shared())
-    return msgspec.structs.replace(entry, reading=reading)
-
-
-def _ask(subject: str, order: Order | None) -> Any:
-    shelf = _resting.setdefault((subject, Path.cwd()), [])
-    try:
-        runner = shelf.pop()
-    except IndexError:
-        runner = Runner.start(adapter.resolve(subject))
-    try:
-        runner.line.send(order)
-        answer = runner.line.recv()
-    except BaseException as error:
-        runner.close()
-        if isinstance(error, EOFError | OSError):
-            raise LabError(f"the process that ran the trials of {subject} has ended") from None
-        raise
-    if isinstance(answer, str):
-        runner.close()
-        raise LabError(f"subject {subject} cannot be used. {answer}")
-    shelf.append(runner)
-    return answer
+    if runners := _runners.pop((subject, Path.cwd()), None):
+        _hang_up(runners.resting)
 
 
 def serve(descriptor: int) -> None:
-    """Answers None with the subject's description, and an order with its proceedings. Text is a refusal."""
+    """A runner's life. It answers each call with its result, or with text that says why there is none."""
     line = Connection(descriptor)
     for ending in (signal.SIGTERM, signal.SIGHUP):  # its workers and servers must not be left behind
         signal.signal(ending, signal.default_int_handler)
@@ -154,24 +144,36 @@ def serve(descriptor: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (
         suppress(EOFError, ConnectionError, KeyboardInterrupt),
-        TemporaryDirectory(prefix="lab-trials-", dir=trials_folder(), ignore_cleanup_errors=True) as temporary,
+        TemporaryDirectory(prefix="lab-trials-", dir=trials_folder(), ignore_cleanup_errors=True) as scratch,
+        closing(WorkerPool(line.recv(), Path(scratch).resolve())) as pool,
     ):
-        subject, scratch = line.recv(), Path(temporary).resolve()
-        with closing(WorkerPool(subject, scratch)) as pool:
+        while True:
+            function, arguments = line.recv()
             try:
-                with closing((supervisor := Supervisor(pool, scratch / "no" / "place")).relay):
-                    asked = supervisor.ask({"operation": "describe"})
-                if asked.error:
-                    raise LabError(asked.error)
-                description = adapter.described(asked.value, subject)
-                while True:
-                    order = line.recv()
-                    line.send(_run(order, description, pool, scratch) if order else description)
+                line.send(function(pool, *arguments))
             except (LabError, OSError) as error:
-                line.send(str(error) if isinstance(error, LabError) else f"{unfit(scratch) or error}")
-                line.poll(None)
+                line.send(str(error) if isinstance(error, LabError) else f"{unfit(pool.scratch) or error}")
 
 
-def _run(order: Order, description: Description, pool: WorkerPool, scratch: Path) -> Proceedings:
-    with TemporaryDirectory(prefix="lab-trial-", dir=scratch, ignore_cleanup_errors=True) as folder:
+def _describe(pool: WorkerPool) -> Description:
+    with closing((supervisor := Supervisor(pool, pool.scratch / "no" / "place")).relay):
+        asked = supervisor.ask({"operation": "describe"})
+    if asked.error:
+        raise LabError(asked.error)
+    return adapter.described(asked.value, pool.adapter)
+
+
+def _prepare(pool: WorkerPool, contract: bytes) -> Path:
+    subject, folder = pool.adapter, pool.scratch / "prepared"
+    paths = {"place": folder / "place", "contract": folder / "contract.toml"}
+    paths["place"].mkdir(parents=True)
+    paths["contract"].write_bytes(contract)
+    hand_over(subject, [pool.scratch, folder], [paths["place"]])
+    ports = {adapter.port_name(name): free_port() for name in subject.servers}
+    subject.run(host.filled(subject.prepare, paths | ports), **subject.owner())
+    return paths["place"]
+
+
+def _try(pool: WorkerPool, order: Order, description: Description) -> Proceedings:
+    with TemporaryDirectory(prefix="lab-trial-", dir=pool.scratch, ignore_cleanup_errors=True) as folder:
         return Trial(order, description, pool, Path(folder)).run()

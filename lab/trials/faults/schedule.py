@@ -28,7 +28,7 @@ OPERATIONS: dict[str, tuple[str, ...] | None] = {
     "supersede": tuple(CORRECTIONS),
     "publish": PUBLICATIONS,
     **dict.fromkeys(("replay", "export", "calculate", "analyse", "query"), ()),
-    **dict.fromkeys(("sweep", "dispatch", "work", "recover", "audit"), ()),
+    **dict.fromkeys(("sweep", "dispatch", "work", "recover", "audit", "backup", "restore"), ()),
     "read": (),
     "wake": (),
     "flush": (),
@@ -169,9 +169,8 @@ class Schedule(NamedTuple):
     @property
     def files(self) -> set[str]:
         """The deliveries that it names."""
-        return {name for action in self.actions if action.fault != "flip" for name in (action.file, action.target)} - {
-            ""
-        }
+        actions = (action for action in self.actions if action.fault != "flip")
+        return {name for action in actions for name in (action.file, action.target) if name}
 
 
 def parse(text: str, seed: int = 0, origin: str = "written", supply: Supply = CORPUS) -> Schedule:

@@ -1,9 +1,7 @@
 """A subject's servers in one trial. Each runs in a worker, so the supervisor sees its calls as it does a client's."""
 
 import ctypes
-import os
 import re
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -26,13 +24,6 @@ def free_port() -> int:
 def _accepts(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0
-
-
-def copy_with_owners(source: Path, target: Path) -> None:
-    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-    for path in (source, *source.rglob("*")) if os.getuid() == 0 else ():
-        status = path.lstat()
-        os.lchown(target / path.relative_to(source), status.st_uid, status.st_gid)
 
 
 class Servers:

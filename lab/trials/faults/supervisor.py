@@ -127,7 +127,6 @@ class Supervisor:
         self.gave_way = False  # a paused writer was let go without proof that another waited for it
         self.relay = Relay(self._sort_request)
         self.servers: dict[str, Task] = {}  # those that run
-        self.server_wrote = False
         self.late: dict[Link, Callable[[], None]] = {}  # requests that have yet to arrive, and whom to tell then
 
     def ports(self, worker: Worker) -> dict[str, int]:
@@ -369,7 +368,6 @@ class Supervisor:
         if (server := self._server_in(worker)) is not None and task:
             task.threads.add(call.thread)
             if inside and call.step in CHANGES:
-                self.server_wrote = True
                 task = self._client_of(server) or task
         if task and not task.answered and (inside or call.step in (*LOCKING, *NAMING)):
             self._check_quota(task)

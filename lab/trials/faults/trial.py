@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -16,9 +18,9 @@ from lab.trials.faults.adapter import Adapter, Description
 from lab.trials.faults.history import ARRIVAL, Happening, Readout
 from lab.trials.faults.power import STRICT, Disk, Leniency
 from lab.trials.faults.schedule import FAULTS, Action, Schedule, sent_as
-from lab.trials.faults.servers import Servers, copy_with_owners
+from lab.trials.faults.servers import Servers
 from lab.trials.faults.supervisor import ACKNOWLEDGEMENT, Point, Supervisor, Task
-from lab.trials.faults.worker_pool import WorkerPool
+from lab.trials.faults.worker_pool import Worker, WorkerPool
 
 ERRORS = {"full": errno.ENOSPC, "stays-full": errno.ENOSPC, "eio": errno.EIO, "stays-eio": errno.EIO}
 WATCHES_OF_A_POINT = 6  # `watch@all` reads at most so often at points that look alike
@@ -85,6 +87,10 @@ def _openings(points: list[Point]) -> list[str]:
     return [f"{point.server} {point.name}".strip() for point in requests_among(points)]
 
 
+def _shows_events(entry: Happening) -> bool:
+    return entry.reading is not None and any(output.events for output in entry.reading.versions.values())
+
+
 def hand_over(subject: Adapter, passed: list[Path], owned: list[Path]) -> None:
     """Root's servers may run as another user, who must pass through some folders to reach its own."""
     for folder in passed if subject.servers and os.getuid() == 0 else ():
@@ -115,20 +121,27 @@ class Trial:
         self.operations: list[Operation] = []
         self.result = Proceedings([], {}, [], [])
         self.marks: list[int] = []
-        for path in (self.inbox, self.place, folder / "tmp"):
+        for path in (self.inbox, folder / "tmp"):
             path.mkdir(0o700)
-        hand_over(pool.adapter, [folder.parent, folder], [self.place, folder / "tmp"])
+        hand_over(pool.adapter, [folder.parent, folder], [folder / "tmp"])
         self.servers = Servers(self.supervisor, self.place)
         self.stack.callback(self.supervisor.relay.close)
         self.stack.callback(self.servers.stop, *self.servers.settings)
-        if order.template:
-            copy_with_owners(order.template, self.place)
-            self.supervisor.template = str(order.template)
-            self.supervisor.named |= {path.name for path in self.place.rglob("*")}
-        if self.disk:
-            self.disk.flush()
+        self.furnish()
         for worker in list(pool.living) if order.fresh else ():
             pool.kill(worker)
+        pool.idle.append(pool.take())  # a first worker shows whether the kernel accepts the filter
+
+    def furnish(self) -> None:
+        """Make the place as each trial finds it."""
+        self.place.mkdir(0o700)
+        hand_over(self.pool.adapter, [], [self.place])
+        if template := self.order.template:
+            subprocess.run(["cp", "-a", f"{template}/.", self.place], check=True)
+            self.supervisor.template = str(template)
+            self.supervisor.named.update(*(files for _, _, files in os.walk(self.place)))
+        if self.disk:
+            self.disk.flush()
 
     def run(self) -> Proceedings:
         closing_number = len(self.actions)
@@ -222,17 +235,26 @@ class Trial:
         return {point.step for each in self.operations for point in each.task.points if point.is_inner}
 
     def unseen_writes(self) -> str | None:
-        for path in damage.regular_files(self.place):
-            if path.name not in self.supervisor.named:
+        for path in self.place.rglob("*"):
+            if path.name not in self.supervisor.named and path.is_file() and not path.is_symlink():
                 return f"{path.name} was written by a process that the bench did not start"
-        last = [entry.reading for entry in self.result.entries if entry.kind == "reading"][-1:]
-        has_events = any(output.events for reading in last if reading for output in reading.versions.values())
-        wrote_here = damage.stored(self.place) and self.steps() & {"write", "truncate", "rename", "link", "fsync"}
+        has_events = any(map(_shows_events, [entry for entry in self.result.entries if entry.kind == "reading"][-1:]))
         if self.servers.settings and has_events and "request" not in self.steps():
             return "a client bypassed the bench: events were stored, and no writer sent a request to 127.0.0.1:{port}"
-        if self.disk and has_events and not wrote_here and not self.supervisor.server_wrote:
+        if self.disk and has_events and self.stores_elsewhere():
             return "the subject keeps its events outside its place, where no outage reaches"
         return None
+
+    def stores_elsewhere(self) -> bool:
+        """Whether the subject still shows events once its place is as new. That is tried once in each runner."""
+        if self.pool.stores_elsewhere is None:
+            self.halt()
+            shutil.rmtree(self.place)
+            self.furnish()
+            self.servers.start()
+            self.read(len(self.actions))
+            self.pool.stores_elsewhere = _shows_events(self.result.entries.pop())
+        return self.pool.stores_elsewhere
 
     def unfit_folder(self) -> str | None:
         errors = [entry.text for entry in self.result.entries if entry.kind in ("error", "unreadable")]
@@ -337,12 +359,16 @@ class Trial:
             self.supervisor.release(task, error)
         return True
 
+    def halt(self) -> dict[Worker, str]:
+        """Kill all that an outage would, and return how each ended."""
+        self.servers.stop(*self.servers.durable)
+        spared = [server.worker for server in self.supervisor.servers.values()]
+        return {each: self.supervisor.kill(each) for each in list(self.supervisor.tasks) if each not in spared}
+
     def cut_power(self, operation: Operation) -> None:
         assert self.disk
         self.fire(operation, str(operation.task.points[-1]))
-        self.servers.stop(*self.servers.durable)
-        spared = [server.worker for server in self.supervisor.servers.values()]
-        causes = {each: self.supervisor.kill(each) for each in list(self.supervisor.tasks) if each not in spared}
+        causes = self.halt()
         for victim in self.unfinished():
             self.end(victim, "death", causes.get(victim.task.worker, "SIGKILL"))
         seed = f"{self.order.schedule.seed} {operation.action}"

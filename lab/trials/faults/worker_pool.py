@@ -72,8 +72,9 @@ class WorkerPool:
     A process has at most one pool and no other children, since it adopts and kills whatever a worker leaves.
     """
 
-    def __init__(self, adapter: Adapter, temporary: Path) -> None:
-        self.adapter = adapter
+    def __init__(self, adapter: Adapter, scratch: Path) -> None:
+        self.adapter, self.scratch = adapter, scratch
+        self.stores_elsewhere: bool | None = None  # than in its place; None until a trial has found out
         self.blind = syscalls.unavailable()  # why system calls cannot be watched, if they cannot
         settings = msgspec.structs.asdict(adapter) | {"filter": "", "work_descriptor": syscalls.WORK_DESCRIPTOR}
         if not self.blind:
@@ -90,7 +91,7 @@ class WorkerPool:
                 adapter.hosting("serve", msgspec.json.encode(settings).decode(), str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
                 cwd=adapter.folder,
-                env=inherited | SINGLE_THREADED | {"TMPDIR": str(temporary)},
+                env=inherited | SINGLE_THREADED | {"TMPDIR": str(scratch)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("LAB_DEBUG") else subprocess.DEVNULL,

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import logging
+import shutil
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -22,7 +23,7 @@ from lab.trials.faults.history import Amount, as_amount, as_text
 from lab.trials.faults.model import answer_to_query
 from lab.trials.faults.schedule import FAMILIES, OF_SERVERS
 
-SNAPSHOTS = "snapshots"
+SNAPSHOTS, LEDGER = "snapshots", "ledger.sqlite"
 AUTHORITY: dict[str, Any] = {"actor": "bench", "reason": "a fault trial"}
 AT_ONCE = timedelta(0)
 
@@ -212,6 +213,14 @@ class Ours:
         self.store.recover(self.queue(), older_than=AT_ONCE)
         self.work()
 
+    def backup(self) -> None:
+        """Of the ledger alone, which the files and the journal then outgrow."""
+        shutil.copyfile(Path(self.store.location, LEDGER), self.place / "backup")
+
+    def restore(self) -> None:
+        shutil.copyfile(self.place / "backup", Path(self.location, LEDGER))
+        Store(self.location).recover_ledger()
+
     def audit(self) -> str:
         return "; ".join(f"{name[:12]} {problem}" for name, _, problem in self.store.check().rows()) or "sound"
 
@@ -254,7 +263,7 @@ class Ours:
     def files(self) -> dict[str, list[Path]]:
         """Every kind of stored file, found by the field of the ledger that names it."""
         folder, orphans = Path(self.store.location), set(self.store.orphans()["name"])
-        if not (ledger := folder / "ledger.sqlite").exists():  # a store on servers has no file to damage
+        if not (ledger := folder / LEDGER).exists():  # a store on servers has no file to damage
             return {}
         kinds = {"ledger": [ledger]}
         named = {name.partition(".")[0]: name for name in self.store.files() if name not in orphans}
