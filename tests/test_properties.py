@@ -340,6 +340,16 @@ def test_a_replacement_feed_agrees_with_the_oracle_after_every_step(toml, steps)
 
 @SEEDED
 @given(st.builds(changes, st.booleans(), id_type=KEYS["id_type"], **POLICIES), DATED_STEPS)
+@example(
+    changes(False),
+    [
+        ("deliver", [line(1, "other amount")]),
+        ("deliver", [line(3)]),
+        ("supersede", [line(2), line(1)], 2, False),
+        ("deliver", [line(2, "other amount")]),
+        ("withdraw", 0),
+    ],
+)
 def test_a_feed_of_changes_agrees_with_the_oracle_after_every_step(toml, steps):
     play(toml, steps)
 

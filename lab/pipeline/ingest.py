@@ -19,7 +19,8 @@ from lab.pipeline.settling.decide import Case
 from lab.pipeline.settling.withdraw import Authority, closing
 from lab.pipeline.upkeep import merge, retention
 from lab.store import entries as e
-from lab.store.state import WAITING, State
+from lab.store.state import WAITING, Batch, State
+from lab.wording import counted
 
 
 def ingest(
@@ -108,10 +109,23 @@ def judge(case: Case) -> Outcome:
     else:
         assert isinstance(last, e.Ended)
         result = outcome.repeated(batch, last.outcome, case.repeated, commit.number)
+    if batch.admission and (batch.copy_of or result.status == "duplicate"):
+        result.notes += not_brought_back(batch.copy_of or batch, case.contract)
     if retention.catch_up(context, [batch.copy_of, *batch.superseded]) and batch.purged:
         result.notes.append("That batch was purged, so this copy of it has been purged too.")
     merge.catch_up(context, batch.feed, case.started.version)
     return result
+
+
+def not_brought_back(original: Batch, contract: Contract) -> Iterator[str]:
+    """A file that comes again may mean that values have gone back. Nothing in it says so."""
+    if original.part and (replaced := original.part.counts.replaced) and not contract.changes.order:
+        column = ", or name a column as `order` under [changes]" * (contract.mode == "changes")
+        yield (
+            f"{counted(replaced, 'of its records was', 'of its records were')} retired by later ones, and this "
+            "brings none back. If the values have really gone back, deliver the file with a control file that gives "
+            f"a new sequence{column}."
+        )
 
 
 def reopen(context: Context, request: e.Started | e.Queued, operation: str, **more: str | None) -> Case:

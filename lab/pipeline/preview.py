@@ -52,11 +52,11 @@ def previews(context: Context, name: str) -> list[Preview]:
 
     earlier = {old: context.state.batches[old].received.file for old in suspected(context, batch)}
     replacing = [tried(f"Replace the earlier file, {earlier[old]}", "release", supersedes=old) for old in earlier]
-    applying = [tried("Release", "release") if batch.status == "held" else tried("Retry", "retry")]
-    if batch.status == "held" and "overlap" in applying[0].holds:
+    releases = [tried("Release", "release")] if batch.status == "held" else []
+    if releases and "overlap" in releases[0].holds:
         choices = {"once": "duplicate", "again": "new"}
-        applying = [tried(f"Release, counting equal records {how}", "release", overlap=choices[how]) for how in choices]
-    return [*replacing, *applying, tried("Discard", "discard")]
+        releases = [tried(f"Release, counting equal records {how}", "release", overlap=choices[how]) for how in choices]
+    return [*replacing, *releases, tried("Retry", "retry"), tried("Discard", "discard")]
 
 
 def preview(context: Context, batch: Batch, label: str, action: str, options: dict[str, Any]) -> Preview:

@@ -207,3 +207,46 @@ def test_an_empty_window_deletes_its_days_once_released(desk, store, who, tmp_pa
     (control := tmp_path / "control.json").write_text('{"first_date": "2026-01-02", "last_date": "2026-01-10"}')
     store.release(send(desk, control=control).batch, **who)
     assert desk.totals() == {"A": 1}
+
+
+@pytest.mark.parametrize("mode", [CHANGES, WINDOW | {"key": True}])
+@pytest.mark.parametrize("days", [("1", "2", "wrong"), ("wrong", "2", "1")])
+def test_a_correction_with_the_records_of_another_batch_is_its_copy(desk, store, who, mode, days):
+    desk.declare(**mode)
+    sent = {day: send(desk, f"1 {9 if day == 'wrong' else day} 1") for day in days}
+    mended = send(desk, "1 1.00 1", supersedes=sent["wrong"].batch)
+    assert (mended.status, mended.duplicates) == ("applied", 1)
+    assert store.batch(mended.batch).copy_of.id == sent["1"].batch
+    assert store.batch(sent["wrong"].batch).superseded_by.id == mended.batch
+    last = [day for day in days if day != "wrong"][-1]
+    assert desk.totals() == {"A": int(last)}
+    assert any("brings none back" in note for note in mended.notes) == (last == "2")
+
+
+def test_a_file_that_comes_again_says_that_its_records_stay_retired_and_how_to_bring_them_back(desk, store, tmp_path):
+    desk.declare(**CHANGES)
+    assert not send(desk, "1 1 1").notes + send(desk, "1 1 1").notes
+    send(desk, "1 2 1")
+    again = send(desk, "1 1 1")
+    assert again.status == "duplicate" and "1 of its records was retired" in again.notes[0]
+    (tmp_path / "control.json").write_text('{"sequence": 1}')
+    assert send(desk, "1 1 1", control=tmp_path / "control.json").status == "applied" and desk.totals() == {"A": 1}
+
+
+@pytest.mark.parametrize("mode", [CHANGES, WINDOW, {"top": 'mode = "replace"'}])
+def test_a_queued_file_does_not_replace_one_that_came_after_it(desk, store, who, mode):
+    desk.declare(**mode | {"key": True})
+    older = store.submit(desk.contract, desk.save(*january("1 1 1")))
+    send(desk, "1 2 1")
+    store.dispatch()
+    assert failed(desk, *store.work()) == {"overtaken"}
+    assert store.retry(older.batch, **who).status == "held" and desk.totals() == {"A": 2}
+    assert store.release(older.batch, **who).status == "applied" and desk.totals() == {"A": 1}
+
+
+def test_a_queued_file_that_replaces_nothing_newer_is_applied(desk, store):
+    desk.declare(**CHANGES)
+    store.submit(desk.contract, desk.save(*january("1 1 1")))
+    send(desk, "2 2 1")
+    store.dispatch()
+    assert [outcome.status for outcome in store.work()] == ["applied"]

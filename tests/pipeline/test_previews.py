@@ -31,7 +31,7 @@ def test_a_refused_correction_can_replace_the_earlier_file(desk, who, refused):
 
 @pytest.mark.embedded
 @pytest.mark.parametrize(
-    ("refused", "totals"), [(reissued, [1050, 2550, 3550, 2500]), (conflicting, [1050, 2500, 2500])]
+    ("refused", "totals"), [(reissued, [1050, 2550, 3550, 2500, 2500]), (conflicting, [1050, 2500, 2500])]
 )
 def test_each_preview_is_what_its_action_then_gives_and_changes_nothing(desk, who, tmp_path, refused, totals):
     store, batch = desk.store, refused(desk)[1].batch
@@ -52,7 +52,7 @@ def test_an_overlap_is_previewed_both_ways(desk):
     desk.send("1,a,1", "2,a,2")
     previews = desk.store.preview(desk.send("2,a,2", "3,a,4").batch)
     found = [(preview.options, preview.total) for preview in previews]
-    assert found == [({"overlap": "duplicate"}, 7), ({"overlap": "new"}, 9), ({}, 3)]
+    assert found == [({"overlap": "duplicate"}, 7), ({"overlap": "new"}, 9), ({}, 3), ({}, 3)]
 
 
 def test_conflicts_with_two_batches_suggest_neither(desk):

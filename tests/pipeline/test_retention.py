@@ -135,3 +135,10 @@ def test_a_purge_leaves_no_index_that_can_be_turned_back_into_keys(desk, who):
     desk.store.purge("pay", batches=[batch], **who)
     assert index and index not in {blob.name for blob in desk.store.context.files.blobs.listing()}
     assert desk.send("3,A,1", "1,A,1").duplicates == 1
+
+
+def test_a_purge_says_which_totals_stay(desk, who):
+    standing, withdrawn = desk.send("1,A,1").batch, desk.send("2,B,1").batch
+    desk.store.withdraw(withdrawn, **who)
+    assert desk.store.purge("pay", batches=[withdrawn], **who).notes == []
+    assert "The totals of 1 batch stay" in desk.store.purge("pay", batches=[standing], **who).notes[0]

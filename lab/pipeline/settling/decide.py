@@ -167,6 +167,10 @@ class Case:
             checks += [check for check in order if not check.rule.endswith("_reused")]
             return [*checks, Check("content", "note", f"These are the records of batch {original}.", original)]
         checks += [*order, *policy.drift(state, settler.feed, settled.reading, contract)]
+        has_waited = batch.decision is None or any(check.rule == "overtaken" for check in batch.checks)
+        if has_waited and self.started.operation != "ingest":
+            replaced = filter(None, [*settled.retires, settler.feed.published()])
+            checks += policy.overtaken(batch, admission, replaced, contract)
         return settler.checks(admission, settled, checks, self.waived)
 
     def _refusal(self, reading: e.Reading, checks: list[Check], *, applied_before: bool) -> e.Status | None:

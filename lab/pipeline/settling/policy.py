@@ -1,8 +1,9 @@
 """Checks on a batch that depend on what the feed already holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date
 from decimal import Decimal
+from itertools import takewhile
 
 import polars as pl
 
@@ -18,7 +19,7 @@ from lab.pipeline.settling import skips
 from lab.pipeline.settling.identity import columns_of
 from lab.store.entries import Admitted, Counts, Reading
 from lab.store.findings import Action, Check, Measurements, verdict
-from lab.store.state import Feed, State
+from lab.store.state import Batch, Feed, State
 
 
 def allowance(contract: Contract, records: int) -> int:
@@ -131,6 +132,18 @@ def order(state: State, feed: Feed, admission: Admitted, contract: Contract) -> 
         if number < newest and not (admission.corrects and contract.mode != "replace"):
             message = f"This is sequence {number}, and {newest} is already applied (late = {late})."
             yield verdict("late_sequence", False, message, number, f"above {newest}", when_late)
+
+
+def overtaken(batch: Batch, admission: Admitted, replaced: Iterable[Admitted], contract: Contract) -> Iterator[Check]:
+    """A batch that has waited for a worker would replace one that came after it, and nothing states their order."""
+    if admission.corrects or contract.changes.order or batch.control.sequence is not None:
+        return
+    tied = {other.batch for other in replaced if other.effective == admission.effective}
+    since = takewhile(lambda other: other is not batch, reversed(batch.feed.batches))
+    if newer := next((other for other in since if other.id in tied), None):
+        late = contract.policy.late or "hold"
+        message = f"This batch was received before {newer.label}, and would replace its records (late = {late})."
+        yield Check("overtaken", "note" if late == "apply" else late, message, newer.id)
 
 
 def drift(state: State, feed: Feed, reading: Reading, contract: Contract) -> Iterator[Check]:

@@ -83,7 +83,7 @@ class Settler(ABC):
 
     def copy_of(self, admission: Admitted, reading: Reading) -> Admitted | None:
         """The batch that a new one only repeats. A copy has no effect of its own."""
-        return None if admission.corrects else self.original(admission, reading)
+        return self.original(admission, reading)
 
     def admit(self, admission: Admitted, superseded: Sequence[Admitted]) -> Admitted:
         """The admission, with whatever else this mode records of it."""

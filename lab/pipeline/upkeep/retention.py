@@ -17,6 +17,7 @@ from lab.store import segments
 from lab.store.disk import Blob
 from lab.store.ledger import aware, now
 from lab.store.state import Batch, Feed, State
+from lab.wording import counted
 
 SWEEP_AFTER = timedelta(hours=1)  # younger files may be a running writer's, which would have to start again
 
@@ -28,6 +29,7 @@ class Purge(Shown):
     files_removed: int
     shared: list[str]  # artifacts that stay, because another batch still claims them
     also_in: list[str] = field(default_factory=list)  # in a dry run: batches that stay, and hold some of the records
+    notes: list[str] = field(default_factory=list)
 
 
 def unnamed(context: Context, older_than: timedelta) -> list[Blob]:
@@ -183,7 +185,13 @@ class Removal:
     def described(self, files_removed: int) -> Purge:
         names = [batch.id for batch in self.batches]
         shared = {batch.received.artifact for batch in self.batches} & self.context.state.named(without=names)
-        return Purge(names, self.derived, files_removed, sorted(shared))
+        result = Purge(names, self.derived, files_removed, sorted(shared))
+        if totalled := sum(bool(batch.part and batch.part.totals) for batch in self.batches):
+            result.notes.append(
+                f"The totals of {counted(totalled, 'batch')} stay, with the values that they are grouped by. "
+                "To remove those too, use `lab withdraw`."
+            )
+        return result
 
 
 def dry_run(context: Context, name: str, before: datetime | None, batches: Sequence[str] | None) -> Purge:

@@ -103,7 +103,7 @@ class Oracle:
         gone = self._superseded(named)
         batch = replace(batch, corrects=bool(gone) or any(each not in self._withdrawn for each in named))
         books = before.without(gone, batch) if gone else before
-        original = None if batch.corrects and not feed.replaces else books.original(batch)
+        original = None if batch.corrects and feed.mode == "events" else books.original(batch)
         found = books.sort(batch, as_copy=original is not None)
         records, invalid = len(batch.rows), len(batch.rows) - len(batch.valid)
         failed, valid = {"invalid": invalid, "conflicts": found.conflicts}, len(batch.valid) - found.conflicts
@@ -128,6 +128,8 @@ class Oracle:
         self._books = books
         if original:
             books.copies[batch] = original
+            if isinstance(books, RetiringBooks):
+                books.place = None  # a copy takes no batch's place
         else:
             books.add(batch, found)
             self._published.append(batch)

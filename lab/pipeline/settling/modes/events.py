@@ -27,6 +27,10 @@ STILL_SET_ASIDE = (
 
 
 class EventSettler(Settler):
+    def copy_of(self, admission: Admitted, reading: Reading) -> Admitted | None:
+        """A correction is none, as its records must stand when the batches that it repeats have gone."""
+        return None if admission.corrects else self.original(admission, reading)
+
     def compare(self, admission: Admitted, settled: Settled, contract: Contract) -> None:
         context, reading = self.context, settled.reading
         if admission.repeats or (not contract.key and self.original(admission, reading)):

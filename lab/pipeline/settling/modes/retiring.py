@@ -25,8 +25,9 @@ def replaced(records: pl.DataFrame, by: Admitted) -> pl.DataFrame:
 
 class RetiringSettler(Settler):
     def admit(self, admission: Admitted, superseded: Sequence[Admitted]) -> Admitted:
-        """A correction takes the place of what it mends."""
-        return replace(admission, instead_of=min((old.place for old in superseded), default=None))
+        """A correction takes the place of what it mends, unless it is a copy."""
+        place = min((old.place for old in superseded), default=None)
+        return admission if admission.repeats else replace(admission, instead_of=place)
 
     def others(self, admission: Admitted) -> list[tuple[Admitted, Part]]:
         return [(other, part) for other, part in self.later(0) if other.number != admission.number]
