@@ -1,7 +1,7 @@
 """What a run read and wrote, as OpenLineage datasets with their facets."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version as release
 
 import polars as pl
@@ -54,27 +54,29 @@ def delivery(context: Context, started: e.Started, decision: e.Decided | None) -
     return InputDataset(namespace(), f"{received.feed}.deliveries", found, facets=facets)
 
 
-def version(context: Context, feed: str, name: str, commit: e.Commit) -> list[OutputDataset]:
-    """An output version's records and totals as a commit left them. Row counts are of what that commit wrote."""
-    declared = context.state.feeds[feed].versions[name].declared
-    contract, shape = context.contract(declared.contract), context.shape(declared.shape)
-    filled = (entry for entry in commit.entries if isinstance(entry, e.Filled) and entry.version == name)
-    parts = [part for entry in filled for part in entry.parts]
+def of_versions(context: Context, feed: str, names: Iterable[str], commit: e.Commit) -> list[OutputDataset]:
+    """Output versions' records and totals as a commit left them. Row counts are of what that commit wrote."""
+    outputs = []
+    for name in names:
+        declared = context.state.feeds[feed].versions[name].declared
+        contract, shape = context.contract(declared.contract), context.shape(declared.shape)
+        filled = (entry for entry in commit.entries if isinstance(entry, e.Filled) and entry.version == name)
+        parts = [part for entry in filled for part in entry.parts]
 
-    schema = shape.drop("_record", "_line").schema
-    origins = {column: [column] for column in schema}
-    if contract.transform and contract.transform.source:
-        origins = load_transform(contract.transform.source).columns(pl.Schema(declared_schema(contract)))
-    rows = sum(p.counts.accepted if p.outputs is None else _rows(context, *p.outputs) for p in parts)
-    records = f"{feed}.{name}.records"
-    outputs = [_output(records, commit.number, schema, rows, f"{feed}.deliveries", origins)]
+        schema = shape.drop("_record", "_line").schema
+        origins = {column: [column] for column in schema}
+        if contract.transform and contract.transform.source:
+            origins = load_transform(contract.transform.source).columns(pl.Schema(declared_schema(contract)))
+        rows = sum(p.counts.accepted if p.outputs is None else _rows(context, *p.outputs) for p in parts)
+        records, facets = f"{feed}.{name}.records", _facets(commit.number, schema)
+        outputs.append(_output(records, rows, facets | _made_from(f"{feed}.deliveries", origins)))
 
-    if contract.totals and (totals := versions.totals_of(shape, contract)) is not None:
-        origins = {column: [column] for column in contract.totals.by} | {"total": [contract.totals.sum]}
-        if contract.totals.period:
-            origins["period"] = [contract.totals.period.column]
-        rows = _rows(context, *(part.totals for part in parts if part.totals))
-        outputs.append(_output(f"{feed}.{name}.totals", commit.number, totals.schema, rows, records, origins))
+        if contract.totals and (totals := versions.totals_of(shape, contract)) is not None:
+            origins = {column: [column] for column in contract.totals.by} | {"total": [contract.totals.sum]}
+            if contract.totals.period:
+                origins["period"] = [contract.totals.period.column]
+            rows, facets = _rows(context, *(p.totals for p in parts if p.totals)), _facets(commit.number, totals.schema)
+            outputs.append(_output(f"{feed}.{name}.totals", rows, facets | _made_from(records, origins)))
     return outputs
 
 
@@ -83,8 +85,8 @@ def calculated(context: Context, entry: e.Calculated) -> tuple[list[InputDataset
     outputs = []
     for key, file in entry.payloads.items():
         if key.startswith("output/"):
-            schema = segments.scan(context.files, file).collect_schema()
-            outputs.append(_output(entry.name + key.replace("output/", ".", 1), entry.id, schema, _rows(context, file)))
+            facets = _facets(entry.id, segments.scan(context.files, file).collect_schema())
+            outputs.append(_output(entry.name + key.replace("output/", ".", 1), _rows(context, file), facets))
     return [InputDataset(namespace(), name) for name in names], outputs
 
 
@@ -100,20 +102,14 @@ def _facets(label: object, schema: Mapping[str, pl.DataType]) -> dict[str, Datas
     }
 
 
-def _output(
-    name: str,
-    label: object,
-    schema: pl.Schema,
-    rows: int,
-    source: str = "",
-    origins: Mapping[str, list[str]] | None = None,
-) -> OutputDataset:
-    facets = _facets(label, schema)
-    if origins:
-        fields = {
-            column: lineage.Fields([lineage.InputField(namespace(), source, field) for field in inputs])
-            for column, inputs in origins.items()
-        }
-        facets["columnLineage"] = lineage.ColumnLineageDatasetFacet(fields, producer=PRODUCER)
+def _made_from(source: str, origins: Mapping[str, list[str]]) -> dict[str, DatasetFacet]:
+    fields = {
+        column: lineage.Fields([lineage.InputField(namespace(), source, field) for field in inputs])
+        for column, inputs in origins.items()
+    }
+    return {"columnLineage": lineage.ColumnLineageDatasetFacet(fields, producer=PRODUCER)}
+
+
+def _output(name: str, rows: int, facets: dict[str, DatasetFacet]) -> OutputDataset:
     written: OutputDatasetFacet = OutputStatisticsOutputDatasetFacet(rows, producer=PRODUCER)
     return OutputDataset(namespace(), name, {"outputStatistics": written}, facets=facets)

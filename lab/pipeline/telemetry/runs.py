@@ -1,7 +1,7 @@
 """The ledger's commits as OpenLineage run events. An attempt is a run, whose id any process can work out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cache, partial
 
@@ -12,9 +12,12 @@ from openlineage.client.uuid import generate_static_uuid
 
 from lab.pipeline.context import Context
 from lab.pipeline.telemetry import datasets
+from lab.pipeline.telemetry.datasets import PRODUCER
 from lab.pipeline.telemetry.sender import GRACE_S, BackgroundSender
 from lab.store import entries as e
 from lab.store.state import Attempt, State
+
+new_event = partial(RunEvent, producer=PRODUCER)
 
 
 @cache
@@ -41,9 +44,8 @@ def events(context: Context, commit: e.Commit) -> Iterator[RunEvent]:
             case e.Calculated():
                 yield from _at_once(commit, entry.name, {"result": entry.id}, *datasets.calculated(context, entry))
             case e.Withdrawn() if entry is commit.entries[0] and not any(map(_ends, commit.entries)):
-                feed = state.feeds[entry.feed]
-                changed = [out for name in feed.versions for out in datasets.version(context, feed.name, name, commit)]
-                yield from _at_once(commit, f"{feed.name}.withdraw", {"batch": entry.batch}, [], changed)
+                changed = datasets.of_versions(context, entry.feed, state.feeds[entry.feed].versions, commit)
+                yield from _at_once(commit, f"{entry.feed}.withdraw", {"batch": entry.batch}, [], changed)
 
 
 def aborted(context: Context, attempts: Iterable[Attempt]) -> Iterator[RunEvent]:
@@ -62,14 +64,12 @@ def closed_by(state: State, attempt: Attempt) -> int | None:
     later = {a.started.attempt for a in siblings[siblings.index(attempt) + 1 :] if _takes_over(a.started, mine)}
     if not later and not state.batches[mine.batch].retired:
         return None
-    for commit in state.commits:
-        for entry in commit.entries:
-            seen = seen or entry is mine
-            if not (seen and isinstance(entry, e.Decided | e.Ended)):
-                continue
-            if isinstance(entry, e.Decided) and (entry.batch, entry.status) == (mine.batch, "discarded"):
-                return commit.number
-            if entry.attempt in later and not (isinstance(entry, e.Ended) and entry.outcome.startswith("failed")):
+    for commit, entry in state.log(e.Entry):
+        seen = seen or entry is mine
+        if seen and isinstance(entry, e.Decided | e.Ended):
+            outcome = entry.status if isinstance(entry, e.Decided) else entry.outcome
+            discards = isinstance(entry, e.Decided) and (entry.batch, outcome) == (mine.batch, "discarded")
+            if discards or (entry.attempt in later and not outcome.startswith("failed")):
                 return commit.number
     return None
 
@@ -92,67 +92,41 @@ def _ending(context: Context, commit: e.Commit, entry: e.Decided | e.Ended) -> I
             yield of_attempt(context, other, RunState.ABORT, commit.at)
     if ended is None:
         return
-    started, feed = ended.started, state.batches[batch].received.feed
     changed = dict.fromkeys(filled.version for filled in commit.entries if isinstance(filled, e.Filled))
     if not changed and closed_by(state, ended) is not None:
         return  # it was slow, not dead, and has been closed already
-    outputs = [output for name in changed for output in datasets.version(context, feed, name, commit)]
     kind = RunState.FAIL if (ended.outcome or "").startswith("failed") else RunState.COMPLETE
-    judged = datasets.delivery(context, started, entry if isinstance(entry, e.Decided) else None)
-    yield of_attempt(context, ended, kind, commit.at, judged, outputs)
+    event = of_attempt(context, ended, kind, commit.at, entry if isinstance(entry, e.Decided) else None)
+    event.outputs = datasets.of_versions(context, state.batches[batch].feed.name, changed, commit)
+    yield event
 
 
 def of_attempt(
-    context: Context,
-    attempt: Attempt,
-    kind: RunState,
-    at: datetime,
-    judged: InputDataset | None = None,
-    outputs: Sequence[OutputDataset] = (),
+    context: Context, attempt: Attempt, kind: RunState, at: datetime, decision: e.Decided | None = None
 ) -> RunEvent:
     started = attempt.started
     tags = {"batch": started.batch, "attempt": started.attempt, "output_version": started.version}
     tags["operation"] = started.operation
     if attempt.outcome and kind != RunState.START:
         tags["outcome"] = attempt.outcome
-    job = f"{context.state.batches[started.batch].received.feed}.{started.version}"
-    inputs = [judged or datasets.delivery(context, started, None)]
-    return _event(kind, at, job, _run_id(attempt.started_at, started.attempt), tags, inputs, outputs)
+    run = _run(attempt.started_at, started.attempt, tags, failed=kind == RunState.FAIL)
+    job = Job(datasets.namespace(), f"{context.state.batches[started.batch].feed.name}.{started.version}")
+    inputs = [datasets.delivery(context, started, decision)]
+    return new_event(eventType=kind, eventTime=at.isoformat(), run=run, job=job, inputs=inputs)
 
 
 def _at_once(
-    commit: e.Commit, job: str, tags: dict[str, str], inputs: Sequence[InputDataset], outputs: Sequence[OutputDataset]
+    commit: e.Commit, name: str, tags: dict[str, str], inputs: list[InputDataset], outputs: list[OutputDataset]
 ) -> Iterator[RunEvent]:
     """Work that the ledger knows only once it is done."""
-    run = _run_id(commit.at, f"{job} {commit.number}")
-    yield _event(RunState.START, commit.at, job, run, tags, inputs, [])
-    yield _event(RunState.COMPLETE, commit.at, job, run, tags, inputs, outputs)
+    run, job = _run(commit.at, f"{name} {commit.number}", tags), Job(datasets.namespace(), name)
+    for kind, made in ((RunState.START, []), (RunState.COMPLETE, outputs)):
+        yield new_event(eventType=kind, eventTime=commit.at.isoformat(), run=run, job=job, inputs=inputs, outputs=made)
 
 
-def _run_id(started_at: datetime, name: str) -> str:
-    return str(generate_static_uuid(started_at, name.encode()))
-
-
-def _event(
-    kind: RunState,
-    at: datetime,
-    job: str,
-    run: str,
-    tags: dict[str, str],
-    inputs: Sequence[InputDataset],
-    outputs: Sequence[OutputDataset],
-) -> RunEvent:
+def _run(started_at: datetime, name: str, tags: dict[str, str], *, failed: bool = False) -> Run:
     fields = [tags_run.TagsRunFacetFields(key, value, "LAB") for key, value in tags.items()]
-    facets: dict[str, RunFacet] = {"tags": tags_run.TagsRunFacet(fields, producer=datasets.PRODUCER)}
-    if kind == RunState.FAIL:
-        error = error_message_run.ErrorMessageRunFacet(tags["outcome"], "python", producer=datasets.PRODUCER)
-        facets["errorMessage"] = error
-    return RunEvent(
-        eventType=kind,
-        eventTime=at.isoformat(),
-        run=Run(run, facets),
-        job=Job(datasets.namespace(), job),
-        inputs=list(inputs),
-        outputs=list(outputs),
-        producer=datasets.PRODUCER,
-    )
+    facets: dict[str, RunFacet] = {"tags": tags_run.TagsRunFacet(fields, producer=PRODUCER)}
+    if failed:
+        facets["errorMessage"] = error_message_run.ErrorMessageRunFacet(tags["outcome"], "python", producer=PRODUCER)
+    return Run(str(generate_static_uuid(started_at, name.encode())), facets)

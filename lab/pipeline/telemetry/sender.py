@@ -1,7 +1,6 @@
 """Sending in the background, so that a destination that is down or hangs costs only the reports."""
 
 import atexit
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -10,15 +9,13 @@ from functools import cache
 from queue import Queue
 from threading import Event, Thread
 
+from lab.wording import notices
+
 BACKLOG = 10_000
 GRACE_S = 2.0
 
 _senders: list["BackgroundSender"] = []
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("lab").warning(message)
+_warn_once = cache(notices.warning)
 
 
 @contextmanager

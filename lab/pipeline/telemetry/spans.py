@@ -1,6 +1,5 @@
 """Stages as OpenTelemetry spans, through the program's own provider or else one made from the environment."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from opentelemetry import trace
 
 from lab.pipeline.telemetry.sender import BackgroundSender
 from lab.store import entries as e
+from lab.wording import notices
 
 # The open stages of this thread, outermost first, and the ids that they hand down.
 _open: ContextVar[tuple[tuple[trace.Span, ...], Mapping[str, str]] | None] = ContextVar("lab_stages", default=None)
@@ -31,8 +31,7 @@ def own_provider(pid: int) -> trace.TracerProvider:
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(" ", "").split(",")
     for unknown in sorted(set(exporters) - {"otlp", "console", "none", ""}):
-        known = "OTEL_TRACES_EXPORTER names %r, which gets no spans: lab knows otlp, console and none."
-        logging.getLogger("lab").warning(known, unknown)
+        notices.warning(f"OTEL_TRACES_EXPORTER names {unknown!r}, which gets no spans: use otlp, console or none.")
     if "otlp" in exporters:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     if "console" in exporters:
