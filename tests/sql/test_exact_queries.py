@@ -10,9 +10,10 @@ from decimal import Decimal
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import polars as pl
 import pytest
 
-from lab import LabError, Refused, Store
+from lab import Contract, LabError, Refused, Store
 from lab.lineage.sql import engine
 from lab.lineage.sql import query as queries
 
@@ -113,6 +114,25 @@ def test_a_rounding_that_cannot_be_avoided_is_refused_with_the_cast_that_mends_i
     with pytest.raises(LabError, match=rf"::DECIMAL\({cast}\)"):
         store.sql(query.format(""))
     assert store.calculate("q", sql=query.format(f"::DECIMAL({cast})")).result.item() == Decimal(value)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "SELECT 'é;'; /* ; */ {}; -- done",
+        "CREATE TABLE t AS {}; FROM t",
+        "CREATE TABLE t (x DECIMAL(38, 3)); INSERT INTO t ({}); FROM t;",
+        "COPY ({}) TO 'o.parquet' (FORMAT parquet); FROM 'o.parquet'",
+    ],
+)
+def test_each_statement_of_a_script_is_judged_for_rounding(store, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    contract = Contract.parse('name = "cents"\ncolumns = { amount = { type = "decimal", scale = 2 } }')
+    store.ingest(contract, pl.DataFrame({"amount": ["0.01", "0.02"]}))
+    with pytest.raises(LabError, match="median"):
+        store.sql(script.format("SELECT median(amount) FROM cents"))
+    assert not (tmp_path / "o.parquet").exists()
+    assert store.sql(script.format("SELECT median(amount::DECIMAL(38, 3)) FROM cents")).item() == Decimal("0.015")
 
 
 def test_a_value_for_a_question_mark_is_not_rounded(store, deliver):

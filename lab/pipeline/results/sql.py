@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from decimal import Decimal
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, TypeAlias
 
 import duckdb
@@ -18,7 +18,7 @@ from lab.lineage.sql.bound import LABEL, depends_on_zone, plan_of, roundings
 from lab.lineage.sql.functions import GENERATORS
 from lab.lineage.sql.nodes import TOKEN, InputTable
 from lab.lineage.sql.query import ORIGIN, Query, names_origin, runs_as_written, with_values
-from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text, table_text
+from lab.lineage.sql.syntax import RESERVED, Tree, everything, function_name, parse, query_text, table_text, words
 from lab.pipeline.context import Context
 from lab.pipeline.derived.stored import Stored, runs, zones_of
 from lab.pipeline.results import pruning, tables
@@ -58,10 +58,6 @@ def mentions(query: Tree) -> dict[Path, list[Tree]]:
     return found
 
 
-def feed_named(state: State, lowered: str) -> Feed | None:
-    return next((feed for feed in state.feeds.values() if feed.name.lower() == lowered), None)
-
-
 def output_named(context: Context, state: State, path: Path) -> tuple[Stored, str] | None:
     """`value`, `"value@2"`, or `value.output`."""
     found = [entry for entry in runs(state) if path[0] in (entry.name.lower(), entry.id.lower())]
@@ -76,7 +72,7 @@ def output_named(context: Context, state: State, path: Path) -> tuple[Stored, st
 
 def view_named(state: State, path: Path, default: Feed | None) -> tuple[Feed, str] | None:
     """`payments.totals`, or `totals` of the default feed. The view "" is the table that has the feed's own name."""
-    feed = feed_named(state, path[-2] if len(path) > 1 else path[0])
+    feed = next((feed for feed in state.feeds.values() if feed.name.lower() == path[-2:][0]), None)
     if len(path) == 1 and feed:
         return feed, ""
     feed = feed if len(path) > 1 else default
@@ -204,7 +200,10 @@ class Catalogue:
                 query = deepcopy(parse(text))
             except (ContractError, RecursionError):  # it is no single SELECT, so what it names is not known
                 self.whole(timezone)
-                return self._frame(text, given)
+                *earlier, last = statements(text) or [text]
+                for statement in earlier:
+                    self.connection.execute(self._judged(statement, []))
+                return self._frame(self._judged(last, given), given)
             if query == parse("SHOW TABLES"):
                 names = sorted(path[0] for path in self._paths() if len(path) == 1)
                 return pl.Series("name", names, pl.String).to_frame()
@@ -236,6 +235,15 @@ class Catalogue:
                 with suppress(ContractError):
                     return Query(self.connection, text, self.traceable).result()
             return self._frame(text, given)
+
+    def _judged(self, statement: str, given: list[object]) -> str:
+        """A statement of a script, unless the query in it would round."""
+        plan: Tree = {}
+        with suppress(ContractError, duckdb.Error, RecursionError, IndexError):  # it has none, or will fail by itself
+            plan = self._plan(deepcopy(query_in(statement)), given)
+        if refusal := next(roundings(plan), None):
+            raise refusal
+        return statement
 
     def _plan(self, query: Tree, given: list[object]) -> Tree:
         """With labels for the tables' rows, and with the parameters that may have decimal places."""
@@ -277,6 +285,21 @@ def no_table(state: State, title: str) -> LabError:
     known = ", ".join([*state.feeds, *dict.fromkeys(entry.name for entry in runs(state))]) or "none"
     advice = f" Say whose, as in FEED.{title}." if title in VIEWS else ""
     return LabError(f"the query reads {title}, which is no feed or calculation; this store has {known}.{advice}")
+
+
+def statements(script: str) -> list[str]:
+    encoded = script.encode()
+    cuts = [-1, *(start for start, word in words(script) if word == ";"), len(encoded)]
+    return [text for start, end in pairwise(cuts) if words(text := encoded[start + 1 : end].decode())]
+
+
+def query_in(statement: str) -> Tree:
+    """The query that a statement is, or ends with as CREATE TABLE and INSERT do, or has in brackets as COPY does."""
+    tokens = words(statement)
+    depths = list(accumulate((word == "(") - (word == ")") for _, word in tokens))
+    first = next((n for n, (_, word) in enumerate(tokens) if word.lower() in ("select", "with", "from")), 0)
+    end = next((tokens[n][0] for n in range(first, len(tokens)) if depths[n] < depths[first]), None)
+    return parse(statement.encode()[tokens[first][0] : end].decode())
 
 
 def _is_plain_name(path: Path) -> bool:
