@@ -299,9 +299,9 @@ class Store:
 
         One batch by itself is compared with the batch that it would supersede.
         """
-        from lab.pipeline.results.diff import diff, sides
+        from lab.pipeline.results.diff import Pair, sides
 
-        return diff(*sides(self.context, feed, old, new), where or {}, summary=summary)
+        return Pair(*sides(self.context, feed, old, new), where or {}).difference(summary=summary)
 
     def calculate(
         self,

@@ -9,18 +9,18 @@ from msgspec.structs import replace
 from lab.errors import LabError, Refused
 from lab.expressions import scale_of
 from lab.feeds.rules import is_delete
-from lab.lineage.versions import period_label
 from lab.pipeline.context import Context
 from lab.pipeline.derived.export import Export, status_of
 from lab.pipeline.derived.inputs import read_at
 from lab.pipeline.display import COUNT, TEXT, Shown, table
-from lab.pipeline.results.selection import Where, in_totals
+from lab.pipeline.results.selection import Where, in_totals, period_of
 from lab.pipeline.results.view import ORIGIN, Choice, View
-from lab.pipeline.settling import versions
+from lab.pipeline.settling import correct, versions
 from lab.store.entries import Counts, Derived, Exported, Part
 from lab.store.state import Batch
+from lab.wording import counted
 
-PLACE = ["_batch", "_record"]
+RECORD_BITS = 40  # a row's `_place` is its batch's place in the feed, followed by its record's number in so many bits
 
 
 @dataclass(repr=False)
@@ -56,7 +56,7 @@ class FileView(View):
         part = Part(batch=batch.id, attempt=attempt, reading=reading.id, counts=counts, skipped=reading.repeats)
         view.parts = [replace(part, periods=("", "~"))]
         if invalid := reading.measurements.invalid:
-            view.gaps.append(f"{batch.label} has {invalid:,} invalid records, which were not compared.")
+            view.gaps.append(f"{batch.label} has {counted(invalid, 'invalid record')}, left out of the comparison.")
         return view
 
     def outputs(self, part: Part, near: pl.Series | None = None) -> Iterator[pl.LazyFrame]:
@@ -66,52 +66,31 @@ class FileView(View):
 
     def stored_totals(self, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
         for part in parts:
-            yield from (
-                self.tally(rows.collect()).with_columns(_batch=pl.lit(part.batch)) for rows in self.outputs(part)
-            )
-
-
-def would_supersede(batch: Batch) -> str:
-    """The batch that a refused one is, or looks like, the correction of."""
-    suspected = (check.found for check in batch.checks if check.rule in ("reissue", "continues"))
-    published = batch.feed.published()
-    found = batch.to_supersede.id if batch.to_supersede else next(suspected, published.batch if published else None)
-    if found in (None, batch.id):
-        raise LabError(f"{batch.label} is not known to correct any batch. Name that batch first, and then this one.")
-    return str(found)
+            for rows in self.outputs(part):
+                yield self.tally(rows.collect()).with_columns(_batch=pl.lit(part.batch))
 
 
 def sides(context: Context, name: str, old: str | Choice, new: str | Choice | None) -> tuple[View, View]:
     """A word names an output version or a batch. A batch by itself is the new side, against what it would supersede."""
     state = context.ledger.as_of()
     feed, head = state.feed(name), state.head  # both sides read one snapshot, unless they name their own
-
-    def batch_named(side: str | Choice) -> Batch | None:
-        return next((batch for batch in feed.batches if batch.id == side and batch.id not in feed.versions), None)
+    batches = {batch.id: batch for batch in feed.batches if batch.id not in feed.versions}
 
     def view(side: str | Choice) -> View:
-        if batch := batch_named(side):
-            return FileView.of_batch(context, batch)
+        if isinstance(side, str) and side in batches:
+            return FileView.of_batch(context, batches[side])
         choice = Choice(version=side) if isinstance(side, str) else side
         return View.chosen(context, name, choice | ({"as_of": head} if choice.get("as_of") is None else {}))
 
     if new is not None:
         return view(old), view(new)
-    if (batch := batch_named(old)) is None:
+    if (batch := batches.get(str(old))) is None:
         raise LabError(f"{old} is no batch of {name}. Name two things to compare, or one batch that is held.")
-    return view(would_supersede(batch)), view(old)
-
-
-def diff(old: View, new: View, where: Where, *, summary: bool = False) -> Difference:
-    pair = Pair(old, new, where)
-    answer = Difference(label(old), label(new), pair.caveats(), pair.totals() if pair.totalled else None)
-    if not summary:
-        rows = pair.rows()
-        answer.records = pair.listed(rows)
-        if old.publication == new.publication or old.commit != new.commit:
-            affected = list(pair.affected(rows))
-            answer.affected = table(affected, name=TEXT, kind=TEXT, status=TEXT, verdict=TEXT, records=COUNT)
-    return answer
+    published = feed.published()
+    suspected = next(iter(correct.suspected(context, batch)), published.batch if published else batch.id)
+    if (corrected := batch.to_supersede.id if batch.to_supersede else suspected) == batch.id:
+        raise LabError(f"{batch.label} is not known to correct any batch. Name that batch first, and then this one.")
+    return view(corrected), view(old)
 
 
 def label(view: View) -> str:
@@ -134,20 +113,19 @@ def unmatched(old: pl.DataFrame, new: pl.DataFrame, on: list[str]) -> tuple[pl.D
     """Each side less the rows that the other has, occurrence for occurrence."""
     if old.is_empty() or new.is_empty() or not on:
         return old, new
-    old, new = (side.with_columns(_nth=pl.int_range(pl.len()).over(on)) for side in (old, new))
-    left, right = (
-        a.join(b, on=[*on, "_nth"], how="anti", nulls_equal=True, maintain_order="left").drop("_nth")
-        for a, b in ((old, new), (new, old))
-    )
-    return left, right
+    row = pl.int_range(pl.len())
+    left, right = (side.select(*on, _n=row, _hash=pl.struct(on).hash()) for side in (old, new))
+    # Hashes only narrow the search, to the rows that may have an equal.
+    left, right = (a.filter(pl.col("_hash").is_in(b["_hash"].implode())) for a, b in ((left, right), (right, left)))
+    left, right = (side.with_columns(_nth=row.over(on)) for side in (left, right))
+    pairs = left.join(right, on=[*on, "_nth"], nulls_equal=True)
+    return old.remove(row.is_in(pairs["_n"].implode())), new.remove(row.is_in(pairs["_n_right"].implode()))
 
 
 def differing(old: pl.DataFrame, new: pl.DataFrame, on: list[str]) -> pl.DataFrame:
-    """A record on both sides is compared with itself. Any other may be matched by an equal one from another place."""
-    old, new = unmatched(old, new, [*PLACE, *on])
-    changed = [a.join(b, on=PLACE, how="semi", maintain_order="left") for a, b in ((old, new), (new, old))]
-    alone = (a.join(b, on=PLACE, how="anti", maintain_order="left") for a, b in ((old, new), (new, old)))
-    return pl.concat([*changed, *unmatched(next(alone), next(alone), on)])
+    """Of rows that differ in their own place: a record that only one side has may be matched by one from elsewhere."""
+    in_old, in_new = (pl.col("_place").is_in(side["_place"].implode()) for side in (old, new))
+    return pl.concat([old.filter(in_new), new.filter(in_old), *unmatched(old.remove(in_new), new.remove(in_old), on)])
 
 
 class Pair:
@@ -159,12 +137,22 @@ class Pair:
         self.types = {name: common(dtype, self.now[name]) for name, dtype in self.was.items() if name in self.now}
         self.key = [name for name in old.contract.key if name in self.types]
         self.groups = old.groups
-        sums = old.contract.totals, new.contract.totals
-        self.totalled = all(sums) and set(self.groups) == set(new.groups)
-        self.share: pl.DataType = pl.Decimal(38, 0)
-        if self.totalled and sums[0] and sums[1]:
-            self.share = pl.Decimal(38, max(scale_of(self.was[sums[0].sum]), scale_of(self.now[sums[1].sum])))
-            self.types |= {"period": TEXT} if "period" in self.groups else {}
+        self.places = {batch.id: place for place, batch in enumerate(self.context.state.feeds[old.feed].batches)}
+        summed = [view.shape().schema[view.contract.totals.sum] for view in (old, new) if view.contract.totals]
+        self.totalled = len(summed) == 2 and set(self.groups) == set(new.groups)
+        self.share = pl.Decimal(38, max(map(scale_of, summed)) if self.totalled else 0)
+        self.types |= {"period": TEXT} if self.totalled and "period" in self.groups else {}
+
+    def difference(self, *, summary: bool) -> Difference:
+        old, new = self.old, self.new
+        answer = Difference(label(old), label(new), self.caveats(), self.totals() if self.totalled else None)
+        if not summary:
+            rows = self.rows()
+            answer.records = self.listed(rows)
+            if old.publication == new.publication or old.commit != new.commit:
+                affected = list(self.affected(rows))
+                answer.affected = table(affected, name=TEXT, kind=TEXT, status=TEXT, verdict=TEXT, records=COUNT)
+        return answer
 
     def caveats(self) -> list[str]:
         found = [caveat for view in (self.old, self.new) for caveat in view.caveats + view.purge_notice()]
@@ -175,19 +163,18 @@ class Pair:
         return list(dict.fromkeys(found))
 
     def totals(self) -> pl.DataFrame:
-        sides = []
-        for side, view in (("old", self.old), ("new", self.new)):
-            totals = view.totals(self.where)
-            totals = totals.cast({name: self.types[name] for name in self.groups}).cast({"total": self.share})
-            named = {"total": f"{side}_total", "records": f"{side}_records"}
-            sides.append(totals.rename(named).with_columns(_all=True))
-        both = sides[0].join(sides[1], on=["_all", *self.groups], how="full", coalesce=True, nulls_equal=True)
-        both = both.with_columns(pl.col("old_records", "new_records").fill_null(0))
-        was, now = pl.col("old_total"), pl.col("new_total")
-        both = both.filter(was.ne_missing(now) | (pl.col("old_records") != pl.col("new_records")))
-        change = (now.fill_null(0) - was.fill_null(0)).alias("change")
-        both = both.sort("_all", *self.groups, nulls_last=True)
-        return both.select(*self.groups, was, now, change, "old_records", "new_records")
+        """A column that names a total gains an underscore if one of the figures has its name."""
+        types = pl.Schema({name: self.types[name] for name in self.groups} | {"total": self.share})
+        old, new = (view.totals(self.where).cast(types).with_columns(_all=True) for view in (self.old, self.new))
+        new = new.rename({"total": "_total", "records": "_records"})
+        both = old.join(new, on=["_all", *self.groups], how="full", coalesce=True, nulls_equal=True)
+        was, now = pl.col("total"), pl.col("_total")
+        had, has = pl.col("records").fill_null(0), pl.col("_records").fill_null(0)
+        figures = {"old_total": was, "new_total": now, "change": now.fill_null(0) - was.fill_null(0)}
+        figures |= {"old_records": had, "new_records": has}
+        names = [pl.col(name).alias(f"{name}_" if name in figures else name) for name in self.groups]
+        both = both.filter(was.ne_missing(now) | (had != has)).sort("_all", *self.groups, nulls_last=True)
+        return both.select(*names, **figures)
 
     def rows(self) -> pl.DataFrame:
         """Batch by batch, so that memory holds one batch and the differences."""
@@ -204,37 +191,31 @@ class Pair:
                 tests = (was[name].ne_missing(now[name]) for name in compared)
                 changed = pl.DataFrame(list(tests)).select(pl.any_horizontal(pl.all())).to_series()
                 was, now = was.filter(changed), now.filter(changed)
-            was, now = unmatched(was, now, [*PLACE, *compared])
+            was, now = unmatched(was, now, ["_place", *compared])
             left.append(was)
             right.append(now)
         rows = differing(pl.concat(left), pl.concat(right), compared).with_row_index("_id")
         moving = pl.Series(dtype=pl.UInt32)
         if self.totalled:
             narrow = list(dict.fromkeys([*self.groups, "_share"]))
-            by_place = unmatched(rows.filter(_side="old"), rows.filter(_side="new"), [*PLACE, *narrow])
+            by_place = unmatched(rows.filter(_side="old"), rows.filter(_side="new"), ["_place", *narrow])
             moving = differing(*by_place, list(dict.fromkeys([*self.key, *narrow])))["_id"]
         return rows.with_columns(_moves=pl.col("_id").is_in(moving.implode()))
 
     def _side(self, side: str, part: Part | None) -> pl.DataFrame:
         view = self.old if side == "old" else self.new
-        shape, totals = view.shape(), view.contract.totals
-        columns = {name: pl.col(name).cast(dtype) for name, dtype in self.types.items()}
-        share = pl.lit(None)
-        if self.totalled and totals:
-            share = pl.col(totals.sum)
-            if period := totals.period:
-                dtype = shape.schema[period.column]
-                columns["period"] = period_label(period.column, dtype, period.every, view.contract.timezone)
-        columns |= {"_share": share.cast(self.share), "_side": pl.lit(side)}
+        totals = view.contract.totals if self.totalled else None
+        made = {"period": period_of(view.shape().schema, view.contract)} if totals and totals.period else {}
+        columns = [made.get(name, pl.col(name)).cast(dtype).alias(name) for name, dtype in self.types.items()]
+        share = (pl.col(totals.sum) if totals else pl.lit(None)).cast(self.share)
+        place = pl.col("_record") + (self.places[part.batch] << RECORD_BITS if part else 0)
         frames = (view.no_rows(self.where).lazy(), *(view.scan(part, self.where) if part else ()))
-        return pl.concat(frame.select(*ORIGIN, **columns).collect() for frame in frames)
+        marks = {"_share": share, "_side": pl.lit(side), "_place": place}
+        return pl.concat(frame.select(*ORIGIN, *columns, **marks).collect() for frame in frames)
 
     def listed(self, rows: pl.DataFrame) -> pl.DataFrame:
         """In file order; between publications or commits, in key order, which keeps a revision's two rows together."""
-        places = {batch.id: place for place, batch in enumerate(self.context.state.feeds[self.old.feed].batches)}
-        order = [pl.col("_batch").replace_strict(places), pl.col("_record")]
-        if self.key and self.old.version.name == self.new.version.name:
-            order = [pl.col(name) for name in self.key]
+        order = self.key if self.key and self.old.version.name == self.new.version.name else ["_place"]
         rows = rows.sort(*order, pl.col("_side") == "new", maintain_order=True)
         lineage = self.old.lineage(list({part.batch: part for part in (*self.old.parts, *self.new.parts)}.values()))
         values = pl.struct(list(self.types)) if self.types else pl.lit(None)
@@ -256,7 +237,7 @@ class Pair:
                 about |= {"kind": "export", "status": status_of(state, entry)}
                 if entry.kind != "result":
                     touched, certain = self._exported(touched, Export(self.context, entry).where, entry.kind)
-            if count := touched.select(PLACE).n_unique():
+            if count := touched["_place"].n_unique():
                 yield about | {"verdict": "differs" if certain else "may differ", "records": count}
 
     def _bearing_on(self, result: Derived) -> list[str]:

@@ -1,11 +1,12 @@
 """Finding delivered records, applied or not, and saying what became of each and why."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import polars as pl
 
+from lab import thresholds
 from lab.errors import LabError
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
@@ -79,12 +80,19 @@ class Dispositions:
     numbers: pl.Series | None
     reasons: bool
 
-    @property
-    def feed(self) -> Feed:
-        return self.batch.feed
+    def pieces(self, chosen: Sequence[Version]) -> Iterator[pl.DataFrame]:
+        """A row for each record in each version, so many records at a time. A batch that is not applied is in none."""
+        size, numbers, batch = thresholds.TRACED_RECORDS, self.numbers, self.batch
+        most = max((reading.measurements.records for reading in batch.readings), default=0)
+        windows: Iterable[pl.Series | None] = [numbers]
+        if numbers is not None and len(numbers) > size:
+            windows = (numbers.slice(start, size) for start in range(0, len(numbers), size))
+        elif numbers is None and batch.judged and batch.id not in self.context.state.purged and most > size:
+            windows = (pl.int_range(first, first + size, eager=True) for first in range(1, most + 1, size))
+        for window in windows:
+            yield pl.concat([DISPOSITION.to_frame(), *replace(self, numbers=window)._rows(chosen)], how="diagonal")
 
-    def rows(self, chosen: Sequence[Version]) -> Iterator[pl.DataFrame]:
-        """A row for each record in each version; for a batch that is not applied, one for each record."""
+    def _rows(self, chosen: Sequence[Version]) -> Iterator[pl.DataFrame]:
         batch = self.batch
         admission = batch.admission
         if purge := self.context.state.batches[batch.id].purged:
@@ -107,7 +115,7 @@ class Dispositions:
         filled = version.filled.get(admission.number)
         behind = f"not yet replayed into {version.name}"
         if admission.repeats:
-            first = self.feed.admissions[admission.repeats - 1]
+            first = self.batch.feed.admissions[admission.repeats - 1]
             holding = Holding(self.context, self.state.readings[first.reading], None)
             reason = f"its file repeats publication {first.publication}" if first.publication else None
             return self._judged(self.state.readings[admission.reading], [], "duplicate", reason, [holding])
@@ -119,14 +127,14 @@ class Dispositions:
         skipped = self._own(part.skipped) if part.skipped else skips.SKIPPED.to_frame()
         why: pl.Expr = pl.when(outcome=skips.PENDING).then(pl.lit(behind))
         if "by" in skipped.columns:
-            labels = {a.number: self.state.batches[a.batch].label for a in self.feed.active.values()}
+            labels = {a.number: self.state.batches[a.batch].label for a in self.batch.feed.active.values()}
             replacer = pl.col("by").replace_strict(labels, default=None, return_dtype=pl.String)
             why = pl.coalesce(
                 why, pl.when(outcome=skips.DELETE).then(pl.lit("it deletes its key")), "replaced by " + replacer
             )
         marks = [skipped.select("_record", pl.col("outcome").replace(skips.DELETE, "accepted"), reason=why)]
         marks += [self._own(file).select("_record", "outcome", reason=at_step()) for file in part.ends]
-        history = self._history(self.feed, version, reading, admission.number)
+        history = self._history(self.batch.feed, version, reading, admission.number)
         return self._judged(reading, marks, "accepted", None, history)
 
     def _unapplied(self, decision: e.Decided, reading: e.Reading) -> pl.DataFrame:
@@ -143,7 +151,7 @@ class Dispositions:
         history: list[Holding] = []
         if decision.counts.duplicates or decision.counts.conflicts:
             judged = [c.number for c, said in batch.history if isinstance(said, e.Decided) and said.attempt][-1]
-            then = self.context.ledger.as_of(judged).feeds[self.feed.name]
+            then = self.context.ledger.as_of(judged).feeds[self.batch.feed.name]
             history = self._history(then, then.version(), reading, len(then.admissions) + 1) if then.current else []
             marks.append(skips.load(self.context.files, reading.repeats).filter(pl.col("outcome") != skips.REPLACED))
             if self.context.contract(reading.contract).key:

@@ -13,10 +13,11 @@ from lab.feeds.raw import raw_records
 from lab.feeds.reading import Reader
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
-from lab.pipeline.results.selection import Where, matching
+from lab.pipeline.results.selection import Where, among, matching
 from lab.pipeline.results.view import ORIGIN, View
 from lab.pipeline.settling import versions
 from lab.store.entries import Part
+from lab.wording import counted
 
 
 @dataclass(repr=False)
@@ -43,19 +44,8 @@ def with_raw(context: Context, records: pl.DataFrame, reading: str) -> pl.DataFr
     return records.with_columns(raw=pl.Series([found[line] for line in records["line"]], dtype=pl.Binary))
 
 
-def reread(context: Context, reading: str, numbers: pl.Series) -> pl.DataFrame:
-    """Typed records parsed again from the artifact, trusting no segment."""
-    source = context.state.readings[reading]
-    contract = context.contract(source.contract)
-    path = context.files.path(context.state.batches[source.batch].received.artifact)
-    wanted = pl.col("_record").is_in(numbers.implode())
-    chunks = (chunk.records.filter(wanted).drop("_rest", strict=False) for chunk in Reader(path, contract))
-    return pl.concat([versions.no_records(contract), *chunks])
-
-
-def summed(partials: list[pl.DataFrame]) -> tuple[Decimal | None, int]:
-    frame = pl.concat(partial.select("total", "records") for partial in partials)
-    return frame.select(sum_present(pl.col("total")), pl.col("records").sum()).row(0)
+def summed(totals: pl.DataFrame) -> tuple[Decimal | None, int]:
+    return totals.select(sum_present(pl.col("total")), pl.col("records").sum()).row(0)
 
 
 def explain(view: View, where: Where, *, summary: bool = False, raw: bool = False, prove: bool = False) -> Explanation:
@@ -76,7 +66,7 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
         asked = " ".join(f"{name}={value}" for name, value in where.items())
         lack = f"matches {asked}" if where else "can be explained"
         raise NotFound(" ".join([f"nothing in {view.version.name} of {view.feed} {lack}.", *caveats]))
-    total, count = summed([shares])
+    total, count = summed(shares)
     answer = Explanation(
         total=total,
         count=count,
@@ -90,15 +80,21 @@ def explain(view: View, where: Where, *, summary: bool = False, raw: bool = Fals
     )
     for part in parts:
         if purge := batches[part.batch].purged:
-            subject = f"{contributed[part.batch]:,} records from {batches[part.batch].label}"
-            answer.purged.append(f"{subject} were purged by {purge.actor}: {purge.reason}")
+            source = batches[part.batch].label
+            subject = counted(contributed[part.batch], f"record from {source} was", f"records from {source} were")
+            answer.purged.append(f"{subject} purged by {purge.actor}: {purge.reason}")
     if not summary:
-        answer.records = listed(view, parts, rows, raw=raw)
+        records = rows.select(**view.lineage(parts), values=pl.struct(pl.exclude(*ORIGIN)))
+        if raw and records.height:
+            each = by_part(parts, records, "batch")
+            records = pl.concat(with_raw(view.context, own, part.reading) for part, own in each)
+        answer.records = records
     if prove:
         if answer.purged:
             raise Refused(f"this value cannot be recomputed: {'; '.join(answer.purged)}")
         if (again := recomputed(view, rows, where)) != (total, count):
-            message = f"the stored value is {total} of {count} records, and its records give {again[0]} of {again[1]}"
+            message = f"the stored value is {total} of {counted(count, 'record')}"
+            message += f", and its records give {again[0]} of {again[1]}"
             if older := {part.zone_rules for part in parts if part.zone_rules} - {zones.VERSION}:
                 message += f"; it went by the zone rules of tzdata {min(older)}, and {zones.VERSION} is installed"
             raise Damaged(message)
@@ -111,26 +107,21 @@ def by_part(parts: list[Part], rows: pl.DataFrame, column: str = "_batch") -> li
     return [(part, each[part.batch,]) for part in parts if (part.batch,) in each]
 
 
-def listed(view: View, parts: list[Part], rows: pl.DataFrame, *, raw: bool) -> pl.DataFrame:
-    """Lineage columns, then `values`, the output row."""
-    records = rows.select(**view.lineage(parts), values=pl.struct(pl.exclude(*ORIGIN)))
-    if not raw or records.is_empty():
-        return records
-    return pl.concat(with_raw(view.context, own, part.reading) for part, own in by_part(parts, records, "batch"))
-
-
 def from_bytes(view: View, origin: pl.DataFrame) -> Iterator[tuple[Part, pl.DataFrame]]:
     """The outputs of the records that `origin` names by `_batch` and `_record`, a part at a time.
 
     They come from nothing but the artifacts' bytes and the version's retained rules.
     """
-    interpreter = versions.Interpreter(view.contract)
+    context, interpreter = view.context, versions.Interpreter(view.contract)
     for part, wanted in by_part(view.parts, origin):
-        yield part, interpreter.run(reread(view.context, part.reading, wanted["_record"]))[0]
+        contract = context.contract(context.state.readings[part.reading].contract)
+        chunks = Reader(context.files.path(context.state.batches[part.batch].received.artifact), contract)
+        records = (chunk.records.filter(among(wanted["_record"])).drop("_rest", strict=False) for chunk in chunks)
+        yield part, interpreter.run(pl.concat([versions.no_records(contract), *records]))[0]
 
 
 def recomputed(view: View, rows: pl.DataFrame, where: Where) -> tuple[Decimal | None, int]:
     shares = [view.tally(view.shape())]
     for part, outputs in from_bytes(view, rows):
         shares.append(view.tally(outputs.filter(matching(where, view.shape().schema, view.contract, part))))
-    return summed(shares)
+    return summed(pl.concat(shares))

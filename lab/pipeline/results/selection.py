@@ -16,6 +16,8 @@ from lab.zones import zone
 
 Where: TypeAlias = Mapping[str, object]
 
+PERIOD = pl.col("period")
+
 
 def typed(text: str, dtype: pl.DataType, timezone: str) -> object:
     """None for a number that no value of this type can equal."""
@@ -81,28 +83,23 @@ def period_span(where: Where, contract: Contract) -> tuple[str, str] | None:
     return first, f"{last}-~"  # which sorts after every label that starts with `last`
 
 
-def in_period(label: pl.Expr, where: Where, contract: Contract) -> pl.Expr:
-    span = period_span(where, contract)
-    return label.is_between(pl.lit(span[0]), pl.lit(span[1])) if span else label.is_null()
+def period_of(schema: pl.Schema, contract: Contract, part: Part | None = None) -> pl.Expr:
+    """The period of each of a version's output rows, by the zone rules that a part totalled them with."""
+    if not (period := contract.totals and contract.totals.period):
+        return pl.lit(None)
+    by_polars = part is not None and part.zone_rules is None
+    return period_label(period.column, schema[period.column], period.every, contract.timezone, by_polars=by_polars)
 
 
 def matching(where: Where, schema: pl.Schema, contract: Contract, part: Part | None = None) -> pl.Expr:
-    """Like `equal`, for a version's outputs, where `period` stands for the period that a part totalled them in."""
-    period = contract.totals.period if contract.totals else None
-    if period is None or "period" not in where:
-        return equal(where, schema, contract.timezone)
-    by_polars = part is not None and part.zone_rules is None
-    label = period_label(period.column, schema[period.column], period.every, contract.timezone, by_polars=by_polars)
-    return _with_period(label, where, schema, contract)
+    """Like `equal`, for a version's outputs, where `period` stands for the period that a row is totalled in."""
+    return in_totals(where, schema, contract, period_of(schema, contract, part) if "period" in where else PERIOD)
 
 
-def in_totals(where: Where, schema: Mapping[str, pl.DataType], contract: Contract) -> pl.Expr:
+def in_totals(where: Where, schema: Mapping[str, pl.DataType], contract: Contract, period: pl.Expr = PERIOD) -> pl.Expr:
     """The same, for rows that have their `period` as a column."""
     if not (contract.totals and contract.totals.period and "period" in where):
         return equal(where, schema, contract.timezone)
-    return _with_period(pl.col("period"), where, schema, contract)
-
-
-def _with_period(label: pl.Expr, where: Where, schema: Mapping[str, pl.DataType], contract: Contract) -> pl.Expr:
-    others = {name: value for name, value in where.items() if name != "period"}
-    return equal(others, schema, contract.timezone) & in_period(label, where, contract)
+    span, others = period_span(where, contract), {name: value for name, value in where.items() if name != "period"}
+    in_period = period.is_between(pl.lit(span[0]), pl.lit(span[1])) if span else period.is_null()
+    return equal(others, schema, contract.timezone) & in_period

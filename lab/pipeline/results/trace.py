@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 import polars as pl
 
-from lab import thresholds
 from lab.errors import LabError, NotFound
 from lab.expressions import sum_present
 from lab.hashing import sha256_of
@@ -16,7 +15,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.derived import calculation, export
 from lab.pipeline.derived.inputs import outdated
 from lab.pipeline.display import COUNT, TEXT, Shown, as_json
-from lab.pipeline.results import dispositions
+from lab.pipeline.results.dispositions import DISPOSITION, POSITION, Dispositions, at_step, locate
 from lab.pipeline.results.selection import Where, among
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import versions
@@ -28,7 +27,7 @@ from lab.store.state import Batch, Feed, State, Version
 Chosen: TypeAlias = Mapping[str, pl.Series | None]
 
 SHORTEST_DIGEST = 8
-RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **dispositions.DISPOSITION})
+RECORDS = pl.Schema({"batch": TEXT, "file": TEXT, **DISPOSITION})
 OUTCOMES = pl.Schema({"batch": TEXT, "file": TEXT, "within": TEXT, "outcome": TEXT, "records": COUNT})
 RESULTS = pl.Schema(
     {
@@ -69,17 +68,14 @@ def trace(
     each: Callable[[pl.DataFrame], object] | None,
 ) -> Trace:
     state = context.ledger.as_of(as_of)
-    if subject in state.feeds and not where:
-        raise LabError(f"say which records of {subject} to trace with COLUMN=VALUE, or name a batch or a file")
-    candidates = batches_named(state, subject)
-    chosen, caveats = choose(context, candidates, where, record, line)
+    chosen, caveats = choose(context, batches_named(state, subject, where), where, record, line)
     caveats += [BEHIND] if context.ledger.behind() else []
     if not chosen:
         asked = {**where, "record": record, "line": line}
         words = " ".join(f"{name}={value}" for name, value in asked.items() if value is not None)
         raise NotFound(" ".join([f"no record delivered in {subject} matches {words}.", *caveats]))
 
-    feeds = {name: state.feeds[name] for name in (state.batches[batch].received.feed for batch in chosen)}
+    feeds = {batch.feed.name: batch.feed for batch in map(state.batch, chosen)}
     wanted = {name: [f.version(version)] if version else list(f.versions.values()) for name, f in feeds.items()}
     ends, counts, results = [RECORDS.to_frame()], [OUTCOMES.to_frame()], [RESULTS.to_frame()]
     for feed in feeds.values():
@@ -90,56 +86,35 @@ def trace(
         results += reached
         names = {name.partition(" ")[0] for rows in reached for name in rows["name"]}
         caveats += [said for made in sorted(names) for said in outdated(context.state, state.derived[made])]
-        found = dispositions_of(context, state, batch, numbers, wanted[batch.received.feed], reasons=not summary)
-        outcomes = told(batch, found, stops, None if summary else each or ends.append)
-        counts.append(outcomes)
-        if outcomes.is_empty():
-            caveats.append(f"{batch.received.file} (batch {name}) is {batch.status}, and no record was read from it.")
+        found = Dispositions(context, state, batch, numbers, reasons=not summary).pieces(wanted[batch.feed.name])
+        counts.append(told(batch, found, stops, None if summary else each or ends.append))
+        if counts[-1].is_empty():
+            caveats.append(f"{batch.label} is {batch.status}, and no record was read from it.")
 
     return Trace(
         commit=state.head,
         artifacts=list(dict.fromkeys(state.batches[name].received.artifact for name in chosen)),
         caveats=list(dict.fromkeys(caveats)),
-        outcomes=pl.concat(counts, how="diagonal"),
-        records=None if summary or each else pl.concat(ends, how="diagonal"),
+        outcomes=pl.concat(counts),
+        records=None if summary or each else pl.concat(ends),
         results=added_up(pl.concat(results, how="diagonal")),
     )
 
 
-def dispositions_of(
-    context: Context, state: State, batch: Batch, numbers: pl.Series | None, wanted: list[Version], *, reasons: bool
-) -> Iterator[list[pl.DataFrame]]:
-    """What became of the records, so many at a time: a frame for each version, or one if the batch is not applied."""
-    size, most = thresholds.TRACED_RECORDS, max((reading.measurements.records for reading in batch.readings), default=0)
-    all_retained = numbers is None and batch.judged and batch.id not in context.state.purged
-    windows: Iterable[pl.Series | None] = [numbers]
-    if numbers is not None and len(numbers) > size:
-        windows = (numbers.slice(start, size) for start in range(0, len(numbers), size))
-    elif all_retained and most > size:
-        windows = (pl.int_range(first, first + size, eager=True) for first in range(1, most + 1, size))
-    for window in windows:
-        yield list(dispositions.Dispositions(context, state, batch, window, reasons).rows(wanted))
-
-
 def told(
-    batch: Batch,
-    found: Iterable[list[pl.DataFrame]],
-    stops: pl.DataFrame,
-    each: Callable[[pl.DataFrame], object] | None,
+    batch: Batch, found: Iterable[pl.DataFrame], stops: pl.DataFrame, each: Callable[[pl.DataFrame], object] | None
 ) -> pl.DataFrame:
     """Pass on the records' ends, each followed by its stops in calculations, and return the count of each outcome."""
-    source = {"batch": pl.lit(batch.id), "file": pl.lit(batch.received.file)}
-    tallies: list[list[pl.DataFrame]] = []
-    stopped = counted(stops.unique(["record", "within", "outcome"], maintain_order=True))
-    for frames in found:
-        tallies.append(list(map(counted, frames)))
+    tallies, source = [OUTCOMES.to_frame()], {"batch": pl.lit(batch.id), "file": pl.lit(batch.received.file)}
+    for rows in found:
+        tallies.append(tally(rows))
         if each:
-            rows = pl.concat([RECORDS.to_frame(), *frames], how="diagonal")
             own = stops.filter(pl.col("record").is_in(rows["record"].implode(), nulls_equal=True))
-            rows = pl.concat([rows, own], how="diagonal").sort("record", maintain_order=True)
+            rows = pl.concat([RECORDS.to_frame(), rows, own], how="diagonal").sort("record", maintain_order=True)
             each(rows.with_columns(pl.col("line").forward_fill(), **source))
-    by_version = (tally for same_version in zip(*tallies, strict=True) for tally in same_version)
-    return added_up(pl.concat([OUTCOMES.to_frame(), *by_version, stopped], how="diagonal").with_columns(**source))
+    tallies.append(tally(stops.unique(["record", "within", "outcome"], maintain_order=True)))
+    counts = added_up(pl.concat(tallies, how="diagonal").with_columns(**source)).with_row_index()
+    return counts.sort(pl.col("index").min().over("within"), maintain_order=True).drop("index")
 
 
 def added_up(rows: pl.DataFrame) -> pl.DataFrame:
@@ -148,16 +123,18 @@ def added_up(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.group_by(pl.exclude("records"), maintain_order=True).agg(total).select(rows.columns)
 
 
-def counted(rows: pl.DataFrame) -> pl.DataFrame:
+def tally(rows: pl.DataFrame) -> pl.DataFrame:
     """A batch whose records are unknown has one row with no record, and so no count."""
-    counts = rows.group_by(pl.col("^(within|outcome)$"), maintain_order=True).agg(records=pl.col("record").count())
+    counts = rows.group_by("within", "outcome", maintain_order=True).agg(records=pl.col("record").count())
     return counts.with_columns(pl.col("records").cast(COUNT).replace(0, None))
 
 
-def batches_named(state: State, subject: str | Path) -> list[Batch]:
+def batches_named(state: State, subject: str | Path, where: Where) -> list[Batch]:
     """A feed, a batch, an artifact's SHA-256 or its start, a file with delivered bytes, or a delivered file's name."""
     name = str(subject)
     if subject in state.feeds:
+        if not where:
+            raise LabError(f"say which records of {subject} to trace with COLUMN=VALUE, or name a batch or a file")
         return state.feeds[name].batches
     if name in state.batches:
         return [state.batches[name]]
@@ -189,10 +166,10 @@ def choose(
         if not searchable:
             unsearched[f"{batch.received.file} {'was purged' if purged else 'has not been read'}"] = None
             chosen |= {} if where else {batch.id: numbers}
-        found = [dispositions.POSITION.to_frame()]
+        found = [POSITION.to_frame()]
         for reading in searchable:
             try:
-                positions = dispositions.locate(context, reading, where, place)
+                positions = locate(context, reading, where, place)
             except LabError as error:  # another version's reading may have the column, or another type for it
                 if type(error) is not LabError:
                     raise
@@ -218,7 +195,12 @@ def in_version(context: Context, state: State, feed: Feed, version: Version, cho
         publications = [feed.admissions[number - 1].publication for number in sorted(holding)]
     for publication in publications:
         view = View.of(context, state, feed.name, version.name, publication)
-        shares = list(shares_of(view, chosen))
+        shares = []  # what the chosen records add to the totals; where there are none, just a count of `records`
+        for part in view.only(chosen).parts:
+            if chosen[part.batch] is None and view.contract.totals:
+                shares += view.partial_totals(part)
+            elif part.batch not in context.state.purged:
+                shares += [view.tally(frame.collect()) for frame in view.scan(part, {}, chosen[part.batch])]
         if not (count := sum(share["records"].sum() for share in shares)):
             continue
         current = version.name == feed.current and view.admission == feed.published()
@@ -236,16 +218,6 @@ def in_version(context: Context, state: State, feed: Feed, version: Version, cho
             yield own.select(kind=pl.lit("total"), **about, records="_traced", values=as_json(totals.columns))
 
 
-def shares_of(view: View, chosen: Chosen) -> Iterator[pl.DataFrame]:
-    """What the chosen records add to the totals; where there are none, just a count of `records`."""
-    for part in (part for part in view.parts if part.batch in chosen):
-        numbers = chosen[part.batch]
-        if numbers is None and view.contract.totals:
-            yield from view.partial_totals(part)
-        elif part.batch not in view.context.state.purged:
-            yield from (view.tally(frame.collect()) for frame in view.scan(part, {}, numbers))
-
-
 def in_derived(
     context: Context, state: State, batch: Batch, numbers: pl.Series | None, version: str | None
 ) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
@@ -258,13 +230,13 @@ def in_derived(
         if each.feed == feed and batch.id in each.batches and version in (None, each.version)
     }
     if not used:
-        return dispositions.DISPOSITION.to_frame(), []
+        return DISPOSITION.to_frame(), []
     distinct = sum_present(pl.col("record"), pl.col("record").n_unique().cast(COUNT))
 
     ends = calculation.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
     ends = ends if version is None else ends.filter(output_version=version)
     arrived = pl.col("outcome").is_in(["emitted", "purged"])
-    stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=dispositions.at_step())
+    stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=at_step())
     name = pl.when(pl.col("step") != "result").then(pl.format("{} {}", "calculation", "step")).otherwise("calculation")
     status = pl.when(outcome="purged").then("outcome")
     calculated = ends.filter(arrived).with_columns(pl.col("row") + 1).sort("row", maintain_order=True)

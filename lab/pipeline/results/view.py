@@ -17,6 +17,7 @@ from lab.store import entries as e
 from lab.store import merged, segments
 from lab.store.ledger import BEHIND, aware
 from lab.store.state import Batch, Feed, State, Version
+from lab.wording import counted
 
 LINEAGE = pl.Schema(
     {
@@ -40,30 +41,6 @@ class Choice(TypedDict, total=False):
     as_of: int | datetime | None  # a commit, or the time of publication
     effective_on: date | None
     received_by: datetime | None
-
-
-def choose_publication(
-    state: State,
-    feed: Feed,
-    version: Version,
-    number: int | None,
-    effective_on: date | None,
-    received_by: datetime | None,
-) -> e.Admitted | None:
-    if number is not None:
-        found = next((a for a in feed.admissions if a.publication == number and a.number in version.filled), None)
-        if found is None:
-            raise NotFound(f"{feed.name} has no publication {number} in {version.name}; see `lab publications`")
-        return found
-    standing = [a for a in feed.active.values() if a.publication and a.number in version.filled]
-    if received_by:
-        standing = [a for a in standing if state.batches[a.batch].received_at <= aware(received_by)]
-    if effective_on:
-        dated = (a for a in standing if a.effective and a.effective <= effective_on)
-        standing = sorted(dated, key=lambda a: (a.effective, a.number))
-    if not standing and (received_by or effective_on):
-        raise NotFound(f"{feed.name} has no publication that was effective or received by then")
-    return standing[-1] if standing else None
 
 
 def origin(part: e.Part) -> dict[str, pl.Expr]:
@@ -91,21 +68,20 @@ def unresolved(feed: Feed, shown: Container[str] = ()) -> list[str]:
         for batch in refused[-NAMED:]
     ]
     if (more := len(refused) - len(said)) > 0:
-        said.append(f"So are {more:,} earlier batches; `lab batches {feed.name}` lists them.")
+        said.append(f"The same goes for {counted(more, 'earlier batch')}; see `lab batches {feed.name}`.")
     return said
 
 
 def set_aside(state: State, feed: str, parts: Sequence[e.Part]) -> list[str]:
     if not (lacking := [part for part in parts if part.counts.set_aside]):
         return []
-    count, names = sum(part.counts.set_aside for part in lacking), labels(state, lacking)
-    records = "1 record" if count == 1 else f"{count:,} records"
+    records, names = counted(sum(part.counts.set_aside for part in lacking), "record"), labels(state, lacking)
     return [f"These results lack {records} of {feed}, set aside as invalid or conflicting, from {names}."]
 
 
 def labels(state: State, parts: Sequence[e.Part]) -> str:
     names = ", ".join(state.batches[part.batch].label for part in parts[-NAMED:])
-    return names + (f" and {len(parts) - NAMED:,} earlier batches" if len(parts) > NAMED else "")
+    return names + (f" and {counted(len(parts) - NAMED, 'earlier batch')}" if len(parts) > NAMED else "")
 
 
 @dataclass
@@ -137,35 +113,46 @@ class View:
         chosen = feed.version(version)
         view = cls(context, name, chosen, context.contract(chosen.declared.contract), state.head)
         view.gaps = [BEHIND] if context.ledger.behind() else []
-        if not chosen.publishes:
-            if publication is not None or effective_on or received_by:
-                raise LabError(f"{name} is no replacement feed, and only those have publications to choose from")
+        if chosen.publishes:
+            view._publish(feed, publication, effective_on, received_by)
+        elif publication is not None or effective_on or received_by:
+            raise LabError(f"{name} is no replacement feed, and only those have publications to choose from")
+        else:
             view.parts = [chosen.filled[n].own for n in feed.active if n in chosen.filled]
             if missing := feed.missing(chosen):
+                applied = counted(len(feed.active), "applied batch")
                 view.gaps.append(
                     f"Output version {chosen.name} of {name} is partial or outdated: it lacks records from "
-                    f"{len(missing):,} of {len(feed.active):,} applied batches. `lab replay` brings it up to date."
+                    f"{len(missing):,} of {applied}. `lab replay` brings it up to date."
                 )
-        else:
-            view._publish(state, feed, publication, effective_on, received_by)
         view.waiting = unresolved(feed, {part.batch for part in view.parts})
         said_to_be_incomplete = view.admission and chosen.filled[view.admission.number].incomplete
         view.waiting += [] if said_to_be_incomplete else set_aside(state, name, view.parts)
         return view
 
-    def _publish(
-        self, state: State, feed: Feed, publication: int | None, effective_on: date | None, received_by: datetime | None
-    ) -> None:
-        chosen, name = self.version, self.feed
-        self.admission = choose_publication(state, feed, chosen, publication, effective_on, received_by)
-        latest = feed.published()
-        if publication is None and latest and latest.number not in chosen.filled:
-            self.gaps.append(f"Output version {chosen.name} of {name} is outdated: it lacks the latest publication.")
-        if self.admission:
-            filled = chosen.filled[self.admission.number]
+    def _publish(self, feed: Feed, number: int | None, effective_on: date | None, received_by: datetime | None) -> None:
+        """Show the publication with that number, or else the latest standing one that meets the times given."""
+        version, name, latest = self.version, self.feed, feed.published()
+        if number is not None:
+            found = [a for a in feed.admissions if a.publication == number and a.number in version.filled]
+            if not found:
+                raise NotFound(f"{name} has no publication {number} in {version.name}; see `lab publications`")
+        else:
+            found = [a for a in feed.active.values() if a.publication and a.number in version.filled]
+            if received_by:
+                found = [a for a in found if self.context.state.batches[a.batch].received_at <= aware(received_by)]
+            if effective_on:
+                dated = (a for a in found if a.effective and a.effective <= effective_on)
+                found = sorted(dated, key=lambda a: (a.effective, a.number))
+            if not found and (received_by or effective_on):
+                raise NotFound(f"{name} has no publication that was effective or received by then")
+            if latest and latest.number not in version.filled:
+                self.gaps += [f"Output version {version.name} of {name} is outdated: it lacks the latest publication."]
+        if found:
+            self.admission, filled = found[-1], version.filled[found[-1].number]
             self.parts, subject = list(filled.parts), f"Publication {self.publication} of {name}"
-            if filled.incomplete or not chosen.has(self.admission):
-                self.gaps.append(f"{subject} is incomplete in {chosen.name}: some of its records are missing.")
+            if filled.incomplete or not version.has(self.admission):
+                self.gaps.append(f"{subject} is incomplete in {version.name}: some of its records are missing.")
             if self.admission.number not in feed.active:
                 self.gaps.append(f"{subject} was withdrawn.")
 
@@ -186,7 +173,8 @@ class View:
     @property
     def caveats(self) -> list[str]:
         count = sum(part.counts.accepted for part in self.parts if not self.keeps_totals(part))
-        notice = f"{count:,} records of {self.feed} have since been withdrawn and purged, and are in no total."
+        records = counted(count, f"record of {self.feed} has", f"records of {self.feed} have")
+        notice = f"{records} since been withdrawn and purged, and {'is' if count == 1 else 'are'} in no total."
         return [*self.gaps, *([notice] if count else []), *self.waiting]
 
     @property
@@ -199,16 +187,15 @@ class View:
 
     def purge_notice(self) -> list[str]:
         count = sum(part.counts.accepted for part in self.purged if self.keeps_totals(part))
-        notice = f"{count:,} records of {self.feed} were purged. They count in totals, and cannot be shown."
-        return [notice] if count else []
+        fate = "was purged. It counts" if count == 1 else "were purged. They count"
+        return [f"{counted(count, 'record')} of {self.feed} {fate} in totals, and cannot be shown."] if count else []
 
     def left_out(self, where: Where | None = None) -> list[str]:
         """What a result over the selected rows lacks, because it was purged."""
-        purged = replace(self, parts=self.purged)
-        parts = [part for part, _ in purged.counted(where)] if where and self.totalled_by(where) else purged.parts
+        parts = list(self.candidates(where or {}, self.purged))
         count = sum(part.counts.accepted for part in parts)
-        names = labels(self.context.state, parts)
-        return [f"This leaves out {count:,} records of {self.feed} that were purged, from {names}."] if parts else []
+        records = counted(count, f"record of {self.feed} that was", f"records of {self.feed} that were")
+        return [f"This leaves out {records} purged, from {labels(self.context.state, parts)}."] if parts else []
 
     def keeps_totals(self, part: e.Part) -> bool:
         return e.totals_owner(part.batch) not in self.context.state.purged
@@ -288,18 +275,12 @@ class View:
             totals = merged.read(self.context.files, [str(part.totals) for part in parts])
             yield totals.with_columns(_batch=by_file([part.batch for part in parts])).drop("_file")
 
-    def counted(self, where: Where) -> list[tuple[e.Part, int]]:
-        """Each part that adds to the selected totals, with how many rows."""
-        counts = dict(self.shares(where).group_by("_batch").agg(pl.col("records").sum()).rows())
-        return [(part, counts[part.batch]) for part in self.parts if part.batch in counts]
-
-    def candidates(self, where: Where) -> list[tuple[e.Part, int | None]]:
-        """The retained parts that may have matching rows, and how many if their totals tell."""
+    def candidates(self, where: Where, parts: list[e.Part]) -> dict[e.Part, int | None]:
+        """Those of some parts that may have matching rows, and how many if their totals tell."""
         if not (where and self.totalled_by(where)):
-            return [
-                (part, None if where or part.outputs is not None else part.counts.accepted) for part in self.retained
-            ]
-        return [*replace(self, parts=self.retained).counted(where)]
+            return {part: None if where or part.outputs is not None else part.counts.accepted for part in parts}
+        counts = dict(replace(self, parts=parts).shares(where).group_by("_batch").agg(pl.sum("records")).rows())
+        return {part: counts[part.batch] for part in parts if part.batch in counts}
 
     def lineage(self, parts: Sequence[e.Part]) -> Mapping[str, pl.Expr]:
         """For rows of these parts that have their `ORIGIN`."""
@@ -329,8 +310,7 @@ class View:
             return homes.pop() if len(homes) == 1 else None, part.zone_rules
 
         yield self.no_rows(where)
-        holding = [part for part, _ in self.candidates(where)] if holding is None else holding
-        for (file, _), run in groupby(holding, home):
+        for (file, _), run in groupby(self.candidates(where, self.retained) if holding is None else holding, home):
             parts = list(run)
             if file and len(parts) > 1:
                 yield self._scan_merged(parts, where).collect()
@@ -357,7 +337,7 @@ class View:
     def page(self, where: Where, offset: int, limit: int, tests: Sequence[pl.Expr] = ()) -> pl.DataFrame:
         """Some of the same rows, without holding the others. With `tests`, those that pass the first, then the next."""
         found = [self.no_rows(where)]
-        for test, (part, count) in product(tests or [pl.lit(True)], self.candidates(where)):
+        for test, (part, count) in product(tests or [pl.lit(True)], self.candidates(where, self.retained).items()):
             if not tests and count is not None and count <= offset:
                 offset -= count
                 continue
