@@ -24,8 +24,9 @@ def ordinary(cells: pl.Expr, dtype: pl.DataType, odd_text: str) -> pl.Expr:
         return cells.cast(pl.String)
     if dtype == pl.Float64:
         return pl.when(cells.abs().is_between(1e-4, 1e15) | (cells == 0)).then(cells.cast(pl.String))
-    if dtype == pl.Datetime:
-        return cells.dt.cast_time_unit("us").dt.to_string("iso:strict").str.replace(".000000", "", literal=True)
+    if isinstance(dtype, pl.Datetime) and dtype.time_zone in ("UTC", None):
+        text = cells.dt.replace_time_zone(None).dt.to_string("%FT%T%.6f" + ("+00:00" if dtype.time_zone else ""))
+        return text.str.replace(".000000", "", literal=True)
     if dtype == pl.String:
         return pl.when(~cells.str.contains(odd_text)).then(cells)
     return pl.repeat(None, pl.len(), dtype=pl.String)
@@ -41,7 +42,7 @@ def spelt(cells: pl.Expr, by_polars: pl.Expr, by_python: Callable[[Any], str]) -
         odd = (values.is_not_null() & texts.is_null()).arg_true()
         return texts.scatter(odd, list(map(by_python, values[odd].to_list())))
 
-    return pl.map_batches([cells, by_polars], filled, pl.String)
+    return pl.map_batches([cells, by_polars], filled, pl.String, is_elementwise=True)
 
 
 def json_value(cells: pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -68,7 +69,7 @@ def as_json(rows: pl.DataFrame, already_json: str | None = None) -> pl.Series:
     if already_json and rows.schema.get(already_json) == pl.String:
         respelt = pl.col(already_json).map_elements(lambda text: to_json(json.loads(text)), pl.String)
         members[already_json] = respelt.fill_null("null")
-    return rows.select(json_object(members)).to_series()
+    return rows.lazy().select(json_object(members)).collect(engine="streaming").to_series()
 
 
 def text_cells(rows: pl.DataFrame) -> pl.DataFrame:
