@@ -11,12 +11,10 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import msgspec
-import sqlalchemy as sa
 
 from lab import thresholds
 from lab.errors import Damaged, NotFound, Overtaken, Refused, StoreError
-from lab.store import database as tables
-from lab.store.database import Database
+from lab.store.database import FORMAT, Database, Execute, KeyTaken, damaged
 from lab.store.disk import Blobs, put, sync
 from lab.store.entries import AnyEntry, Commit, Derived
 from lab.store.state import State
@@ -27,8 +25,6 @@ Decide = Callable[[State], Sequence[AnyEntry]]
 Row = tuple[int, str, str]  # a commit's number, digest and body
 
 _decoder = msgspec.json.Decoder(Commit)
-_HEAD = sa.select(tables.store.c.head)
-_AFTER = sa.select(tables.commits).where(tables.commits.c.number > sa.bindparam("known")).order_by("number")
 BEHIND = (
     "The ledger is older than the store's files, as after restoring a backup, so it lacks commits that were "
     "acknowledged. `lab recover --ledger` brings them back. Until then nothing is written or deleted."
@@ -89,16 +85,16 @@ class Ledger:
         """Read and verify the commits that this process has not seen."""
         known = self.state.head
         while True:
-            head, rows = self.database.run(self._next_page)
+            head, rows = self._page(self.state.head, thresholds.COMMITS_AT_ONCE)
             for number, digest, body in rows:
                 if number != self.state.head + 1 or not isinstance(body, str) or digest != chain(self._digest, body):
-                    raise tables.damaged(f"commit {self.state.head + 1} does not match its digest")
+                    raise damaged(f"commit {self.state.head + 1} does not match its digest")
                 self.state.advance(_decoder.decode(body))
                 self._digest = digest
             if len(rows) < thresholds.COMMITS_AT_ONCE:
                 break
         if not isinstance(head, int) or head > self.state.head:
-            raise tables.damaged(f"commit {self.state.head + 1} is missing")
+            raise damaged(f"commit {self.state.head + 1} is missing")
         if head < known:
             raise Damaged(f"the ledger has gone back from commit {known} to {head}. {BEHIND}", file="ledger")
         if self._durable < self.state.head:
@@ -170,7 +166,7 @@ class Ledger:
                 self.state.advance(commit)
             self._digest = digest
         elif self.refresh().head < first.number:
-            raise tables.damaged(f"commit {first.number} can be neither read nor written")
+            raise damaged(f"commit {first.number} can be neither read nor written")
         elif self.state.commits[first.number - 1].writer != first.writer:
             return False
         with suppress(OSError, StoreError):  # the commits stand, and the next writer will add them
@@ -183,19 +179,18 @@ class Ledger:
 
     def rows(self, after: int) -> list[Row]:
         """The commits after one, as stored, up to the last that has been verified."""
-        rows = self.database.run(lambda connection: connection.execute(_AFTER, {"known": after}).all())
-        return [(number, digest, body) for number, digest, body in rows if number <= self.state.head]
+        return self._page(after, max(0, self.state.head - after))[1]
 
     def append(self, rows: Sequence[Row]) -> bool:
         """Insert commits together. False if their numbers are taken: by a rival, or by these after a lost answer."""
 
-        def insert(connection: sa.Connection) -> None:
-            connection.execute(tables.commits.insert(), [{"number": n, "digest": d, "body": b} for n, d, b in rows])
-            connection.execute(tables.store.update(), {"head": rows[-1][0], "format": tables.FORMAT})
+        def insert(execute: Execute) -> None:
+            execute("INSERT INTO commits (number, digest, body) VALUES (?, ?, ?)", *rows)
+            execute("UPDATE store SET head = ?, format = ?", (rows[-1][0], FORMAT))
 
         try:
             self.database.run(insert)
-        except sa.exc.IntegrityError:
+        except KeyTaken:
             return False
         return True
 
@@ -235,10 +230,15 @@ class Ledger:
         self.mend_journal()
         return self.refresh().head - head
 
-    def _next_page(self, connection: sa.Connection) -> tuple[object, Sequence[sa.Row[int, str, str]]]:
-        """The head as the ledger states it, and some commits that follow the state."""
-        page = _AFTER.limit(thresholds.COMMITS_AT_ONCE)
-        return connection.scalar(_HEAD), connection.execute(page, {"known": self.state.head}).all()
+    def _page(self, after: int, size: int) -> tuple[object, list[Row]]:
+        """The head as the ledger states it, and some commits that follow one."""
+
+        def read(execute: Execute) -> tuple[object, list[Row]]:
+            head = execute("SELECT max(head) FROM store").fetchone()[0]
+            page = "SELECT number, digest, body FROM commits WHERE number > ? ORDER BY number LIMIT ?"
+            return head, list(map(tuple, execute(page, (after, size))))
+
+        return self.database.run(read)
 
     def _make_durable(self) -> None:
         """SQLite commits by deleting a file. If the writer dies before it syncs the folder, the commit shows, but an

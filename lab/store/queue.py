@@ -8,9 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-import sqlalchemy as sa
-
-from lab.store.database import Database, messages
+from lab.store.database import Database
 
 MAX_DELIVERIES = 5
 
@@ -39,28 +37,28 @@ class LedgerQueue:
         self._database, self._lease_s = database, lease_s
 
     def send(self, work: str) -> None:
-        row = {"id": f"{time.time_ns()}-{secrets.token_hex(4)}", "work": work, "deliveries": 0, "visible_at": 0}
-        self._write(messages.insert().values(row))
+        self._write("INSERT INTO messages VALUES (?, ?, 0, 0)", f"{time.time_ns()}-{secrets.token_hex(4)}", work)
 
     def receive(self) -> Message | None:
-        column = messages.c
+        waiting = "SELECT id, work, deliveries FROM messages WHERE visible_at <= ? AND deliveries < ?"
+        # The count is the lease: of two workers that saw the same one, only one can raise it.
+        lease = "UPDATE messages SET deliveries = deliveries + 1, visible_at = ? WHERE id = ? AND deliveries = ?"
         while True:
-            waiting = sa.select(messages).where(column.visible_at <= time.time(), column.deliveries < MAX_DELIVERIES)
-            with self._database.transaction() as connection:
-                row = connection.execute(waiting.order_by(column.deliveries, column.id).limit(1)).first()
+            with self._database.transaction() as execute:
+                row = execute(f"{waiting} ORDER BY deliveries, id LIMIT 1", (time.time(), MAX_DELIVERIES)).fetchone()
             if row is None:
                 return None
-            # The count is the lease: of two workers that saw the same one, only one can raise it.
-            lease = messages.update().where(column.id == row.id, column.deliveries == row.deliveries)
-            if self._write(lease.values(deliveries=row.deliveries + 1, visible_at=time.time() + self._lease_s)):
-                return Message(row.work, row.id)
+            token, work, deliveries = row
+            if self._write(lease, time.time() + self._lease_s, token, deliveries):
+                return Message(work, token)
 
     def acknowledge(self, message: Message) -> None:
-        self._write(messages.delete().where(messages.c.id == message.token))
+        self._write("DELETE FROM messages WHERE id = ?", message.token)
 
     def fail(self, message: Message) -> None:
-        self._write(messages.update().where(messages.c.id == message.token).values(visible_at=0))
+        self._write("UPDATE messages SET visible_at = 0 WHERE id = ?", message.token)
 
-    def _write(self, statement: sa.Executable) -> int:
-        with self._database.transaction() as connection:
-            return connection.execute(statement).rowcount
+    def _write(self, statement: str, *values: object) -> bool:
+        """Whether it changed a row."""
+        with self._database.transaction() as execute:
+            return bool(execute(statement, values).rowcount)

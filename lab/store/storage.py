@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lab.errors import Damaged, Overtaken, StoreError
-from lab.store.database import Database, sqlite_engine
+from lab.store.database import Database, SQLiteDatabase
 from lab.store.disk import Blobs, Folder, make_folder
 from lab.store.files import Files
 from lab.store.ledger import Clock, Journal, Ledger, now
@@ -32,7 +32,7 @@ class Storage:
         blobs = Folder(folder / "files")
         if folder.is_file():
             raise StoreError(f"{location} is a file; a store is a folder")
-        database = Database(sqlite_engine(folder / LEDGER), folder=folder)
+        database = SQLiteDatabase(folder / LEDGER)
 
         def has_ledger() -> bool:
             return (folder / LEDGER).exists() and database.exists()

@@ -1,8 +1,6 @@
 """The real pipeline with one safeguard removed, which exists only in a trial's child."""
 
-import sqlalchemy as sa
-
-from lab.store import disk, files, ledger
+from lab.store import database, disk, files, ledger
 from lab.trials.subjects.ours import Ours
 
 
@@ -15,7 +13,8 @@ class NoFolderSync(Ours):
 class NoLedgerSync(Ours):
     def __init__(self, place):
         super().__init__(place)
-        sa.event.listen(sa.pool.Pool, "checkout", lambda connection, *_: connection.execute("PRAGMA synchronous = OFF"))
+        connect = database.SQLiteDatabase.connect
+        database.SQLiteDatabase.connect = lambda self: connect(self).execute("PRAGMA synchronous = OFF").connection
 
 
 class NoHashCheck(Ours):

@@ -110,7 +110,7 @@ def test_on_macos_a_sync_empties_the_drives_own_cache(store, tmp_path, monkeypat
         patch.setattr(fcntl, "fcntl", lambda _, command: calls.append(command))
         disk.sync(tmp_path)
     assert calls == [51]
-    assert store.context.ledger.database.run(lambda c: c.exec_driver_sql("PRAGMA fullfsync").scalar()) == 1
+    assert store.context.ledger.database.run(lambda execute: execute("PRAGMA fullfsync").fetchone()) == (1,)
 
 
 @pytest.fixture

@@ -100,10 +100,8 @@ def test_the_files_are_named_once(services, corpus):
 
 def test_a_servers_defaults_weaken_nothing(services):
     options = quote("-c synchronous_commit=off -c default_transaction_isolation=serializable")
-    with Store(f"{services.location()}&options={options}").context.ledger.database.transaction() as connection:
-        found = [
-            connection.exec_driver_sql(f"SHOW {s}").scalar() for s in ("synchronous_commit", "transaction_isolation")
-        ]
+    with Store(f"{services.location()}&options={options}").context.ledger.database.transaction() as execute:
+        found = [execute(f"SHOW {s}").scalar() for s in ("synchronous_commit", "transaction_isolation")]
     assert found == ["on", "read committed"]
 
 

@@ -111,7 +111,7 @@ class Ours:
 
     promises = tuple(family for family in FAMILIES if family not in OF_SERVERS)
     works_in = "lab.pipeline.ingest:validate"
-    preload = ("sqlalchemy.dialects.sqlite", "numpy.ma", "lab.pipeline.derived.capture")
+    preload = ("numpy.ma", "lab.pipeline.derived.capture")
 
     def __init__(self, place: Path, location: str | None = None) -> None:
         self.place = place
