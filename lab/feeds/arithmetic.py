@@ -3,13 +3,14 @@
 Both are shown a file a block at a time, as rows with a `_line` and an `amount` in units of its last decimal place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import polars as pl
 
 END_ROWS = 1000
+Marks = tuple[bool, bool]  # whether a row has a total's label, and whether it lacks what a record has
 
 
 class Candidate(NamedTuple):
@@ -32,33 +33,31 @@ class TotalRows:
 
     def __init__(self) -> None:
         self.count = self.net = self._inflow = 0
-        self._early: list[Candidate] = []
-        self._last: list[Candidate] = []
+        self._candidates: list[Candidate] = []
 
-    def see(self, rows: pl.DataFrame, marks: Callable[[pl.Series], pl.DataFrame]) -> None:
-        """For some lines, `marks` says whether each has a total's label, and whether it lacks what a record has."""
-        rows = rows.filter(pl.col("amount") != 0)
-        amounts = rows["amount"]
-        largest = max(abs(each or 0) for each in rows.select(low=pl.min("amount"), high=pl.max("amount")).row(0))
+    def see(self, rows: pl.DataFrame, marks: Callable[[list[int]], Iterable[Marks]]) -> None:
+        """`marks` is asked about some of the lines."""
+        lines, amounts = rows.filter(pl.col("amount") != 0).get_columns()
+        largest = max(abs(cast(int, each or 0)) for each in (amounts.min(), amounts.max()))
         amounts = amounts.cast(pl.Int64 if largest * len(amounts) + abs(self.net) < 2**63 else pl.Int128)
         before = amounts.cum_sum() - amounts + pl.Series([self.net], dtype=amounts.dtype)
-        rows = rows.with_columns(place=pl.int_range(self.count, self.count + rows.height), before=before)
-
-        def candidates(some: pl.DataFrame) -> list[Candidate]:
-            return [Candidate(*row) for row in some.hstack(marks(some["_line"])).rows()] if some.height else []
-
-        self._early += candidates(rows.head(max(END_ROWS - self.count, 0)))
-        self._early += candidates(rows.filter(amounts == before).head(END_ROWS))
-        self._last = (self._last + candidates(rows.tail(END_ROWS)))[-END_ROWS:]
+        every = range(len(amounts))
+        sums = (amounts == before).arg_true().head(END_ROWS)
+        chosen = sorted({*every[: max(END_ROWS - self.count, 0)], *sums, *every[-END_ROWS:]})
+        some = pl.DataFrame([lines, amounts, before.alias("before")])[chosen]
+        marked = zip(chosen, some.rows(), marks(some["_line"].to_list()), strict=True)
+        for at, (line, amount, so_far), own in marked:
+            self._candidates.append(Candidate(line, amount, self.count + at, so_far, *own))
         self.count += len(amounts)
         self.net += int(amounts.sum())
         self._inflow += int(amounts.clip(lower_bound=0).sum())
+        middle = range(END_ROWS, self.count - END_ROWS)
+        self._candidates = [row for row in self._candidates if row.place not in middle or row.amount == row.before]
 
     def found(self, *, expected: bool = False) -> list[Candidate]:
         """Marked rows. Where subtotals are `expected`, one that repeats the one row above it is evidence enough."""
-        rows = sorted({*self._early, *self._last})
-        marked = [row for row in rows if row.is_labelled or row.is_incomplete]
-        if len(marked) == len(rows) > 2:  # A label that every row has, as "Population, total", marks none.
+        marked = [row for row in self._candidates if row.is_labelled or row.is_incomplete]
+        if len(marked) == len(self._candidates) > 2:  # A label that every row has, as "Population, total", marks none.
             return []
         grand = [row for row in marked if self._adds_up_the_file(row, marked)]
         found = {*grand, *_subtotals(marked, expected)}
@@ -70,7 +69,7 @@ class TotalRows:
 
     def unmarked(self) -> list[Candidate]:
         """A row such as "World", which equals all others together. Where amounts may cancel, it must be the last."""
-        rows = sorted({*self._early, *self._last})
+        rows = self._candidates
         has_varied_parts, has_one_sign = len({row.amount for row in rows}) > 3, self._inflow in (0, self.net)
         halves = (row for row in (rows if has_one_sign else rows[-1:]) if 2 * row.amount == self.net)
         return [row for row in halves if _is_long(row) and has_varied_parts]

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import polars as pl
 
-from lab.feeds.arithmetic import Candidate, RunningBalance, TotalRows
+from lab.feeds.arithmetic import Candidate, Marks, RunningBalance, TotalRows
 from lab.feeds.formats.blocks import Block, from_rows, listed, trimmed
 from lab.feeds.formats.layout import Layout, without_skipped
 from lab.feeds.formats.quoting import ESCAPED
@@ -46,12 +46,12 @@ class PlausibilityChecks:
         self._last: Block | None = None
 
     def see(self, block: Block, chunk: Chunk) -> None:
-        def marks(lines: pl.Series) -> pl.DataFrame:
-            rows = block.rows[block.rows["_line"].search_sorted(lines)]
-            balance = self._layout.balance  # A row that states a running balance is judged by that.
-            has_balance = pl.lit(False) if balance is None else pl.col(str(balance)).is_not_null()
-            is_invalid = lines.is_in(chunk.invalid["_line"].implode())
-            return rows.select(labelled=says(SAYS_TOTAL) & ~has_balance, invalid=is_invalid)
+        known: dict[int, Marks] = {}  # shared by the columns, since labels are dear to search for
+
+        def marks(lines: list[int]) -> Iterator[Marks]:
+            if new := [line for line in lines if line not in known]:
+                known.update(zip(new, self._marks(block, chunk, pl.Series(new)), strict=True))
+            return map(known.__getitem__, lines)
 
         for name, totals in self._totals.items():
             totals.see(_amounts(chunk, name), marks)
@@ -87,6 +87,13 @@ class PlausibilityChecks:
                 "file may be cut short; fetch it again"
             )
             yield Check("cut", "hold", message, f"line {self._last.unended}", "a whole line")
+
+    def _marks(self, block: Block, chunk: Chunk, lines: pl.Series) -> list[Marks]:
+        """A row that states a running balance is judged by that, and not by its label."""
+        has_balance = self._layout.balance is not None and pl.col(str(self._layout.balance)).is_not_null()
+        is_labelled = pl.when(has_balance).then(False).otherwise(says(SAYS_TOTAL))
+        rows = block.rows[block.rows["_line"].search_sorted(lines)]
+        return rows.select(labelled=is_labelled, invalid=pl.col("_line").is_in(chunk.invalid["_line"].implode())).rows()
 
     def _divided_amounts(self, block: Block) -> list[int]:
         """The lines on which the next cell has the rest of the amount, in a column that otherwise has no decimals."""

@@ -4,6 +4,7 @@ import math
 import unicodedata
 from datetime import UTC, date, datetime, time
 from decimal import Context, Decimal
+from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -234,10 +235,13 @@ class Terms(Section, frozen=True):
         return self.file.trailer.total if self.file.trailer else None
 
 
+_fields = cache(msgspec.structs.fields)  # which evaluates a class's annotations at each call
+
+
 def _without_defaults(value: Any) -> Any:
     """msgspec omits a default only if it is the very same object, and a string that was parsed is not."""
     if isinstance(value, Section):
-        given = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+        given = ((field, getattr(value, field.name)) for field in _fields(type(value)))
         return {field.name: _without_defaults(item) for field, item in given if not _is_default(field, item)}
     if isinstance(value, dict):
         return {key: _without_defaults(item) for key, item in value.items()}

@@ -68,7 +68,7 @@ class OddRows:
 
     def _find_totals(self, name: str, sample: int, rows: pl.DataFrame) -> None:
         totals, marks = TotalRows(), rows.select("labelled", "undated")
-        totals.see(rows.select("_line", "amount"), lambda lines: marks[rows["_line"].search_sorted(lines)])
+        totals.see(rows.select("_line", "amount"), lambda lines: marks.filter(rows["_line"].is_in(lines)).rows())
         # A payment that clears a card's charges also equals their sum. With a date, it is for the user to tell.
         cleared = -rows["amount"].clip(upper_bound=0).sum()
         is_total = rows["_line"].is_in(

@@ -49,11 +49,14 @@ class Field:
 
 
 def probe(shape: FileShape, file: File) -> Terms:
-    """A contract that takes every column. They are numbers, so that a typed file's true numbers are unambiguous."""
+    """A contract that takes every column. They are numbers, so that a typed file's true numbers are unambiguous.
+
+    A null marker keeps a Parquet file's cells as text.
+    """
     check_width(len(shape.header))
     if not shape.header:
         raise UnreadableFile("header", "it has no rows")
-    columns = {str(n): Column("float", header=place) for n, place in enumerate(shape.places, 1)}
+    columns = {str(n): Column("float", header=place, null=[""]) for n, place in enumerate(shape.places, 1)}
     return Terms(name="draft", columns=columns, file=replace(file, header_rows=shape.header_rows))
 
 
