@@ -46,10 +46,11 @@ class Reader:
         return page
 
     def rows(self):
-        return [row for row in self.widgets(w.HBox) if "pick" in row._dom_classes]
+        tables = [table for table in self.widgets(w.HBox) if "rows" in table._dom_classes]
+        return [row for table in tables for row in table.children if "pick" in row._dom_classes]
 
     def button(self, label):
-        return next(button for button in self.widgets(w.Button) if button.description == label)
+        return next(button for button in self.widgets(w.Button) if button.description.startswith(label))
 
     def clicks(self, label):
         self.button(label).click()
@@ -57,6 +58,12 @@ class Reader:
 
     def opens(self, text):
         next(row for row in self.rows() if text in words(row)).children[0].click()
+        return self.sees()
+
+    def follows(self, text):
+        next(row for row in self.widgets(w.HBox) if "pick" in row._dom_classes and text in words(row)).children[
+            0
+        ].click()
         return self.sees()
 
     def types(self, **boxes):
@@ -105,8 +112,7 @@ def test_a_decision_needs_an_actor_a_reason_and_any_choice_of_overlap(store, hel
     reader.opens("c.csv")
     assert "c.csv is held" in reader.clicks("Release") and store.decisions(held).height == 1
     reader.types(actor="ops", reason="sent twice")
-    reader.chooses("duplicates")
-    assert "c.csv is now applied" in reader.clicks("Release")
+    assert "c.csv is now applied" in reader.clicks("Release, counting equal records once")
     assert store.totals("plain")["total"].to_list() == [6]
     assert store.decisions(held).select("status", "actor", "reason").row(-1) == ("applied", "ops", "sent twice")
     assert "Nothing waits" in reader.clicks("Back")
@@ -139,8 +145,8 @@ def test_a_held_correction_is_shown_against_the_batch_that_it_would_supersede(st
     correction = deliver("b.csv", "110,a", contract=PLAIN + "policy = { records = [2, 9] }", supersedes=first)
     reader = Reader(store)
     page = reader.opens("b.csv")
-    assert "It would supersede a.csv" in page and "Totals that differ: 2" in page
-    assert "n=110" in reader.clicks("Show the records that differ")
+    assert "It would supersede a.csv" in page and re.search("Totals that would change: 2 .* a 110 100 b 7 ", page)
+    assert "n=110" in reader.follows("records that differ")
     assert "b.csv (batch" in reader.clicks("Totals") and "held and unresolved" in reader.opens("100")
     store.release(correction, actor="ops", reason="checked")
     reader.clicks("Batches")
@@ -155,7 +161,7 @@ def test_a_record_found_by_one_problem_is_shown_with_all_of_them(store, deliver)
     assert "Failed records: 1 " in reader.chooses("who")
     page = reader.opens("12")
     assert "Line 13 of bad.csv" in page and "n is not" in page and "who is" in page and "As supplied y," in page
-    assert re.search("What became of record 12 of bad.csv.* invalid", reader.clicks("Follow this record"))
+    assert re.search("What became of record 12 of bad.csv.* invalid", reader.follows("What became"))
 
 
 def test_a_bad_cell_at_the_end_of_a_long_line_is_shown(store, deliver):
@@ -183,7 +189,8 @@ def test_a_name_with_unusual_spaces_is_shown_as_written_and_found_by_plain_ones(
     reader.clicks("Trace")
     assert "山田\u3000太郎" in reader.types(who="山田 太郎") and "Ann\xa0Lee" in reader.types(who="ann lee")
     assert "What became of who=Ann\xa0Lee" in reader.types(who="Ann\xa0Lee")
-    assert "What became of line 2 of a.csv" in reader.types(who="", file="A.c", line="2")
+    reader.chooses("a.csv")
+    assert "What became of line 2 of a.csv" in reader.types(who="", line="2")
 
 
 def test_a_time_is_shown_in_the_feeds_zone_and_found_as_it_is_shown(store, deliver):
@@ -209,7 +216,8 @@ def test_pages_of_matching_records_meet_exactly_across_batches_and_segments(stor
         deliver(f"{start}.csv", *(f"{n},{('a', 'b', 'bb')[n % 3]}" for n in range(start, start + 40)))
     view = store.view("plain")
     assert len(list(view.outputs(view.parts[0]))) > 1
-    pages = [finding.matching_records(view, {"who": "b"}, offset, 7)["n"] for offset in range(0, 63, 7)]
+    ranks = finding.ranks(view.no_rows().schema, {"who": "b"}, UTC)
+    pages = [view.page({}, offset, 7, ranks)["n"] for offset in range(0, 63, 7)]
     assert pl.concat(pages).to_list() == [*range(1, 81, 3), *range(2, 81, 3)]
 
 
@@ -252,7 +260,7 @@ def test_a_row_of_a_query_leads_through_another_calculation_to_its_own_lines(sto
     assert re.search("_lines.*SELECT n / 3", reader.opens("thirds@1"), re.DOTALL)
     assert "Records behind it: 1 " in reader.opens("0.333")
     assert "As supplied 1,a" in reader.opens("a.csv")
-    reader.clicks("Follow this record")
+    reader.follows("What became")
     assert {"sums@1", "thirds@1"} <= {words(row).split()[1] for row in reader.rows()}
 
 
@@ -268,7 +276,7 @@ def test_every_tab_opens_an_empty_unprocessed_or_purged_store(store, deliver):
     store.submit(lab.Contract.parse(PLAIN), pl.DataFrame({"n": [5], "who": ["a"]}))
     assert "Nothing has been applied" in tour()
     store.purge("plain", batches=[deliver("a.csv", "1,a")], actor="ops", reason="asked")
-    assert "1 records of plain were purged" in tour()
+    assert "1 record of plain was purged" in tour()
 
 
 def test_every_row_on_each_tab_of_the_demonstration_opens(tmp_path):

@@ -10,7 +10,7 @@ import ipywidgets as w
 
 from lab.api import Store
 from lab.evidence.console import deliveries, results
-from lab.evidence.console.parts import Notice, bar, note
+from lab.evidence.console.parts import note
 from lab.evidence.console.screen import Draw, Screen, Session, offer
 
 TABS: dict[str, Draw] = {
@@ -37,19 +37,19 @@ class Console(w.VBox):
         else:
             self.store = store if isinstance(store, Store) else Store(store, create=False)
             place = self.store.location
-        self._notice, self._feed, self._body = Notice(), w.Dropdown(), w.VBox().add_class("body")
-        self._session = Session(self.store, self._notice, w.Text(placeholder="actor"), self._show)
-        self._tab = "Waiting"
+        self._session = session = Session(self.store, self._show)
+        self._tab, self._feed, self._body = "Waiting", w.Dropdown(), w.VBox().add_class("body")
         self._first_screens: dict[tuple[str, str], Screen] = {}  # by tab and feed, with the choices made on each
         self._opened: list[Screen] = []  # from the tab's first screen to the one that is shown
 
-        button = self._notice.button
-        self._tabs = [button(name, partial(self._visit, name)) for name in TABS]
-        self._back, refresh = button("Back", self._go_back), button("Refresh", self._refresh)
-        self._feed.observe(self._notice.guard(lambda: self._visit(self._tab)), "value")
+        self._tabs = [session.button(name, partial(self._visit, name)) for name in TABS]
+        self._back = session.button("Back", self._go_back)
+        refresh = session.button("Refresh", self._refresh).add_class("refresh")
+        self._feed.observe(session.guard(lambda: self._visit(self._tab)), "value")
+        tools = [self._back, refresh, self._feed, w.HTML(note(place)).add_class("place")]
+        bars = (w.HBox(widgets).add_class("bar") for widgets in (self._tabs, tools))
         style = w.HTML(f"<style>{files(__name__).joinpath('style.css').read_text()}</style>")
-        tools = bar(self._back, refresh, self._feed, w.HTML(note(place)).add_class("place"))
-        self.children = (style, bar(*self._tabs).add_class("tabs"), tools, self._notice.add_class("notice"), self._body)
+        self.children = (style, *bars, session.notice, self._body)
         # Two dollar signs in a file are not mathematics.
         self.add_class("lab-console").add_class("tex2jax_ignore").add_class("mathjax_ignore")
         self._tabs[0].click()
@@ -58,22 +58,19 @@ class Console(w.VBox):
         return f"Console(feeds={self.store.feeds()})"
 
     def _visit(self, tab: str) -> None:
-        self._tab, feed = tab, "" if tab in ACROSS_FEEDS else self._feed.value
-        if (tab, feed) not in self._first_screens:
-            self._first_screens[tab, feed] = Screen(self._session, TABS[tab], feed)
-        self._opened = []
-        self._show(self._first_screens[tab, feed])
+        feed = "" if tab in ACROSS_FEEDS else self._feed.value
+        self._tab, self._opened = tab, []
+        self._show(self._first_screens.setdefault((tab, feed), Screen(self._session, TABS[tab], feed)))
 
     def _go_back(self) -> None:
         self._opened.pop()
         self._show(self._opened.pop())
 
     def _refresh(self) -> None:
-        self._opened[-1].commit = None
+        self._opened[-1].true_at = None
         self._show(self._opened.pop())
 
     def _show(self, screen: Screen) -> None:
-        """A screen is drawn again only if the store has changed, and otherwise keeps the reader's place."""
         self._opened.append(screen)
         offer(self._feed, [(name, name) for name in self.store.feeds()])
         self._feed.value = screen.feed or self._feed.value
@@ -83,7 +80,7 @@ class Console(w.VBox):
             tab.disabled = not (self._feed.value or tab.description in ACROSS_FEEDS)
             tab.button_style = "primary" if tab.description == self._tab else ""
         try:
-            if screen.commit != self.store.commit:
+            if screen.true_at != self.store.commit:
                 screen.redraw()
         finally:
-            self._body.children = (screen,)
+            self._body.children = (screen.widget,)

@@ -1,62 +1,58 @@
-"""Finding rows, a page at a time. Every box has one rule: exact matches first, then the values that contain the text.
+"""Finding rows. Every box has one rule: exact matches first, then the values that contain the text.
 
-Case is ignored, and so is the width of letters and spaces.
+Case is ignored, and so are accents and the width of letters and spaces.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from datetime import tzinfo
 
 import polars as pl
+import polars.selectors as cs
 
-from lab import View, zones
+from lab import zones
+from lab.evidence.console.parts import Row
+from lab.evidence.console.screen import Parts, Screen
+
+ACCENTS = "[\u0300-\u036f]"
+SEARCHABLE = ~(cs.nested() | cs.duration() | cs.binary())
 
 
-def ranks(schema: Mapping[str, pl.DataType], typed: Mapping[str, str], timezone: str) -> tuple[pl.Expr, pl.Expr]:
-    """Filters for the rows that match exactly, and for the others that match."""
+def ranks(schema: Mapping[str, pl.DataType], typed: Mapping[str, str], zone: tzinfo) -> list[pl.Expr]:
+    """Filters for the rows that match exactly, and for the others that match. None if nothing was typed."""
 
     def folded(words: pl.Expr) -> pl.Expr:
-        return words.cast(pl.String).str.normalize("NFKC").str.to_lowercase()
+        return words.cast(pl.String).str.normalize("NFKD").str.replace_all(ACCENTS, "").str.to_lowercase()
 
     def pair(name: str, words: str) -> tuple[pl.Expr, pl.Expr]:
         if isinstance(dtype := schema[name], pl.Datetime) and dtype.time_zone:
             without_zone = words[: len("2026-01-31 23:59:59")]
-            return zones.local(pl.col(name), timezone).dt.to_string("%Y-%m-%d %H:%M:%S"), pl.lit(without_zone)
+            return zones.local(pl.col(name), str(zone)).dt.to_string("%Y-%m-%d %H:%M:%S"), pl.lit(without_zone)
         return folded(pl.col(name)), folded(pl.lit(words))
 
     pairs = [pair(name, words) for name, words in typed.items()]
     exact = pl.all_horizontal(True, *(value == sought for value, sought in pairs))
-    return exact, ~exact & pl.all_horizontal(True, *(value.str.contains(part, literal=True) for value, part in pairs))
+    partly = pl.all_horizontal(True, *(value.str.contains(sought, literal=True) for value, sought in pairs))
+    return [exact, ~exact & partly] if typed else []
 
 
-def matches(frame: pl.DataFrame, typed: Mapping[str, str], timezone: str = "UTC") -> pl.DataFrame:
-    return pl.concat(frame.filter(rank) for rank in ranks(frame.schema, typed, timezone))
+def matches(screen: Screen, rows: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
+    """The rows that match what is typed in the boxes of these columns."""
+    return pl.concat([rows.filter(rank) for rank in ranks(rows.schema, screen.typed(columns), screen.zone)] or [rows])
 
 
-def matching_records(view: View, typed: Mapping[str, str], offset: int, limit: int) -> pl.DataFrame:
-    """The same for a feed's records, which are read no further than the page needs."""
-    return view.page({}, offset, limit, ranks(view.no_rows().schema, typed, view.contract.timezone))
+def searched(
+    screen: Screen, name: str, rows: pl.DataFrame, pick: Callable[[Row], None], hidden: Sequence[str] = ()
+) -> Parts:
+    """A table beneath a box for each of its columns."""
+    columns = rows.drop(hidden).select(SEARCHABLE).columns
+    yield screen.boxes(columns)
+    yield screen.pages(name, matches(screen, rows, columns), pick, hidden=hidden)
 
 
-class Rejects:
-    """A batch's failed records, with all the problems of each. Those of the file as a whole come first."""
-
-    def __init__(self, problems: pl.LazyFrame) -> None:
-        self._problems = problems.with_columns(_record=pl.col("record").fill_null(0))
-        counted = self._problems.group_by("column", "rule").len().sort("len", "column", "rule", descending=True)
-        self.kinds = counted.collect(engine="streaming")
-
-    def numbers(self, kind: tuple[str | None, str] | None) -> pl.Series:
-        """The records with a problem of one kind (its column and rule), or of any."""
-        rows = self._problems
-        if kind:
-            rows = rows.filter(pl.col("column").eq_missing(pl.lit(kind[0], pl.String)), pl.col("rule") == kind[1])
-        return rows.select("_record").collect(engine="streaming").to_series().sort().unique(maintain_order=True)
-
-    def page(self, numbers: pl.Series, offset: int, limit: int) -> pl.DataFrame:
-        """A row for each record. `_problems` has each of its problems in full."""
-        rows = self._problems.filter(pl.col("_record").is_in(numbers.slice(offset, limit).implode()))
-        by_record = rows.collect(engine="streaming").sort("_record", maintain_order=True)
-        return by_record.group_by("record", maintain_order=True).agg(
-            pl.col("line").first(),
-            problems=pl.concat_str("message", "value", separator=": ", ignore_nulls=True),
-            _problems=pl.struct("column", "rule", "value", "message"),
-        )
+def by_status(screen: Screen, name: str, rows: pl.DataFrame, pick: Callable[[Row], None] | None = None) -> Parts:
+    """Batches or days, narrowed by their status and their file."""
+    counts = rows["status"].value_counts().sort("status").rows()
+    status = screen.menu("status", [("every status", ""), *((f"{each} ({n:,})", each) for each, n in counts)])
+    yield screen.bar(status, screen.box("file"))
+    rows = rows.filter(status=status.value) if status.value else rows
+    yield screen.pages(name, matches(screen, rows, ["file"]), pick)

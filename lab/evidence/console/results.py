@@ -1,18 +1,14 @@
 """The screens from which results are looked up: totals, calculations and exports, and the trace of a record."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
+import ipywidgets as w
 import polars as pl
 
-from lab import ORIGIN, View
-from lab.errors import LabError, NotFound, StoreError
+from lab import ORIGIN, Choice, LabError, StoreError, View
 from lab.evidence.console import finding, trail
-from lab.evidence.console.parts import Pages, Row, assignments, note, plain, title
+from lab.evidence.console.parts import Row, assignments, note, plain, title
 from lab.evidence.console.screen import Parts, Screen
-
-UNTOTALLED_BOXES = 4
-PLACE = ("file or batch", "line")
 
 
 def totals(screen: Screen) -> Parts:
@@ -26,59 +22,61 @@ def totals(screen: Screen) -> Parts:
     numbers = [(f"publication {n}", n) for n in screen.store.publications(feed)["publication"].reverse()]
     version = screen.menu("version", names, current)
     publication = screen.menu("publication", [("latest publication", 0), *numbers])
-    yield screen.controls(version, *([publication] if numbers else []))
+    yield screen.bar(version, *([publication] if numbers else []))
 
-    view = screen.store.view(feed, version=version.value, publication=publication.value or None)
-    groups = view.groups if view.contract.totals else searched_by(view)
-    yield screen.controls(*map(screen.box, groups))
+    choice = Choice(version=version.value, publication=publication.value or None)
+    view = screen.store.view(feed, **choice)
     yield note(view.caveats + view.purge_notice(), "wary")
     if view.contract.totals:
-        rows = finding.matches(view.totals(), screen.typed(groups), view.contract.timezone)
-        yield screen.pages("Totals", rows, lambda row: screen.go_to(total, view, row))
+        yield from finding.searched(screen, "Totals", view.totals(), lambda row: screen.go_to(total, choice, row))
     else:
-        yield records(screen, "Records", view, partial(finding.matching_records, view, screen.typed(groups)))
+        yield from searched_records(screen, "Records", view, {})
 
 
-def searched_by(view: View) -> list[str]:
-    columns = view.no_rows().drop(ORIGIN).columns
-    return [name for name in view.contract.key if name in columns] or columns[:UNTOTALLED_BOXES]
-
-
-def total(screen: Screen, view: View, row: Row) -> Parts:
-    where = {name: row[name] for name in view.groups}
+def total(screen: Screen, choice: Choice, opened: Row) -> Parts:
+    """The total of the group that was opened, as it is now."""
+    view = screen.store.view(screen.feed, **choice)
+    where = {name: opened[name] for name in view.groups}
+    (row,) = view.totals(where).to_dicts() or [{"total": None, "records": 0}]
     yield title(f"{plain(row['total']) or 'No total'} for {assignments(where, screen.zone) or 'all records'}")
     about = f"{view.feed} {view.version.name}, as of commit {view.commit}"
     yield note(about) + note(view.caveats + view.left_out(where), "wary")
-    count = None if view.purged else row["records"]
-    yield records(screen, "Records behind it", view, partial(view.page, where), count)
+    yield from searched_records(screen, "Records behind it", view, where, None if view.purged else row["records"])
+
+
+def searched_records(screen: Screen, name: str, view: View, where: Row, count: int | None = None) -> Parts:
+    columns = view.no_rows().drop(ORIGIN).select(finding.SEARCHABLE).columns
+    typed = screen.typed(columns)
+    yield screen.boxes(columns)
+    yield records(screen, name, view, where, typed, None if typed else count)
 
 
 def records(
-    screen: Screen, name: str, view: View, fetch: Callable[[int, int], pl.DataFrame], count: int | None = None
-) -> Pages:
-    """Rows of a view, each beside its place in its file, and opening on its supplied bytes."""
+    screen: Screen, name: str, view: View, where: Row, typed: Mapping[str, str], count: int | None = None
+) -> w.VBox:
+    """Rows of a view, read no further than the page needs. Each is beside its place in its file, and opens on that."""
     readings = {part.batch: part.reading for part in view.parts}
+    ranks = finding.ranks(view.no_rows().schema, typed, screen.zone)
 
-    def beside_origin(offset: int, limit: int) -> pl.DataFrame:
-        rows = fetch(offset, limit)
+    def fetch(offset: int, limit: int) -> pl.DataFrame:
+        rows = view.page(where, offset, limit, ranks)
         origin = rows.select(file=view.lineage(view.parts)["file"], record="_record", line="_line")
         return origin.hstack(rows.rename(lambda column: f"{column} " if column in origin.columns else column))
 
     def pick(row: Row) -> None:
         screen.go_to(trail.source, row["_batch"], readings[row["_batch"]], row["_record"], row["_line"])
 
-    return screen.pages(name, beside_origin, pick, count=count, hidden=ORIGIN)
+    return screen.pages(name, fetch, pick, count=count, hidden=ORIGIN)
 
 
 def calculations(screen: Screen) -> Parts:
-    yield title("Calculations and exports")
-    yield screen.controls(screen.box("name"))
-    typed = screen.typed(["name"])
-    made = screen.store.calculations().reverse().select("stored_at", "inputs", "caveats", name="calculation")
-    made = finding.matches(made.select("name", pl.exclude("name")), typed)
-    yield screen.pages("Calculations", made, lambda row: screen.go_to(trail.calculation, row["name"]))
+    made = screen.store.calculations().with_columns(name="calculation", status=pl.when("behind").then(pl.lit("behind")))
+    made = finding.matches(screen, made.reverse().select("name", "status", "stored_at", "inputs", "caveats"), ["name"])
     sent = screen.store.exports().reverse().rename({"export": "name"})
-    sent = finding.matches(sent.select("name", "status", "source", "records", "total", "caveats"), typed)
+    sent = finding.matches(screen, sent.select("name", "status", "source", "records", "total", "caveats"), ["name"])
+    yield title("Calculations and exports")
+    yield screen.boxes(["name"])
+    yield screen.pages("Calculations", made, lambda row: screen.go_to(trail.calculation, row["name"]))
     yield screen.pages("Exports", sent, lambda row: screen.go_to(trail.export, row["name"]))
 
 
@@ -86,46 +84,30 @@ def trace(screen: Screen) -> Parts:
     store, feed = screen.store, screen.feed
     view = store.view(feed) if store.versions(feed).height else None
     key = list(view.contract.key) if view else []
-    file, line = (screen.box(f"{name} " if name in key else name) for name in PLACE)
+    files = [(f"{file} {id}", id) for id, file in store.batches(feed).reverse().select("batch", "file").rows()]
+    subject, line = screen.menu("file", [("any file", feed), *files]), screen.box("line in the file")
     yield title(f"Trace a record of {feed}")
     yield note(f"Give {'its key, or ' if key else ''}its file and the line on which it starts, and press Enter.")
-    yield screen.controls(*map(screen.box, key), file, line)
-    subject = batch_named(screen, file.value.strip()) if file.value.strip() else feed
+    yield screen.bar(*map(screen.box, key), subject, line)
     if view and (typed := screen.typed(key)):
-        yield from by_key(screen, view, subject, typed)
-    elif subject != feed and (number := line.value.strip()):
+        yield from by_key(screen, view, subject.value, typed)
+    elif subject.value != feed and (number := line.value.strip()):
         if not number.isdecimal():
             raise LabError(f"A line is a number, and {number} is not one.")
-        label = store.batch(subject).label
-        yield from trail.reach(screen, f"line {number} of {label}", store.trace(subject, line=int(number)))
-
-
-def batch_named(screen: Screen, words: str) -> str:
-    """The one batch whose id or file's name matches best."""
-    rows = screen.store.batches(screen.feed).select("batch", "file")
-    tests = [finding.ranks(rows.schema, {column: words}, "UTC") for column in rows.columns]
-    for rank in zip(*tests, strict=True):
-        if (found := rows.filter(pl.any_horizontal(rank))).height == 1:
-            return str(found["batch"].item())
-        if found.height:
-            names = "; ".join(f"{file} ({id})" for id, file in found.tail(3).rows())
-            raise LabError(f"{found.height:,} batches match {words}. Give the id of one, such as: {names}")
-    raise NotFound(f"No file or batch of {screen.feed} matches {words}.")
+        label = store.batch(subject.value).label
+        yield from trail.reach(screen, f"line {number} of {label}", store.trace(subject.value, line=int(number)))
 
 
 def by_key(screen: Screen, view: View, subject: str, typed: Mapping[str, str]) -> Parts:
     """The trace of the very key, or failing that the accepted records whose keys contain what was typed."""
-    found = None
-    if len(typed) == len(view.contract.key):
-        try:
-            found = screen.store.trace(subject, typed)
-        except StoreError:
-            raise
-        except LabError:  # no record has that key, or it is no value of the key's type
-            found = None
+    try:
+        found = screen.store.trace(subject, typed) if len(typed) == len(view.contract.key) else None
+    except StoreError:
+        raise
+    except LabError:  # no record has that key, or it is no value of the key's type
+        found = None
     if found:
         yield from trail.reach(screen, assignments(dict(typed)), found)
     else:
         view = view if subject == screen.feed else view.only([subject])
-        name = f"Accepted records that match {assignments(dict(typed))}"
-        yield records(screen, name, view, partial(finding.matching_records, view, typed))
+        yield records(screen, "Accepted records that match", view, {}, typed)

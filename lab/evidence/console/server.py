@@ -14,7 +14,10 @@ from traitlets.config import Config
 
 from lab.api import Store
 
-CELL = "import os\nfrom lab.evidence.console import Console\nConsole(os.environ['LAB_STORE'] or None)"
+CELL = f"""import os
+from IPython.display import Javascript, display
+from lab.evidence.console import Console
+display(Javascript(filename={str(Path(__file__).with_name("page.js"))!r}), Console(os.environ["LAB_STORE"] or None))"""
 PAGE = "/voila/render/review.ipynb"
 # Voilà's page asks a public server for icons, which the console does not use.
 OWN_CONTENT_ONLY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
@@ -46,6 +49,7 @@ def serve(location: str | None, *, port: int, open_browser: bool, announce: Call
             "ServerApp.open_browser": open_browser,
             "ServerApp.log_level": "ERROR",
             "ServerApp.tornado_settings": {"headers": {"Content-Security-Policy": OWN_CONTENT_ONLY}},
+            "MappingKernelManager.cull_idle_timeout": 600,  # with no page connected: its browser was killed
             "KernelManager.transport": "ipc",  # any local user could listen to a kernel's output over TCP
             "KernelManager.ip": Path(folder, ".kernel"),
             "IdentityProvider.token": secrets.token_hex(24),

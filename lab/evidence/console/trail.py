@@ -1,17 +1,18 @@
 """The screens that lead to one another: a record's bytes, what it reached, and calculations and exports."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import tzinfo
 from functools import partial
+from pathlib import Path
 
 import polars as pl
 
-from lab import Trace
-from lab.evidence.console import finding
-from lab.evidence.console.parts import Row, assignments, bar, heading, note, plain, title, verbatim
+from lab import Export, Trace
+from lab.evidence.console import deciding, finding
+from lab.evidence.console.parts import Row, assignments, heading, note, plain, title, verbatim
 from lab.evidence.console.screen import Parts, Screen
+from lab.wording import counted
 
-RESULT_BOXES = 4
 ROW = "(number of the row)"
 READ_FROM = ("batch", "output_version", "publication")
 FIRST = {"export": 0, "calculation": 1}  # what has left the feed comes before the feed's own results
@@ -28,13 +29,13 @@ def source(
     received = screen.store.batch(batch).received
     yield title(f"Line {line:,} of {received.file}" if line else received.file)
     for problem in problems:
-        yield note(problem["message"], "bad") + (verbatim(problem["value"]) if problem["value"] else "")
-    if not (reading and record and line):
-        return  # a problem of the file as a whole
-    supplied = screen.store.supplied(reading, line)
-    yield bar(screen.notice.button("Follow this record", partial(screen.go_to, followed, batch, record)))
-    yield heading("As supplied") + verbatim(supplied)
-    yield note(f"Record {record:,} of batch {batch}. The file still has SHA-256 {received.artifact}.")
+        yield note(problem["message"], "bad") + verbatim(problem["value"])
+    is_quoted = not record and any(problem["value"] for problem in problems)  # as a header is, by its problem
+    if reading and line and not is_quoted:
+        yield heading("As supplied") + verbatim(screen.store.supplied(reading, line))
+        yield note(f"From batch {batch}. The file still has SHA-256 {received.artifact}.")
+    if record:
+        yield screen.link(f"What became of record {record:,}.", followed, batch, record)
 
 
 def followed(screen: Screen, batch: str, record: int) -> Parts:
@@ -69,7 +70,8 @@ def reach(screen: Screen, subject: str, found: Trace) -> Parts:
 
 def version(screen: Screen, name: str) -> Parts:
     about = screen.store.versions(screen.feed).filter(output_version=name)
-    yield title(f"Output version {name} of {screen.feed}") + screen.table("As it stands", about.drop("source"))
+    yield title(f"Output version {name} of {screen.feed}")
+    yield screen.pages("As it stands", about.drop("source"))
     yield verbatim(about["source"].item() or "The records are their own output.")
 
 
@@ -81,11 +83,10 @@ def calculation(screen: Screen, id: str, output: str | None = None) -> Parts:
     if not made.purged:
         outputs = made.outputs
         chosen = screen.menu("output", [(name, name) for name in outputs], output or "result")
-        rows = outputs[chosen.value]
-        names = [name for name, dtype in rows.schema.items() if not dtype.is_nested()][:RESULT_BOXES]
-        yield screen.controls(*([chosen] if len(outputs) > 1 else []), *map(screen.box, names))
-        rows = finding.matches(rows.with_row_index(ROW), screen.typed(names), str(screen.zone))
-        yield screen.pages("Rows", rows, lambda row: screen.go_to(calculated_row, id, chosen.value, row), hidden=[ROW])
+        if len(outputs) > 1:
+            yield screen.bar(chosen)
+        rows, pick = outputs[chosen.value].with_row_index(ROW), partial(screen.go_to, calculated_row, id, chosen.value)
+        yield from finding.searched(screen, "Rows", rows, pick, hidden=[ROW])
     yield heading("How it is calculated") + verbatim(made.source) + note(assignments(made.parameters))
 
 
@@ -112,6 +113,25 @@ def export(screen: Screen, id: str) -> Parts:
     sent = screen.store.exported(id)
     total = f", total {plain(sent.control.total)}" if sent.control.total is not None else ""
     about = f"{sent.control.file}, from {sent.source} as of commit {sent.pinned}"
-    yield title(f"Export {sent.id} is {sent.status}") + note(f"{about}: {sent.control.records:,} records{total}")
+    yield title(f"Export {id} is {sent.status}") + note(f"{about}: {counted(sent.control.records or 0, 'row')}{total}")
     yield note(list(dict.fromkeys(sent.reasons + sent.caveats)), "wary")
-    yield screen.table("History", sent.history().drop("evidence"))
+    if sent.source in screen.store.calculations()["calculation"]:
+        yield screen.link(f"It holds rows of the calculation {sent.source}.", calculation, sent.source)
+
+    def take(action: Callable[..., Export], **authority: str) -> str:
+        return note(f"Export {id} is now {action(**authority).status}.", "good")
+
+    if sent.status == "held":
+        release = partial(take, sent.release), "It may then be sent as it is, with `lab send`."
+        discard = partial(take, sent.discard), "It is then closed, and never sent."
+        yield from deciding.decision(screen, {"Release": release, "Discard": discard})
+    if not sent.purged:
+        yield screen.pages("Rows", partial(rows_of, sent.path, str(sent.control.file)), count=sent.control.records)
+    yield screen.pages("History", sent.history().drop("evidence"))
+
+
+def rows_of(path: Path, name: str, offset: int, limit: int) -> pl.DataFrame:
+    """A page of an export's own file. The cells of a CSV are shown as they are written there."""
+    is_csv = name.endswith(".csv")
+    rows = pl.scan_csv(path, infer_schema=False, glob=False) if is_csv else pl.scan_parquet(path, glob=False)
+    return rows.slice(offset, limit).collect()
