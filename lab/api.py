@@ -324,8 +324,9 @@ class Store:
         """
         from lab.pipeline.derived import running
 
-        source, given = running.SourceCode.of(steps, sql, python), dict(parameters or {})
-        made = running.calculate(self.context, name, source, inputs or {}, given, as_of, options, timezone)
+        source, function = running.source_code(steps, sql, python)
+        asked = running.Asked(source, function, inputs or {}, dict(parameters or {}), as_of, timezone, options)
+        made = running.calculate(self.context, name, asked)
         for caveat in made.caveats:
             notices.warning(caveat)
         return made
@@ -350,13 +351,16 @@ class Store:
         """Run a query as `calculate` would, and store nothing. Its result can be explained all the same."""
         from lab.pipeline.derived import running
 
-        return running.unstored(self.context, as_of, sql, inputs or {}, dict(parameters or {}), feed, version, timezone)
+        asked = running.Asked(
+            sql, "", inputs or {}, dict(parameters or {}), as_of, timezone, feed=feed, version=version
+        )
+        return running.unstored(self.context, self.context.ledger.as_of(as_of), "the query", asked)
 
     def calculation(self, name: str, *, as_of: int | datetime | None = None) -> Calculation:
         """The latest run under a name, or one run by its id, such as `value@2`."""
-        from lab.pipeline.derived import calculation
+        from lab.pipeline.derived import finding
 
-        return calculation.find(self.context, self.context.ledger.as_of(as_of), name)
+        return finding.find(self.context, self.context.ledger.as_of(as_of), name)
 
     def diff_runs(
         self, old: str, new: str, where: Where | None = None, *, output: str | None = None, summary: bool = False
@@ -367,9 +371,9 @@ class Store:
         return changes(self.calculation(old), self.calculation(new), where or {}, output, summary=summary)
 
     def calculations(self) -> pl.DataFrame:
-        from lab.pipeline.derived import calculation
+        from lab.pipeline.derived import finding
 
-        return calculation.listing(self.context)
+        return finding.listing(self.context)
 
     @choosing
     def export(
@@ -522,7 +526,7 @@ class Store:
         """What is damaged; no rows if nothing is."""
         damage = integrity.check(self.context)
         if damage.is_empty() and self.context.state.derived:
-            from lab.pipeline.derived.calculation import changed_by_new_rules
+            from lab.pipeline.derived.finding import changed_by_new_rules
 
             for notice in changed_by_new_rules(self.context):
                 notices.warning("%s", notice)

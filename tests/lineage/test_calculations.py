@@ -10,7 +10,7 @@ import pytest
 import lab
 from lab.cli import main
 from lab.lineage import FAST
-from lab.pipeline.derived.calculation import reached
+from lab.pipeline.derived.finding import reached
 
 HOLDINGS = """
 name = "holdings"

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
@@ -11,13 +12,11 @@ import polars as pl
 
 from lab.errors import Damaged, LabError, NotFound
 from lab.lineage import Lineage
-from lab.pipeline.context import Context
-from lab.pipeline.derived import contributors, in_sql, in_steps
+from lab.pipeline.derived import contributors
 from lab.pipeline.derived.inputs import described
-from lab.pipeline.derived.stored import Contributors, Parameter, Stored, runs
-from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, Shown, table
+from lab.pipeline.derived.stored import Parameter, Stored
+from lab.pipeline.display import Shown
 from lab.pipeline.results.selection import Where, equal
-from lab.store.state import State
 
 
 @dataclass(repr=False)
@@ -37,17 +36,28 @@ class CalculationExplanation(Shown):
     records: pl.DataFrame | None = None
 
 
-class Calculation(Stored):
+class Calculation(Stored, ABC):
     """One stored run. Nothing that the store takes in later changes it; only a purge of its records removes it."""
 
     @property
     def parameters(self) -> dict[str, Parameter]:
         return self.definition.parameters
 
-    @property
+    @abstractmethod
+    def contributors(self, output: str, rows: pl.Series) -> contributors.Contributors: ...
+
+    @abstractmethod
+    def ends(self, source: str, batch: str, records: pl.Series | None) -> pl.DataFrame:
+        """Each end of each `record`'s trail: its `outcome`, `step` and `detail`, and the `row` if it is an output's."""
+
+    @abstractmethod
+    def approximate(self, output: str) -> list[str]:
+        """The columns that went through a float."""
+
+    @cached_property
     def changed(self) -> str | None:
         """For a query that release 0.2.0 stored: why today's rules would give another figure, if they would."""
-        return None if self.purged else self._method.changed
+        return None
 
     @property
     def outputs(self) -> dict[str, pl.DataFrame]:
@@ -65,15 +75,20 @@ class Calculation(Stored):
     @property
     def lineage(self) -> Lineage:
         """Health, drawing and the rest, with each input's rows as items."""
-        return self._steps.lineage
+        raise LabError(f"{self.id} is written in SQL, and has no steps; `explain` and `trace` give its lineage")
 
     def outcomes(self) -> pl.DataFrame:
         """The one outcome of each row of each input, with the record that it came from."""
-        return self._steps.outcomes()
+        found = []
+        for source in sorted(self.lineage.sources, key=list(self.inputs).index):
+            origin = self.read(f"origin/{source}").select(batch="_batch", record="_record", line="_line")
+            ends = self.lineage.outcomes(source).drop("source", "item")
+            found.append(origin.select(pl.lit(source).alias("input"), pl.all()).hstack(ends))
+        return pl.concat(found)
 
     def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
         """The result rows that records of one input's batch reached; for one that reached none, where it stopped."""
-        ends = self._method.reached(source, batch, records).unique()
+        ends = self.ends(source, batch, None if records is None else pl.Series(records, dtype=pl.Int64)).unique()
         ends = ends.filter((pl.col("outcome") == "emitted") == (pl.col("outcome") == "emitted").any().over("record"))
         rows = []
         for name, frame in self.outputs.items():
@@ -111,7 +126,7 @@ class Calculation(Stored):
     ) -> CalculationExplanation:
         """The same for rows by their numbers, from 0."""
         answer, batches = self._nothing_explained(), self.context.state.batches
-        found = self.contributors(rows, output)
+        found = self.contributors(self.output_name(output), rows)
         views = [view.only(set(origin["_batch"].unique())) for view, origin in found.origins.values()]
         answer.rows, answer.notes = self.output(output)[rows], found.notes
         answer.count = sum(origin.height for _, origin in found.origins.values())
@@ -130,9 +145,6 @@ class Calculation(Stored):
             answer.proved = True
         return answer
 
-    def contributors(self, rows: pl.Series, output: str | None) -> Contributors:
-        return self._method.contributors(self.output_name(output), rows)
-
     def __repr__(self) -> str:
         return "\n".join([*self._heading(), *([] if self.purged else map(repr, self.outputs.values()))])
 
@@ -147,16 +159,6 @@ class Calculation(Stored):
         source, inputs = hashlib.sha256(self.source.encode()).hexdigest(), described(self.entry)
         return CalculationExplanation(self.id, source, self.pinned, inputs, self.caveats, self.purged)
 
-    @cached_property
-    def _method(self) -> in_sql.InSql | in_steps.InSteps:
-        return in_sql.method_of(self)
-
-    @property
-    def _steps(self) -> in_steps.InSteps:
-        if not isinstance(self._method, in_steps.InSteps):
-            raise LabError(f"{self.id} is written in SQL, and has no steps; `explain` and `trace` give its lineage")
-        return self._method
-
 
 def _as_json(rows: pl.DataFrame) -> pl.Series:
     """JSON has no bytes, and only text for keys, so a column with bytes or a map is given as Python writes it."""
@@ -167,64 +169,3 @@ def _as_json(rows: pl.DataFrame) -> pl.Series:
 
 def matching_rows(result: pl.DataFrame, where: Where, timezone: str = "UTC") -> pl.Series:
     return result.with_columns(equal(where, result.schema, timezone).alias("_chosen"))["_chosen"].arg_true()
-
-
-def find(context: Context, state: State, name: str) -> Calculation:
-    if not (found := runs(state, name)):
-        known = ", ".join(entry.id for entry in runs(state)) or "none"
-        raise NotFound(f"no calculation is called {name}; this store has {known}", calculation=name)
-    return Calculation(context, found[-1])
-
-
-def listing(context: Context) -> pl.DataFrame:
-    state = context.ledger.as_of(None)
-    rows = [
-        {
-            "calculation": run.id,
-            "name": run.name,
-            "pinned": run.pinned,
-            "inputs": "; ".join(described(run.entry)),
-            "purged": run.id in state.purged,
-            "behind": bool(run.behind),
-            "stored_at": state.derived_in[run.id].at,
-            "source": run.entry.retained["source"],
-            "caveats": " ".join(run.caveats) or None,
-        }
-        for run in (Stored(context, entry) for entry in runs(state))
-    ]
-    run = {"calculation": TEXT, "name": TEXT, "pinned": COUNT, "inputs": TEXT}
-    return table(rows, **run, purged=FLAG, behind=FLAG, stored_at=TIME, source=TEXT, caveats=TEXT)
-
-
-def changed_by_new_rules(context: Context) -> Iterator[str]:
-    """For `lab check`."""
-    for run in (Calculation(context, entry) for entry in runs(context.state)):
-        if run.changed:
-            is_latest = runs(context.state, run.name)[-1].id == run.id
-            advice = f"`lab refresh {run.name}` runs it again." if is_latest else "A later run replaces it."
-            yield f"{run.changed} {advice}"
-
-
-REACHED = pl.Schema(
-    {"calculation": TEXT, "input": TEXT, "output_version": TEXT, "record": COUNT}
-    | {"outcome": TEXT, "step": TEXT, "detail": TEXT, "row": COUNT, "values": TEXT}
-)
-
-
-def reached(context: Context, feed: str, batch: str, records: Sequence[int] | pl.Series | None = None) -> pl.DataFrame:
-    """What some records of a batch, or all, came to in every stored calculation that read them.
-
-    Outcome `emitted` names a result: its output (`step`), `row`, and `values` as JSON. A record that reached none has
-    the outcome and step at which its trail stopped. A calculation that was purged has one row, with outcome `purged`.
-    """
-    found = [REACHED.to_frame()]
-    for entry in runs(context.ledger.refresh()):
-        calculation = Calculation(context, entry)
-        for source, used in entry.inputs.items():
-            if used.feed == feed and batch in used.batches:
-                ends = pl.DataFrame({"outcome": ["purged"]})
-                if not calculation.purged:
-                    ends = calculation.reached(source, batch, records)
-                named = {"calculation": entry.id, "input": source, "output_version": used.version}
-                found.append(ends.with_columns(**{name: pl.lit(value) for name, value in named.items()}))
-    return pl.concat(found, how="diagonal")

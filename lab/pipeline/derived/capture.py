@@ -1,12 +1,12 @@
 """Capturing an export: rows from one snapshot, checked as a delivery would be, and retained with their origin."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 import polars as pl
@@ -14,8 +14,10 @@ import polars as pl
 from lab.errors import LabError, NotFound
 from lab.feeds.checks import ColumnTally
 from lab.pipeline.context import Context
-from lab.pipeline.derived import calculation, send
+from lab.pipeline.derived import send
+from lab.pipeline.derived.calculation import matching_rows
 from lab.pipeline.derived.export import Export, status_of
+from lab.pipeline.derived.finding import find
 from lab.pipeline.derived.stored import runs
 from lab.pipeline.results.selection import Where, in_totals
 from lab.pipeline.results.view import ORIGIN, Choice, View, unresolved
@@ -25,6 +27,7 @@ from lab.store.entries import AnyEntry, Exported, Input
 from lab.store.files import Files
 from lab.store.findings import Check, Control
 from lab.store.state import State
+from lab.wording import counted
 
 
 @dataclass
@@ -74,15 +77,16 @@ def of_feed(view: View, where: Where, *, totals: bool) -> Capture:
 
 
 def of_calculation(context: Context, state: State, name: str, where: Where, output: str | None) -> Capture:
-    made = calculation.find(context, state, name)
+    made = find(context, state, name)
     rows = made.output(output)
     output = made.output_name(output)
-    chosen = calculation.matching_rows(rows, where, made.timezone)
+    chosen = matching_rows(rows, where, made.timezone)
     waiting = (said for used in made.inputs.values() for said in unresolved(state.feeds[used.feed]))
     gaps, notes = list(made.entry.caveats), list(dict.fromkeys([*made.entry.notes, *waiting, *made.behind_notice]))
     pieces = [(rows[chosen], pl.DataFrame({"row": chosen.cast(pl.Int64)}))]
     # A name that is in no source and no contract, such as one that PIVOT made, must not outlive a purge.
-    written = " ".join([*made.sources(), *(name for view in made.views().values() for name in view.shape().columns)])
+    declared = (name for view in made.all_views().values() for name in view.shape().columns)
+    written = " ".join([*(run.source for run in made.with_inner().values()), *declared])
     numbered = {
         name: f"column {place}"
         for place, name in enumerate(rows.columns, 1)
@@ -128,43 +132,8 @@ class Spill(ExitStack):
             self._pieces.append(self.enter_context(removing(self._files.blobs.scratch())))
             rows.write_ipc(self._pieces[-1], compression="lz4")
 
-    def write(self, path: Path) -> None:
-        pl.scan_ipc(self._pieces, glob=False).sink_parquet(path)
-
-
-class Writer:
-    """Writes a capture's data file and its origins in one pass, and measures the rows on the way."""
-
-    def __init__(self, capture: Capture, total: str | None) -> None:
-        self._capture = capture
-        types = capture.types.to_frame().rename(capture.numbered).schema
-        self.tally = ColumnTally(types, [total] if total else [])
-        self.batches: dict[str, None] = {}  # those with a record in it
-        self.formulas = 0  # cells that were given an apostrophe
-
-    def payloads(self, files: Files, format: send.Format) -> dict[str, str]:
-        with Spill(files) as origins:
-
-            def as_csv(path: Path) -> None:
-                with path.open("wb") as file:
-                    self.formulas = sum(send.write_csv(rows, file) for rows in self._rows(origins))
-
-            def as_parquet(path: Path) -> None:
-                with Spill(files) as data:
-                    for rows in self._rows(origins):
-                        data.add(rows)
-                    data.write(path)
-
-            data = files.put_written(as_csv if format == "csv" else as_parquet)
-            return {"data": data, "origin": files.put_written(origins.write)}
-
-    def _rows(self, origins: Spill) -> Iterator[pl.DataFrame]:
-        for rows, origin in self._capture.pieces:
-            if self._capture.kind == "records":
-                self.batches |= dict.fromkeys(origin["_batch"].unique(maintain_order=True))
-            origins.add(segments.with_offsets(origin, first_row=self.tally.valid))
-            self.tally.add(rows.rename(self._capture.numbered))
-            yield rows
+    def write(self, target: Path | BinaryIO) -> None:
+        pl.scan_ipc(self._pieces, glob=False).sink_parquet(target)
 
 
 def prepare(
@@ -187,21 +156,39 @@ def prepare(
     require_sound(capture.types, total, volume, not_all_null)
     total = total and capture.numbered.get(total, total)
     not_all_null = [capture.numbered.get(column, column) for column in not_all_null]
-    writer = Writer(capture, total)
-    payloads = writer.payloads(context.files, format)
-    payloads["where"] = context.files.put(
-        msgspec.json.encode({k: "" if v is None else str(v) for k, v in where.items()})
-    )
-    measured, checks = writer.tally.measurements(total), inspect(writer.tally, total, volume, not_all_null)
+    tally = ColumnTally(capture.types.to_frame().rename(capture.numbered).schema, [total] if total else [])
+    with_records: dict[str, None] = {}  # the batches that have one in it
+    formulas: list[int] = []  # of each piece, the cells that were given an apostrophe
+
+    def write_data(path: Path) -> None:
+        """One pass also gathers the rows' origins, and measures them."""
+        with path.open("wb") as file, Spill(context.files) as parquet:
+            for rows, origin in capture.pieces:
+                if capture.kind == "records":
+                    with_records.update(dict.fromkeys(origin["_batch"].unique(maintain_order=True)))
+                origins.add(segments.with_offsets(origin, first_row=tally.valid))
+                tally.add(rows.rename(capture.numbered))
+                if format == "csv":
+                    formulas.append(send.write_csv(rows, file))
+                else:
+                    parquet.add(rows)
+            if format == "parquet":
+                parquet.write(file)
+
+    with Spill(context.files) as origins:
+        payloads = {"data": context.files.put_written(write_data), "origin": context.files.put_written(origins.write)}
+    asked = {column: "" if cell is None else str(cell) for column, cell in where.items()}
+    payloads["where"] = context.files.put(msgspec.json.encode(asked))
+    measured, checks = tally.measurements(total), inspect(tally, total, volume, not_all_null)
     checks.append(Check("complete", "hold" if capture.gaps else "pass", " ".join(capture.gaps)))
-    if changed := writer.formulas:
-        message = f"{changed:,} cells that a spreadsheet would run as formulas start with an added apostrophe"
-        checks.append(Check("formula", "note", message, str(changed)))
+    if changed := sum(formulas):
+        said = f"An apostrophe was put before {counted(changed, 'cell')} that a spreadsheet would run as a formula."
+        checks.append(Check("formula", "note", f"{said} `--format parquet` keeps text as it is.", str(changed)))
     # Totals outlive a purge, so they can still be exported after one.
     used = (batch for used in capture.inputs.values() for batch in used.batches)
     batches = tuple(dict.fromkeys(batch for batch in used if batch not in context.state.purged))
-    if writer.batches:
-        batches = tuple(writer.batches)
+    if with_records:
+        batches = tuple(with_records)
     elif capture.kind == "result":
         batches = context.state.derived[capture.source].batches
 

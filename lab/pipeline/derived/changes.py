@@ -6,8 +6,7 @@ import polars as pl
 
 from lab.errors import LabError
 from lab.pipeline.derived.calculation import Calculation, matching_rows
-from lab.pipeline.derived.contributors import IDENTITY, LISTED, NTH, listed
-from lab.pipeline.derived.stored import Contributors
+from lab.pipeline.derived.contributors import IDENTITY, LISTED, NTH, Contributors, listed
 from lab.pipeline.display import Shown
 from lab.pipeline.results.diff import common, unmatched
 from lab.pipeline.results.selection import Where
@@ -49,8 +48,8 @@ def changes(old: Calculation, new: Calculation, where: Where, output: str | None
     )
     answer = Changes(old.id, new.id, list(dict.fromkeys(caveats)), rows)
     if not summary:
-        runs, changed = (old, new), _changed_records(old, new)
-        found = [run.contributors(frame["_place"], output) for run, frame in zip(runs, differing, strict=True)]
+        changed, pairs = _changed_records(old, new), zip((old, new), differing, strict=True)
+        found = [run.contributors(run.output_name(output), frame["_place"]) for run, frame in pairs]
         conditions = {source for each in found for source in each.conditions}
         responsible = [_involved(records, each, conditions) for records, each in zip(changed, found, strict=True)]
         if not any(frame.height for frame in responsible):  # they only moved others, as in a rank or an anti join
@@ -64,7 +63,7 @@ def changes(old: Calculation, new: Calculation, where: Where, output: str | None
 
 def _changed_records(old: Calculation, new: Calculation) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Each side's input rows that have no equal on the other. Parts that both sides have are not read."""
-    sides, was, now = [], old.views(), new.views()
+    sides, was, now = [], old.all_views(), new.all_views()
     for own, other in ((was, now), (now, was)):
         frames = [LISTED.to_frame()]
         for source, view in own.items():

@@ -1,5 +1,8 @@
 """The input rows that a calculation's lineage names: as they are stored, and parsed again from their bytes."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
 import polars as pl
 
 from lab.errors import Damaged
@@ -15,6 +18,20 @@ LISTED = pl.Schema(
     | LINEAGE
     | {"values": pl.String}
 )
+
+
+@dataclass
+class Contributors:
+    """What went into some result rows. For each input, `origins` has its view and the IDENTITY of those rows."""
+
+    origins: dict[str, tuple[View, pl.DataFrame]]
+    proves: Callable[[], bool]
+    notes: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)  # the inputs that chose rows, and so may be in no value
+
+
+def float_note(column: str) -> str:
+    return f"{column} went through a float, so it is approximate."
 
 
 def listed(source: str, view: View, origin: pl.DataFrame, *, raw: bool) -> list[pl.DataFrame]:

@@ -1,6 +1,6 @@
 """One export after its capture: review, sending, the recipient's answer, and what went into it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,7 +12,7 @@ from lab.errors import NotFound, Refused
 from lab.lineage.versions import period_label
 from lab.pipeline.context import Context
 from lab.pipeline.derived import send
-from lab.pipeline.derived.calculation import Calculation
+from lab.pipeline.derived.in_sql import opened
 from lab.pipeline.derived.inputs import outdated
 from lab.pipeline.display import COUNT, FLAG, TEXT, TIME, table
 from lab.pipeline.intake.receive import require_file
@@ -31,23 +31,21 @@ UNSENT = ("held", "prepared", "discarded")
 
 def status_of(state: State, entry: Exported) -> str:
     """`sending` means that a send began and was not seen to end. A resend does not undo an answer."""
-    status = "held" if any(check.action == "hold" for check in entry.checks) else "prepared"
+    status = "prepared"
     for _, step in state.export_events.get(entry.id, ()):
-        if step.event == "released":
-            status = "prepared" if status == "held" else status
-        elif status != "acknowledged" or step.event == "disputed":
+        if step.event != "released" and (status != "acknowledged" or step.event == "disputed"):
             status = step.event
-    return "held" if status == "prepared" and unanswered(state, entry) else status
+    return "held" if status == "prepared" and holds_of(state, entry) else status
 
 
-def unanswered(state: State, entry: Exported) -> list[str]:
-    """The corrections of its inputs that no release has yet covered. While there is one, it cannot be sent."""
-    releases = (commit.number for commit, step in state.export_events.get(entry.id, ()) if step.event == "released")
-    return outdated(state, entry, after=max(releases, default=0))
+def holds_of(state: State, entry: Exported) -> list[str]:
+    """The failed checks, and the corrections of its inputs, that no release has covered. They stop it being sent."""
+    releases = [commit.number for commit, step in state.export_events.get(entry.id, ()) if step.event == "released"]
+    return [*([] if releases else failures(entry.checks)), *outdated(state, entry, after=max(releases, default=0))]
 
 
 def caveats_of(state: State, entry: Exported) -> list[str]:
-    gaps = [check.message for check in entry.checks if check.rule == "complete" and check.message]
+    gaps = [check.message for check in entry.checks if check.rule in ("complete", "formula") and check.message]
     return [*gaps, *outdated(state, entry), *entry.notes]
 
 
@@ -77,7 +75,7 @@ class Export:
         if self.status == "disputed":
             answers = (step for _, step in self._context.state.export_events[self.id] if step.checks)
             return failures([*answers][-1].checks)
-        return self._holds() if self.status == "held" else []
+        return holds_of(self._context.state, self._entry) if self.status == "held" else []
 
     @property
     def caveats(self) -> list[str]:
@@ -128,14 +126,12 @@ class Export:
     def release(self, *, actor: str, reason: str) -> "Export":
         """Allow an export to be sent in spite of its checks, and of the corrections made so far."""
         Authority(actor, reason)
-        step = ExportEvent(export=self.id, event="released", actor=actor, reason=reason)
-        return self._record(step, allowed=lambda status: status != "discarded", needed=lambda _: bool(self._holds()))
+        return self._record(ExportEvent(export=self.id, event="released", actor=actor, reason=reason))
 
     def discard(self, *, actor: str, reason: str) -> "Export":
         """Close an export that never left. Its bytes and checks stay."""
         Authority(actor, reason)
-        step = ExportEvent(export=self.id, event="discarded", actor=actor, reason=reason)
-        return self._record(step, allowed=lambda status: status in UNSENT, needed=lambda status: status != "discarded")
+        return self._record(ExportEvent(export=self.id, event="discarded", actor=actor, reason=reason))
 
     def send(self, folder: str | Path) -> "Export":
         """Place the data file, then its control file. Calling again is a resend: the same bytes and identity."""
@@ -144,7 +140,7 @@ class Export:
         send.require_free(folder, files)
         # The intent comes first, so that no byte can leave without the ledger knowing that it may have.
         step = ExportEvent(export=self.id, event="sending", folder=str(folder))
-        self._record(step, allowed=lambda status: status != "discarded" and not self._holds())
+        self._record(step)
         send.place(folder, files)
         self._context.ledger.record(msgspec.structs.replace(step, event="transmitted"))
         return self
@@ -161,16 +157,12 @@ class Export:
         if not isinstance(evidence, bytes):
             with require_file(Path(evidence)).open("rb") as file:
                 evidence = file.read(send.MAX_EVIDENCE_BYTES + 1)
-        answer, given = evidence, {"sha256": sha256, "records": records, "total": total}
-        checks = tuple(send.compare(answer, given, self.control))
+        checks = tuple(send.compare(evidence, {"sha256": sha256, "records": records, "total": total}, self.control))
 
         def keep() -> Export:
             self._file("data")
-            kept = self._context.files.put(answer)
-            step = ExportEvent(
-                export=self.id, event="disputed" if failures(checks) else "acknowledged", evidence=kept, checks=checks
-            )
-            return self._record(step, allowed=lambda status: status not in UNSENT)
+            step = ExportEvent(export=self.id, event="disputed" if failures(checks) else "acknowledged", checks=checks)
+            return self._record(msgspec.structs.replace(step, evidence=self._context.files.put(evidence)))
 
         return self._context.storage.persist(keep)
 
@@ -191,7 +183,7 @@ class Export:
                 continue
             pieces: Iterable[pl.DataFrame]
             if isinstance(calculated := context.state.derived.get(entry.source), Calculated):
-                ends = Calculation(context, calculated).reached(name, batch, records)
+                ends = opened(context, calculated).reached(name, batch, records)
                 ends = ends.filter(outcome="emitted", step=entry.output).rename({"record": "_record"})
                 pieces = [ends.join(origin.collect(), on="row")]
             elif entry.kind == "records":
@@ -207,12 +199,6 @@ class Export:
         heading = f"{self.id} is {self.status}: {self.control.records:,} rows{total}, {origin}"
         return "\n".join(dict.fromkeys([heading, *self.reasons, *self.caveats]))
 
-    def _holds(self) -> list[str]:
-        """What a release would have to answer."""
-        state = self._context.state
-        released = any(step.event == "released" for _, step in state.export_events.get(self.id, ()))
-        return [*([] if released else failures(self._entry.checks)), *unanswered(state, self._entry)]
-
     def _placed(self) -> dict[str, str]:
         return {str(self.control.file): self._file("data"), f"{self.id}.control.json": self._entry.retained["control"]}
 
@@ -223,23 +209,26 @@ class Export:
             )
         return self._entry.payloads[key]
 
-    def _record(
-        self,
-        step: ExportEvent,
-        *,
-        allowed: Callable[[str], bool],
-        needed: Callable[[str], bool] = lambda _: True,
-    ) -> "Export":
+    def _record(self, step: ExportEvent) -> "Export":
+        verb = {"sending": "sent", "disputed": "acknowledged"}.get(step.event, step.event)
+
         def decide(state: State) -> list[AnyEntry]:
             status = status_of(state, self._entry)
-            if not allowed(status):
-                why = f" ({'; '.join(self._holds())})" if status != "discarded" and self._holds() else ""
-                verb = {"sending": "sent", "disputed": "acknowledged"}.get(step.event, step.event)
+            holds = [] if status == "discarded" else holds_of(state, self._entry)
+            is_allowed = {
+                "released": status != "discarded",
+                "discarded": status in UNSENT,
+                "sent": status != "discarded" and not holds,
+                "acknowledged": status not in UNSENT,
+            }
+            if not is_allowed[verb]:
+                why = f" ({'; '.join(holds)})" if holds else ""
                 advice = " Export it anew, or see `lab release-export`." if why and verb == "sent" else ""
                 raise Refused(
                     f"export {self.id} is {status}{why}, so it cannot be {verb}. Nothing was changed.{advice}"
                 )
-            return [step] if needed(status) else []
+            is_done = status == "discarded" or (verb == "released" and not holds)
+            return [] if is_done else [step]
 
         self._context.ledger.commit(decide)
         return self

@@ -1,9 +1,10 @@
 """Calculations that are written in SQL. Only the result is stored; lineage is worked out from the pinned inputs."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from tempfile import TemporaryDirectory
 
 import duckdb
@@ -19,31 +20,26 @@ from lab.lineage.sql.query import Query, read
 from lab.lineage.sql.syntax import parse
 from lab.lineage.sql.trail import Trail
 from lab.pipeline.context import Context
-from lab.pipeline.derived.contributors import NTH, from_bytes
-from lab.pipeline.derived.in_steps import InSteps
-from lab.pipeline.derived.inputs import Inputs, Pick, pick_of, view_of
-from lab.pipeline.derived.stored import (
-    Contributors,
-    Definition,
-    Parameter,
-    Stored,
-    UncommittedRun,
-    float_note,
-    runs,
-    zones_of,
-)
+from lab.pipeline.derived.calculation import Calculation
+from lab.pipeline.derived.contributors import NTH, Contributors, float_note, from_bytes
+from lab.pipeline.derived.in_steps import StepsCalculation
+from lab.pipeline.derived.inputs import Inputs, Pick, pick_of
+from lab.pipeline.derived.stored import Stored, runs, zones_of
 from lab.pipeline.results import pruning, sql
 from lab.pipeline.results.relations import FeedRows, Scanner, querying
-from lab.pipeline.results.view import View
 from lab.quoting import quoted
+from lab.store.entries import Calculated
 from lab.store.state import State
+from lab.wording import counted
 
 OUTPUT = "result"
 SPARE_PLACES = 8
 
 
-def method_of(stored: Stored) -> "InSql | InSteps":
-    return InSql(stored) if stored.definition.language == "sql" else InSteps(stored)
+def opened(context: Context, entry: Calculated) -> Calculation:
+    """Only steps store their inputs' origins. A run's definition would say so too, but a purge removes that."""
+    has_steps = any(key.startswith("origin/") for key in entry.payloads)
+    return StepsCalculation(context, entry) if has_steps else SqlCalculation(context, entry)
 
 
 def tables_of(
@@ -78,83 +74,23 @@ def tables_of(
     return picks, results
 
 
-def run(
-    context: Context,
-    state: State,
-    text: str,
-    inputs: Inputs,
-    parameters: dict[str, Parameter],
-    timezone: str | None,
-    favoured: pl.DataFrame | None = None,
-    widening: bool = False,
-) -> UncommittedRun:
-    """The `favoured` rows win any tie that the last LIMIT cuts through."""
-    with querying(context.files):
-        picks, results = tables_of(context, state, text, inputs)
-        views = {source: view_of(context, state, pick) for source, pick in picks.items() if source not in results}
-        read_runs = {source: stored for source, (stored, _) in results.items()}
-        box = partial(Sandbox, context, text, parameters, views, results, limited=True)
-        zone = timezone or sql.zone_for(zones_of(views.values(), read_runs.values()), lambda: box("UTC").query.plan)
-        result = exact(partial(box, zone), widening).query.result(favoured)
-    definition = Definition(
-        "",
-        parameters,
-        list(views),
-        language="sql",
-        results={source: (stored.id, output) for source, (stored, output) in results.items()},
-        duckdb=duckdb.__version__,
-        timezone=zone,
-        timezone_named=bool(timezone),
-        picks=dict(picks),
-    )
-    return UncommittedRun(text, definition, views, {f"output/{OUTPUT}": result}, read=read_runs)
-
-
-def exact(sandbox: Callable[..., "Sandbox"], widening: bool) -> "Sandbox":
-    """The query, in a form that reads no clock and rounds nothing unasked; or a refusal.
-
-    To judge a figure that release 0.2.0 stored, `widening` gives the columns so many places that only zeros are cut.
-    """
-    box = sandbox()
-    require_repeatable(box.query.plan)
-    box = sandbox(extra_places=0) if any(roundings(box.query.plan)) else box
-    if refusals := list(roundings(box.query.plan)):
-        box = sandbox(extra_places=SPARE_PLACES) if widening else box
-        if any(cut.kept < refusal.had for cut in roundings(box.query.plan) for refusal in refusals):
-            raise refusals[0]
-    return box
-
-
 class Sandbox:
     """A query on a connection that can read its inputs' files and nothing else. Those last as long as the query."""
 
-    def __init__(
-        self,
-        context: Context,
-        text: str,
-        parameters: Mapping[str, Parameter],
-        views: Mapping[str, View],
-        results: Mapping[str, tuple[Stored, str]],
-        timezone: str,
-        *,
-        extra_places: int | None = None,
-        limited: bool = False,
-    ) -> None:
-        scanner, tree = Scanner(context.files, engine.connect()), read(text, parameters)
+    def __init__(self, run: Stored, timezone: str, extra_places: int | None = None) -> None:
+        scanner, tree = Scanner(run.context.files, engine.connect()), read(run.source, run.definition.parameters)
         scanner.extra_places = extra_places
         engine.set_zone(scanner.connection, timezone)
         self.feeds: dict[str, FeedRows] = {}
         tables = {}
         for path, places in sql.mentions(tree).items():
-            if (source := ".".join(path)) in views:
-                feed = self.feeds[source] = FeedRows(
-                    scanner, views[source], pruning.needed(views[source], tree, places)
-                )
+            if view := run.views.get(source := ".".join(path)):
+                feed = self.feeds[source] = FeedRows(scanner, view, pruning.needed(view, tree, places))
                 table, rows = feed.table(source), feed.outputs
-                if path[-1] == "records" and source != feed.view.feed.lower():  # there, `*` takes in the origin too
+                if path[-1] == "records" and source != view.feed.lower():  # there, `*` takes in the origin too
                     table = replace(table, columns=[*table.columns, *table.origin], origin=())
             else:
-                stored, output = results[source]
+                stored, output = run.inner[source]
                 table = scanner.result(source, stored.file(f"output/{output}"))
                 rows = table.relation
             sql.define(scanner.connection, path, f"SELECT {', '.join(map(quoted, table.columns))} FROM {rows}")
@@ -162,35 +98,50 @@ class Sandbox:
         spill = TemporaryDirectory(prefix="lab-")
         paths = [*map(str, scanner.paths.values()), *scanner.patterns(scanner.paths)]
         engine.confine(scanner.connection, paths, spill.name)
-        self.query = Query(scanner.connection, text, tables, parameters, limited=limited)
+        is_new = not run.entry.payloads
+        self.query = Query(scanner.connection, run.source, tables, run.definition.parameters, limited=is_new)
         weakref.finalize(self.query, scanner.paths.clear)
         weakref.finalize(self.query, spill.cleanup)
 
 
-class InSql:
-    def __init__(self, stored: Stored) -> None:
-        self.stored = stored
+class SqlCalculation(Calculation):
+    def compute(self, favoured: pl.DataFrame | None, widening: bool) -> None:
+        """The `favoured` rows win any tie that the last LIMIT cuts through."""
+        with querying(self.context.files):
+            zone = sql.zone_for(zones_of([], [self]), lambda: Sandbox(self, "UTC").query.plan)
+            self.tables = {f"output/{OUTPUT}": self._exact(zone, widening).query.result(favoured)}
+        self.definition.timezone, self.definition.duckdb = zone, duckdb.__version__
+
+    def _exact(self, zone: str, widening: bool = True) -> Sandbox:
+        """The query, in a form that reads no clock and rounds nothing unasked; or a refusal.
+
+        To judge a figure of release 0.2.0, `widening` gives the columns so many places that only zeros are cut.
+        """
+        box = Sandbox(self, zone)
+        require_repeatable(box.query.plan)
+        box = Sandbox(self, zone, extra_places=0) if any(roundings(box.query.plan)) else box
+        if refusals := list(roundings(box.query.plan)):
+            box = Sandbox(self, zone, SPARE_PLACES) if widening else box
+            if any(cut.kept < refusal.had for cut in roundings(box.query.plan) for refusal in refusals):
+                raise refusals[0]
+        return box
+
+    @contextmanager
+    def _as_it_ran(self) -> Iterator[Sandbox]:
+        """Release 0.2.0 had no zone, and let a query round."""
+        with querying(self.context.files):
+            yield self._exact(self.timezone) if self.definition.timezone else Sandbox(self, "UTC")
 
     @cached_property
-    def _inner(self) -> dict[str, tuple["InSql | InSteps", str]]:
-        runs_read = {source: self.stored.inner(source) for source in self.stored.definition.results}
-        return {source: (method_of(stored), output) for source, (stored, output) in runs_read.items()}
+    def _read(self) -> dict[str, tuple[Calculation, str]]:
+        return {source: (opened(self.context, run.entry), output) for source, (run, output) in self.inner.items()}
 
-    def _sandbox(self, timezone: str | None = None) -> Sandbox:
-        """As the run had it, or by today's rules in a `timezone`. Release 0.2.0 had no zone, and let it round."""
-        stored, definition = self.stored, self.stored.definition
-        views = {source: stored.view(source) for source in definition.inputs}
-        results = {source: stored.inner(source) for source in definition.results}
-        zone = timezone or definition.timezone
-        box = partial(Sandbox, stored.context, stored.source, definition.parameters, views, results, zone or "UTC")
-        return exact(box, widening=True) if zone else box()
-
-    def _differs_in(self, timezone: str) -> str | None:
+    def _differs_in(self, zone: str) -> str | None:
         """How today's rules differ from a run of release 0.2.0, if they do."""
-        was = self.stored.output(OUTPUT)
+        was = self.result
         try:
-            with querying(self.stored.context.files):
-                now = self._sandbox(timezone).query.result(was)
+            with querying(self.context.files):
+                now = self._exact(zone).query.result(was)
         except (Damaged, Refused):
             raise
         except LabError as refusal:
@@ -198,91 +149,79 @@ class InSql:
         return None if same_rows(was, now) else "today's give another figure."
 
     @cached_property
-    def miscalculated(self) -> str | None:
+    def _miscalculated(self) -> str | None:
         """Why the stored figure does not follow from the text, if it was rounded unasked or read the clock."""
-        how = None if self.stored.definition.timezone else self._differs_in("UTC")
-        return how and f"{self.stored.id} was stored under rules that let a query round or read the clock, and {how}"
+        how = None if self.definition.timezone else self._differs_in("UTC")
+        return how and f"{self.id} was stored under rules that let a query round or read the clock, and {how}"
 
     @cached_property
     def changed(self) -> str | None:
-        """Why today's rules would give another figure from the same inputs, if they would."""
-        run = self.stored
-        if run.definition.timezone or self.miscalculated:
-            return self.miscalculated
-        for zone in sorted(zones_of([], [run]) - {"UTC"}):
+        if self.purged or self.definition.timezone:
+            return None
+        if self._miscalculated:
+            return self._miscalculated
+        for zone in sorted(zones_of([], [self]) - {"UTC"}):
             if self._differs_in(zone):
-                return f"{run.id} ran in UTC, and gives another figure in its feed's time zone, {zone}."
-        inner = (method.stored.id for method, _ in self._inner.values() if method.changed)
-        return next((f"{run.id} read {each}, whose figure today's rules change." for each in inner), None)
+                return f"{self.id} ran in UTC, and gives another figure in its feed's time zone, {zone}."
+        inner = (run.id for run, _ in self._read.values() if run.changed)
+        return next((f"{self.id} read {each}, whose figure today's rules change." for each in inner), None)
 
     def approximate(self, output: str) -> list[str]:
-        with querying(self.stored.context.files):
-            return self._approximate(self._sandbox().query)
+        with self._as_it_ran() as box:
+            return self._approximate(box.query)
 
     def _approximate(self, query: Query) -> list[str]:
-        return query.approximate(
-            (source, name) for source, (run, of) in self._inner.items() for name in run.approximate(of)
-        )
+        floats = ((source, name) for source, (run, output) in self._read.items() for name in run.approximate(output))
+        return query.approximate(floats)
 
     def contributors(self, output: str, rows: pl.Series) -> Contributors:
-        with querying(self.stored.context.files):
-            box = self._sandbox()
-            trail = Trail(box.query, self.stored.output(output), rows)
+        with self._as_it_ran() as box:
+            trail = Trail(box.query, self.result, rows)
             tokens, notes = trail.contributors(), self._notes(box.query, trail)
-        own = {
-            source: (feed.view, feed.identities(tokens[source]))
-            for source, feed in box.feeds.items()
-            if source in tokens
-        }
-        inner = {
-            source: method.contributors(of, tokens[source])
-            for source, (method, of) in self._inner.items()
-            if source in tokens and tokens[source].len()
-        }
+        feeds = {source: feed for source, feed in box.feeds.items() if source in tokens}
+        own = {source: (feed.view, feed.identities(tokens[source])) for source, feed in feeds.items()}
+        read = {source: each for source, each in self._read.items() if source in tokens}
+        inner = {name: run.contributors(of, tokens[name]) for name, (run, of) in read.items() if tokens[name].len()}
 
         def proves() -> bool:
-            for run in (self, *(method for method, _ in self._inner.values())):
-                if run.miscalculated:
-                    raise Refused(f"{run.miscalculated} It is not proved; see `lab refresh {run.stored.name}`.")
-            given = {source: from_bytes(*own[source]).with_columns(box.feeds[source].token()) for source in own}
-            for source in self._inner.keys() & tokens.keys():
-                stored, of = self.stored.inner(source)
-                given[source] = stored.output(of)[tokens[source]].with_columns(tokens[source].alias(TOKEN))
-            with querying(self.stored.context.files):
+            for run in (self, *(run for run, _ in self._read.values())):
+                if isinstance(run, SqlCalculation) and run._miscalculated:
+                    raise Refused(f"{run._miscalculated} It is not proved; see `lab refresh {run.name}`.")
+            given = {source: from_bytes(*own[source]).with_columns(feed.token()) for source, feed in feeds.items()}
+            for source, (run, of) in read.items():
+                given[source] = run.output(of)[tokens[source]].with_columns(tokens[source].alias(TOKEN))
+            with querying(self.context.files):
                 return all(each.proves() for each in inner.values()) and trail.proves(given)
 
-        through = {f"{source}/{each}": origin for source in inner for each, origin in inner[source].origins.items()}
-        notes += [f"In {source}: {note}" for source, each in inner.items() for note in each.notes]
-        conditions = [f"{source}/{own}" for source, each in inner.items() for own in each.conditions]
-        return Contributors(own | through, proves, notes, box.query.read_by_conditions + conditions)
+        found = Contributors(dict(own), proves, notes, box.query.read_by_conditions)
+        for source, each in inner.items():
+            found.origins |= {f"{source}/{name}": origin for name, origin in each.origins.items()}
+            found.notes += [f"In {source}: {note}" for note in each.notes]
+            found.conditions += [f"{source}/{name}" for name in each.conditions]
+        return found
 
     def _notes(self, query: Query, trail: Trail) -> list[str]:
         notes = [float_note(column) for column in self._approximate(query)]
-        for total, count in trail.missing().items():
-            notes.append(f"{total} left out {count:,} missing value{'' if count == 1 else 's'}.")
+        notes += [f"{total} left out {counted(count, 'missing value')}." for total, count in trail.missing().items()]
         for table, times in trail.repeated().items():
             often = "twice" if times == 2 else f"up to {times:,} times"
             notes.append(f"A join repeats rows of {table}, so a record that is listed once counts {often} in a sum.")
         notes += [self.changed] if self.changed else []
-        if query.read_by_conditions:
-            notes.append(
-                f"Conditions read {', '.join(query.read_by_conditions)}. Records that only chose rows are not listed."
-            )
+        if chose := ", ".join(query.read_by_conditions):
+            notes.append(f"Conditions read {chose}. Records that only chose rows are not listed.")
         return notes
 
-    def reached(self, source: str, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
-        with querying(self.stored.context.files):
-            box, result = self._sandbox(), self.stored.output(OUTPUT)
-            if source in self.stored.definition.inputs:
-                table, stopped, items = source, [], self._tokens(box.feeds[source], batch, records)
+    def ends(self, source: str, batch: str, records: pl.Series | None) -> pl.DataFrame:
+        with self._as_it_ran() as box:
+            if source in box.feeds:
+                table, stopped, items = source, [], _tokens(box.feeds[source], batch, records)
             else:
-                table = next(each for each in self._inner if source.startswith(f"{each}/"))
-                method, output = self._inner[table]
-                ends = method.reached(source.removeprefix(f"{table}/"), batch, records)
-                stopped = [
-                    ends.filter(pl.col("outcome") != "emitted").with_columns(step=pl.lit(f"{table}/") + pl.col("step"))
-                ]
+                table = next(each for each in self._read if source.startswith(f"{each}/"))
+                run, output = self._read[table]
+                ends = run.ends(source.removeprefix(f"{table}/"), batch, records)
+                stopped = [ends.filter(pl.col("outcome") != "emitted").with_columns(step=f"{table}/" + pl.col("step"))]
                 items = ends.filter(outcome="emitted", step=output).select("record", item="row")
+            result = self.result
             trail = Trail(box.query, result, pl.int_range(result.height, eager=True))
             rows = items.join(trail.reached(table, items["item"].drop_nulls().unique()), on="item", how="left")
         arrived = pl.col("row").is_not_null()
@@ -296,10 +235,10 @@ class InSql:
         )
         return pl.concat([ends, *stopped])
 
-    def _tokens(self, feed: FeedRows, batch: str, records: Sequence[int] | pl.Series | None) -> pl.DataFrame:
-        """Each row of these records, as its `record` and its `item`. One in a part that was not read has no item."""
-        view, numbers = feed.view, None if records is None else pl.Series(records, dtype=pl.Int64)
-        scans = (scan for part in view.only({batch}).retained for scan in view.scan(part, {}, numbers))
-        rows = pl.concat(scan.select("_batch", "_record").collect() for scan in (view.no_rows().lazy(), *scans))
-        item = feed.token() if batch in feed.before else pl.lit(None, pl.Int64)
-        return rows.with_columns(NTH).select(record="_record", item=item)
+
+def _tokens(feed: FeedRows, batch: str, records: pl.Series | None) -> pl.DataFrame:
+    """Each row of these records, as its `record` and its `item`. One in a part that was not read has no item."""
+    scans = (scan for part in feed.view.only({batch}).retained for scan in feed.view.scan(part, {}, records))
+    rows = pl.concat(scan.select("_batch", "_record").collect() for scan in (feed.view.no_rows().lazy(), *scans))
+    item = feed.token() if batch in feed.before else pl.lit(None, pl.Int64)
+    return rows.with_columns(NTH).select(record="_record", item=item)

@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 from datetime import date
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
@@ -16,13 +17,12 @@ from msgspec import Meta, Struct
 
 from lab.errors import Refused
 from lab.pipeline.derived.calculation import Calculation
-from lab.pipeline.derived.stored import Definition, Stored
+from lab.pipeline.derived.stored import Definition
 from lab.pipeline.results import tables
 from lab.pipeline.results.explain import Explanation, explain
 from lab.pipeline.results.selection import Where
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import skips
-from lab.store.entries import Part
 
 # A recipe may be a stranger's, so a name that becomes a path cannot leave its folder.
 Name = Annotated[str, Meta(pattern=r"\A[a-z]+/\w[\w.-]*\Z")]
@@ -59,6 +59,9 @@ class FeedInput(Struct):
     contract: Name
     deliveries: list[SourceFile]
 
+    def __hash__(self) -> int:
+        return hash((self.feed, *(file.batch for file in self.deliveries)))
+
 
 class RecipeRun(Struct):
     """A calculation. Its `definition` names other runs, which come before it in the recipe."""
@@ -77,7 +80,7 @@ class RecipeRun(Struct):
         }
 
 
-class Recipe(Struct, kw_only=True):
+class Recipe(Struct, kw_only=True, dict=True):
     """The rows that `where` picks, either of an `output` of the last of `runs`, or of the `total` of one feed."""
 
     subject: str
@@ -88,11 +91,11 @@ class Recipe(Struct, kw_only=True):
     output: str = ""
     total: FeedInput | None = None
 
-    @property
+    @cached_property
     def inputs(self) -> list[FeedInput]:
         """Each once, however many runs read it."""
         every = [self.total] if self.total else [used for run in self.runs for used in run.inputs.values()]
-        return [used for place, used in enumerate(every) if used not in every[:place]]
+        return list(dict.fromkeys(every))
 
     @property
     def contracts(self) -> list[str]:
@@ -113,12 +116,16 @@ def write_recipe(
     folder: Path, subject: View | Calculation, where: Where, output: str | None = None
 ) -> tuple[Recipe, pl.DataFrame]:
     """Copy into a folder all that a total, or some rows of a calculation, were made from. The frame is that value."""
-    writer, asked = _RecipeWriter(folder), {column: "" if cell is None else str(cell) for column, cell in where.items()}
+    asked = {column: "" if cell is None else str(cell) for column, cell in where.items()}
     if isinstance(subject, Calculation):
         answer = subject.explain(where, output=output, summary=True)
-        writer.run(subject)
         recipe = Recipe(subject=subject.id, where=asked, commit=answer.commit, caveats=answer.caveats + answer.notes)
-        recipe.runs, recipe.output = list(writer.runs.values()), subject.output_name(output)
+        recipe.output = subject.output_name(output)
+        for place, run in enumerate({run.id: run for run in subject.with_inner().values()}.values(), 1):
+            name = f"calculations/{place}.{'sql' if run.definition.language == 'sql' else 'py'}"
+            _place(folder, name).write_bytes(run.source.encode())
+            inputs = {source: _input(folder, view) for source, view in run.views.items()}
+            recipe.runs.append(RecipeRun(run.id, name, msgspec.structs.replace(run.definition, steps=[]), inputs))
         return recipe, pl.DataFrame(answer.rows)
     total = explain(subject, where)
     if total.purged:
@@ -126,48 +133,30 @@ def write_recipe(
     if subject.contract.mode == "events":  # in any other mode, a file that adds nothing may still retire records
         subject = subject.only(set(pl.DataFrame(total.records)["batch"]))
     recipe = Recipe(subject=subject.feed, where=asked, commit=total.commit, caveats=total.caveats)
-    recipe.total = writer.input(subject)
+    recipe.total = _input(folder, subject)
     return recipe, total_row(total)
 
 
-class _RecipeWriter:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.runs: dict[str, RecipeRun] = {}
+def _input(folder: Path, view: View) -> FeedInput:
+    state, files, sources = view.context.state, view.context.files, []
 
-    def run(self, stored: Stored) -> None:
-        definition = msgspec.structs.replace(stored.definition, steps=[])
-        for source in definition.results:
-            self.run(stored.inner(source)[0])
-        if stored.entry.id not in self.runs:
-            name = f"calculations/{len(self.runs) + 1}.{'sql' if definition.language == 'sql' else 'py'}"
-            self._place(name).write_bytes(stored.source.encode())
-            inputs = {source: self.input(stored.view(source)) for source in definition.inputs}
-            self.runs[stored.entry.id] = RecipeRun(stored.entry.id, name, definition, inputs)
-
-    def input(self, view: View) -> FeedInput:
-        files = [self._file(view, part) for part in view.parts if part.batch not in view.context.state.purged]
-        return FeedInput(view.feed, view.version.name, self._contract(view, view.version.declared.contract), files)
-
-    def _file(self, view: View, part: Part) -> SourceFile:
-        state, files = view.context.state, view.context.files
-        received, control = state.batches[part.batch].received, state.batches[part.batch].control
-        safe_name = re.sub(r"[^\w.-]", "_", PurePath(received.file).name)[-60:].removesuffix(".new")  # marks a draft
-        name = f"sources/{received.artifact[:12]}-{safe_name}"
-        shutil.copyfile(files.path(received.artifact), self._place(name))
-        aside = skips.load(files, part.skipped).group_by("outcome", maintain_order=True).agg("_record")
-        decisions = json.loads(tables.decisions(state, part.batch).write_json())
-        read_with = self._contract(view, state.readings[part.reading].contract)
-        days = control.first_date, control.last_date
-        return SourceFile(
-            received.file, part.batch, received.artifact, name, read_with, dict(aside.rows()), decisions, *days
-        )
-
-    def _contract(self, view: View, sha256: str) -> str:
+    def contract(sha256: str) -> str:
         name = f"contracts/{sha256[:16]}.json"
-        self._place(name).write_bytes(msgspec.json.format(view.context.files.read(sha256)))
+        _place(folder, name).write_bytes(msgspec.json.format(files.read(sha256)))
         return name
 
-    def _place(self, name: str) -> Path:
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        return self.folder / name
+    for part in (part for part in view.parts if part.batch not in state.purged):
+        received, control = state.batches[part.batch].received, state.batches[part.batch].control
+        name = f"sources/{received.artifact[:12]}-" + re.sub(r"[^\w.-]", "_", PurePath(received.file).name)[-60:]
+        shutil.copyfile(files.path(received.artifact), _place(folder, name))
+        aside = dict(skips.load(files, part.skipped).group_by("outcome", maintain_order=True).agg("_record").rows())
+        decisions = json.loads(tables.decisions(state, part.batch).write_json())
+        read_with = contract(state.readings[part.reading].contract)
+        sources.append(SourceFile(received.file, part.batch, received.artifact, name, read_with, aside, decisions))
+        sources[-1].first_date, sources[-1].last_date = control.first_date, control.last_date
+    return FeedInput(view.feed, view.version.name, contract(view.version.declared.contract), sources)
+
+
+def _place(folder: Path, name: str) -> Path:
+    (folder / name).parent.mkdir(exist_ok=True)
+    return folder / name

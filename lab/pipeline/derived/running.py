@@ -10,15 +10,17 @@ from typing import TypeAlias
 
 import msgspec
 import polars as pl
+from msgspec.structs import replace
 
 from lab.errors import ContractError, LabError, Refused
 from lab.lineage import Options
 from lab.lineage.source_text import source_of
 from lab.pipeline.context import Context
 from lab.pipeline.derived import in_sql, in_steps
-from lab.pipeline.derived.calculation import Calculation, find
-from lab.pipeline.derived.inputs import Inputs, is_pinned
-from lab.pipeline.derived.stored import Parameter, records_in, runs
+from lab.pipeline.derived.calculation import Calculation
+from lab.pipeline.derived.finding import find
+from lab.pipeline.derived.inputs import Inputs, is_pinned, outdated, view_of
+from lab.pipeline.derived.stored import Definition, Parameter, Stored, records_in, runs
 from lab.store import segments
 from lab.store.entries import AnyEntry, Calculated
 from lab.store.state import State
@@ -26,94 +28,137 @@ from lab.store.state import State
 Steps: TypeAlias = Callable[..., object] | str | Path
 
 
-@dataclass(frozen=True)
-class SourceCode:
-    """The text to retain. `function` names what to call in Python source; SQL has none."""
+@dataclass
+class Asked:
+    """What a calculation is asked to run. `function` names what to call in Python source; SQL has none."""
 
-    text: str
-    function: str | None = None
-
-    @classmethod
-    def of(cls, steps: Steps | None, sql: str | None, python: str | None) -> "SourceCode":
-        if [steps, sql, python].count(None) != 2:
-            raise LabError("give one of a function or file, sql=TEXT and python=TEXT")
-        if steps is None:
-            return cls(sql) if sql is not None else cls(str(python), "calculate")
-        if not isinstance(steps, str | Path):
-            return cls(source_of(steps), steps.__name__)
-        try:
-            text = Path(steps).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            reason, first = getattr(error, "strerror", error), str(steps).strip().partition("\n")[0]
-            advice = "" if isinstance(steps, Path) else " Source text is given as sql= or python=."
-            raise ContractError(f"the file {first} cannot be read: {reason}.{advice}") from None
-        return cls(text, None if Path(steps).suffix.lower() == ".sql" else "calculate")
+    source: str
+    function: str
+    inputs: Inputs
+    parameters: dict[str, Parameter]
+    as_of: int | datetime | None = None
+    timezone: str | None = None
+    options: Options | None = None
+    feed: str | None = None  # with `version`, as for `tables_of`
+    version: str | None = None
+    favoured: pl.DataFrame | None = None  # with `widening`, to run a value pack's query as it once ran
+    widening: bool = False
 
 
-def calculate(
-    context: Context,
-    name: str,
-    source: SourceCode,
-    inputs: Inputs,
-    parameters: dict[str, Parameter],
-    as_of: int | datetime | None = None,
-    options: Options | None = None,
-    timezone: str | None = None,
-    favoured: pl.DataFrame | None = None,
-    widening: bool = False,
-) -> Calculation:
+def source_code(steps: Steps | None, sql: str | None, python: str | None) -> tuple[str, str]:
+    """The text to retain, and the function to call in it."""
+    if [steps, sql, python].count(None) != 2:
+        raise LabError("give one of a function or file, sql=TEXT and python=TEXT")
+    if steps is None:
+        return (sql, "") if sql is not None else (str(python), "calculate")
+    if not isinstance(steps, str | Path):
+        return source_of(steps), steps.__name__
+    try:
+        text = Path(steps).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        reason, first = getattr(error, "strerror", error), str(steps).strip().partition("\n")[0]
+        advice = "" if isinstance(steps, Path) else " Source text is given as sql= or python=."
+        raise ContractError(f"the file {first} cannot be read: {reason}.{advice}") from None
+    return text, "" if Path(steps).suffix.lower() == ".sql" else "calculate"
+
+
+def unstored(context: Context, state: State, name: str, asked: Asked) -> Calculation:
+    """Pin the inputs, and run the source on them. The result can be explained, and leaves nothing in the store."""
+    pinned = state.head  # the latest state moves on whenever the ledger is read
+    inner: dict[str, tuple[Stored, str]] = {}
+    if asked.function:
+        picks = in_steps.picks_of(asked.source, asked.function, asked.inputs, asked.parameters)
+    else:
+        picks, inner = in_sql.tables_of(context, state, asked.source, asked.inputs, asked.feed, asked.version)
+    views = {source: view_of(context, state, pick) for source, pick in picks.items() if source not in inner}
+    inputs = {source: view.as_input() for source, view in views.items()}
+    batches = [part.batch for view in views.values() for part in view.retained]
+    caveats = [caveat for view in views.values() for caveat in view.gaps]
+    notes = [note for view in views.values() for note in (*view.waiting, *view.left_out())]
+    # The inputs of a calculation that this one reads count as its own, so that a purge or a correction finds it.
+    for source, (read, _) in inner.items():
+        inputs |= {f"{source}/{own}": used for own, used in read.inputs.items()}
+        batches += read.entry.batches
+        caveats += [*read.entry.caveats, *outdated(context.ledger.as_of(pinned), read.entry)]
+        is_followed = asked.as_of is None and not is_pinned(picks[source])
+        notes += [*read.entry.notes, *(read.behind_notice if is_followed else ())]
+    entry = Calculated(
+        id=name,
+        name=name,
+        pinned=pinned,
+        inputs=inputs,
+        batches=tuple(dict.fromkeys(batches)),
+        caveats=tuple(dict.fromkeys(caveats)),
+        notes=tuple(dict.fromkeys(notes)),
+        payloads={},
+    )
+    run = in_steps.StepsCalculation(context, entry) if asked.function else in_sql.SqlCalculation(context, entry)
+    run.source, run.views = asked.source, views
+    run.definition = Definition(
+        asked.function,
+        asked.parameters,
+        list(views),
+        language="python" if asked.function else "sql",
+        results={source: (read.id, output) for source, (read, output) in inner.items()},
+        timezone=asked.timezone or None,
+        timezone_named=bool(asked.timezone),
+        picks=dict(picks),
+        as_of=asked.as_of is not None,
+        records={source: records_in(view) for source, view in views.items()},
+    )
+    if isinstance(run, in_sql.SqlCalculation):
+        run.compute(asked.favoured, asked.widening)
+    else:
+        run.compute(asked.options)
+    return run
+
+
+def calculate(context: Context, name: str, asked: Asked) -> Calculation:
     """Run the source and store it. If nothing differs from the latest run under this name, that run is returned."""
-    state = context.ledger.as_of(as_of)
+    state, is_sql = context.ledger.as_of(asked.as_of), not asked.function
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise LabError(f"{name!r} cannot name a calculation: use up to 64 letters, digits, dots, - and _")
     if name.lower() in map(str.lower, context.state.feeds):
         raise LabError(f"{name} is a feed; give the calculation another name")
-    if odd := [key for key, value in parameters.items() if not isinstance(value, Parameter)]:
+    if odd := [key for key, value in asked.parameters.items() if not isinstance(value, Parameter)]:
         raise LabError(f"parameter {odd[0]} must be text, an integer or a boolean, so that it is retained exactly")
-    if options and source.function is None:
+    if asked.options and is_sql:
         raise LabError("options govern the records that steps keep, and a query keeps none")
-    if timezone and source.function:
+    if asked.timezone and not is_sql:
         raise LabError("a time zone is for a query; steps name theirs where they use it")
-    if source.function is None and as_of is None:
-        picks, results = in_sql.tables_of(context, state, source.text, inputs)
+    if is_sql and asked.as_of is None:
+        picks, results = in_sql.tables_of(context, state, asked.source, asked.inputs)
         followed = [picks[each]["feed"] for each in results if not is_pinned(picks[each])]
         _refreshed(context, followed, {name: followed})
-    pinned = context.ledger.as_of(as_of).head
+    pinned = context.ledger.as_of(asked.as_of).head
 
     def store() -> Calculated:
-        then = context.ledger.as_of(pinned)
-        if source.function is None:
-            draft = in_sql.run(context, then, source.text, inputs, parameters, timezone, favoured, widening)
-        else:
-            draft = in_steps.run(context, then, source.text, source.function, inputs, parameters, options)
-        write = segments.write if source.function else segments.write_as_is
-        payloads = {key: write(context.files, frame.rechunk()) for key, frame in draft.tables.items()}
-        records = {key: records_in(view) for key, view in draft.views.items()}
-        draft.definition = msgspec.structs.replace(draft.definition, as_of=as_of is not None, records=records)
-        payloads["definition"] = context.files.put(msgspec.json.encode(draft.definition))
-        retained = {"source": context.files.put(source.text.encode())}
-        entry = msgspec.structs.replace(draft.entry(name, pinned), payloads=payloads, retained=retained)
+        run = unstored(context, context.ledger.as_of(pinned), name, asked)
+        write = segments.write_as_is if is_sql else segments.write
+        payloads = {key: write(context.files, frame.rechunk()) for key, frame in run.tables.items()}
+        payloads["definition"] = context.files.put(msgspec.json.encode(run.definition))
+        retained = {"source": context.files.put(asked.source.encode())}
+        entry = replace(run.entry, pinned=pinned, payloads=payloads, retained=retained)
 
         def decide(latest: State) -> list[AnyEntry]:
             nonlocal entry
             earlier = runs(latest, name)
-            last = earlier[-1] if earlier and earlier[-1].id not in latest.purged else None
-            if last and repeats(entry, last, is_sql=source.function is None):
-                entry = last
+            if earlier and earlier[-1].id not in latest.purged and repeats(entry, earlier[-1], is_sql=is_sql):
+                entry = earlier[-1]
                 return []
-            entry = msgspec.structs.replace(entry, id=f"{name}@{len(earlier) + 1}")
+            entry = replace(entry, id=f"{name}@{len(earlier) + 1}")
             return [entry]
 
         context.ledger.commit(decide)
         return entry
 
-    return Calculation(context, context.storage.persist(store))
+    return in_sql.opened(context, context.storage.persist(store))
 
 
 def repeats(entry: Calculated, last: Calculated, *, is_sql: bool) -> bool:
     """A query's answer follows from its inputs, though its rows may come in another order."""
     payloads = last.payloads | {"definition": entry.payloads["definition"]} if is_sql else entry.payloads
-    return last == msgspec.structs.replace(entry, id=last.id, pinned=last.pinned, payloads=payloads)
+    return last == replace(entry, id=last.id, pinned=last.pinned, payloads=payloads)
 
 
 def refresh(context: Context, names: Iterable[str]) -> list[Calculation]:
@@ -146,31 +191,12 @@ def _refreshed(context: Context, names: list[str], new: dict[str, list[str]]) ->
             if failed := failures.keys() & reads[name]:
                 raise Refused(f"it reads {min(failed)}.")
             if run.behind or run.changed:
-                source = SourceCode(run.source, run.definition.function or None)
                 zone = run.timezone if run.definition.timezone_named else None
-                again = calculate(context, name, source, run.picks, run.parameters, run.as_of, timezone=zone)
+                asked = Asked(run.source, run.definition.function, run.picks, run.parameters, run.as_of, zone)
+                again = calculate(context, name, asked)
                 made += [again] if again.id != run.id else []
         except LabError as error:  # the others need not wait for it
             failures[name] = f"{run.id} cannot be brought up to date: {error}"
     if failures:
         raise Refused("\n".join([*failures.values(), f"New runs: {', '.join(run.id for run in made) or 'none'}."]))
     return made
-
-
-def unstored(
-    context: Context,
-    as_of: int | datetime | None,
-    query: str,
-    inputs: Inputs,
-    parameters: dict[str, Parameter],
-    feed: str | None,
-    version: str | None,
-    timezone: str | None,
-) -> Calculation:
-    """A query's result that can be explained like a stored one, and leaves nothing in the store."""
-    state = context.ledger.as_of(as_of)
-    pinned = state.head  # the latest state moves on whenever the ledger is read
-    picks, _ = in_sql.tables_of(context, state, query, inputs, feed, version)
-    draft = in_sql.run(context, state, query, picks, parameters, timezone)
-    draft.definition = msgspec.structs.replace(draft.definition, as_of=as_of is not None)
-    return Calculation(context, draft.entry("the query", pinned), draft)

@@ -1,7 +1,6 @@
-"""One stored run of a calculation: its entry, its files, and the records that its rows came from."""
+"""One stored run of a calculation: its entry, its files, and the inputs that it pinned."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -14,14 +13,14 @@ from lab.pipeline.context import Context
 from lab.pipeline.derived.inputs import Pick, decoded, is_pinned, outdated
 from lab.pipeline.results.view import View
 from lab.store import segments
-from lab.store.entries import Calculated, Input
+from lab.store.entries import Calculated
 from lab.store.ledger import BEHIND
 from lab.store.state import State
 
 Parameter: TypeAlias = str | int | bool
 
 
-class Definition(msgspec.Struct, frozen=True):
+class Definition(msgspec.Struct):
     """How the retained source was run."""
 
     function: str  # in Python source; SQL has none
@@ -39,42 +38,6 @@ class Definition(msgspec.Struct, frozen=True):
     records: dict[str, int] = {}  # of each feed; in a partial version they may grow while its batches stay the same
 
 
-@dataclass
-class UncommittedRun:
-    """A run that is not stored yet. Of `tables`, those under `output/` are its results."""
-
-    source: str
-    definition: Definition
-    views: dict[str, View]
-    tables: dict[str, pl.DataFrame]
-    caveats: list[str] = field(default_factory=list)
-    read: dict[str, "Stored"] = field(default_factory=dict)
-
-    def entry(self, name: str, pinned: int) -> Calculated:
-        """The inputs of a calculation that this one read count as its own, so that a purge or a correction finds it."""
-        views = self.views.values()
-        inputs: dict[str, Input] = {source: view.as_input() for source, view in self.views.items()}
-        batches = [part.batch for view in views for part in view.retained]
-        caveats = [*(caveat for view in views for caveat in view.gaps), *self.caveats]
-        notes = [note for view in views for note in (*view.waiting, *view.left_out())]
-        for source, inner in self.read.items():
-            inputs |= {f"{source}/{own}": used for own, used in inner.entry.inputs.items()}
-            batches += inner.entry.batches
-            caveats += [*inner.entry.caveats, *outdated(inner.context.ledger.as_of(pinned), inner.entry)]
-            is_followed = not (self.definition.as_of or is_pinned((self.definition.picks or {})[source]))
-            notes += [*inner.entry.notes, *(inner.behind_notice if is_followed else ())]
-        return Calculated(
-            id=name,
-            name=name,
-            pinned=pinned,
-            inputs=inputs,
-            batches=tuple(dict.fromkeys(batches)),
-            caveats=tuple(dict.fromkeys(caveats)),
-            notes=tuple(dict.fromkeys(notes)),
-            payloads={},
-        )
-
-
 def runs(state: State, name: str | None = None) -> list[Calculated]:
     """Stored calculations, oldest first: all, those with a name, or the one with an id such as `value@2`."""
     stored = (entry for entry in state.derived.values() if isinstance(entry, Calculated))
@@ -89,18 +52,18 @@ def zones_of(views: Iterable[View], results: Iterable["Stored"]) -> set[str]:
     """The time zones of the feeds that have timestamps. A run has the one named for it, or else its inputs'."""
     found = {view.contract.timezone for view in views if pl.Datetime in view.shape().dtypes}
     for run in results:
-        made = run.definition
-        inner = (run.inner(source)[0] for source in made.results)
-        found |= {run.timezone} if made.timezone_named else zones_of(map(run.view, made.inputs), inner)
+        inner = (each for each, _ in run.inner.values())
+        found |= {run.timezone} if run.definition.timezone_named else zones_of(run.views.values(), inner)
     return found
 
 
 class Stored:
-    """A run's entry and files. With a `draft`, the run is only in memory, and is read from there."""
+    """A run's entry and files. One that is not stored yet is given its `source`, `definition` and `tables`."""
 
-    def __init__(self, context: Context, entry: Calculated, draft: UncommittedRun | None = None) -> None:
-        self.context, self.entry, self._draft = context, entry, draft
+    def __init__(self, context: Context, entry: Calculated) -> None:
+        self.context, self.entry = context, entry
         self.id, self.name, self.pinned, self.inputs = entry.id, entry.name, entry.pinned, entry.inputs
+        self.tables: dict[str, pl.DataFrame] = {}
 
     @property
     def caveats(self) -> list[str]:
@@ -113,12 +76,12 @@ class Stored:
     def behind(self) -> list[str]:
         """The inputs that have moved on since. Only the latest run of a name can be behind, and no pinned input is."""
         state = self.context.ledger.refresh()
-        if self._draft or runs(state, self.name)[-1].id != self.id:
+        if self.tables or runs(state, self.name)[-1].id != self.id:
             return []
         moved = []
         for source, name in self.followed.items():
-            if source in self.definition.results:
-                read = self.inner(source)[0]
+            if source in self.inner:
+                read = self.inner[source][0]
                 has_moved = runs(state, name)[-1].id != read.id or bool(read.behind)
             else:
                 now = View.of(self.context, state, name)
@@ -151,11 +114,10 @@ class Stored:
         if self.definition.picks is not None:
             return {source: decoded(pick) for source, pick in self.definition.picks.items()}
         then, picks = self.context.ledger.as_of(self.pinned), dict[str, Pick]()
-        for source in self.definition.inputs:
-            used = self.inputs[source]
+        for source, used in self.views.items():
             latest, picks[source] = View.of(self.context, then, used.feed), {"feed": used.feed}
-            if used.version != latest.version.name:
-                picks[source]["version"] = used.version
+            if used.version.name != latest.version.name:
+                picks[source]["version"] = used.version.name
             if used.publication and used.publication != latest.publication:
                 picks[source]["publication"] = used.publication
         for source, (run, _) in self.definition.results.items():
@@ -178,70 +140,56 @@ class Stored:
             if batch.purged
         ]
 
-    @property
+    @cached_property
     def source(self) -> str:
-        return self._draft.source if self._draft else self.context.files.read(self.entry.retained["source"]).decode()
+        return self.context.files.read(self.entry.retained["source"]).decode()
 
     @cached_property
     def definition(self) -> Definition:
-        if self._draft:
-            return self._draft.definition
         return msgspec.json.decode(self.context.files.read(self.file("definition")), type=Definition)
 
     def names(self, kind: str) -> list[str]:
-        keys = self._draft.tables if self._draft else self.entry.payloads
-        return [key.partition("/")[2] for key in keys if key.startswith(f"{kind}/")]
+        return [key.partition("/")[2] for key in self.tables or self.entry.payloads if key.startswith(f"{kind}/")]
 
     def output_name(self, name: str | None) -> str:
         """By default the only output, or the one named `result`."""
         names = self.names("output")
         name = name or (names[0] if len(names) == 1 else "result")
         if name not in names:
-            raise LabError(f"{self.entry.id} has no output {name}; choose one of {', '.join(names)}")
+            raise LabError(f"{self.id} has no output {name}; choose one of {', '.join(names)}")
         return name
 
     def file(self, key: str) -> str:
         if purged := self.purged:
-            raise Refused(f"{self.entry.id} was removed with its records: {'; '.join(purged)}")
+            raise Refused(f"{self.id} was removed with its records: {'; '.join(purged)}")
         return self.entry.payloads[key]
 
     def read(self, key: str) -> pl.DataFrame:
-        return self._draft.tables[key] if self._draft else segments.read(self.context.files, self.file(key))
+        return self.tables[key] if self.tables else segments.read(self.context.files, self.file(key))
 
     def output(self, name: str | None = None) -> pl.DataFrame:
         return self.read(f"output/{self.output_name(name)}")
 
-    def view(self, source: str) -> View:
-        """An input as it was pinned."""
-        used, state = self.entry.inputs[source], self.context.ledger.as_of(self.entry.pinned)
-        return View.of(self.context, state, used.feed, used.version, used.publication)
-
-    def inner(self, source: str) -> tuple["Stored", str]:
-        """The run that an input is an output of, and that output's name."""
-        run, output = self.definition.results[source]
-        return Stored(self.context, runs(self.context.state, run)[0]), output
-
+    @cached_property
     def views(self) -> dict[str, View]:
+        """The inputs that are feeds, as they were pinned."""
+        then, views = self.context.ledger.as_of(self.pinned), {}
+        for source in self.definition.inputs:
+            used = self.inputs[source]
+            views[source] = View.of(self.context, then, used.feed, used.version, used.publication)
+        return views
+
+    @cached_property
+    def inner(self) -> dict[str, tuple["Stored", str]]:
+        """The inputs that are calculations: each one's run, and the name of its output."""
+        state, read = self.context.state, self.definition.results
+        return {source: (Stored(self.context, runs(state, run)[0]), output) for source, (run, output) in read.items()}
+
+    def with_inner(self) -> dict[str, "Stored"]:
+        """Every run that it read, directly or not, and last itself; by the prefix that their `inputs` have in its."""
+        each_read = ((source, run.with_inner()) for source, (run, _) in self.inner.items())
+        return {f"{source}/{prefix}": run for source, found in each_read for prefix, run in found.items()} | {"": self}
+
+    def all_views(self) -> dict[str, View]:
         """Every one of its `inputs`, those of the calculations that it read included."""
-        found = {source: self.view(source) for source in self.definition.inputs}
-        for source in self.definition.results:
-            found |= {f"{source}/{own}": view for own, view in self.inner(source)[0].views().items()}
-        return found
-
-    def sources(self) -> list[str]:
-        """Its own source, and that of each calculation that it read."""
-        return [self.source, *(text for source in self.definition.results for text in self.inner(source)[0].sources())]
-
-
-@dataclass
-class Contributors:
-    """What went into some result rows. For each input, `origins` has its view and the IDENTITY of those rows."""
-
-    origins: dict[str, tuple[View, pl.DataFrame]]
-    proves: Callable[[], bool]
-    notes: list[str] = field(default_factory=list)
-    conditions: list[str] = field(default_factory=list)  # the inputs that chose rows, and so may be in no value
-
-
-def float_note(column: str) -> str:
-    return f"{column} went through a float, so it is approximate."
+        return {prefix + name: view for prefix, run in self.with_inner().items() for name, view in run.views.items()}

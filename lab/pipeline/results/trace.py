@@ -12,7 +12,7 @@ from lab.errors import LabError, NotFound
 from lab.expressions import sum_present
 from lab.hashing import sha256_of
 from lab.pipeline.context import Context
-from lab.pipeline.derived import calculation, export
+from lab.pipeline.derived import export, finding
 from lab.pipeline.derived.inputs import outdated
 from lab.pipeline.display import COUNT, TEXT, Shown, as_json
 from lab.pipeline.results.dispositions import DISPOSITION, POSITION, Dispositions, at_step, locate
@@ -233,7 +233,7 @@ def in_derived(
         return DISPOSITION.to_frame(), []
     distinct = sum_present(pl.col("record"), pl.col("record").n_unique().cast(COUNT))
 
-    ends = calculation.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
+    ends = finding.reached(context, feed, batch.id, numbers).filter(pl.col("calculation").is_in(list(used)))
     ends = ends if version is None else ends.filter(output_version=version)
     arrived = pl.col("outcome").is_in(["emitted", "purged"])
     stops = ends.filter(~arrived).select("record", "outcome", within="calculation", reason=at_step())
