@@ -45,7 +45,7 @@ def reuse_memory() -> None:
 
     Call before polars, pyarrow and numpy are imported, which is when they read these variables.
     """
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:10000")
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:10000,narenas:1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool of threads, which would spin and never work
     if platform.libc_ver()[0] == "glibc":

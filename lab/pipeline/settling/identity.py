@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, islice
 
 import numpy as np
 import polars as pl
@@ -252,42 +253,33 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
     contract, bounds = context.contract(reading.contract), context.keys.bounds(reading)[0]
     ranges = [None if holding.purged else context.keys.bounds(holding.reading)[0] for holding in history]
 
-    def ours(columns: Iterable[str]) -> Iterator[pl.DataFrame]:
-        """Only the records within the range of history."""
-        frames = (segments.scan(context.files, segment.file) for segment in reading.segments)
-        return (f.filter(keys.within(keys.span(ranges), contract)).select(columns).collect() for f in frames)
-
-    numbers = pl.concat(ours(["_record"]))
-    repeated = np.zeros(numbers.height, bool)
+    repeats = pl.DataFrame(schema={"_record": pl.Int64})
     for read_as, alike in by_form(history):
-        if repeated.all():
-            break
-        frames, sieve = ours(["_record", "_line", *contract.columns]), keys.Sieve(contract.columns, numbers.height)
-        frames = (keys.digested_as(frame, read_as) for frame in frames) if read_as else map(sieve.show, frames)
-        prints = pl.concat(fingerprinted(frames, contract)).to_frame().with_row_index()
-        prints = prints.filter(~repeated).sort("_key", maintain_order=True)
+        sieve = keys.Sieve(contract.columns, reading.valid)
+        frames = (segments.scan(context.files, segment.file) for segment in reading.segments)
+        in_range = keys.within(keys.span(ranges), contract)
+        ours = (skips.without(frame.filter(in_range), repeats).collect() for frame in frames)
+        ours = (keys.digested_as(frame, read_as) for frame in ours) if read_as else map(sieve.show, ours)
         theirs = registered(alike, bounds)
-        if not read_as:  # by now the sieve has been shown all our rows
+        if not read_as:  # by then the sieve has been shown all our rows
             theirs = (sieve.sift(frame.filter(keys.within(bounds, contract))) for frame in theirs)
-        place, count = tallied(prints["_key"], fingerprinted(theirs, contract))
-        repeated[prints["index"].filter(place < count).to_numpy()] = True
-    return numbers.filter(repeated)
+        with ThreadPoolExecutor(2) as pool:  # hashing takes one thread, so two frames are hashed beside this work
+            prints = map_ahead(pool, partial(keys.fingerprints, contract=contract), chain(ours, theirs), by=2)
+            new = pl.concat(islice(prints, len(reading.segments))).sort("_key", maintain_order=True)
+            place, count = tallied(new["_key"], (frame["_key"] for frame in prints))
+        repeats = pl.concat([repeats, new.select("_record").filter(place < count)])
+    return repeats.sort("_record")
 
 
 def tallied(ours: pl.Series, theirs: Iterable[pl.Series]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     """For each of our sorted values: how many equal ones come before it, and how many are among theirs."""
     counts = np.zeros(len(ours), np.uint32)
-    for some in (each.sort() for each in theirs):
+    for some in (each.sort() for each in theirs if len(ours)):
         places = ours.search_sorted(some, side="left").clip(upper_bound=len(ours) - 1)
         np.add.at(counts, places.filter(ours.gather(places) == some).to_numpy(), np.uint32(1))
-    first = ours.search_sorted(ours, side="left").to_numpy()
-    return np.arange(len(ours), dtype=np.uint32) - first, counts[first]
-
-
-def fingerprinted(frames: Iterator[pl.DataFrame], contract: Contract) -> Iterator[pl.Series]:
-    """Hashing a frame takes one thread, so two are hashed while the caller reads and compares."""
-    with ThreadPoolExecutor(2) as pool:
-        yield from map_ahead(pool, lambda frame: keys.fingerprints(frame, contract), frames, by=2)
+    places = np.arange(len(ours), dtype=np.uint32)
+    first = np.maximum.accumulate(places * ours.ne_missing(ours.shift()).to_numpy())
+    return places - first, counts[first]
 
 
 def count_shared(context: Context, left: Reading, right: Reading) -> tuple[int, int, int]:
@@ -297,7 +289,7 @@ def count_shared(context: Context, left: Reading, right: Reading) -> tuple[int, 
         index_for(context, each, contract) if each.segments else np.zeros(0, np.uint64) for each in (left, right)
     )
     ours, theirs = (pl.Series(keys.distinct(index) if contract.key else index) for index in indexes)
-    return len(ours), len(theirs), int(np.less(*tallied(ours, [theirs])).sum()) if len(ours) else 0
+    return len(ours), len(theirs), int(np.less(*tallied(ours, [theirs])).sum())
 
 
 def lacking(context: Context, reading: Reading, other: Reading) -> pl.DataFrame:

@@ -114,13 +114,13 @@ def lanes(records: pl.DataFrame, columns: Iterable[str]) -> Hashes:
     return np.frombuffer(binascii.unhexlify(table.data), "<u8").reshape(-1, 4)
 
 
-def fingerprints(records: pl.DataFrame, contract: Contract) -> pl.Series:
-    """The first 128 bits of the SHA-256 of each record's identity, or of the `_key` that a purge has left of it."""
+def fingerprints(records: pl.DataFrame, contract: Contract) -> pl.DataFrame:
+    """Each `_record`, with as `_key` the first 128 bits of the SHA-256 of its identity, which a purge leaves too."""
     if "_key" in records.columns:
-        return records["_key"].bin.head(16).bin.reinterpret(dtype=pl.UInt128)
+        return records.select("_record", pl.col("_key").bin.head(16).bin.reinterpret(dtype=pl.UInt128))
     digests = lanes(records, identity(contract))
-    low, high = (pl.Series("_key", digests[:, lane]).cast(pl.UInt128) for lane in (0, 1))
-    return high * pl.Series([1 << 64], dtype=pl.UInt128) + low
+    low, high = (pl.Series(digests[:, lane]).cast(pl.UInt128) for lane in (0, 1))
+    return records.select("_record", _key=high * pl.Series([1 << 64], dtype=pl.UInt128) + low)
 
 
 def content_sum(records: pl.DataFrame, contract: Contract) -> Hashes:

@@ -128,9 +128,9 @@ def cut_short(settler: Settler, admission: e.Admitted, settled: Settled, others:
     }
     if not shorter:
         return None
-    path = context.files.path(batch.received.artifact)
-    starts = starts_ending_mid_line(path, sorted({size for size, _ in shorter}))
-    return next((shorter[start] for start in starts if start in shorter), None)
+    with context.files.checking(batch.received.artifact) as path:
+        starts = starts_ending_mid_line(path, sorted({size for size, _ in shorter}))
+        return next((shorter[start] for start in starts if start in shorter), None)
 
 
 def starts_ending_mid_line(path: Path, sizes: list[int]) -> Iterator[tuple[int, str]]:

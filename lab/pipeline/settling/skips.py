@@ -63,9 +63,7 @@ def write_problems(files: Files, found: Iterable[pl.DataFrame]) -> str | None:
 
 
 def without(records: pl.LazyFrame, skipped: pl.DataFrame) -> pl.LazyFrame:
-    if skipped.is_empty():
-        return records
-    return records.join(skipped.lazy(), on="_record", how="anti", maintain_order="left")
+    return records.filter(~pl.col("_record").is_in(skipped["_record"].implode())) if skipped.height else records
 
 
 def shown(column: str) -> pl.Expr:
