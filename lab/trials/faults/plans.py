@@ -303,7 +303,7 @@ class Plan:
                 f"enumerated: {name}",
                 list(range(1, len(scene.points))) if thorough else telling(scene.points, MOST_POINTS),
             )
-            yield self._staged(scene, "watch", "all", origin)
+            yield self.harmed(scene, "watch", "all", origin)
             for at in numbers:
                 yield from self._at_point(scene, at, origin)
             for seed in range(SEEDS):  # what was acknowledged must outlast an outage
@@ -318,22 +318,22 @@ class Plan:
         where = named(scene.points, at)
         just_synced, about_to_sync = earlier.step in ("fsync", "sync"), point.step in ("fsync", "sync")
         if about_to_sync or not point.is_servers_call:
-            yield self._staged(scene, "kill", where, origin)
+            yield self.harmed(scene, "kill", where, origin)
         for fault in NETWORK if point.step == "request" else ():
-            yield self._staged(scene, fault, where, origin)
+            yield self.harmed(scene, fault, where, origin)
         if point.server in self.durable or (self.durable and where == "ack"):
-            yield self._staged(scene, "crash", where, origin)
+            yield self.harmed(scene, "crash", where, origin)
         if point.step == "lock":
-            yield self._staged(scene, "watch", where, origin)
+            yield self.harmed(scene, "watch", where, origin)
         if just_synced or where == "ack":
-            yield self._staged(scene, "power", where, origin)
+            yield self.harmed(scene, "power", where, origin)
         if about_to_sync or where == "ack":  # the most is at stake here. A short operation has time for more draws.
             for seed in range(SEEDS if len(scene.points) <= MOST_POINTS // 2 else 1):
-                yield self._staged(self._settled(scene, seed), "tear", where, origin)._replace(seed=seed)
+                yield self.harmed(self._settled(scene, seed), "tear", where, origin)._replace(seed=seed)
         for fault in (("eio", "stays-full"), ("full", "stays-eio"))[at % 2]:
             fault = fault if point.can_fail(ERRORS[fault]) else fault.replace("full", "eio")
             if point.can_fail(ERRORS[fault]):
-                yield self._staged(scene, fault, where, origin)
+                yield self.harmed(scene, fault, where, origin)
         if about_to_sync and point.can_fail(errno.EIO):  # only an outage shows whether a failed sync was heeded
             failed = scene.action._replace(fault="eio", at=where)
             yield Schedule((*scene.before, failed, OUTAGE, *self.audit), 0, origin, self.supply)
@@ -390,17 +390,17 @@ class Plan:
             if is_plain and schedule.files.isdisjoint(IN_ORDER[2:]):
                 yield schedule._replace(origin="enlarged", supply=self.large)
         if scene := self._survey(*SCENES["delivery"], self.large):
-            yield self._staged(scene, "watch", "all", "enlarged")
+            yield self.harmed(scene, "watch", "all", "enlarged")
             numbers = telling(scene.points[:-1], 0)
             for at in numbers[:: 1 + len(numbers) // 20]:
-                yield self._staged(scene, "kill", str(at), "enlarged")
+                yield self.harmed(scene, "kill", str(at), "enlarged")
 
     def timed(self, count: int, seed: int = 0) -> Iterator[Schedule]:
         """Kills at random times within a delivery, which also land between writes to a mapped file."""
         chance, scenes = Random(seed), [scene for name, scene in self.scenes.items() if name.endswith("delivery")]
         for number in range(count if scenes else 0):
             scene = scenes[number % len(scenes)]
-            yield self._staged(scene, "kill", f"{int(chance.random() * scene.seconds * 1000)}ms", "timed")
+            yield self.harmed(scene, "kill", f"{int(chance.random() * scene.seconds * 1000)}ms", "timed")
 
     def flips(self, each: int) -> Iterator[Schedule]:
         last = [
@@ -411,7 +411,7 @@ class Plan:
                 harm = Action("damage", kind, "flip", str(number))
                 yield Schedule((*self.stock, harm, *self.audit, READ, *last), 0, "flipped", self.supply)
 
-    def _staged(self, scene: Scene, fault: str, at: str, origin: str) -> Schedule:
+    def harmed(self, scene: Scene, fault: str, at: str, origin: str) -> Schedule:
         # The audit comes before the retry, which might otherwise repair what the fault had broken.
         harmed, retry = scene.action._replace(fault=fault, at=at), scene.after * (fault != "watch")
         return Schedule((*scene.before, harmed, READ, *self.audit, *retry), 0, origin, scene.supply)
