@@ -45,8 +45,10 @@ def programs() -> dict[str, str | None]:
     return {name: shutil.which(name, path=search_path()) for name in names}
 
 
-def missing() -> list[str]:
-    return [name for name, path in programs().items() if not path] + [name for name in LIBRARIES if not find_spec(name)]
+def missing(*needed: str) -> list[str]:
+    """Of these programs and libraries; or of all."""
+    absent = [name for name, path in programs().items() if not path] + [n for n in LIBRARIES if not find_spec(n)]
+    return [name for name in absent if name in needed or not needed]
 
 
 def free_ports(count: int) -> list[int]:
@@ -101,8 +103,8 @@ class Server:
 class Services:
     """While it is open, this process and its children have the environment that reaches these instances."""
 
-    def __init__(self) -> None:
-        if absent := missing():
+    def __init__(self, *needed: str) -> None:
+        if absent := missing(*needed):
             raise LabError(f"{', '.join(absent)} not installed; `make test-services` installs everything")
         self._programs, self._stack = programs(), ExitStack()
         # PostgreSQL may run as another user, who could not enter a private $TMPDIR.

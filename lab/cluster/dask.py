@@ -52,8 +52,7 @@ def turns(context: Context, workers: Workers) -> Iterator[deque[Turn]]:
     try:
         yield waiting
     finally:
-        with suppress(LabError, OSError):
-            context.ledger.record(*(e.Ended(attempt=t.started.attempt, outcome="failed: Abandoned") for t in waiting))
+        attempts.fail(context, [turn.started for turn in waiting], "Abandoned")
         workers.cancel([future for turn in waiting for future in (turn.read, turn.compared)])
 
 
@@ -97,7 +96,7 @@ class Fanout:
             read = self.workers.submit(place, speculation.read, started)
             compared = self.workers.submit(place, speculation.compare, started, read, [turn.read for turn in earlier])
         except StoreError:
-            self.context.ledger.record(e.Ended(attempt=started.attempt, outcome="failed: Abandoned"))
+            attempts.fail(self.context, [started], "Abandoned")
             raise
         return Turn(place, since, started, read, compared)
 

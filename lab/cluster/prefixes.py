@@ -11,9 +11,9 @@ from obstore.exceptions import InvalidPathError
 
 from lab.cluster import objects
 from lab.errors import LabError, StoreError
-from lab.pipeline.display import notices
 from lab.pipeline.intake.receive import Delivery
 from lab.store.files import Unfinished
+from lab.wording import notices
 
 ARCHIVED = ("InvalidObjectState", "BlobArchived")  # as S3 and Azure say it
 

@@ -335,7 +335,7 @@ def _output(name: str, output: Output | None, expected: Expected, check: str) ->
 def _named(items: Iterable[tuple[Id, object, object]]) -> str:
     ids = sorted({item[0] for item in items}, key=lambda id: (isinstance(id, str), id))
     more = f" and {len(ids) - NAMED_EVENTS:,} more" * (len(ids) > NAMED_EVENTS)
-    return f"event{'s' * (len(ids) != 1)} {', '.join(map(str, ids[:NAMED_EVENTS]))}{more}"
+    return f"{'event' if len(ids) == 1 else 'events'} {', '.join(map(str, ids[:NAMED_EVENTS]))}{more}"
 
 
 def _availability(history: History) -> Iterator[Violation]:

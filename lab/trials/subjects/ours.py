@@ -8,7 +8,6 @@ import logging
 import shutil
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
@@ -16,7 +15,21 @@ from typing import Any
 
 import polars as pl
 
-from lab import Contract, ContractError, NoSuchView, NotFound, Queue, Refused, Store, StoreError, View, thresholds
+from lab import (
+    Contract,
+    ContractError,
+    Delivery,
+    NoSuchView,
+    NotFound,
+    Outcome,
+    Queue,
+    Refused,
+    Store,
+    StoreError,
+    View,
+    thresholds,
+)
+from lab.feeds.control import load_control
 from lab.quoting import quoted
 from lab.trials import corpus
 from lab.trials.faults.history import Amount, as_amount, as_text
@@ -142,16 +155,10 @@ class Ours:
         return "refused" if self.store.ingest(self.terms.replacing, file).refused else "applied"
 
     def release(self, file: Path) -> str:
-        try:
-            return "refused" if self.store.release(self._batch(file), **AUTHORITY).refused else "applied"
-        except (NotFound, Refused):
-            return "refused"
+        return _answer(lambda: self.store.release(self._batch(file), **AUTHORITY).refused, "applied")
 
     def supersede(self, file: Path, old: Path) -> str:
-        try:
-            return "refused" if self._send(self.store.ingest, file, supersedes=self._batch(old)).refused else "applied"
-        except (NotFound, Refused):
-            return "refused"
+        return _answer(lambda: self._send(self.store.ingest, file, supersedes=self._batch(old)).refused, "applied")
 
     def discard(self, file: Path) -> str:
         return _answer(lambda: self.store.discard(self._batch(file), **AUTHORITY))
@@ -306,27 +313,26 @@ class Ours:
 
 
 class OursTiny(Ours):
-    """The same, with its deliveries sent down the paths that millions of records take."""
+    """The same, with its deliveries sent down the paths that millions of records, or a folder of files, take."""
 
     def __init__(self, place: Path, location: str | None = None) -> None:
         super().__init__(place, location)
-        _stay_tiny()
+        vars(thresholds).update(thresholds.TINY)  # for the rest of this process, which serves no other subject
+
+    def deliver(self, file: Path) -> str:
+        def as_a_group(contract: Contract, file: Path, control: Path | None) -> Outcome:
+            (outcome,) = self.store.ingesting(contract, [Delivery(file, load_control(control) if control else None)])
+            return outcome
+
+        return "refused" if self._send(as_a_group, file).refused else "applied"
 
 
-@cache
-def _stay_tiny() -> ExitStack:
-    """For the rest of this process, which serves no other subject."""
-    stack = ExitStack()
-    stack.enter_context(thresholds.tiny())
-    return stack
-
-
-def _answer(operation: Callable[[], object]) -> str:
+def _answer(operation: Callable[[], object], success: str = "done") -> str:
+    """An operation is refused if it raises such an error, or returns True."""
     try:
-        operation()
+        return "refused" if operation() is True else success
     except (NotFound, Refused):
         return "refused"
-    return "done"
 
 
 def _received(control: Path) -> Iterable[Row]:
