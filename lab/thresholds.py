@@ -10,6 +10,7 @@ BLOCK_BYTES = 16 << 20  # a file is parsed, and stored, in pieces of about this 
 BLOCK_ROWS = 800_000  # or of this many rows,
 BLOCK_CELLS = 3_000_000  # or cells,
 PYTHON_CELLS = 1_000_000  # or, where Python holds each cell, this many
+PIECE_BYTES = 4 << 20  # JSON and xlsx are split into cells this much at a time
 THREADED_BYTES = 256 << 10  # from here on, splitting, typing and writing each have a thread
 LARGE_FILE_BYTES = 8 << 20  # from here on, hashing runs beside copying and parsing
 LARGE_BLOCK_ROWS = 150_000  # from here on, work done by pyarrow repays its import
@@ -34,6 +35,7 @@ TINY = {
     "BLOCK_ROWS": 20,
     "BLOCK_CELLS": 100,
     "PYTHON_CELLS": 20,
+    "PIECE_BYTES": 200,
     "THREADED_BYTES": 16,
     "LARGE_FILE_BYTES": 16,
     "LARGE_BLOCK_ROWS": 1,

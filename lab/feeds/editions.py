@@ -7,7 +7,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from lab.feeds.formats import objects, opening
-from lab.feeds.formats.blocks import Block, Row, Table, as_text, damage, numeric_positions, row_blocks
+from lab.feeds.formats.blocks import Row, Table, as_text, damage, row_blocks
 from lab.feeds.formats.delimited import open_delimited
 from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent, joined
 from lab.feeds.formats.streams import open_lines
@@ -28,15 +28,21 @@ class Edition(NamedTuple):
     """The parts of a reader that have changed between releases. The defaults are today's."""
 
     open_table: Callable[[Path, Terms], AbstractContextManager[Table]] = opening.open_table
-    sheet_rows: Callable[[Path, Terms], AbstractContextManager[tuple[Layout, Iterator[Row]]]] = opening.sheet_rows
     value_reader: type[ValueReader] = ValueReader
     exact_rules: bool = True
 
 
 def edition_of(contract: Terms) -> Edition:
     if contract.edition == 1:
-        return Edition(_first_open_table, _first_sheet_rows, FirstValueReader, exact_rules=False)
+        return Edition(_first_open_table, FirstValueReader, exact_rules=False)
     return Edition() if contract.edition >= contract.latest_edition else Edition(open_table=_open_with_1900_serials)
+
+
+def sheet_rows(path: Path, contract: Terms) -> AbstractContextManager[tuple[Layout, Iterator[Row]]]:
+    """The layout of the sheet that is read, and its rows as they were saved."""
+    from lab.feeds.formats import workbook
+
+    return (_first_sheet_rows if contract.edition == 1 else workbook.sheet_rows)(path, contract)
 
 
 def _open_with_1900_serials(path: Path, contract: Terms) -> AbstractContextManager[Table]:
@@ -95,33 +101,21 @@ def _slice(path: Path, start: int, length: int) -> pl.DataFrame:
 def _spelled(values: pl.Series) -> pl.Series:
     if values.dtype.is_nested():
         return pl.Series([as_text(value) for value in values.to_list()], dtype=pl.String)
-    if values.dtype != pl.Binary:
-        return values
+    if isinstance(values.dtype, pl.Datetime) and values.dtype.time_zone:
+        return values.dt.convert_time_zone("UTC")
     try:
-        return values.cast(pl.String)
+        return values.cast(pl.String) if values.dtype == pl.Binary else values
     except pl.exceptions.PolarsError:
         return values.bin.encode("hex")
 
 
 def _parquet_table(path: Path, contract: Terms) -> Table:
-    from lab.feeds.formats.parquet import column_text, text_blocks
+    from lab.feeds.formats.parquet import column_blocks
 
     layout = HeaderSearch(contract).require(_slice(path, 0, 0).columns)
-    numeric, width = numeric_positions(contract, layout), layout.width
-
-    def text(position: int, values: pl.Series) -> pl.Series:
-        is_number = values.dtype.is_float() or values.dtype.is_decimal()
-        with damage("Parquet file"):
-            return column_text(_spelled(values), is_number and position in numeric, contract.file.decimal)
-
-    def blocks() -> Iterator[Block]:
-        length = min(500_000, 5_000_000 // width)  # The spelling of bytes depended on their neighbours in this many.
-        for start in count(0, length):
-            if (frame := _slice(path, start, length)).is_empty():
-                return
-            yield from text_blocks([text(*column) for column in enumerate(frame)], start + 1, width)
-
-    return Table(layout, blocks())
+    length = min(500_000, 5_000_000 // layout.width)  # The spelling of bytes depended on their neighbours in this many.
+    frames = takewhile(len, (_slice(path, start, length) for start in count(0, length)))
+    return Table(layout, column_blocks((map(_spelled, frame) for frame in frames), layout, contract))
 
 
 def _rows(sheet: Any) -> Iterator[Row]:

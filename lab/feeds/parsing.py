@@ -11,8 +11,8 @@ from hashlib import sha256
 import polars as pl
 
 from lab.feeds.editions import edition_of
-from lab.feeds.formats.blocks import Block, Fault
-from lab.feeds.formats.layout import FORMULA_TEXT, Layout, UnreadableFile
+from lab.feeds.formats.blocks import Block, Fault, column_text, under_mark
+from lab.feeds.formats.layout import FORMULA_TEXT, Layout, UnreadableFile, compares_undeclared
 from lab.feeds.rules import Problems, Rule, column_rules, is_delete
 from lab.feeds.terms import NUMERIC, Terms, fold, second
 from lab.feeds.values import amounts, numerals, schema
@@ -40,6 +40,7 @@ class Parser:
         self._contract, self._layout, self._again = contract, layout, again
         self._rules = [*column_rules(contract), *rules]
         self._types = schema(contract)
+        self._has_rest = bool(layout.undeclared) and compares_undeclared(contract)
         # The cells that each column's reader reads: its own, and those of its other side.
         self._sides = {
             name: [name, *([second(name)] if c.minus or c.plus else [])] for name, c in contract.columns.items()
@@ -109,7 +110,7 @@ class Parser:
     def _whole_column(self, name: str) -> Iterator[pl.Series]:
         for block in self._again():
             cells = self._cells(block).filter(~_on_lines(block.faults))
-            yield pl.concat(cells[side] for side in self._sides[name])
+            yield pl.concat(self._text(cells[side]) for side in self._sides[name])
 
     def _cells(self, block: Block) -> pl.DataFrame:
         """The contract's sources under their own names, one row a record, with null markers and sign marks applied."""
@@ -121,9 +122,10 @@ class Parser:
         if contract.file.unpivot:
             cells = self._unpivoted(block, declared, contract.file.unpivot.names, contract.file.unpivot.values)
         else:
-            cells = block.rows.select("_line", *declared, *([self._rest()] if layout.undeclared else []))
+            cells = block.rows.select("_line", *declared, *([self._rest()] if self._has_rest else []))
         if not block.plain:
-            cells = cells.with_columns(self._one_spelling(each) for each in cells.drop("_line", "_rest", strict=False))
+            texts = cells.drop("_rest", strict=False).select(pl.col(pl.String))
+            cells = cells.with_columns(self._one_spelling(each) for each in texts)
         for name, column in contract.columns.items():
             if column.null:
                 cells = cells.with_columns(_unless_marked(side, column.null) for side in self._sides[name])
@@ -133,7 +135,8 @@ class Parser:
 
     def _one_spelling(self, cells: pl.Series) -> pl.Series:
         """`="007"` is 007, and a letter with an accent is one character wherever Unicode has one for it."""
-        odd = cells.str.contains(r'\A="|[^\x00-\u02ff]').arg_true()
+        odd = (cells.str.starts_with('="') | (cells.str.len_bytes() != cells.str.len_chars())).arg_true()
+        odd = odd.filter(cells[odd].str.contains(r'\A="|[^\x00-\u02ff]'))
         if odd.is_empty():
             return cells
         spelled = cells[odd].str.replace(FORMULA_TEXT, "${1}").str.strip_chars().str.normalize("NFC")
@@ -188,7 +191,7 @@ class Parser:
             for side in self._sides[name]:
                 if records[side].null_count() > cells[side].null_count():
                     left = (records[side].is_null() & cells[side].is_not_null()).arg_true()
-                    found = self._careful(cells.select("_record", "_line", value=side)[left], name)
+                    found = self._careful(self._quoted(cells[left], side), name)
                     if found.count():
                         records = records.with_columns(records[side].scatter(left, found))
             if column.sign or column.second_header:
@@ -199,10 +202,26 @@ class Parser:
             breaches = self._breaches(rule, cells, records)
             if len(breaches):
                 about = rule.columns[0] if len(rule.columns) == 1 else None
-                shown = [pl.col(name).fill_null("") for name in rule.columns] or [pl.lit("")]
-                found_cells = cells[breaches].select("_record", "_line", value=pl.concat_str(shown, separator=", "))
-                self.problems.add(found_cells, about, rule.name, f"{about or 'the record'} {rule.message}")
+                self.problems.add(
+                    self._quoted(cells[breaches], *rule.columns),
+                    about,
+                    rule.name,
+                    f"{about or 'the record'} {rule.message}",
+                )
         return records
+
+    def _text(self, cells: pl.Series) -> pl.Series:
+        """Cells that kept their file's own type, as the text that they would have been."""
+        return (
+            under_mark(column_text(cells), self._contract.file.decimal)
+            if cells.dtype.is_numeric()
+            else column_text(cells)
+        )
+
+    def _quoted(self, cells: pl.DataFrame, *names: str) -> pl.DataFrame:
+        """Each record's position, and the text of these cells as its `value`."""
+        texts = [pl.lit(self._text(cells[name])).fill_null("") for name in names] or [pl.lit("")]
+        return cells.select("_record", "_line", value=pl.concat_str(texts, separator=", "))
 
     def _note_missing(self, name: str, cells: pl.DataFrame, records: pl.DataFrame) -> None:
         contract, is_missing = self._contract, cells[name].is_null()
@@ -210,7 +229,7 @@ class Parser:
         if not is_essential:
             is_missing &= ~records.select(is_delete(contract)).to_series()
         advice = "" if is_essential else "; if it may be blank, set required = false"
-        missing = cells.select("_record", "_line", value=name).filter(is_missing)
+        missing = cells.filter(is_missing).select("_record", "_line", value=pl.lit(None, pl.String))
         self.problems.add(missing, name, "required", f"{name} is missing{advice}")
 
     def _completed(self, name: str, cells: pl.DataFrame, records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -6,8 +6,10 @@ from itertools import islice, takewhile, tee, zip_longest
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from lab.errors import LabError
-from lab.feeds.editions import edition_of
+from lab.feeds.editions import edition_of, sheet_rows
 from lab.feeds.formats import objects
 from lab.feeds.formats.blocks import as_json
 from lab.feeds.formats.layout import UnreadableFile
@@ -46,12 +48,14 @@ def _records(path: Path, contract: Terms, wanted: set[int]) -> Iterator[tuple[in
 
         yield from parquet.raw_rows(path, sorted(wanted))
     elif kind == "xlsx":
-        with edition.sheet_rows(path, contract) as (layout, rows):
+        with sheet_rows(path, contract) as (layout, rows):
             reached = takewhile(lambda row: row.line <= last, rows)
             yield from ((line, _row_object(layout.header, values)) for line, values, _ in reached if line in wanted)
     elif kind == "json":
-        found = takewhile(lambda item: item[0] <= last, objects.texts(path, contract.file.encoding))
-        yield from (item for item in found if item[0] in wanted)
+        for piece in objects.pieces(path, contract.file.encoding):
+            yield from piece.filter(pl.col("_line").is_in(wanted)).select("_line", "text").rows()
+            if (piece["_line"] >= last).any():
+                return
     else:
         with edition.open_table(path, contract) as table, open_lines(path, contract.file.encoding) as text:
             yield from _text_rows(text, table.layout.separator or ",", sorted(wanted))

@@ -13,7 +13,7 @@ from lab.feeds.checks import Collection, ColumnTally, watched_columns
 from lab.feeds.contract import Contract
 from lab.feeds.editions import edition_of
 from lab.feeds.formats.blocks import Block, Table, listed
-from lab.feeds.formats.layout import Layout, UnreadableFile, extent
+from lab.feeds.formats.layout import Layout, UnreadableFile, compares_undeclared, extent
 from lab.feeds.non_records import NonRecords, unskipped
 from lab.feeds.parsing import Chunk, Parser
 from lab.feeds.plausibility import PlausibilityChecks
@@ -45,7 +45,7 @@ class Reader:
         empty = pl.DataFrame(schema={"_record": pl.Int64, "_line": pl.Int64} | schema(contract))
         try:
             with self._edition.open_table(self.path, contract) as table:
-                if table.layout.undeclared and not contract.file.unpivot:
+                if table.layout.undeclared and compares_undeclared(contract) and not contract.file.unpivot:
                     empty = empty.with_columns(_rest=pl.lit(None, pl.String))
                 yield from self._read(table, tally)
         except UnreadableFile as error:

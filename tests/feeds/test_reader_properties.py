@@ -63,7 +63,7 @@ def test_blocks_are_split_as_their_rows_would_be_one_by_one(read, data, separato
 @pytest.mark.parametrize("separator", ",;\t|")
 @pytest.mark.parametrize("padding", " \t\v\f\u00a0")
 def test_one_padded_cell_is_noticed_wherever_it_lies_in_a_block(read, monkeypatch, separator, padding):
-    monkeypatch.setattr(delimited, "_WINDOW_BYTES", 5)
+    monkeypatch.setattr(delimited, "WINDOW_BYTES", 5)
     for at in range(3):
         rows = ["abc", *(["x", "y", "z" + padding * (row == at)] for row in range(3))]
         assert read("\n".join(map(separator.join, rows)), TEXTS).texts("c") == ["z"] * 3

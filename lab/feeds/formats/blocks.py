@@ -1,17 +1,19 @@
 """What every file format is reduced to: a layout, and blocks of rows whose cells are text.
 
 JSON, Parquet and xlsx have types of their own. Each such cell is written out as text that can be read in one way only,
-so that one set of rules judges every format.
+so that one set of rules judges every format. Only a Parquet column that needs no reading keeps its type.
 """
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, time
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from itertools import starmap
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import polars as pl
 
@@ -19,6 +21,10 @@ from lab import thresholds
 from lab.feeds.formats.layout import MAX_FIELD_BYTES, Layout, UnreadableFile
 from lab.feeds.terms import NUMERIC, Terms
 from lab.store.findings import Check
+from lab.threads import map_ahead
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAX_RANGES = 200
 LOOKS_GROUPED = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
@@ -73,27 +79,59 @@ def from_rows(rows: Sequence[tuple[int, Sequence[str | None]]], width: int) -> p
     return frame.with_columns(_line=pl.Series([line for line, _ in rows], dtype=pl.Int64))
 
 
+def numbered(frame: pl.DataFrame, line: int) -> pl.DataFrame:
+    """In one chunk, like its numbers: polars would otherwise join the chunks anew for every filter."""
+    lines = pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True)
+    return frame.rechunk().hstack([lines.alias("_line")])
+
+
 def trimmed(rows: pl.DataFrame) -> pl.DataFrame:
-    cells = pl.exclude("_line")
+    cells = pl.col(pl.String)
     return rows.with_columns(cells.str.strip_chars()).with_columns(pl.when(cells != "").then(cells).name.keep())
 
 
-def finished(
-    rows: pl.DataFrame, faults: list[Fault], swallowed: pl.DataFrame | None = None, *, short: bool = False
-) -> Block:
-    """A block without the rows that have no content, and within the limit on a field, as `short` rows must be."""
-    cells = [column for column in rows if column.name != "_line"]
-    for column in () if short else cells:
+def finished(rows: pl.DataFrame, faults: Sequence[Fault] = (), *, bare: bool = False) -> Block:
+    """A block of trimmed cells within the limit, as `bare` ones are known to be. Rows with no content are left out."""
+    rows = rows if bare else trimmed(rows)
+    for column in () if bare else rows.select(pl.col(pl.String)):
         sizes = column.str.len_bytes()
         if (largest := sizes.arg_max()) is not None and sizes[largest] > MAX_FIELD_BYTES:
             line = rows["_line"][largest]
             raise UnreadableFile(
                 "limit", f"a field on line {line} is over the limit of {MAX_FIELD_BYTES >> 20} MiB", line
             )
-    if all(column.has_nulls() for column in cells):
+    if all(column.has_nulls() for column in rows.drop("_line")):
         faulty = pl.col("_line").is_in([fault.line for fault in faults])
         rows = rows.filter(pl.any_horizontal(pl.exclude("_line").is_not_null()) | faulty)
-    return Block(rows, faults, swallowed)
+    return Block(rows, list(faults))
+
+
+def fullness(rows: int, width: int, size: float = 0) -> float:
+    """The share of a block that so many rows take, if they have `size` bytes."""
+    return max(rows / thresholds.BLOCK_ROWS, rows * width / thresholds.BLOCK_CELLS, size / thresholds.BLOCK_BYTES)
+
+
+def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:
+    """As many parts at a time as fit a block, of which each takes its `share`."""
+    some, filled = list[T](), 0.0
+    for part in parts:
+        if (filled := filled + (own := share(part))) > 1 and some:
+            yield some
+            some, filled = [], own
+        some.append(part)
+    if some:
+        yield some
+
+
+def in_threads(function: Callable[[T], R], pieces: Iterable[T]) -> Iterator[R]:
+    """A `map` for work that polars would do on one processor."""
+    with ThreadPoolExecutor(2) as pool:
+        yield from map_ahead(pool, function, pieces, by=2)
+
+
+def full_blocks(small: Iterable[Block]) -> Iterator[Block]:
+    for some in gathered(small, lambda block: fullness(*block.rows.shape, block.rows.estimated_size())):
+        yield Block(pl.concat(block.rows for block in some), [fault for block in some for fault in block.faults])
 
 
 def shape_fault(cells: Sequence[str | None], layout: Layout, line: int, text: str) -> Fault | None:
@@ -142,31 +180,57 @@ def numeric_positions(contract: Terms, layout: Layout) -> set[int]:
     return positions.union(layout.undeclared if unpivot and contract.columns[unpivot.values].type in NUMERIC else ())
 
 
-def _as_number(value: Any, mark: str | None) -> str | None:
-    """A true number under the contract's decimal mark. With none, 1.234 gains a zero so that it is not 1234."""
-    text = as_text(value)
-    if text is None or isinstance(value, str):
-        return text
-    return text.replace(".", mark) if mark else text + "0" * bool(re.match(LOOKS_GROUPED, text))
+def column_text(values: pl.Series) -> pl.Series:
+    """`as_text` for a column of a Parquet file, whose instants are in UTC."""
+    with damage("Parquet file"):
+        if isinstance(dtype := values.dtype, pl.Datetime):
+            return values.dt.to_string("%Y-%m-%dT%H:%M:%S%.f" + "Z" * bool(dtype.time_zone))
+        texts = values.dt.to_string() if dtype.is_temporal() else values.cast(pl.String)
+    if dtype.is_float():
+        texts = texts.str.strip_suffix(".0")
+        exponents = texts.str.contains("e", literal=True).arg_true()
+        texts.scatter(exponents, pl.Series([as_text(Decimal(text)) for text in texts[exponents]], dtype=pl.String))
+    return texts
+
+
+def under_mark(numbers: pl.Series, mark: str | None) -> pl.Series:
+    """True numbers under the contract's decimal mark. With none, 1.234 gains a zero so that it is not 1234."""
+    if not numbers.str.contains(".", literal=True).any():
+        return numbers
+    return numbers.str.replace(".", mark, literal=True) if mark else numbers.str.replace(LOOKS_GROUPED, "${0}0")
 
 
 def row_blocks(rows: Iterable[Row], layout: Layout, contract: Terms) -> Iterator[Block]:
-    numeric, mark, rows = numeric_positions(contract, layout), contract.file.decimal, iter(rows)
-    while True:
-        texts, size = [], 0
-        faults: list[Fault] = []
-        for line, values, found in rows:
-            cells = [_as_number(v, mark) if n in numeric else as_text(v) for n, v in enumerate(values)]
-            faults += found
+    """Rows of Python's values, a cell at a time."""
+    numeric, mark = numeric_positions(contract, layout), contract.file.decimal
+
+    def spelled(position: int, value: Any) -> str | None:
+        text = as_text(value)
+        if text is None or isinstance(value, str) or position not in numeric:
+            return text
+        return text.replace(".", mark) if mark else text + "0" * bool(re.match(LOOKS_GROUPED, text))
+
+    def share(row: Row) -> float:
+        size = sum(map(len, filter(None, row.values)))
+        return max(size / thresholds.BLOCK_BYTES, layout.width / thresholds.PYTHON_CELLS)
+
+    texts = (Row(line, list(starmap(spelled, enumerate(values))), faults) for line, values, faults in rows)
+    for some in gathered(texts, share):
+        faults = [fault for row in some for fault in row.faults]
+        for line, cells, _ in some:
             if any(cell and cell.strip() for cell in cells[layout.width :]):
                 faults += filter(None, [shape_fault(cells, layout, line, ",".join(c or "" for c in cells))])
-            texts.append((line, cells))
-            size += sum(map(len, filter(None, cells)))
-            if size > thresholds.BLOCK_BYTES or len(texts) * layout.width > thresholds.PYTHON_CELLS:
-                break
-        if not texts:
-            return
-        yield finished(trimmed(from_rows(texts, layout.width)), faults)
+        yield finished(from_rows([row[:2] for row in some], layout.width), faults)
+
+
+def mixed_blocks(usual: pl.DataFrame | None, others: Iterable[Row], layout: Layout, contract: Terms) -> Iterator[Block]:
+    """In the order of their lines, the rows that a quick reader took and those that it left to a careful one."""
+    usual = from_rows([], layout.width) if usual is None else finished(usual).rows
+    for block in row_blocks(others, layout, contract):
+        above = usual["_line"].search_sorted(max(block.rows["_line"].tail(1), default=0))
+        yield Block(usual.head(above).merge_sorted(block.rows, "_line"), block.faults)
+        usual = usual.slice(above)
+    yield Block(usual)
 
 
 @contextmanager

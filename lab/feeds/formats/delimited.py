@@ -27,12 +27,11 @@ from lab.feeds.formats.layout import (
     UnreadableFile,
 )
 from lab.feeds.formats.quoting import SEPARATORS, Misquoted, Unclosed, rows_inside, split_row
-from lab.feeds.formats.streams import Lines
+from lab.feeds.formats.streams import WINDOW_BYTES, Lines, with_line_feeds
 from lab.feeds.terms import Terms
 
 _JOINED = re.compile(rb"\xef\xbb\xbf(?<=[\r\n]...)")  # a byte order mark at the start of a line
 _HEADER_LINES = 200
-_WINDOW_BYTES = 1 << 20  # stays in the processor's cache from one count to the next
 
 
 class Head:
@@ -88,9 +87,9 @@ def _blocks(text: Lines, table: Table, contract: Terms, keep_marks: bool) -> Ite
     size, growing = thresholds.BLOCK_BYTES, False
     # The line of names keeps polars from taking the first row for a byte order mark or a compression header.
     while (data := text.take(size, line, splitter.names)) != splitter.names:
-        plain = _with_line_feeds(data)
+        plain = with_line_feeds(data)
         count, bare = splitter.survey(plain)
-        excess = max(count / thresholds.BLOCK_ROWS, count * table.layout.width / thresholds.BLOCK_CELLS)
+        excess = blocks.fullness(count, table.layout.width)
         if excess > 1 and count > 1 and not growing:
             text.put_back(data[len(splitter.names) :])
             size = max(int(len(data) / excess * 0.8), 1)
@@ -128,21 +127,6 @@ def _has_one_spelling(data: bytes) -> bool:
     return not (b"=" in data and b'="' in data) and int(np.frombuffer(data, np.uint8).max()) < 0xCC
 
 
-def _with_line_feeds(data: bytes) -> bytes:
-    """Every line ends in LF. CRLF is left among quotes, where no count of bytes depends on it."""
-    if b"\r" in data and _has_lone_cr(data):
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    elif b"\r" in data and b'"' not in data:
-        data = data.replace(b"\r", b"")
-    return data if data.endswith(b"\n") else data + b"\n"
-
-
-def _has_lone_cr(data: bytes) -> bool:
-    codes = np.frombuffer(data, np.uint8)
-    windows = (codes[start : start + _WINDOW_BYTES + 1] for start in range(0, len(codes), _WINDOW_BYTES))
-    return data.endswith(b"\r") or any(((each[:-1] == ord("\r")) & (each[1:] != ord("\n"))).any() for each in windows)
-
-
 class _Splitter:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.separator = layout, layout.separator or ","
@@ -154,7 +138,7 @@ class _Splitter:
         """The number of lines below the names, and whether they are bare: ASCII, with no quote and nothing to trim."""
         lines = suspects = 0
         codes = np.frombuffer(plain, np.int8)  # signed, so that all but ASCII is below zero
-        for window in np.array_split(codes, len(codes) // _WINDOW_BYTES + 1):
+        for window in np.array_split(codes, len(codes) // WINDOW_BYTES + 1):
             lines += int(np.count_nonzero(window == ord("\n")))
             suspects += int(np.count_nonzero(window <= ord('"')))
             if self.separator == "\t":
@@ -165,7 +149,7 @@ class _Splitter:
         """The block's rows, and how many lines they take: all, unless the last row goes on in the next block."""
         if not bare and b'"' in data:
             if (rows := self._all_quoted(plain, line, count)) is not None:
-                return blocks.finished(blocks.trimmed(rows), []), count
+                return blocks.finished(rows), count
             return self._split_quoted(data, plain, line)
         rows, faults = self._read(plain, line, quoted=False), []
         # Padding shows as a null in the last column. With none, a row cut to width shows as bytes unaccounted for.
@@ -175,8 +159,7 @@ class _Splitter:
             for text, number in odd.filter(self._is_irregular()).iter_rows():
                 if fault := blocks.shape_fault(text.split(self.separator), self.layout, number, text):
                     faults.append(fault)
-        short = bool((sizes <= MAX_FIELD_BYTES).all())
-        return blocks.finished(rows if bare else blocks.trimmed(rows), faults, short=short), rows.height
+        return blocks.finished(rows, faults, bare=bare and (sizes <= MAX_FIELD_BYTES).all()), rows.height
 
     def _all_quoted(self, plain: bytes, line: int, count: int) -> pl.DataFrame | None:
         """The rows, if each is one line with every cell in quotes. Writing them out again is the quickest proof."""
@@ -200,7 +183,7 @@ class _Splitter:
         lines = self.lines(plain, line)
         odd = lines.filter(self._is_irregular())
         if odd.is_empty():
-            return blocks.finished(blocks.trimmed(self._read(plain, line, quoted=True)), []), lines.height
+            return blocks.finished(self._read(plain, line, quoted=True)), lines.height
         careful = _CarefulRows(self, data, line)
         stop = careful.read(odd) or line + lines.height
         lines = lines.filter((pl.col("_line") < stop) & ~pl.col("_line").is_in(careful.used) & (pl.col("text") != ""))
@@ -209,7 +192,7 @@ class _Splitter:
             regular = self.names + lines["text"].str.join("\n").cast(pl.Binary).item()
             rows = self._read(regular, line, quoted=True).with_columns(lines["_line"]).merge_sorted(rows, "_line")
         swallowed = blocks.from_rows(careful.swallowed, self.layout.width)
-        return blocks.finished(blocks.trimmed(rows), careful.faults, blocks.trimmed(swallowed)), stop - line
+        return replace(blocks.finished(rows, careful.faults), swallowed=blocks.trimmed(swallowed)), stop - line
 
     def _is_irregular(self) -> pl.Expr:
         """A regular line is empty, or a whole row of the right width with quotes only around whole cells."""
@@ -219,20 +202,14 @@ class _Splitter:
         return ~pl.col("text").str.contains(rf"\A(?:{cell}(?:{gap}{cell}){{{counts}}}(?:{gap} *)*)?\z")
 
     def lines(self, plain: bytes, line: int) -> pl.DataFrame:
-        return _numbered(pl.read_lines(plain, name="text").slice(1), line)
+        return blocks.numbered(pl.read_lines(plain, name="text").slice(1), line)
 
     def _read(self, plain: bytes, line: int, *, quoted: bool) -> pl.DataFrame:
         quote = '"' if quoted else None
         rows = pl.read_csv(
             plain, schema=self.schema, separator=self.separator, quote_char=quote, truncate_ragged_lines=True
         )
-        return _numbered(rows, line)
-
-
-def _numbered(frame: pl.DataFrame, line: int) -> pl.DataFrame:
-    """In one chunk, like its numbers: polars would otherwise join the chunks anew for every filter."""
-    lines = pl.int_range(line, line + frame.height, dtype=pl.Int64, eager=True)
-    return frame.rechunk().hstack([lines.alias("_line")])
+        return blocks.numbered(rows, line)
 
 
 class _CarefulRows:

@@ -71,6 +71,21 @@ class Layout:
     def undeclared(self) -> list[int]:
         return sorted(set(range(self.width)) - set(self.positions.values()))
 
+    def is_unread(self, position: int, contract: Terms) -> bool:
+        """Whether this is an undeclared column whose spelling decides nothing."""
+        is_undeclared = bool(self.header[position]) and position not in self.positions.values()
+        return is_undeclared and not (compares_undeclared(contract) or reads_rows(contract))
+
+
+def compares_undeclared(contract: Terms) -> bool:
+    """Whether undeclared cells help to tell one batch from another, as they do unless keys alone decide."""
+    return contract.mode == "replace" or not contract.key
+
+
+def reads_rows(contract: Terms) -> bool:
+    """Whether a setting looks at the text of rows, and not only at the values of declared columns."""
+    return bool(contract.file.skip_rows or contract.file.trailer or contract.file.balance or contract.file.unpivot)
+
 
 def to_skip(patterns: Sequence[str], cells: pl.Expr, written: pl.Expr, separator: str) -> pl.Expr:
     """Whether `skip_rows` names a row: as it was written, or as its joined cells, which have no quotes or padding."""

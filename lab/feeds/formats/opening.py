@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lab.feeds.formats import objects
-from lab.feeds.formats.blocks import Row, Table
+from lab.feeds.formats.blocks import Table
 from lab.feeds.formats.delimited import open_delimited
-from lab.feeds.formats.layout import Layout, UnreadableFile
+from lab.feeds.formats.layout import UnreadableFile
 from lab.feeds.formats.streams import container, open_lines, unread_format
 from lab.feeds.terms import Terms
 
@@ -53,12 +53,6 @@ def open_table(path: Path, contract: Terms) -> Iterator[Table]:
 
         with open_parquet(path, contract) as table:
             yield table
-
-
-def sheet_rows(path: Path, contract: Terms) -> AbstractContextManager[tuple[Layout, Iterator[Row]]]:
-    from lab.feeds.formats import workbook
-
-    return workbook.sheet_rows(path, contract)
 
 
 def sheets_of(path: Path, contract: Terms) -> list[str | None]:

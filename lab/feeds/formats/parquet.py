@@ -1,8 +1,7 @@
 """Parquet files. pyarrow reads them, since it checks each page's checksum and knows every type."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,14 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lab import thresholds
 from lab.feeds.formats import blocks
-from lab.feeds.formats.blocks import LOOKS_GROUPED, Block, Table, as_json, as_text, damage, numeric_positions
-from lab.feeds.formats.layout import HeaderSearch, Layout, UnreadableFile
+from lab.feeds.formats.blocks import Block, Table, as_json, as_text, damage
+from lab.feeds.formats.layout import HeaderSearch, Layout, UnreadableFile, reads_rows
 from lab.feeds.formats.streams import MAX_EXPANSION
 from lab.feeds.terms import Terms
+from lab.feeds.values import typed
 
 _PROBED_ROWS = 16
-_BATCH_ROWS = 2048
-_LONG_ROW_BYTES = 2048
 _LONG_VALUE_BYTES = 64 << 10
 MAX_REPEATED_BYTES = 1 << 30
 
@@ -39,57 +36,51 @@ def header_of(path: Path) -> list[str]:
         return list(parquet.schema_arrow.names)
 
 
-def _longest_shared(path: Path, parquet: Any) -> int:
-    """The size of the longest text that rows may share. What a file says of its size tells nothing of its repeats."""
-    groups = [parquet.metadata.row_group(group) for group in range(parquet.num_row_groups)]
-    chunks = [(n, group.column(column)) for n, group in enumerate(groups) for column in range(group.num_columns)]
-    texts = [(n, c) for n, c in chunks if c.physical_type == "BYTE_ARRAY" and c.has_dictionary_page and c.num_values]
-    large = [(n, c.path_in_schema) for n, c in texts if c.total_uncompressed_size > _LONG_VALUE_BYTES]
-    longest = repeated = 0
-    with pq.ParquetFile(path, metadata=parquet.metadata, read_dictionary=[name for _, name in large]) as coded:
-        for group, name in large:
-            for batch in coded.iter_batches(_BATCH_ROWS, [group], [name], use_threads=False):
-                values = batch[0]
-                while values.type.num_fields:  # Of a list or struct, only this one part was read.
-                    values = values.field(0) if pa.types.is_struct(values.type) else values.values
-                if not pa.types.is_dictionary(values.type):
-                    break
-                sizes = pl.Series(values.dictionary).cast(pl.Binary).bin.size().cast(pl.Int64)
-                if (most := sizes.top_k(1).sum()) <= _LONG_VALUE_BYTES:
-                    break
-                longest = max(longest, int(most))
-                repeated += int(sizes.gather(pl.Series(values.indices)).sum())
+def _shared_sizes(coded: Any, group: int, name: str) -> Iterator[tuple[int, int]]:
+    """For some rows at a time: the longest text in a column's dictionary, and the size of their own written out."""
+    for batch in coded.iter_batches(2048, [group], [name], use_threads=False):
+        values = batch[0]
+        while values.type.num_fields:  # Of a list or struct, only this one part was read.
+            values = values.field(0) if pa.types.is_struct(values.type) else values.values
+        if pa.types.is_dictionary(values.type):
+            sizes = pl.Series(values.dictionary).cast(pl.Binary).bin.size().cast(pl.Int64)
+            yield int(sizes.top_k(1).sum()), int(sizes.gather(pl.Series(values.indices)).sum())
+
+
+def _row_sizes(path: Path, parquet: Any) -> list[int]:
+    """How long a row of each group may be. Rows share texts and prefixes, so its size alone does not tell."""
+    texts = [column.path for column in parquet.schema if column.physical_type == "BYTE_ARRAY"]
+    sizes, repeated = [], 0
+    with pq.ParquetFile(path, metadata=parquet.metadata, read_dictionary=texts) as coded:
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            chunks = [group.column(column) for column in range(group.num_columns)]
+            sizes.append(group.total_byte_size // max(group.num_rows, 1))
+            if group.num_rows and any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):
+                sizes[-1] += next(parquet.iter_batches(_PROBED_ROWS, [number])).nbytes // _PROBED_ROWS
+            for chunk in chunks:
+                if chunk.path_in_schema in texts and chunk.has_dictionary_page:
+                    shared = _shared_sizes(coded, number, chunk.path_in_schema)
+                    longest, first = next(shared, (0, 0))
+                    sizes[-1] += longest * chunk.num_values // max(group.num_rows, 1)
+                    repeated += first + sum(size for _, size in shared) if longest > _LONG_VALUE_BYTES else 0
     if repeated > MAX_REPEATED_BYTES + MAX_EXPANSION * path.stat().st_size:
         raise UnreadableFile("limit", f"its rows repeat long values to over {MAX_REPEATED_BYTES >> 30} GiB, the limit")
-    return longest
-
-
-def _batches(path: Path, parquet: Any) -> Iterator[Any]:
-    """As many rows at a time as fit a block."""
-    with damage("Parquet file"):
-        longest = _longest_shared(path, parquet)
-        for group in range(parquet.num_row_groups):
-            if (probe := next(parquet.iter_batches(_PROBED_ROWS, [group]), None)) is not None:
-                fitting = thresholds.BLOCK_BYTES // max(probe.nbytes // probe.num_rows, longest, 1)
-                yield from parquet.iter_batches(min(fitting + 1, _BATCH_ROWS), [group], use_threads=False)
+    return sizes
 
 
 def _tables(path: Path, parquet: Any) -> Iterator[Any]:
     """The rows, about a block at a time. INT96, the timestamp of Spark and Hive, is in UTC and does not say so."""
     legacy = {column.path for column in parquet.schema if column.physical_type == "INT96"}
     fields = [f.with_type(pa.timestamp("us", "UTC")) if f.name in legacy else f for f in parquet.schema_arrow]
-    most_rows, batches = min(thresholds.BLOCK_ROWS, thresholds.BLOCK_CELLS // len(fields)), _batches(path, parquet)
-    while True:
-        gathered, rows, size = [], 0, 0
-        for batch in batches:
-            gathered.append(batch)
-            rows, size = rows + batch.num_rows, size + batch.nbytes
-            if rows >= most_rows or size >= thresholds.BLOCK_BYTES:
-                break
-        if not gathered:
-            return
-        table = pa.Table.from_batches(gathered)
-        yield table.cast(pa.schema(fields)) if legacy else table
+    # Texts are written out, so that a batch's size is what it will take.
+    schema = pa.schema(f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in fields)
+    with damage("Parquet file"):
+        fitting = [int(1 / blocks.fullness(1, len(fields), size)) or 1 for size in _row_sizes(path, parquet)]
+        groups = (parquet.iter_batches(rows, [group], use_threads=False) for group, rows in enumerate(fitting))
+        batches = (batch.cast(schema) for group in groups for batch in group)
+        for some in blocks.gathered(batches, lambda batch: blocks.fullness(len(batch), len(fields), batch.nbytes)):
+            yield pa.Table.from_batches(some)
 
 
 def _is_bytes(kind: Any) -> bool:
@@ -111,8 +102,6 @@ def _spelled(value: Any) -> str | None:
 def _series(values: Any) -> pl.Series:
     """An Arrow column in a type that polars has, or else as text."""
     kind = values.type
-    if pa.types.is_dictionary(kind):  # Each distinct value is spelt once, and its rows share the text.
-        return pl.concat(_series(chunk.dictionary).gather(pl.Series(chunk.indices)) for chunk in values.chunks)
     if isinstance(kind, pa.UuidType):
         return pl.Series([value and str(value) for value in values.to_pylist()], dtype=pl.String)
     if isinstance(kind, pa.BaseExtensionType):
@@ -128,45 +117,31 @@ def _series(values: Any) -> pl.Series:
     return pl.Series(values)
 
 
-def column_text(values: pl.Series, numeric: bool, mark: str | None) -> pl.Series:
-    """`numeric` is for true numbers in a column that is declared as one, which are written under its decimal mark."""
-    dtype = values.dtype
-    if isinstance(dtype, pl.Datetime):
-        moments = values.dt.convert_time_zone("UTC") if dtype.time_zone else values
-        return moments.dt.to_string("%Y-%m-%dT%H:%M:%S%.f" + "Z" * bool(dtype.time_zone))
-    texts = values.dt.to_string() if dtype.is_temporal() else values.cast(pl.String)
-    if dtype.is_float():
-        texts = texts.str.strip_suffix(".0")
-        exponents = texts.str.contains("e", literal=True).arg_true()
-        texts.scatter(exponents, pl.Series([as_text(Decimal(text)) for text in texts[exponents]], dtype=pl.String))
-    if numeric:
-        return texts.str.replace(".", mark, literal=True) if mark else texts.str.replace(LOOKS_GROUPED, "${0}0")
-    return texts
+def column_blocks(parts: Iterable[Iterable[pl.Series]], layout: Layout, contract: Terms) -> Iterator[Block]:
+    """A block for each part of a file's columns. A column becomes text only if something has to read it as text."""
+    numeric, sources, line = blocks.numeric_positions(contract, layout), contract.sources(), 1
+
+    def cells(position: int, values: pl.Series) -> pl.Series:
+        declared = [contract.columns[sources[name].column] for name, at in layout.positions.items() if at == position]
+        is_taken = declared and not reads_rows(contract) and all(typed.takes(each, values.dtype) for each in declared)
+        if is_taken or layout.is_unread(position, contract):
+            return values
+        texts, has_point = blocks.column_text(values), values.dtype.is_float() or values.dtype.is_decimal()
+        return blocks.under_mark(texts, contract.file.decimal) if has_point and position in numeric else texts
+
+    for columns in parts:
+        with damage("Parquet file"):
+            rows = pl.DataFrame({str(position): cells(position, values) for position, values in enumerate(columns)})
+        absent = (pl.lit(None, pl.String).alias(str(position)) for position in range(rows.width, layout.width))
+        yield blocks.finished(blocks.numbered(rows.with_columns(absent), line))
+        line += rows.height
 
 
-def text_blocks(columns: list[pl.Series], first_line: int, width: int) -> Iterator[Block]:
-    """Rows that share a long text cost little until they are worked on, so they are divided by their size here."""
-    rows = pl.DataFrame({str(position): cells for position, cells in enumerate(columns)})
-    sizes = rows.select(pl.sum_horizontal(pl.all().str.len_bytes().cast(pl.Int64))).to_series()
-    rows = rows.with_columns(pl.lit(None, pl.String).alias(str(position)) for position in range(rows.width, width))
-    rows = rows.with_columns(_line=pl.int_range(first_line, first_line + rows.height, dtype=pl.Int64))
-    # Each thread keeps the large buffers that it has freed, so long rows go in smaller blocks.
-    start, sizes = 0, sizes * (1 + 3 * (sizes > _LONG_ROW_BYTES).cast(pl.Int64))
-    for length in (sizes.cum_sum() // (2 * thresholds.BLOCK_BYTES)).rle().struct.field("len"):
-        yield blocks.finished(blocks.trimmed(rows.slice(start, length)), [])
-        start += length
-
-
-def _blocks(path: Path, parquet: Any, layout: Layout, contract: Terms) -> Iterator[Block]:
-    numeric, line = numeric_positions(contract, layout), 1
-    for table in _tables(path, parquet):
-        columns = []
-        for position, values in enumerate(table.columns):
-            is_number = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-            with damage("Parquet file"):
-                columns.append(column_text(_series(values), is_number and position in numeric, contract.file.decimal))
-        yield from text_blocks(columns, line, layout.width)
-        line += table.num_rows
+def _columns(table: Any, layout: Layout, contract: Terms) -> Iterator[pl.Series]:
+    """Of a list or struct that nothing reads, it only matters which rows have one."""
+    for position, values in enumerate(table.columns):
+        is_unread = pa.types.is_nested(values.type) and layout.is_unread(position, contract)
+        yield pl.Series(values.is_valid()).replace(False, None) if is_unread else _series(values)
 
 
 @contextmanager
@@ -176,7 +151,8 @@ def open_parquet(path: Path, contract: Terms) -> Iterator[Table]:
         declared = {layout.header[position] for position in layout.positions.values()}
         untyped = [c for c in parquet.schema if c.physical_type in ("INT96", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")]
         respelled = any(c.path in declared and c.logical_type.type in ("NONE", "UUID") for c in untyped)
-        yield Table(layout, _blocks(path, parquet, layout, contract), respelled=respelled)
+        parts = (_columns(table, layout, contract) for table in _tables(path, parquet))
+        yield Table(layout, column_blocks(parts, layout, contract), respelled=respelled)
 
 
 def raw_rows(path: Path, wanted: list[int]) -> Iterator[tuple[int, str]]:

@@ -56,7 +56,7 @@ class SheetRow(NamedTuple):
     hidden: bool
 
 
-class _Style(NamedTuple):
+class Style(NamedTuple):
     is_date: bool = False
     is_duration: bool = False
     mask: str | None = None
@@ -78,17 +78,23 @@ class Workbook:
                 for kind, target in [relations.get(sheet.get(_RELATION, ""), ("", ""))]
                 if kind == "worksheet"
             ]
-            self._epoch = MAC_EPOCH if _flag(book, "workbookPr", "date1904") else WINDOWS_EPOCH
-            self.serial_shift = (self._epoch - WINDOWS_EPOCH).days  # to count from 1900, as `format` does
-            self._uncalculated = _flag(book, "calcPr", "fullCalcOnLoad")
-            self._styles = _styles(fromstring(self._read(parts["styles"]))) if "styles" in parts else {}
-            strings = self._elements(parts["sharedStrings"], _MAIN + "si") if "sharedStrings" in parts else ()
-            self._strings = [_text(element) for element in strings]
+            self.epoch = MAC_EPOCH if _flag(book, "workbookPr", "date1904") else WINDOWS_EPOCH
+            self.serial_shift = (self.epoch - WINDOWS_EPOCH).days  # to count from 1900, as `format` does
+            self.uncalculated = _flag(book, "calcPr", "fullCalcOnLoad")
+            self.styles = _styles(fromstring(self._read(parts["styles"]))) if "styles" in parts else {}
+            self.strings: list[str] = []
+            if "sharedStrings" in parts:
+                with self.open(parts["sharedStrings"]) as file:
+                    self.strings = [_text(element) for element in _elements(file, _MAIN + "si")]
 
     def rows(self, sheet: Sheet) -> Iterator[SheetRow]:
+        with damage("workbook"), self.open(sheet.part) as file:
+            yield from self.rows_in(file)
+
+    def rows_in(self, document: IO[bytes]) -> Iterator[SheetRow]:
         line = 0
         with damage("workbook"):
-            for row in self._elements(sheet.part, _ROW):
+            for row in _elements(document, _ROW):
                 before, line = line, int(row.get("r") or line + 1)
                 if line <= before:
                     raise ValueError("rows are out of order")
@@ -99,7 +105,7 @@ class Workbook:
     def merged(self, sheet: Sheet) -> list[tuple[int, int, int, int]]:
         """Each merged range as its first column and row, then its last, from 1. They are listed after the rows."""
         found: set[bytes] = set()
-        with damage("workbook"), self._open(sheet.part) as file:
+        with damage("workbook"), self.open(sheet.part) as file:
             data = b""
             while more := file.read(1 << 20):
                 data = data[-200:] + more
@@ -107,12 +113,12 @@ class Workbook:
         ranges: list[Any] = [range_boundaries(cells.decode()) for cells in found]
         return ranges
 
-    def _open(self, part: str) -> IO[bytes]:
+    def open(self, part: str) -> IO[bytes]:
         """The names of parts ignore case."""
         return self._archive.open(part if part in self._archive.NameToInfo else self._names[part.lower()])
 
     def _read(self, part: str) -> bytes:
-        with self._open(part) as file:
+        with self.open(part) as file:
             return file.read()
 
     def _relations(self, part: str) -> dict[str, tuple[str, str]]:
@@ -126,19 +132,12 @@ class Workbook:
             for each in fromstring(self._read(posixpath.join(folder, "_rels", f"{name}.rels")))
         }
 
-    def _elements(self, part: str, tag: str) -> Iterator[Element]:
-        with self._open(part) as file:
-            for _, element in iterparse(file):
-                if element.tag == tag:
-                    yield element
-                    element.clear()
-
     def _values(self, row: Element) -> list[Any]:
         values: list[Any] = []
         position = -1
         for cell in row:
             place = cell.get("r")
-            position = _position(place.rstrip("0123456789")) if place else position + 1
+            position = position_of(place.rstrip("0123456789")) if place else position + 1
             if (value := self._value(cell)) is not None:
                 values += [None] * (position + 1 - len(values))
                 values[position] = value
@@ -150,16 +149,16 @@ class Workbook:
             return _text(inline)
         if (formula := cell.find(_FORMULA)) is not None:
             unsaved = saved is None or (saved == "" and kind != "str")
-            if unsaved or (self._uncalculated and saved in ("", "0")):
+            if unsaved or (self.uncalculated and saved in ("", "0")):
                 why = "is a formula with no saved result; open the workbook in a spreadsheet and save it"
                 return Flawed(f"={formula.text or ''}", why)
         if not saved:
             return None
         match kind:
             case "n":
-                return self._number(float(saved), self._styles.get(cell.get("s", "0"), _Style()))
+                return self.number(float(saved), self.styles.get(cell.get("s", "0"), Style()))
             case "s":
-                return self._strings[int(saved)]
+                return self.strings[int(saved)]
             case "b":
                 return saved in _TRUE
             case "e":
@@ -168,10 +167,10 @@ class Workbook:
                 return saved.removesuffix("T00:00:00")
         return _unescaped(saved)
 
-    def _number(self, value: float, style: _Style) -> Any:
+    def number(self, value: float, style: Style) -> Any:
         if style.is_date:
             try:
-                return from_excel(value, self._epoch, style.is_duration)
+                return from_excel(value, self.epoch, style.is_duration)
             except (OverflowError, ValueError):
                 return Flawed(f"{value:.15g}", "is shown as a date, and is none")
         if not abs(value) < 1e15:
@@ -187,21 +186,28 @@ class Workbook:
         return number
 
 
+def _elements(document: IO[bytes], tag: str) -> Iterator[Element]:
+    for _, element in iterparse(document):
+        if element.tag == tag:
+            yield element
+            element.clear()
+
+
 def _flag(book: Element, tag: str, attribute: str) -> bool:
     return any(element.get(attribute) in _TRUE for element in book.iter(_MAIN + tag))
 
 
-def _styles(sheet: Element) -> dict[str, _Style]:
+def _styles(sheet: Element) -> dict[str, Style]:
     own = {int(f.attrib["numFmtId"]): f.attrib["formatCode"] for f in sheet.iterfind(f"{_MAIN}numFmts/{_MAIN}numFmt")}
     formats = _EAST_ASIAN_DATES | dict(BUILTIN_FORMATS) | own
     used = (int(style.get("numFmtId", 0)) for style in sheet.iterfind(f"{_MAIN}cellXfs/{_MAIN}xf"))
     return {str(number): _style(formats.get(format_id, "General")) for number, format_id in enumerate(used)}
 
 
-def _style(code: str) -> _Style:
+def _style(code: str) -> Style:
     mask = re.sub(r'[\\"]', "", code)
     fraction = None if re.search("[%E]", code) else re.search(r"0\.(0+)", code)
-    return _Style(
+    return Style(
         is_date=is_date_format(code),
         is_duration=is_timedelta_format(code),
         mask=mask if re.fullmatch(r"0[0 /-]*0", mask) else None,
@@ -210,12 +216,14 @@ def _style(code: str) -> _Style:
 
 
 @cache
-def _position(letters: str) -> int:
+def position_of(letters: str) -> int:
     return column_index_from_string(letters) - 1
 
 
 def _text(string: Element) -> str:
     """A plain or rich string, without the phonetic guide that Japanese text may carry."""
+    if len(string) == 1 and string[0].tag == _TEXT:
+        return _unescaped(string[0].text or "")
     runs = [*string.findall(_TEXT), *string.findall(f"{_MAIN}r/{_TEXT}")]
     return _unescaped("".join(run.text or "" for run in runs))
 

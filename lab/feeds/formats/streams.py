@@ -9,10 +9,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+import numpy as np
+
+from lab import thresholds
 from lab.feeds.formats.layout import MAX_ROW_BYTES, UnreadableFile
 
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 32 << 20
+WINDOW_BYTES = 1 << 20  # stays in the processor's cache from one count to the next
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _OTHER_PACKAGES = {
     "xl/workbook.bin": "an xlsb workbook",
@@ -94,6 +98,21 @@ def _line_end(data: bytes, before: int) -> int:
     return end + (end > 0 and data[end - 1 : end + 1] == b"\r\n")
 
 
+def with_line_feeds(data: bytes) -> bytes:
+    """Every line ends in LF. CRLF is left among quotes, where no count of bytes depends on it."""
+    if b"\r" in data and _has_lone_cr(data):
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    elif b"\r" in data and b'"' not in data:
+        data = data.replace(b"\r", b"")
+    return data if data.endswith(b"\n") else data + b"\n"
+
+
+def _has_lone_cr(data: bytes) -> bool:
+    codes = np.frombuffer(data, np.uint8)
+    windows = (codes[start : start + WINDOW_BYTES + 1] for start in range(0, len(codes), WINDOW_BYTES))
+    return data.endswith(b"\r") or any(((each[:-1] == ord("\r")) & (each[1:] != ord("\n"))).any() for each in windows)
+
+
 class Lines:
     """Hands out blocks that end at a line end, and takes back what was not used. The byte order mark is dropped."""
 
@@ -159,7 +178,7 @@ class Lines:
         """All the text, for a format in which line ends mean nothing."""
         decode = codecs.getincrementaldecoder("utf-8")().decode
         while not self.exhausted:
-            data, self._pending = self._pending or self._transcode(self._read(1 << 20)), b""
+            data, self._pending = self._pending or self._transcode(self._read(thresholds.PIECE_BYTES)), b""
             try:
                 yield decode(data, self._ended)
             except UnicodeDecodeError:

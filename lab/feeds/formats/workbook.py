@@ -1,15 +1,19 @@
 """Which sheet of a workbook is read, and its rows under a contract."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from lab.feeds.formats.blocks import Fault, Row, Table, as_text, damage, listed, numeric_positions, row_blocks
+import polars as pl
+
+from lab.feeds.formats import blocks
+from lab.feeds.formats.blocks import Block, Fault, Row, Table, as_text, damage, listed, numeric_positions
 from lab.feeds.formats.layout import MAX_TITLE_ROWS, HeaderSearch, HeadRow, Layout, UnreadableFile, extent
+from lab.feeds.formats.sheet_columns import SheetColumns
 from lab.feeds.formats.sheets import Flawed, Masked, Sheet, SheetRow, Workbook
 from lab.feeds.terms import EVERY_SHEET, Terms
 from lab.store.findings import Check
@@ -80,13 +84,29 @@ class _Body:
         self._columns |= {position: sources[cells].column for cells, position in layout.positions.items()}
         self._numeric = numeric_positions(contract, layout)
         self._serial = [at for at, name in self._columns.items() if contract.columns[name].format == "spreadsheet"]
+        self._merged = [merge for merge in book.merged(sheet) if merge[1] > layout.end]
+        self._spans: list[tuple[int, int, int, Any]] = []  # the merged ranges that have begun, with their values
+        self._hidden: list[int] = []
         self.notes: list[Check] = []
 
-    def rows(self) -> Iterator[Row]:
-        hidden = []
-        for line, values, is_hidden in self._unmerged():
+    def blocks(self) -> Iterator[Block]:
+        layout, line = self._layout, pl.col("_line")
+        excluded = (line <= layout.end) | bool(self._serial and self._book.serial_shift)
+        if self._merged:
+            excluded |= line.is_between(
+                min(merge[1] for merge in self._merged), max(merge[3] for merge in self._merged)
+            )
+        columns = SheetColumns(self._book, layout.width, self._numeric, self._contract.file.decimal, excluded)
+        for usual, others in columns.parts(self._sheet):
+            yield from blocks.mixed_blocks(usual, self._rows(others), layout, self._contract)
+        if self._hidden:
+            message = f"the sheet hides {listed(self._hidden)}; hidden rows are read like any other"
+            self.notes.append(Check("hidden_rows", "note", message, str(len(self._hidden))))
+
+    def _rows(self, rows: Iterable[SheetRow]) -> Iterator[Row]:
+        for line, values, is_hidden in self._unmerged(rows):
             if is_hidden and values:
-                hidden.append(line)
+                self._hidden.append(line)
             faults: list[Fault] = []
             for position, value in enumerate(values):
                 if isinstance(value, Masked):
@@ -97,9 +117,6 @@ class _Body:
                 elif position in self._serial and isinstance(value, Decimal):
                     values[position] = value + self._book.serial_shift
             yield Row(line, values, faults)
-        if hidden:
-            message = f"the sheet hides {listed(hidden)}; hidden rows are read like any other"
-            self.notes.append(Check("hidden_rows", "note", message, str(len(hidden))))
 
     def _flawed(self, cell: Flawed, line: int, position: int, faults: list[Fault]) -> str | None:
         if (name := self._columns.get(position)) is None:
@@ -110,19 +127,18 @@ class _Body:
             faults.append(Fault(line, "type", cell.text, f"{name} {cell.why}", name))
         return cell.text
 
-    def _unmerged(self) -> Iterator[SheetRow]:
+    def _unmerged(self, rows: Iterable[SheetRow]) -> Iterator[SheetRow]:
         """Each row of a merged range gets its value, but an amount that is summed counts once."""
         once = {position for position, name in self._columns.items() if name == self._contract.summed()}
         texts = {position for position, name in self._columns.items() if self._contract.columns[name].type == "text"}
         starting: dict[int, list[tuple[int, int, int]]] = {}
-        for left, top, right, bottom in self._book.merged(self._sheet):
+        for left, top, right, bottom in self._merged:
             starting.setdefault(top, []).append((left - 1, right, bottom))
-        spans: list[tuple[int, int, int, Any]] = []
-        for row in self._book.rows(self._sheet):
+        for row in rows:
             if row.line <= self._layout.end:
                 continue
             values = row.values
-            spans = [span for span in spans if span[2] >= row.line]
+            spans = self._spans = [span for span in self._spans if span[2] >= row.line]
             spans += [(*span, values[span[0]]) for span in starting.get(row.line, ()) if span[0] < len(values)]
             own = {position for position, value in enumerate(values) if value is not None} if spans else set()
             for left, right, _, value in spans:
@@ -142,7 +158,7 @@ def open_workbook(path: Path, contract: Terms) -> Iterator[Table]:
         if others and contract.file.sheet is None:
             message = f"{others} other sheet(s) lack the header, and are left in the artifact"
             body.notes.append(Check("other_sheets", "note", message, str(others)))
-        yield Table(layout, row_blocks(body.rows(), layout, contract), body.notes, respelled=True)
+        yield Table(layout, blocks.full_blocks(body.blocks()), body.notes, respelled=True)
 
 
 @contextmanager

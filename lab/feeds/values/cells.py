@@ -10,7 +10,7 @@ from copy import copy
 import polars as pl
 
 from lab.feeds.terms import NUMERIC, TEMPORAL, Column, Terms
-from lab.feeds.values import forms, numerals, times
+from lab.feeds.values import forms, numerals, times, typed
 
 BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
@@ -58,6 +58,8 @@ class ValueReader:
     def quick(self, cells: pl.Series) -> pl.Expr:
         """An expression over the column named as `cells` is: null wherever it is not certain."""
         cell = pl.col(cells.name)
+        if cells.dtype != pl.String:
+            return typed.quick(cells, self.column, self._zone)
         if self.column.type in NUMERIC:
             if self.style is None and self.column.type != "integer":
                 self._vote(cells.head(100))
