@@ -1,5 +1,6 @@
 """Reconcile a store that has a past: earlier deliveries, releases and withdrawals that no caller can list."""
 
+from operator import attrgetter
 from pathlib import Path
 
 from lab import Batch, Contract, Store
@@ -7,6 +8,9 @@ from lab.trials.oracle import Oracle, Unreadable
 from lab.trials.reconcile import Reconciliation, reconcile, undecided
 
 MAX_RECORDS = 1_000_000
+# The settings of a contract that decide how a file is read, and how its records are totalled.
+_reads = attrgetter("file", "columns", "timezone", "groups", "rules")
+_sums = attrgetter("mode", "changes", "window", "key", "timezone", "totals", "transform")
 
 
 def audit(store: Store, contract: Path, *, private: bool = True, max_records: int = MAX_RECORDS) -> Reconciliation:
@@ -43,19 +47,3 @@ def audit(store: Store, contract: Path, *, private: bool = True, max_records: in
     except Unreadable as reason:
         return undecided(reason)
     return reconcile(expected, view.records(), view.totals() if declared.totals else None, private=private)
-
-
-def _reads(contract: Contract) -> object:
-    return contract.file, contract.columns, contract.timezone, contract.groups, contract.rules
-
-
-def _sums(contract: Contract) -> object:
-    return (
-        contract.mode,
-        contract.changes,
-        contract.window,
-        contract.key,
-        contract.timezone,
-        contract.totals,
-        contract.transform,
-    )

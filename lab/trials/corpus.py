@@ -1,35 +1,32 @@
 """A seeded corpus of account adjustments.
 
-Every choice is a fixed integer function of the seed and a counter, and every byte comes from a table of strings. No
-library's random stream or number formatting is involved, so the same parameters give the same bytes on any machine.
+Every choice is a fixed integer function of the seed and a counter. No library's random stream and no float is involved,
+so the same parameters give the same bytes on any machine.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from datetime import date, timedelta
-from decimal import Decimal
-from functools import cache
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from lab.errors import LabError
 
 Ids = Literal["integer", "random", "uuid", "none"]
 Numbers = NDArray[Any]  # uint64, which numpy's annotations lose track of in arithmetic
-Text = NDArray[np.bytes_]
 
 SCHEMA_VERSION = 1
 HEADER = b"event_id,account,amount,unit,effective_at\n"
-EXPORTED_HEADER = b'"event_id","account","amount","unit","effective_at"\r\n'
-CHUNK_RECORDS = 16_384
-FIRST_DAY = date(2026, 1, 1)
+CHUNK_RECORDS = 250_000
+FIRST_DAY = datetime(2026, 1, 1)
 YEAR_SECONDS = 365 * 86_400
 AMOUNTS = range(-40_000, 60_000)
+_HEX = pl.Series([f"{number:04x}" for number in range(2**16)])
 CLEAN, DUPLICATE, CONFLICT, INVALID = range(4)
 
 KEYED = """\
@@ -166,21 +163,17 @@ class Corpus:
     def _write_file(self, folder: Path, index: int) -> CorpusFile:
         start, stop = (self.records * edge // self.files for edge in (index, index + 1))
         path = folder / f"adjustments-{index + 1:05}.csv"
-        header = EXPORTED_HEADER if self.ids == "none" else HEADER
-        digest, planted = hashlib.sha256(header), np.zeros(4, np.int64)
-        with path.open("wb") as out:
-            out.write(header)
-            for text, kinds in self._chunks(start, stop):
-                out.write(text)
-                digest.update(text)
+        planted = np.zeros(4, np.int64)
+        style: dict[str, Any] = {"quote_style": "always", "line_terminator": "\r\n"} if self.ids == "none" else {}
+        with path.open("w+b") as out:
+            for low in range(start, stop, CHUNK_RECORDS) or [start]:
+                rows = np.arange(low, min(low + CHUNK_RECORDS, stop), dtype=np.uint64)
+                kinds = self._kinds(rows)
+                self._cells(rows, kinds).write_csv(out, include_header=low == start, **style)
                 planted += np.bincount(kinds, minlength=4)
-            return CorpusFile(path.name, digest.hexdigest(), out.tell(), stop - start, *planted[1:].tolist())
-
-    def _chunks(self, start: int, stop: int) -> Iterator[tuple[bytes, NDArray[np.intp]]]:
-        for low in range(start, stop, CHUNK_RECORDS):
-            rows = np.arange(low, min(low + CHUNK_RECORDS, stop), dtype=np.uint64)
-            kinds = self._kinds(rows)
-            yield self._text(rows, kinds), kinds
+            out.seek(0)
+            digest = hashlib.file_digest(out, "sha256").hexdigest()
+        return CorpusFile(path.name, digest, path.stat().st_size, stop - start, *planted[1:].tolist())
 
     def _draw(self, purpose: str, counters: Numbers) -> Numbers:
         """SplitMix64 at these counters. It is one-to-one, so distinct counters give distinct draws."""
@@ -224,79 +217,57 @@ class Corpus:
                 seeking = seeking[places[seeking] >= self.records]
         return places + np.uint64(self.first_id)
 
-    def _id_text(self, events: Numbers) -> list[Text]:
-        if self.ids == "uuid":
-            # All 64 bits of the first draw are kept, around the version and variant marks, so no two are equal.
-            first, rest = self._draw("uuid", events), self._draw("uuid rest", events)
-            fours = [first >> 48, first >> 32, first >> 16, rest & 0x0FFF | 0x4000, rest >> 16 & 0x3FFF | 0x8000]
-            fours += [first, rest >> 32, rest >> 48]
-            return [_table("-hex" if 2 <= i <= 5 else "hex")[_index(four & 0xFFFF)] for i, four in enumerate(fours)]
-        left = self._scramble(events, 62) + np.uint64(1) if self.ids == "random" else events
-        groups: list[Text] = []
-        while left.any():
-            left, group = np.divmod(left, np.uint64(10_000))
-            groups.insert(0, _table("digits")[_index(group) + 10_000 * (left > 0)])
-        return groups
+    def _ids(self, events: Numbers) -> pl.Series:
+        if self.ids != "uuid":
+            return pl.Series(self._scramble(events, 62) + np.uint64(1) if self.ids == "random" else events)
+        # All 64 bits of the first draw are kept, around the version and variant marks, so no two are equal.
+        first, rest = self._draw("uuid", events), self._draw("uuid rest", events)
+        fours = [first >> 48, first >> 32, first >> 16, rest & 0x0FFF | 0x4000, rest >> 16 & 0x3FFF | 0x8000]
+        fours += [first, rest >> 32, rest >> 48]
+        return pl.select(pl.format("{}{}-{}-{}-{}-{}{}{}", *(_HEX.gather(four & 0xFFFF) for four in fours))).to_series()
 
-    def _text(self, rows: Numbers, kinds: NDArray[np.intp]) -> bytes:
+    def _cells(self, rows: Numbers, kinds: NDArray[np.intp]) -> pl.DataFrame:
         events = self._events(rows, kinds)
         share = fraction = self._draw("account", events) >> 32
         for _ in range(self.skew):
             share = share * fraction >> 32
-        accounts = _index(share * np.uint64(self.accounts) >> 32)
-        change = (kinds == CONFLICT) * (1 + _index(rows % 999))
-        amounts = (_index(self._draw("amount", events) >> 32) + change) % len(AMOUNTS)
-        days, seconds = np.divmod(_index((events - 1) * np.uint64(YEAR_SECONDS) // np.uint64(self._per_year)), 86_400)
-        first_day, last_day = int(days.min()), int(days.max())
+        account = pl.lit(pl.Series((share * np.uint64(self.accounts) >> 32) + 1))
+        change = (kinds == CONFLICT) * (1 + rows % 999)
+        amount = (
+            pl.lit(pl.Series(((self._draw("amount", events) >> 32) + change) % len(AMOUNTS))).cast(pl.Int64)
+            + AMOUNTS.start
+        )
+        seconds = pl.Series((events - 1) * np.uint64(YEAR_SECONDS) // np.uint64(self._per_year))
+        moment = pl.lit(FIRST_DAY) + pl.duration(seconds=seconds)
         if self.ids == "none":
-            reference = [np.full(len(rows), b'"INV'), *self._id_text(events)]
-            dates = _days(first_day, last_day, '"GBP","%d/%m/%Y"\r\n')[days - first_day]
-            return _joined([*reference, _suppliers(self.accounts)[accounts], _table("pounds")[amounts], dates])
-
-        account, amount = _accounts(self.accounts)[accounts], _table("amount")[amounts]
-        unit, day = np.full(len(rows), b"cent,"), _days(first_day, last_day, "%Y-%m-%d")[days - first_day]
-        broken = np.flatnonzero(kinds == INVALID)
-        defects = [(account, b",,"), (amount, b"n/a,"), (amount, b"12.5,"), (unit, b"yen,"), (day, b"2026-02-30")]
-        chosen = self._draw("defect", rows[broken]) % len(defects)
-        for number, (column, text) in enumerate(defects):
-            column[broken[chosen == number]] = text
-
-        return _joined([*self._id_text(events), account, amount, unit, day, _table("time")[seconds]])
-
-
-def _joined(pieces: list[Text]) -> bytes:
-    """Each piece is padded with zero bytes to a fixed width; dropping them all at once leaves the CSV."""
-    return np.rec.fromarrays(pieces).tobytes().translate(None, b"\0")
-
-
-def _index(numbers: Numbers) -> NDArray[np.int64]:
-    return numbers.view(np.int64)
-
-
-@cache
-def _table(name: str) -> Text:
-    spellings = {
-        "digits": (f"{n % 10_000:04}" if n >= 10_000 else str(n or "") for n in range(20_000)),
-        "hex": (f"{n:04x}" for n in range(2**16)),
-        "-hex": (f"-{n:04x}" for n in range(2**16)),
-        "amount": (f"{n}," for n in AMOUNTS),
-        "pounds": (f'"{Decimal(17 * n).scaleb(-2):,}",' for n in AMOUNTS),
-        "time": (f"T{n // 3600:02}:{n // 60 % 60:02}:{n % 60:02}Z\n" for n in range(86_400)),
-    }
-    return np.array(list(spellings[name]), np.bytes_)
-
-
-@cache
-def _accounts(count: int) -> Text:
-    return np.array([f",A{number:05}," for number in range(1, count + 1)], np.bytes_)
-
-
-@cache
-def _suppliers(count: int) -> Text:
-    names = (f"Supplier {n} Trading Ltd" if n % 20 else f'Mill, Dale & ""Sons {n}""' for n in range(1, count + 1))
-    return np.array([f'","{name}",' for name in names], np.bytes_)
-
-
-@cache
-def _days(first: int, last: int, form: str) -> Text:
-    return np.array([(FIRST_DAY + timedelta(days)).strftime(form) for days in range(first, last + 1)], np.bytes_)
+            supplier, awkward = (
+                pl.format("Supplier {} Trading Ltd", account),
+                pl.format('Mill, Dale & "Sons {}"', account),
+            )
+            pounds = (17 * amount).cast(pl.Decimal(12, 2)) / 100
+            return pl.select(
+                event_id=pl.format("INV{}", self._ids(events)),
+                account=pl.when(account % 20 == 0).then(awkward).otherwise(supplier),
+                amount=pounds.cast(pl.String).str.replace(r"([0-9])([0-9]{3}\.)", "${1},${2}"),
+                unit=pl.lit("GBP"),
+                effective_at=moment.dt.to_string("%d/%m/%Y"),
+            )
+        cells = pl.select(
+            event_id=self._ids(events),
+            account="A" + account.cast(pl.String).str.zfill(5),
+            amount=amount.cast(pl.String),
+            unit=pl.lit("cent"),
+            effective_at=moment.dt.to_string("%Y-%m-%dT%H:%M:%SZ"),
+        )
+        no_day = "2026-02-30" + pl.col("effective_at").str.slice(10)
+        defects = [
+            ("account", None),
+            ("amount", pl.lit("n/a")),
+            ("amount", pl.lit("12.5")),
+            ("unit", pl.lit("yen")),
+            ("effective_at", no_day),
+        ]
+        chosen = pl.Series(np.where(kinds == INVALID, self._draw("defect", rows) % len(defects), len(defects)))
+        for number, (name, text) in enumerate(defects if self.invalid else ()):
+            cells = cells.with_columns(pl.when(chosen == number).then(text).otherwise(name).alias(name))
+        return cells
