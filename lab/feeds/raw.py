@@ -37,10 +37,6 @@ def raw_records(path: str | Path, contract: Terms, lines: Iterable[int]) -> dict
     return {line: text.encode(codec) for line, text in texts.items()}
 
 
-def raw_text(path: str | Path, contract: Terms, raw: bytes) -> str:
-    return raw.decode(_codec(Path(path), contract.file.encoding), "backslashreplace")
-
-
 def _records(path: Path, contract: Terms, wanted: set[int]) -> Iterator[tuple[int, str]]:
     kind, edition, last = format_of(path, contract), edition_of(contract), max(wanted)
     if kind == "parquet":

@@ -238,7 +238,7 @@ class Corpus:
             + AMOUNTS.start
         )
         seconds = pl.Series((events - 1) * np.uint64(YEAR_SECONDS) // np.uint64(self._per_year))
-        moment = pl.lit(FIRST_DAY) + pl.duration(seconds=seconds)
+        moment = pl.lit(FIRST_DAY) + pl.duration(seconds=pl.lit(seconds))
         if self.ids == "none":
             supplier, awkward = (
                 pl.format("Supplier {} Trading Ltd", account),

@@ -66,7 +66,7 @@ def test_json_is_split_as_its_objects_would_be_decoded_one_by_one(read, seed):
     file = SETTINGS[seed % 2]
     with thresholds.tiny() if seed in (5, 6) else patch.object(thresholds, "PIECE_BYTES", 1200):
         quick = read(content, COLUMNS, file=file)
-    no_pattern = patch.object(objects.Keys, "pattern", side_effect=ValueError)
+    no_pattern = patch.object(objects.ObjectKeys, "pattern", side_effect=ValueError)
     with no_pattern, patch.object(objects, "_leading_items", return_value=(pl.Series(dtype=pl.String), 0)):
         assert findings(quick) == findings(read(content, COLUMNS, file=file))
 

@@ -50,7 +50,7 @@ def guess_shape(path: Path, file: File) -> FileShape:
 
         return FileShape(header_of(path))
     if kind == "json":
-        return FileShape(objects.keys_of(path, file.encoding)[0])
+        return FileShape(objects.ObjectKeys(path, file.encoding).header)
     if kind == "xlsx":
         return _workbook_shape(path, file.sheet)
     splits: dict[str | None, list[HeadRow]] = {}

@@ -111,7 +111,7 @@ def _one_of(endings: list[tuple[str, str]]) -> str:
     return f"(?:{'|'.join(branches)})"
 
 
-class Keys:
+class ObjectKeys:
     """The keys that any object of a file has. Keys that differ only as headers share a position."""
 
     def __init__(self, path: Path, encoding: str) -> None:
@@ -169,7 +169,7 @@ def _cells(values: pl.Series, *, is_unread: bool) -> pl.Series:
     return cells
 
 
-def _split(piece: pl.DataFrame, keys: Keys, layout: Layout, contract: Terms) -> pl.DataFrame:
+def _split(piece: pl.DataFrame, keys: ObjectKeys, layout: Layout, contract: Terms) -> pl.DataFrame:
     """The rows of the objects that have the usual form."""
     found = piece["text"].str.extract_groups(keys.pattern()).struct.unnest()
     # A group keeps only its last match, so a key that is given twice leaves bytes unaccounted for.
@@ -191,7 +191,7 @@ def _split(piece: pl.DataFrame, keys: Keys, layout: Layout, contract: Terms) -> 
 
 
 def open_json(path: Path, contract: Terms) -> Table:
-    keys = Keys(path, contract.file.encoding)
+    keys = ObjectKeys(path, contract.file.encoding)
     header, seen, sources = keys.header, set(map(fold, keys.header)), contract.sources()
     # Writers of JSON commonly leave out what is null, so a key counts as gone only where another may be its new name.
     all_known = seen <= {fold(name) for source in sources.values() for name in source.names}
@@ -218,7 +218,3 @@ def open_json(path: Path, contract: Terms) -> Table:
     most = thresholds.PYTHON_CELLS // layout.width + 1
     parts = (part for piece in pieces(path, contract.file.encoding) for part in piece.iter_slices(most))
     return Table(layout, blocks.full_blocks(chain.from_iterable(blocks.in_threads(read, parts))))
-
-
-def keys_of(path: Path, encoding: str) -> tuple[list[str]]:
-    return (Keys(path, encoding).header,)
