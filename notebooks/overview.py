@@ -9,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lab import Contract
 from lab.feeds.terms import Totals
+from lab.wording import counted
 
 STATES = ("accepted", "duplicates", "invalid", "conflicts", "withheld", "replaced")
 PERIODS_A_YEAR = {"month": 12, "quarter": 4, "year": 1}
@@ -21,7 +22,9 @@ def overview(batches: pl.DataFrame, totals: pl.DataFrame | None, contract: Contr
     if contract.totals is None or totals is None or totals.is_empty():
         counts = {state: float(batches[state].sum()) for state in STATES}
         _bars(figure.subplots(), counts, "records")
-        title = f"{counts['accepted']:,.0f} of {sum(counts.values()):,.0f} records were accepted"
+        title = (
+            f"{counts['accepted']:,.0f} of {counted(int(sum(counts.values())), 'record was', 'records were')} accepted"
+        )
     else:
         names = [pl.col(name).cast(pl.String).fill_null("(missing)") for name in contract.totals.by]
         named = totals.select(
@@ -37,7 +40,7 @@ def overview(batches: pl.DataFrame, totals: pl.DataFrame | None, contract: Contr
         else:
             amounts = dict(named["group", "total"].fill_null(float("nan")).rows())
             _bars(figure.subplots(), {group: amounts[group] for group in groups}, f"total {contract.totals.sum}")
-        title = f"{totals['records'].sum():,} records make {totals.height:,} totals"
+        title = f"{counted(totals['records'].sum(), 'record makes', 'records make')} {counted(totals.height, 'total')}"
         if len(groups) < sizes.height:
             title += f"; {len(groups)} of {sizes.height:,} groups are shown"
     figure.suptitle(title, x=0.01, horizontalalignment="left")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lab.cli.options import CommandGroup, together, wants_json
-from lab.cli.printing import print_json, say, show, tell
+from lab.cli.printing import say, show, tell
 from lab.cli.values import verify_value
 from lab.errors import LabError, NotFound
 
@@ -78,18 +78,13 @@ def verify(pack: Path, run_code: bool) -> int:
     result = verify.verify(pack)
     failed = [run for run in result.manifest.runs if run.error] if result.manifest else []
     status = "damaged" if result.problems else "failed" if failed else "complete"
-    if wants_json():
-        for name, claim in result.claims.items():
-            print_json({"claim": name, "verdict": claim.verdict, "figure": claim.figure})
-        print_json({"pack": pack, "status": status, "files": result.files, "problems": result.problems})
-    elif result.problems:
-        say("\n".join([*result.problems, f"{pack} does not verify."]))
-    else:
-        for name, claim in result.claims.items():
-            say(f"{claim.verdict:8} {name}: {claim.figure}")
-        say(f"{result.files} files match their hashes. Derived again: {report.tally(result.claims.values())}.")
-        for run in failed:
-            say(f"The pack is a true record of a failed run. {run.name}: {run.error}")
+    for name, claim in result.claims.items() if wants_json() or not result.problems else ():
+        facts = {"claim": name, "verdict": claim.verdict, "figure": claim.figure}
+        tell(f"{claim.verdict:8} {name}: {claim.figure}", facts)
+    said = [f"{result.files} files match their hashes. Derived again: {report.tally(result.claims.values())}."]
+    said += [f"The pack is a true record of a failed run. {run.name}: {run.error}" for run in failed]
+    said = [*result.problems, f"{pack} does not verify."] if result.problems else said
+    tell("\n".join(said), {"pack": pack, "status": status, "files": result.files, "problems": result.problems})
     return int(status != "complete")
 
 
@@ -130,8 +125,7 @@ def compare(first: Path, second: Path) -> int:
     for item in items:
         if item.status != "same" or item.kind == "run" or wants_json():
             tell(f"{item.status:8} {item.kind} {item.name}: {item.detail}", item._asdict())
-    if not wants_json():
-        say(f"Results and verdicts: {counts['same']} the same, {counts['differs']} different.")
+    say(f"Results and verdicts: {counts['same']} the same, {counts['differs']} different.")
     return int(bool(counts["differs"]) or not counts["same"])
 
 

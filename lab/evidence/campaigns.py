@@ -14,6 +14,7 @@ from lab.evidence.model import Claim
 from lab.trials.faults import adapter, runner, verdict
 from lab.trials.faults.history import History
 from lab.trials.faults.schedule import FAMILIES
+from lab.wording import counted
 
 QUESTION = "Does this pipeline keep its promises under faults?"
 TABLES = ["trials", "contents"]  # what a claim about the trials is judged from
@@ -63,7 +64,7 @@ def conclude(run: Experiment, id: str, subject: str, found: verdict.Judged, *, s
 def record(run: Experiment, subject: str, found: verdict.Judged) -> None:
     """One subject's campaign. The promises that it broke are an observation, so two packs differ if those do."""
     keep(run, (history for history, _ in found), [subject])
-    faults, scope = _faults_failed(found), f"{len(found):,} schedules"
+    faults, scope = _faults_failed(found), counted(len(found), "schedule")
     run.observe("broken-promises", pl.DataFrame({"fault": faults}, {"fault": pl.String}))
     kept = conclude(run, "promises", subject, found, scope=scope)
     tested = run.claim("tested", "Each of its promises was put to the test.", scope=scope, check="covered", of=TABLES)

@@ -3,9 +3,10 @@
 A check takes its tables by position and its settings by keyword. It returns `(held, figure)`, where `held` is True,
 False or None (or "pass", "fail", "unknown") and `figure` is one line for the report. A third item, a frame of the
 offending rows, is optional. Checks need nothing from this package, so one in lab.trials takes only a line in CHECKS.
+`lab verify` derives each figure again, so its wording is part of a pack's format.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,6 +17,7 @@ from lab.errors import LabError
 from lab.evidence.model import Claim, Verdict
 from lab.quoting import quoted
 from lab.trials.timing import ratios
+from lab.wording import counted
 
 CHECKS = {
     "all_true": "lab.evidence.checks:all_true",
@@ -96,9 +98,9 @@ def equal(found: pl.DataFrame, expected: pl.DataFrame) -> tuple[bool, str, pl.Da
     if different.height:
         extra = (different.to_series() == "found").sum()
         missing = different.height - extra
-        return False, f"{extra:,} unexpected and {missing:,} missing of {_rows(expected.height)}", different
+        return False, f"{extra:,} unexpected and {missing:,} missing of {counted(expected.height, 'row')}", different
     size = found["rows"].sum() if found.columns == ["rows", "sha256"] else found.height
-    return True, f"{_rows(int(size))} compared, none different", different
+    return True, f"{counted(int(size), 'row')} compared, none different", different
 
 
 def all_true(table: pl.DataFrame, *, column: str, rows: int | None = None) -> tuple[bool | None, str, pl.DataFrame]:
@@ -110,63 +112,54 @@ def all_true(table: pl.DataFrame, *, column: str, rows: int | None = None) -> tu
     figure = f"held in {values.sum():,} of {table.height:,}"
     offending = table.filter(~values.fill_null(False))
     if rows not in (None, table.height):
-        return False, f"{figure}; expected {_rows(rows)}", offending
+        return False, f"{figure}; expected {counted(rows, 'row')}", offending
     undecided = f", {values.null_count():,} undecided" if values.has_nulls() else ""
     return values.all(ignore_nulls=False), figure + undecided, offending
 
 
 def rows(table: pl.DataFrame, *, expected: int) -> tuple[bool, str]:
     """The table has this many rows."""
-    return table.height == expected, f"{_rows(table.height)}, expected {expected:,}"
+    return table.height == expected, f"{counted(table.height, 'row')}, expected {expected:,}"
 
 
 def median(
-    table: pl.DataFrame,
-    *,
-    column: str,
-    unit: str = "",
-    each: str = "run",
-    at_most: float | None = None,
-    at_least: float | None = None,
+    table: pl.DataFrame, *, column: str, unit: str = "", each: str = "run", **bar: float | None
 ) -> tuple[bool | None, str]:
     """The median of a measurement is within a bar. `each` says what a row is."""
-    return _against(table[column], unit if unit in ("", TIMES) else f" {unit}", each, _Bar(at_most, at_least))
+    values, unit = table[column].cast(pl.Float64), unit if unit in ("", TIMES) else f" {unit}"
+    meets, stated = _bar(unit, **bar)
+    if unmeasured := _unmeasured(values, each):
+        return None, unmeasured
+    low, middle, high = (float(values.quantile(share, "linear") or 0) for share in (0, 0.5, 1))
+    spread = f"median of {len(values):,} {each}s, {number(low)} to {number(high)}" if len(values) > 1 else f"1 {each}"
+    return meets(middle), f"{number(middle)}{unit} ({spread}); {stated}"
 
 
-def median_ratio(
-    table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
-) -> tuple[bool | None, str]:
+def median_ratio(table: pl.DataFrame, *, subject: str, baseline: str, **bar: float | None) -> tuple[bool | None, str]:
     """The median of subject / baseline is within a bar, however wide its spread. Format 1 packs name this check."""
-    return _against(table[subject] / table[baseline], TIMES, "pair", _Bar(at_most, at_least))
+    return median(table.select(ratio=table[subject] / table[baseline]), column="ratio", unit=TIMES, each="pair", **bar)
 
 
-def paired_ratio(
-    table: pl.DataFrame, *, subject: str, baseline: str, at_most: float | None = None, at_least: float | None = None
-) -> tuple[bool | None, str]:
+def paired_ratio(table: pl.DataFrame, *, subject: str, baseline: str, **bar: float | None) -> tuple[bool | None, str]:
     """Each row pairs two timings. The whole interval of their median ratio lies on one side of the bar."""
-    bar = _Bar(at_most, at_least)
+    meets, stated = _bar(TIMES, **bar)
     if unmeasured := _unmeasured((table[subject] / table[baseline]).cast(pl.Float64), "pair"):
         return None, unmeasured
     ratio, low, high, count = ratios.summarised(table, subject, baseline).row(0)
-    middle = f"{number(ratio)}{TIMES} (median of {count:,} pair{'s' * (count > 1)}"
+    middle = f"{number(ratio)}{TIMES} (median of {counted(count, 'pair')}"
     if low is None:
-        return None, f"{middle}, too few for an interval); {bar.said(TIMES)}"
-    held = bar.met_by(low) if bar.met_by(low) == bar.met_by(high) else None
-    return held, f"{middle}, {ratios.CONFIDENCE:.0%} interval {number(low)} to {number(high)}); {bar.said(TIMES)}"
+        return None, f"{middle}, too few for an interval); {stated}"
+    held = meets(low) if meets(low) == meets(high) else None
+    return held, f"{middle}, {ratios.CONFIDENCE:.0%} interval {number(low)} to {number(high)}); {stated}"
 
 
-class _Bar:
-    def __init__(self, at_most: float | None, at_least: float | None) -> None:
-        given = [(side, limit) for side, limit in (("most", at_most), ("least", at_least)) if limit is not None]
-        if len(given) != 1:
-            raise LabError("give one bar: at_most or at_least")
-        self.side, self.limit = given[0]
-
-    def met_by(self, value: float) -> bool:
-        return value <= self.limit if self.side == "most" else value >= self.limit
-
-    def said(self, unit: str) -> str:
-        return f"bar: at {self.side} {self.limit:,}{unit}"
+def _bar(unit: str, at_most: float | None = None, at_least: float | None = None) -> tuple[Callable[[float], bool], str]:
+    """Whether a value meets the bar, and the bar in words."""
+    if at_most is not None and at_least is None:
+        return lambda value: value <= at_most, f"bar: at most {at_most:,}{unit}"
+    if at_least is not None and at_most is None:
+        return lambda value: value >= at_least, f"bar: at least {at_least:,}{unit}"
+    raise LabError("give one bar: at_most or at_least")
 
 
 def _unmeasured(values: pl.Series, sample: str) -> str | None:
@@ -175,24 +168,9 @@ def _unmeasured(values: pl.Series, sample: str) -> str | None:
     return f"{missing:,} of {len(values):,} {sample}s have no measurement" if missing else None
 
 
-def _against(values: pl.Series, unit: str, sample: str, bar: _Bar) -> tuple[bool | None, str]:
-    values = values.cast(pl.Float64)
-    if unmeasured := _unmeasured(values, sample):
-        return None, unmeasured
-    low, middle, high = (float(values.quantile(share, "linear") or 0) for share in (0, 0.5, 1))
-    spread = (
-        f"median of {len(values):,} {sample}s, {number(low)} to {number(high)}" if len(values) > 1 else f"1 {sample}"
-    )
-    return bar.met_by(middle), f"{number(middle)}{unit} ({spread}); {bar.said(unit)}"
-
-
 def number(value: float) -> str:
     """A measurement as claims and figures both write it."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
 
 
 def _types(table: pl.DataFrame) -> dict[str, str]:

@@ -1,9 +1,8 @@
 """The one figure style. Creating an Experiment applies it, so a notebook only calls `plt.subplots()`."""
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import matplotlib as mpl
@@ -73,7 +72,7 @@ def title(figure: Figure) -> str:
 
 
 def rewrite_text(figure: Figure, rewrite: Callable[[str], str]) -> None:
-    for axis in _every_axis(figure):
+    for axis in figure.findobj(Axis):
         labels = [label.get_text() for label in axis.get_majorticklabels()]
         if labels != (rewritten := list(map(rewrite, labels))):
             axis.set_ticks(axis.get_majorticklocs(), rewritten)
@@ -96,7 +95,7 @@ def vector(figure: Figure, kind: str) -> bytes:
 
 
 def _saved(figure: Figure, kind: str, **options: Any) -> bytes:
-    for axis in _every_axis(figure):
+    for axis in figure.findobj(Axis):
         if type(axis.get_major_formatter()) is ScalarFormatter and max(map(abs, axis.get_view_interval())) >= 10_000:
             axis.set_major_formatter("{x:,.12g}")
     _add_fonts(_texts(figure))
@@ -105,38 +104,20 @@ def _saved(figure: Figure, kind: str, **options: Any) -> bytes:
     return content.getvalue()
 
 
-def _every_axis(figure: Figure) -> list[Axis]:
-    return [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]
-
-
 def _texts(figure: Figure) -> list[Text]:
-    for axis in _every_axis(figure):
+    for axis in figure.findobj(Axis):
         axis.get_majorticklabels()  # which fills them in
     return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
 
 
-def _add_fonts(texts: Iterable[Text]) -> None:
-    """Give each label the fonts for any letters that its own lacks."""
-    for text in texts:
-        if families := _families_for(frozenset(filter(str.isprintable, text.get_text()))):
-            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
-
-
-@cache
-def _families_for(letters: frozenset[str]) -> list[str]:
-    """The machine's fonts that have the letters which the usual font lacks."""
-    usual = font_manager.get_font(font_manager.findfont(FONT))
-    lacking = {letter for letter in letters if not usual.get_char_index(ord(letter))}
-    if not lacking:
-        return []
-    families = []
-    for path in sorted(font_manager.findSystemFonts()):
+def _add_fonts(texts: list[Text]) -> None:
+    """Give the labels those of the machine's fonts that have letters which the usual font lacks."""
+    letters = {ord(letter) for text in texts for letter in text.get_text() if letter.isprintable()}
+    lacking = letters - font_manager.get_font(font_manager.findfont(FONT)).get_charmap().keys()
+    for path in sorted(font_manager.findSystemFonts()) if lacking else ():
         with suppress(OSError, RuntimeError):  # a font that cannot be read, or has only bitmaps
-            font = font_manager.get_font(path)
-            if found := {letter for letter in lacking if font.get_char_index(ord(letter))}:
+            if lacking and (found := lacking & (font := font_manager.get_font(path)).get_charmap().keys()):
                 font_manager.fontManager.addfont(path)
-                families.append(font.family_name)
                 lacking -= found
-        if not lacking:
-            break
-    return families
+                for text in texts:
+                    text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), font.family_name])))

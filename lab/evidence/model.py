@@ -166,12 +166,8 @@ class PackManifest(Struct):
         return {name: value for name, value in run.parameters.items() if len({repr(s.get(name)) for s in siblings}) > 1}
 
 
-class _Format(Struct):
-    format: int
-
-
 def manifest(root: Path) -> PackManifest:
-    if not 1 <= (found := _read_json(root / "manifest.json", _Format).format) <= FORMAT:
+    if (found := _read_json(root / "manifest.json", dict[str, Any]).get("format")) not in range(1, FORMAT + 1):
         raise LabError(f"{root} is a pack of format {found}, and this lab reads 1 to {FORMAT}; install a newer one")
     return _read_json(root / "manifest.json", PackManifest)
 

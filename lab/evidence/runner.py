@@ -21,8 +21,6 @@ from lab.evidence import catalogue, model, pack
 from lab.evidence.model import NotebookRun, PackManifest
 from lab.evidence.plan import PlannedRun, RunPlan
 
-RESUME = f"resume{model.PARTIAL_SUFFIX}"  # in an unsealed pack: which work it is the beginning of
-
 
 def execute(
     plan: RunPlan,
@@ -44,17 +42,16 @@ def execute(
     for planned in plan.runs:
         manifest.runs.append(pack.planned(planned.name, planned.notebook.name, planned.parameters))
         manifest.runs[-1].source_sha256 = planned.notebook.source_sha256
-    identity = _identity(plan, manifest) if resumable else None
+    marker = f"{_identity(plan, manifest)}{model.PARTIAL_SUFFIX}"  # says which work an unsealed pack has begun
     with ExitStack() as locks:
-        if root := _unfinished(out, identity, locks):
+        if resumable and (root := _unfinished(out, marker, locks)):
             manifest = model.manifest(root)
         else:
             root = out / manifest.id
             root.mkdir(parents=True)
-            _lock(root, locks)
             model.write_json(root / "manifest.json", manifest)
-            if identity:
-                (root / RESUME).write_text(identity)
+            if resumable:
+                fcntl.flock(locks.enter_context((root / marker).open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
             for planned, run in zip(plan.runs, manifest.runs, strict=True):
                 error = run.error
@@ -73,21 +70,14 @@ def execute(
     return root
 
 
-def _unfinished(out: Path, identity: str | None, locks: ExitStack) -> Path | None:
+def _unfinished(out: Path, marker: str, locks: ExitStack) -> Path | None:
     """An unfinished pack of the same work. Its lock keeps a second process off one that is still being written."""
-    for path in sorted(out.glob(f"*/{RESUME}"), reverse=True):
+    for path in sorted(out.glob(f"*/{marker}"), reverse=True):
         with suppress(OSError):
-            if path.read_text() == identity:
-                _lock(path.parent, locks)
-                if path.exists():  # its owner may have sealed it just now
-                    return path.parent
+            fcntl.flock(locks.enter_context(path.open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if path.exists():  # its owner may have sealed it just now
+                return path.parent
     return None
-
-
-def _lock(folder: Path, stack: ExitStack) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    stack.callback(os.close, descriptor)
-    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _identity(plan: RunPlan, manifest: PackManifest) -> str:
@@ -133,15 +123,11 @@ def _run(planned: PlannedRun, run: NotebookRun, root: Path, cwd: Path | None) ->
             if not isinstance(failure, Exception):
                 raise
         finally:
-            pack.close_run(root, run, planned.parameters, _saved(output), error)
+            executed = None
+            with suppress(OSError, ValueError):  # the kernel never started, or papermill was interrupted while saving
+                executed = catalogue.read(output)
+            pack.close_run(root, run, planned.parameters, executed, error)
     return error
-
-
-def _saved(output: Path) -> Any:
-    try:
-        return catalogue.read(output)
-    except (OSError, ValueError):  # the kernel never started, or papermill was interrupted while saving
-        return None
 
 
 def _kernel(environment: dict[str, str]) -> type[AsyncKernelManager]:
