@@ -38,7 +38,7 @@ from lab.store.findings import Control
 from lab.store.ledger import Clock, now
 from lab.store.queue import LedgerQueue, Queue
 from lab.store.state import Batch
-from lab.wording import notices
+from lab.wording import warn
 
 if TYPE_CHECKING:
     import duckdb
@@ -221,12 +221,10 @@ class Store:
     def _read(self, feed: str, choice: Choice, *, whole_records: bool) -> View | None:
         found = self.context.ledger.as_of(choice.get("as_of")).feed(feed)
         if found.current is None and not choice.get("version"):
-            for caveat in unresolved(found):
-                notices.warning(caveat)
+            warn(*unresolved(found))
             return None
         view = self.view(feed, **choice)
-        for caveat in view.caveats + (view.purge_notice() if whole_records else []):
-            notices.warning(caveat)
+        warn(*view.caveats, *(view.purge_notice() if whole_records else []))
         return view
 
     @choosing
@@ -327,8 +325,7 @@ class Store:
         source, function = running.source_code(steps, sql, python)
         asked = running.Asked(source, function, inputs or {}, dict(parameters or {}), as_of, timezone, options)
         made = running.calculate(self.context, name, asked)
-        for caveat in made.caveats:
-            notices.warning(caveat)
+        warn(*made.caveats)
         return made
 
     def refresh(self, *names: str) -> list[Calculation]:
@@ -477,7 +474,8 @@ class Store:
         return raw_texts(path, contract, [line])[line]
 
     def checks(self, batch: str) -> pl.DataFrame:
-        return tables.checks(self.context.ledger.as_of(), batch)
+        """The rules behind a batch's latest decision, each with what was found and what was expected."""
+        return tables.of_checks(self.batch(batch).checks)
 
     def decisions(self, batch: str) -> pl.DataFrame:
         return tables.decisions(self.context.ledger.as_of(), batch)
@@ -528,8 +526,7 @@ class Store:
         if damage.is_empty() and self.context.state.derived:
             from lab.pipeline.derived.finding import changed_by_new_rules
 
-            for notice in changed_by_new_rules(self.context):
-                notices.warning("%s", notice)
+            warn(*changed_by_new_rules(self.context))
         return damage
 
     def queue(self, lease_s: float = 300) -> Queue:

@@ -8,6 +8,11 @@ from decimal import Decimal
 notices = logging.getLogger("lab")
 
 
+def warn(*caveats: str) -> None:
+    for caveat in caveats:
+        notices.warning(caveat)
+
+
 def counted(count: int, one: str, many: str | None = None) -> str:
     """A count with the words that agree with it: "1 batch", "1,200 batches".
 

@@ -14,6 +14,7 @@ import click
 
 from lab.cli import delivering, deriving, experimenting, keeping, reading, trials  # noqa: F401  # adds to a section
 from lab.errors import LabError
+from lab.wording import notices
 
 SECTIONS = [delivering.section, reading.section, deriving.section, keeping.section, experimenting.section]
 
@@ -51,7 +52,7 @@ def run() -> int:
     gc.set_threshold(200_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character that a file has
-    logging.getLogger("lab").addFilter(NoRepeats())
+    notices.addFilter(NoRepeats())
     status = main()
     gc.freeze()
     return status

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,13 +25,22 @@ from lab.cli.options import (
     wants_json,
     where_argument,
 )
-from lab.cli.printing import say, show, tell, warn
+from lab.cli.printing import say, show, tell
 from lab.errors import LabError, NotFound
+from lab.wording import counted, warn
 
 if TYPE_CHECKING:
-    from lab import Calculation, Export, Pick
+    from lab import Calculation, Export
 
 section = CommandGroup("Calculations, exports and arrivals")
+
+# How to read each option that says which results an argument of a calculation stands for.
+PICKED: dict[str, Callable[[str], object]] = {
+    "feed": str,
+    "version": str,
+    "publication": click.INT,
+    "max_age": lambda word: word if word == "calendar" else age(word),
+}
 
 
 def by_argument(*names: str, value: str, help: str) -> Decorator:
@@ -42,37 +51,23 @@ def by_argument(*names: str, value: str, help: str) -> Decorator:
 @section.command()
 @click.argument("name")
 @click.argument("file", type=Path)
-@by_argument("--input", "feeds", value="FEED", help="Default: the feed with the argument's name.")
-@by_argument("--version", "versions", value="V", help="Default: the current output version.")
-@by_argument("--publication", "publications", value="N", help="Default: the latest.")
-@by_argument("--max-age", "ages", value="36h|calendar", help="Refuse if it is older, or its next delivery is overdue.")
+@by_argument("--input", "feed", value="FEED", help="Default: the feed with the argument's name.")
+@by_argument("--version", value="V", help="Default: the current output version.")
+@by_argument("--publication", value="N", help="Default: the latest.")
+@by_argument("--max-age", value="36h|calendar", help="Refuse if it is older, or its next delivery is overdue.")
 @by_argument("--set", "parameters", value="TEXT", help="A parameter in place of a feed.")
 @click.option("--timezone", metavar="ZONE", help="For a query. Default: that of the feeds with timestamps.")
 @as_of_option
-def calculate(
-    name: str,
-    file: Path,
-    feeds: dict[str, str],
-    versions: dict[str, str],
-    publications: dict[str, str],
-    ages: dict[str, str],
-    **options: Any,
-) -> None:
+def calculate(name: str, file: Path, **options: Any) -> None:
     """Run a query or steps over whole feeds as of one commit, and store the result with its lineage.
 
     FILE is a .sql file with one DuckDB query, or Python that defines calculate(FEED, ...). An ARGUMENT is one of the
     function's, or a table or $parameter of the query.
     """
-    inputs: dict[str, Pick] = {key: {"feed": feeds.get(key, key)} for key in feeds | versions | publications | ages}
-    for key, version in versions.items():
-        inputs[key]["version"] = version
-    for key, number in publications.items():
-        if not number.isdecimal():
-            raise LabError(f"a publication is a number, not {number!r}")
-        inputs[key]["publication"] = int(number)
-    for key, limit in ages.items():
-        inputs[key]["max_age"] = "calendar" if limit == "calendar" else age(limit)
-
+    inputs: dict[str, Any] = {}
+    for field, read in PICKED.items():
+        for argument, word in options.pop(field).items():
+            inputs.setdefault(argument, {"feed": argument})[field] = read(word)
     report_run(open_store().calculate(name, file, inputs=inputs, **options))
 
 
@@ -83,7 +78,7 @@ def refresh(names: Sequence[str]) -> None:
     made = open_store().refresh(*names)
     for run in made:
         report_run(run)
-    if not made and not wants_json():
+    if not made:
         say("No calculation is behind.")
 
 
@@ -93,7 +88,7 @@ def report_run(made: Calculation) -> None:
         key: {"feed": i.feed, "output_version": i.version, "publication": i.publication, "batches": i.batches}
         for key, i in made.inputs.items()
     }
-    counts = ", ".join(f"{count:,} rows in {output}" for output, count in rows.items())
+    counts = ", ".join(f"{counted(count, 'row')} in {output}" for output, count in rows.items())
     tell(
         f"{made.id}, as of commit {made.pinned}: {counts}. `lab calculations {made.id}` prints them.",
         {"calculation": made.id, "pinned": made.pinned, "inputs": used, "rows": rows, "caveats": made.caveats},
@@ -125,7 +120,7 @@ def report_export(made: Export) -> int:
     control = {name: getattr(made.control, name) for name in ("file", "records", "total", "sha256", "sequence")}
     facts = {"export": made.id, "status": made.status, "reasons": made.reasons, "caveats": made.caveats}
     tell(made, facts | {"pinned": made.pinned} | control)
-    if made.status == "held" and not wants_json():
+    if made.status == "held":
         say(f"Nothing was sent. See `lab release-export {made.id}` and `lab discard-export {made.id}`.")
     return int(made.status in ("held", "disputed"))
 

@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 from lab.cli.delivering import deliveries, delivery_arguments
-from lab.cli.options import CommandGroup, open_store, wants_json
+from lab.cli.options import CommandGroup, open_store
 from lab.cli.printing import report, report_outcomes, say, show, tell
 from lab.errors import Damaged, LabError
+from lab.wording import counted
 
 POLL_S = 1
 
@@ -31,7 +32,7 @@ def check() -> int:
         tell(error, {"damaged": "ledger", "owner": None, "problem": str(error)})
         return 1
     show(damage)
-    if damage.is_empty() and not wants_json():
+    if damage.is_empty():
         say("The ledger, every file and every total are sound.")
     return int(not damage.is_empty())
 
@@ -77,7 +78,7 @@ def recover(older_than: float, ledger: bool, broker: str | None) -> None:
     store = open_store()
     if ledger:
         count = store.recover_ledger()
-        tell(f"{count:,} commits recovered.", {"commits_recovered": count, "commit": store.commit})
+        tell(f"{counted(count, 'commit')} recovered.", {"commits_recovered": count, "commit": store.commit})
         return
     report(store.recover(store.broker(broker) if broker else None, older_than=timedelta(seconds=older_than)))
 
@@ -93,7 +94,7 @@ def orphans() -> None:
 def sweep(older_than: float) -> None:
     """Remove stored files that no commit names."""
     removed = open_store().sweep(older_than=timedelta(seconds=older_than))
-    tell(f"{removed:,} files removed.", {"files_removed": removed})
+    tell(f"{counted(removed, 'file')} removed.", {"files_removed": removed})
 
 
 @section.command()

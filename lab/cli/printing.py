@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lab.cli.options import wants_json
-from lab.wording import counted, notices, printable, to_json
+from lab.wording import counted, printable, to_json
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,11 +26,6 @@ def say(text: object) -> None:
         print("\n".join(map(printable, str(text).split("\n"))))
 
 
-def warn(*caveats: str) -> None:
-    for caveat in caveats:
-        notices.warning(caveat)
-
-
 def tell(text: object, facts: Mapping[str, Any]) -> None:
     """Print the text, or under --json the facts."""
     if wants_json():
@@ -44,16 +39,11 @@ def report(result: object) -> None:
     tell(result, vars(result))
 
 
-def show(frame: pl.DataFrame) -> None:
-    """Print every row: as an aligned table, or under --json an object each."""
-    show_pieces([frame])
-
-
-def show_pieces(pieces: Iterable[pl.DataFrame]) -> bool:
-    """The same for a table that comes in pieces. Returns whether it had any row."""
+def show(table: pl.DataFrame | Iterator[pl.DataFrame]) -> bool:
+    """Print a table, or its pieces: aligned, or under --json an object a row. Returns whether it had any row."""
     from lab.cli import lines
 
-    even, any_shown = lines.evened(pieces), False
+    even, any_shown = lines.evened(table if isinstance(table, Iterator) else [table]), False
     for some in map(lines.as_json, even) if wants_json() else lines.as_table(even):
         print(some.str.join("\n").item())
         any_shown = True

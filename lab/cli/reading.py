@@ -25,13 +25,14 @@ from lab.cli.options import (
     wants_json,
     where_argument,
 )
-from lab.cli.printing import print_answer, say, show, show_pieces, tell, warn
+from lab.cli.printing import print_answer, say, show, tell
 from lab.errors import LabError
+from lab.wording import warn
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from lab import Calculation, Choice, Store, View
+    from lab import Calculation, Store, View
 
 ROWS_SHOWN = 40
 EXPLAINING = ("summary", "raw", "prove", "pack")  # the names of `explain_options`
@@ -68,7 +69,7 @@ def totals(feed: str, **choice: Any) -> None:
 @choice_options
 def records(feed: str, where: dict[str, str], **choice: Any) -> int:
     """Print accepted records. COLUMN= selects a missing value."""
-    any_shown = show_pieces(open_store().stream(feed, where, **choice))
+    any_shown = show(open_store().stream(feed, where, **choice))
     return int(bool(where) and not any_shown)
 
 
@@ -81,13 +82,11 @@ def records(feed: str, where: dict[str, str], **choice: Any) -> int:
 def explain(name: str, where: dict[str, str], output: str | None, **options: Any) -> int:
     """Name the records, bytes, rules and attempts behind a value. COLUMN= selects a missing value."""
     store, asked = open_store(), {option: options.pop(option) for option in EXPLAINING}
-    if is_calculation(store, name):
+    if is_calculation(store, name, output):
         made = store.calculation(name, as_of=options.pop("as_of"))
         if any(chosen is not None for chosen in options.values()):
             raise LabError("a calculation's inputs are pinned; name an earlier run as NAME@N, or use --as-of")
         return explain_calculation(made, where, output=output, **asked)
-    if output:
-        raise LabError(f"--output chooses among a calculation's results, and {name} is no calculation")
     if folder := asked.pop("pack"):
         write_pack(folder, store.view(name, **options), where, None)
     answer = store.explain(name, where, **asked, **options)
@@ -95,8 +94,11 @@ def explain(name: str, where: dict[str, str], output: str | None, **options: Any
     return 0
 
 
-def is_calculation(store: Store, name: str) -> bool:
-    return name not in store.feeds() and name.partition("@")[0] in store.calculations()["name"]
+def is_calculation(store: Store, name: str, output: str | None) -> bool:
+    found = name not in store.feeds() and name.partition("@")[0] in store.calculations()["name"]
+    if output and not found:
+        raise LabError(f"--output chooses among a calculation's results, and {name} is no calculation")
+    return found
 
 
 def write_pack(folder: Path, subject: View | Calculation, where: dict[str, str], output: str | None) -> None:
@@ -212,7 +214,7 @@ def diff(
     """
     store, names = open_store(), [word for word in words if "=" not in word]
     where = pairs(word for word in words if "=" in word)
-    if is_calculation(store, feed):
+    if is_calculation(store, feed, output):
         if len(names) != 1 or publications or commits:
             name = feed.partition("@")[0]
             raise LabError(f"name two runs to compare, as in `lab diff {name}@1 {name}@2`")
@@ -221,22 +223,13 @@ def diff(
         say(f"old: {runs.old}\nnew: {runs.new}\n")
         report_tables(runs, {"Rows that differ": beside_values(runs.rows, "side"), "Records responsible": why})
         return
-    if output:
-        raise LabError(f"--output chooses among a calculation's results, and {feed} is no calculation")
     if len(names) > 2 or not (names or publications or commits):
         raise LabError("name two output versions or batches, or give --publications OLD NEW or --commits OLD NEW")
-
-    def side(place: int) -> str | Choice:
-        if not (publications or commits):
-            return names[place]
-        return {
-            "version": names[place] if names else None,
-            "publication": publications[place] if publications else None,
-            "as_of": commits[place] if commits else None,
-        }
-
-    new = side(-1) if len(names) == 2 or publications or commits else None
-    answer = store.diff(feed, side(0), new, where, summary=summary)
+    sides: list[Any] = [*names, None]
+    if publications or commits:
+        choices = {"version": names, "publication": publications, "as_of": commits}
+        sides = [{name: given[place] for name, given in choices.items() if given} for place in (0, -1)]
+    answer = store.diff(feed, sides[0], sides[1], where, summary=summary)
     say(f"old: {answer.old}\nnew: {answer.new}\n")
     tables = {
         "Totals that differ": answer.totals,

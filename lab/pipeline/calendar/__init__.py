@@ -92,16 +92,6 @@ class Watch:
         """The newest data that a reader gets: a publication if there is one, or else the newest of the others."""
         return max(self.arrivals([published] if published else others), default=None)
 
-    def overdue(self, usable: Arrival | None) -> date | None:
-        """The first expected day after the usable data, if its time has passed."""
-        if self.schedule is None:
-            return None
-        last = self.schedule.last_due(self.now)
-        if usable is None:
-            return last
-        owed = self.schedule.following(self.schedule.expected_for(usable.day))
-        return owed if owed <= last else None
-
     def days(self) -> Iterator[dict[str, Any]]:
         """Each expected day from the first arrival to the next one that is not yet due."""
         if (schedule := self.schedule) is None:
@@ -125,18 +115,18 @@ class Watch:
 
     def summary(self, max_age: timedelta | None) -> dict[str, Any]:
         usable = self.usable(self.feed.published(), self.feed.active.values())
-        owed, age = self.overdue(usable), self.now - usable.current_to if usable else None
-        stale = max_age is not None and (age is None or age > max_age)
-        row: dict[str, Any] = {"feed": self.contract.name, "status": "late" if owed else "stale" if stale else "ok"}
+        row: dict[str, Any] = {"feed": self.contract.name, "status": "ok"}
         if usable:
-            row |= {"data_for": usable.day, "age_hours": hours(age), "batch": usable.batch, "assumed": usable.assumed}
-        if self.schedule:
-            after = self.schedule.expected_for(usable.day) if usable else self.schedule.last_due(self.now)
-            expected = owed or self.schedule.following(after)
-            due_at = self.schedule.due_at(expected)
+            age = hours(self.now - usable.current_to)
+            row |= {"data_for": usable.day, "age_hours": age, "batch": usable.batch, "assumed": usable.assumed}
+        if max_age is not None and (usable is None or self.now - usable.current_to > max_age):
+            row["status"] = "stale"
+        if schedule := self.schedule:
+            expected = schedule.following(usable.day) if usable else schedule.last_due(self.now)
             gaps = [day for day in self.days() if "applied_at" not in day and day["due_at"] < self.now]
-            row |= {"expected": expected, "due_at": due_at, "missed": len(gaps)}
-            row |= {"late_hours": hours(self.now - due_at) if owed else None}
+            row |= {"expected": expected, "due_at": schedule.due_at(expected), "missed": len(gaps)}
+            if row["due_at"] < self.now:
+                row |= {"status": "late", "late_hours": hours(self.now - row["due_at"])}
         return row | {"waiting": sum(batch.waiting for batch in self.feed.batches)}
 
     def _brings_news(self, admission: Admitted) -> bool:
@@ -176,8 +166,8 @@ class Watch:
         return Arrival(day, min(end, received_at), received_at, batch.id, assumed)
 
 
-def hours(span: timedelta | None) -> float | None:
-    return None if span is None else round(span / timedelta(hours=1), 1)
+def hours(span: timedelta) -> float:
+    return round(span / timedelta(hours=1), 1)
 
 
 def latest_contract(context: Context, state: State, feed: str) -> Contract | None:
@@ -247,5 +237,5 @@ def require_fresh_view(view: View, state: State, max_age: MaxAge, now: datetime 
     if isinstance(max_age, timedelta):
         if (age := watch.now - usable.current_to) > max_age:
             raise Refused(f"{subject}, {hours(age)} hours old, and {hours(max_age)} are allowed.", feed=view.feed)
-    elif owed := watch.overdue(usable):
+    elif watch.schedule and watch.schedule.due_at(owed := watch.schedule.following(usable.day)) < watch.now:
         raise Refused(f"{subject}, and the delivery for {owed} is overdue.", feed=view.feed)

@@ -53,8 +53,9 @@ class DeliveryCalendar:
             day = (day.replace(day=1) + DAY * 31).replace(day=1) - DAY
         return self.shifted(day + DAY, -1)
 
-    def following(self, expected: date) -> date:
-        day = expected
+    def following(self, day: date) -> date:
+        """The expected day after the one that `day` answers."""
+        day = expected = self.expected_for(day)
         while self.expected_for(day) <= expected:
             day += DAY
         return self.expected_for(day)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 from msgspec.structs import replace
 
+from lab import thresholds
 from lab.errors import LabError, Refused
 from lab.expressions import scale_of
 from lab.feeds.rules import is_delete
@@ -20,7 +21,7 @@ from lab.store.entries import Counts, Derived, Exported, Part
 from lab.store.state import Batch
 from lab.wording import counted
 
-RECORD_BITS = 40  # a row's `_place` is its batch's place in the feed, followed by its record's number in so many bits
+MOST_RECORDS = 1 << 40  # of a batch. A row's `_place` is its record's number, plus this many for each earlier batch
 
 
 @dataclass(repr=False)
@@ -137,7 +138,7 @@ class Pair:
         self.types = {name: common(dtype, self.now[name]) for name, dtype in self.was.items() if name in self.now}
         self.key = [name for name in old.contract.key if name in self.types]
         self.groups = old.groups
-        self.places = {batch.id: place for place, batch in enumerate(self.context.state.feeds[old.feed].batches)}
+        self.places = {batch.id: n * MOST_RECORDS for n, batch in enumerate(self.context.state.feeds[old.feed].batches)}
         summed = [view.shape().schema[view.contract.totals.sum] for view in (old, new) if view.contract.totals]
         self.totalled = len(summed) == 2 and set(self.groups) == set(new.groups)
         self.share = pl.Decimal(38, max(map(scale_of, summed)) if self.totalled else 0)
@@ -177,17 +178,12 @@ class Pair:
         return both.select(*names, **figures)
 
     def rows(self) -> pl.DataFrame:
-        """Batch by batch, so that memory holds one batch and the differences."""
-        olds, news = ({part.batch: part for part in view.retained} for view in (self.old, self.new))
-        same_rules = self.old.version.declared.fingerprint == self.new.version.declared.fingerprint
+        """Some batches at a time, so that memory holds only those and the differences."""
         compared = [*self.types, "_share"]
-        left, right = [self._side("old", None)], [self._side("new", None)]
-        for batch in olds | news:
-            a, b = olds.get(batch), news.get(batch)
-            if same_rules and a and b and (a.reading, a.skipped, a.outputs) == (b.reading, b.skipped, b.outputs):
-                continue
-            was, now = self._side("old", a), self._side("new", b)
-            if was["_record"].equals(now["_record"]):
+        left, right = [], []
+        for batches in self._batches_to_compare():
+            was, now = self._side("old", batches), self._side("new", batches)
+            if was["_place"].equals(now["_place"]):  # as after most replays, and then no search is needed
                 tests = (was[name].ne_missing(now[name]) for name in compared)
                 changed = pl.DataFrame(list(tests)).select(pl.any_horizontal(pl.all())).to_series()
                 was, now = was.filter(changed), now.filter(changed)
@@ -202,16 +198,29 @@ class Pair:
             moving = differing(*by_place, list(dict.fromkeys([*self.key, *narrow])))["_id"]
         return rows.with_columns(_moves=pl.col("_id").is_in(moving.implode()))
 
-    def _side(self, side: str, part: Part | None) -> pl.DataFrame:
-        view = self.old if side == "old" else self.new
+    def _batches_to_compare(self) -> Iterator[set[str]]:
+        """All but those that both sides read from the same files, by the same rules. The last group may be empty."""
+        olds, news = ({part.batch: part for part in view.retained} for view in (self.old, self.new))
+        same_rules = self.old.version.declared.fingerprint == self.new.version.declared.fingerprint
+        group, records = set[str](), 0
+        for batch, part in (olds | news).items():
+            a, b = olds.get(batch), news.get(batch)
+            if not (same_rules and a and b and (a.reading, a.skipped, a.outputs) == (b.reading, b.skipped, b.outputs)):
+                group.add(batch)
+                if (records := records + part.counts.accepted) >= thresholds.COMPARED_ROWS:
+                    yield group
+                    group, records = set(), 0
+        yield group
+
+    def _side(self, side: str, batches: set[str]) -> pl.DataFrame:
+        view = (self.old if side == "old" else self.new).only(batches)
         totals = view.contract.totals if self.totalled else None
         made = {"period": period_of(view.shape().schema, view.contract)} if totals and totals.period else {}
         columns = [made.get(name, pl.col(name)).cast(dtype).alias(name) for name, dtype in self.types.items()]
         share = (pl.col(totals.sum) if totals else pl.lit(None)).cast(self.share)
-        place = pl.col("_record") + (self.places[part.batch] << RECORD_BITS if part else 0)
-        frames = (view.no_rows(self.where).lazy(), *(view.scan(part, self.where) if part else ()))
-        marks = {"_share": share, "_side": pl.lit(side), "_place": place}
-        return pl.concat(frame.select(*ORIGIN, *columns, **marks).collect() for frame in frames)
+        place = pl.col("_batch").replace_strict(self.places, return_dtype=COUNT) + pl.col("_record")
+        rows = view.traced(self.where, view.retained)
+        return rows.select(*ORIGIN, *columns, _share=share, _side=pl.lit(side), _place=place)
 
     def listed(self, rows: pl.DataFrame) -> pl.DataFrame:
         """In file order; between publications or commits, in key order, which keeps a revision's two rows together."""

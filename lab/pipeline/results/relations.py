@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -65,11 +64,10 @@ class Scanner:
         shares = {home: share for home, share in located if home}
         if not shares:
             return self._parquet(files)
-        places = [defaultdict[int, list[int]](list) for _ in shares]  # where the list has each source, if at all
-        for of_source, share in zip(places, shares.values(), strict=True):
+        lists = [[list[int]() for _ in range(max(share.sources) + 1)] for share in shares.values()]
+        for of_source, share in zip(lists, shares.values(), strict=True):  # where the list has each source, if at all
             for position, source in zip(*share, strict=True):
                 of_source[source].append(position)
-        lists = [[of_source[source] for source in range(max(of_source) + 1)] for of_source in places]
         wanted, rows = f"{by_file(lists, 'BIGINT[][]')}[_source + 1]", self._parquet(shares)
         query = f"SELECT * EXCLUDE (_file, _source), unnest({wanted}) AS _file FROM {rows}"
         if loose:

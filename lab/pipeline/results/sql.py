@@ -26,7 +26,7 @@ from lab.pipeline.results.relations import FeedRows, Scanner, querying
 from lab.pipeline.results.view import View
 from lab.quoting import literal, quoted
 from lab.store.state import Feed, State
-from lab.wording import notices
+from lab.wording import warn
 
 Path: TypeAlias = tuple[str, ...]  # a table's name with its schema, if it has one, in lower case
 
@@ -123,7 +123,7 @@ class Catalogue:
         engine.define_quotient(self.connection)
         views = [view for view in self._views.values() if self.default is None or view.feed == self.default.name]
         if len(zones := {timezone} if timezone else zones_of(views, [])) > 1:
-            notices.warning("The feeds' time zones differ, so SQL has UTC until you SET TimeZone.")
+            warn("The feeds' time zones differ, so SQL has UTC until you SET TimeZone.")
         engine.set_zone(self.connection, min(zones) if len(zones) == 1 else "UTC")
         return self.connection
 
@@ -159,16 +159,15 @@ class Catalogue:
             table = self.scanner.result(".".join(path), stored.file(f"output/{title}"))
             self.traceable[table.name] = table
             define(self.connection, path, f"SELECT * EXCLUDE ({TOKEN}) FROM {table.relation}")
-            for caveat in stored.caveats if query and stored.id not in self._runs else ():
-                notices.warning(caveat)
+            if query and stored.id not in self._runs:
+                warn(*stored.caveats)
             self._runs[stored.id] = stored
         return bool(named or output)
 
     def _view(self, feed: Feed) -> View:
         if feed.name not in self._views:
             view = View.of(self.context, self.state, feed.name, self.version if feed is self.default else None)
-            for caveat in (*view.caveats, *view.purge_notice()):
-                notices.warning(caveat)
+            warn(*view.caveats, *view.purge_notice())
             self._views[feed.name] = view
         return self._views[feed.name]
 

@@ -66,11 +66,6 @@ def decisions(state: State, name: str) -> pl.DataFrame:
     return table(rows, commit=COUNT, at=TIME, **texts)
 
 
-def checks(state: State, name: str) -> pl.DataFrame:
-    """The rules behind a batch's latest decision, each with what was found and what was expected."""
-    return of_checks(state.batch(name).checks)
-
-
 def of_checks(found: Iterable[Check]) -> pl.DataFrame:
     rows = [msgspec.structs.asdict(check) for check in found]
     return table(rows, rule=TEXT, action=TEXT, found=TEXT, expected=TEXT, message=TEXT)
