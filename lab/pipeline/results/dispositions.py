@@ -152,14 +152,19 @@ class Dispositions:
         if decision.counts.duplicates or decision.counts.conflicts:
             judged = [c.number for c, said in batch.history if isinstance(said, e.Decided) and said.attempt][-1]
             then = self.context.ledger.as_of(judged).feeds[self.batch.feed.name]
-            history = self._history(then, then.version(), reading, len(then.admissions) + 1) if then.current else []
+            history += self._history(then, then.version(), reading, len(then.admissions) + 1) if then.current else []
             marks.append(skips.load(self.context.files, reading.repeats).filter(pl.col("outcome") != skips.REPLACED))
             if self.context.contract(reading.contract).key:
                 marks.append(skips.marked(self._originals(reading, self.numbers, history), skips.DUPLICATE))
         return self._judged(reading, marks, "withheld", f"its batch was {batch.status} {why}", history)
 
     def _judged(
-        self, reading: e.Reading, marks: list[pl.DataFrame], outcome: str, reason: str | None, history: list[Holding]
+        self,
+        reading: e.Reading,
+        marks: list[pl.DataFrame],
+        outcome: str,
+        reason: str | None,
+        history: Iterable[Holding],
     ) -> pl.DataFrame:
         """Each record takes the first mark that names it, or else `outcome` and `reason`."""
         invalid = skips.marked(self._invalid(reading).collect(), skips.INVALID)
@@ -174,7 +179,7 @@ class Dispositions:
             rows = self._explained(rows, reading, history)
         return rows.rename({"_record": "record", "_line": "line"})
 
-    def _explained(self, rows: pl.DataFrame, reading: e.Reading, history: list[Holding]) -> pl.DataFrame:
+    def _explained(self, rows: pl.DataFrame, reading: e.Reading, history: Iterable[Holding]) -> pl.DataFrame:
         repeated = pl.col("outcome").is_in([skips.DUPLICATE, skips.CONFLICT])
         failed = pl.col("outcome").is_in([skips.INVALID, skips.CONFLICT])
         if not rows.select((repeated | failed).any()).item():
@@ -211,20 +216,19 @@ class Dispositions:
             rows = skips.scan_problems(self.context.files, reading.problems)
         return rows if self.numbers is None else rows.filter(pl.col("record").is_in(self.numbers.implode()))
 
-    def _history(self, feed: Feed, version: Version, reading: e.Reading, before: int) -> list[Holding]:
+    def _history(self, feed: Feed, version: Version, reading: e.Reading, before: int) -> Iterator[Holding]:
         """What a reading's records were compared with. A batch that the version lacks is taken from one that has it."""
-        contract, holdings = self.context.contract(reading.contract), []
+        contract = self.context.contract(reading.contract)
         earlier = [n for n in feed.active if n < before]
         corrections = [n for n, admission in feed.active.items() if n > before and admission.corrects]
         for number in earlier + corrections if contract.mode == "events" or contract.changes.order else ():
             for part in (v.filled[number].own for v in (version, *feed.versions.values()) if number in v.filled):
                 theirs = self.state.readings[part.reading]
                 if versions.shape(self.context.contract(theirs.contract)) == versions.shape(contract):
-                    holdings.append(Holding(self.context, theirs, part.skipped))
+                    yield Holding(self.context, theirs, part.skipped)
                     break
-        return holdings
 
-    def _originals(self, reading: e.Reading, numbers: pl.Series | None, history: list[Holding]) -> pl.DataFrame:
+    def _originals(self, reading: e.Reading, numbers: pl.Series | None, history: Iterable[Holding]) -> pl.DataFrame:
         """The first earlier record with each record's key, or where there is no key, with its values."""
         contract = self.context.contract(reading.contract)
         # A batch that was purged while it was not in force has left neither records nor digests.
