@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from lab.errors import StoreError, needing_cluster
+from lab.wording import notices
 
 with needing_cluster():
     from distributed import Client
@@ -42,5 +43,5 @@ def connected(scheduler: Scheduler) -> Iterator[Client]:
                 client = stack.enter_context(Client(client, set_as_default=False))
         with reaching(address_of(client)):
             if not client.nthreads():
-                logging.getLogger("lab").warning("The Dask scheduler has no workers yet; waiting for one.")
+                notices.warning("The Dask scheduler has no workers yet; waiting for one.")
         yield client

@@ -100,10 +100,7 @@ def init(files: tuple[str, ...], **options: Any) -> None:
 @scheduler_option
 def ingest(files: Sequence[str], version: str | None, scheduler: str | None, **delivery: Any) -> int:
     """Receive, validate and apply files, or folders or object-store prefixes of them."""
-    from lab.hashing import start_early
-
     reuse_memory()
-    start_early(Path(files[0]))
     store, contract, found = deliveries(files, **delivery)
     return report_outcomes(store.ingesting(contract, found, version=version, scheduler=scheduler))
 

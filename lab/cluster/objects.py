@@ -20,7 +20,7 @@ from obstore.store import ObjectStore, from_url
 from lab.cluster import downloads
 from lab.errors import StoreError
 from lab.hashing import sha256_of
-from lab.store.disk import Blob
+from lab.store.disk import Blob, Blobs
 from lab.store.retrying import Unreachable, retried, retry_limit_s
 
 PIECE_BYTES = 8 << 20  # the most that one request carries
@@ -97,7 +97,7 @@ def download(client: ObjectStore, bulk: ObjectStore, key: str, tag: str | None =
     return path
 
 
-class Objects:
+class Objects(Blobs):
     def __init__(self, url: str, identity: str, folder: str = FILES) -> None:
         self.url, self._identity, self._folder = url, identity, folder
 

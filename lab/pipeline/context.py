@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import polars as pl
+from functools import cache, partial
 
 from lab.feeds.contract import Contract
 from lab.pipeline.settling.keys import KeyIndex
@@ -20,8 +19,9 @@ class Context:
         self.ledger = storage.ledger
         self.files = storage.files
         self.keys = KeyIndex(storage.files)
-        self._contracts: dict[str, Contract] = {}
-        self._shapes: dict[str, pl.DataFrame] = {}
+        # A stored contract; and the empty table that an output version was declared with. Each is read once.
+        self.contract = cache(lambda sha256: Contract.decode(storage.files.read(sha256)))
+        self.shape = cache(partial(segments.read, storage.files))
 
     @property
     def state(self) -> State:
@@ -36,17 +36,6 @@ class Context:
             yield Context(storage), storage
         finally:
             storage.drop_files()
-
-    def contract(self, sha256: str) -> Contract:
-        if sha256 not in self._contracts:
-            self._contracts[sha256] = Contract.decode(self.files.read(sha256))
-        return self._contracts[sha256]
-
-    def shape(self, sha256: str) -> pl.DataFrame:
-        """The empty table that an output version was declared with."""
-        if sha256 not in self._shapes:
-            self._shapes[sha256] = segments.read(self.files, sha256)
-        return self._shapes[sha256]
 
     def retain(self, contract: Contract) -> str:
         encoded = contract.encode()

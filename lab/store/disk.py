@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +25,10 @@ class Blobs(Protocol):
 
     def keep(self, scratch: Path, name: str) -> None:
         """Make an assembled file durable under a name."""
+
+    def keep_all(self, scratches: Mapping[str, Path]) -> None:
+        for name, scratch in scratches.items():
+            self.keep(scratch, name)
 
     def fetch(self, name: str) -> Path:
         """A local path with the blob's bytes. That path is missing, or FileNotFoundError is raised, if it is."""
@@ -59,12 +63,6 @@ def make_folder(folder: Path) -> None:
     sync(folder.parent)
 
 
-def publish(scratch: Path, target: Path) -> None:
-    sync(scratch)
-    scratch.replace(target)
-    sync(target.parent)
-
-
 @contextmanager
 def removing(scratch: Path) -> Iterator[Path]:
     try:
@@ -73,12 +71,6 @@ def removing(scratch: Path) -> Iterator[Path]:
         with suppress(OSError):
             if scratch.exists():
                 scratch.unlink()
-
-
-def put(blobs: Blobs, name: str, content: bytes | memoryview) -> None:
-    with removing(blobs.scratch()) as scratch:
-        scratch.write_bytes(content)
-        blobs.keep(scratch, name)
 
 
 class Folder:
@@ -91,9 +83,16 @@ class Folder:
         return self.path / f"partial-{secrets.token_hex(8)}"
 
     def keep(self, scratch: Path, name: str) -> None:
-        # Replacing a blob that exists is deliberate: its writer may have died before syncing it.
-        scratch.chmod(scratch.stat().st_mode & 0o444)
-        publish(scratch, self.path / name)
+        self.keep_all({name: scratch})
+
+    def keep_all(self, scratches: Mapping[str, Path]) -> None:
+        """They share one sync of the folder. A blob that exists is replaced, as its writer may not have synced it."""
+        for scratch in scratches.values():
+            scratch.chmod(scratch.stat().st_mode & 0o444)
+            sync(scratch)
+        for name, scratch in scratches.items():
+            scratch.replace(self.path / name)
+        sync(self.path)
 
     def fetch(self, name: str) -> Path:
         return self.path / name

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from lab import hashing, thresholds
+from lab import thresholds
 from lab.errors import Damaged, LabError, Overtaken
 from lab.hashing import mark, sha256_of
 from lab.store.disk import Blobs, removing, sync
@@ -59,13 +59,11 @@ class Files:
             else:
                 # Hashed beside the copying. The copy itself is checked against this hash before it is interpreted.
                 scratch.touch()
-                with ThreadPoolExecutor(1) as pool:
-                    hashed = hashing.in_background(source, before)
-                    copying = pool.submit(shutil.copyfile, source, scratch)
+                with ThreadPoolExecutor(2) as pool:
+                    hashed, copying = pool.submit(sha256_of, source), pool.submit(shutil.copyfile, source, scratch)
                     while wait([copying], timeout=0.02).not_done:
                         sync(scratch)  # so that the disk keeps up, and little is left for the last sync
                     copying.result()
-                    sync(scratch)
                 sha256 = hashed.result()
             if mark(before) != mark(source.stat()):
                 raise Unfinished(f"{source.name} changed while it was being read. Deliver it once it is complete.")

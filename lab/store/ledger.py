@@ -15,7 +15,7 @@ import msgspec
 from lab import thresholds
 from lab.errors import Damaged, NotFound, Overtaken, Refused, StoreError
 from lab.store.database import FORMAT, Database, Execute, KeyTaken, damaged
-from lab.store.disk import Blobs, put, sync
+from lab.store.disk import Blobs, removing, sync
 from lab.store.entries import AnyEntry, Commit, Derived
 from lab.store.state import State
 from lab.wording import notices
@@ -60,7 +60,9 @@ class Journal:
         return max(map(int, filter(str.isdecimal, self.blobs.names())), default=0)
 
     def add(self, number: int, digest: str, body: str) -> None:
-        put(self.blobs, str(number), f"{digest}\n{body}".encode())
+        with removing(self.blobs.scratch()) as scratch:
+            scratch.write_bytes(f"{digest}\n{body}".encode())
+            self.blobs.keep(scratch, str(number))
 
     def read(self, number: int) -> Row:
         """A commit, unchecked. One that is missing has no digest and no body."""

@@ -67,8 +67,7 @@ class ProvisionalStorage(Storage):
         if self._deletes or ledger.refresh().head != self._kept:
             return False
         try:
-            for name, scratch in self.files.waiting.items():
-                self.files.blobs.keep(scratch, name)
+            self.files.blobs.keep_all(self.files.waiting)
         except FileNotFoundError:  # swept meanwhile
             return False
         self.drop_files()

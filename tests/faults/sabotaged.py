@@ -7,7 +7,8 @@ from lab.trials.subjects.ours import Ours
 class NoFolderSync(Ours):
     def __init__(self, place):
         super().__init__(place)
-        disk.publish = lambda scratch, target: (disk.sync(scratch), scratch.replace(target))
+        sync = disk.sync
+        disk.sync = lambda path: path.name in ("files", "journal") or sync(path)
 
 
 class NoLedgerSync(Ours):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from lab import Damaged, LabError, Store, StoreError, hashing, thresholds
+from lab import Damaged, LabError, Store, StoreError, thresholds
 from lab.cli import main
 from lab.pipeline.settling import versions
 
@@ -71,22 +71,6 @@ def test_a_large_file_that_was_copied_wrongly_is_not_applied_until_it_comes_agai
             desk.send("1,A,1")
     assert desk.store.batches("pay")["status"].to_list() == ["received"]
     assert (desk.send("1,A,1").status, desk.totals(), desk.store.check().height) == ("applied", {"A": 1}, 0)
-
-
-def test_a_hash_that_was_begun_early_serves_only_the_file_as_it_was(desk, monkeypatch):
-    monkeypatch.setattr(thresholds, "LARGE_FILE_BYTES", 1)
-    monkeypatch.setattr(hashing, "_begun", begun := {})
-    path = desk.save("1,A,1")
-    hashing.start_early(path)
-    (early,) = begun.values()
-    stale = early.result()
-    path.write_bytes(path.read_bytes() + b"2,A,2,2026-01-15\n")
-    assert desk.store.ingest(desk.contract, path).accepted == 2
-    assert desk.store.batches("pay")["artifact"].item() == hashing.sha256_of(path) != stale
-
-    hashing.start_early(path)
-    assert len(begun) == 2
-    assert (desk.store.ingest(desk.contract, path).status, list(begun.values())) == ("duplicate", [early])
 
 
 def test_check_recomputes_totals(desk, monkeypatch):

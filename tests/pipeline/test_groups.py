@@ -63,13 +63,13 @@ def test_a_group_that_loses_a_race_is_decided_again(desk, location, before_commi
 
 def test_a_sweep_of_a_groups_waiting_files_loses_nothing(desk, location, monkeypatch):
     blobs, swept = desk.store.context.files.blobs, []
-    keep = blobs.keep
+    keep = blobs.keep_all
 
     def after_a_sweep(*arguments):
         swept.append(swept or Store(location).sweep(older_than=timedelta(0)))
         keep(*arguments)
 
-    monkeypatch.setattr(blobs, "keep", after_a_sweep)
+    monkeypatch.setattr(blobs, "keep_all", after_a_sweep)
     desk.store.ingest_all(desk.contract, new_files(desk, 4))
     assert swept and desk.totals() == {"a": 4} and desk.store.check().is_empty()
 

@@ -14,7 +14,6 @@ from lab.feeds.contract import Contract
 from lab.feeds.formats.opening import sheets_of
 from lab.pipeline import telemetry
 from lab.pipeline.context import Context
-from lab.pipeline.display import notices
 from lab.pipeline.intake import attempts
 from lab.pipeline.settling import versions
 from lab.pipeline.settling.identity import dated_apart
@@ -22,6 +21,7 @@ from lab.store import entries as e
 from lab.store.files import Unfinished
 from lab.store.findings import Control
 from lab.store.state import Batch, State
+from lab.wording import notices
 
 
 class Remote(Protocol):

@@ -12,6 +12,7 @@ from lab.pipeline.settling.withdraw import closing, consequences, heirs, origina
 from lab.store import entries as e
 from lab.store.findings import Check
 from lab.store.state import WAITING, Batch, Feed
+from lab.wording import counted
 
 
 class Correction:
@@ -72,7 +73,8 @@ class Correction:
         at_best = theirs.valid, reading.valid, min(theirs.valid, reading.valid)
         had, has, shared = at_best if old.purged else count_shared(context, theirs, reading)
         dropped = had - shared
-        said = f"It drops {'at least ' * bool(old.purged)}{dropped:,} of the {had:,} records of {old.received.file}."
+        said = f"It drops {'at least ' * bool(old.purged)}{dropped:,} of the {counted(had, 'record')}"
+        said += f" of {old.received.file}."
         if settler.contract.key and has == shared and dropped * 2 > had and not settler.version.publishes:
             advice = 'set mode = "changes", `lab replay` into a new version, ' * (settler.contract.mode != "changes")
             said += (

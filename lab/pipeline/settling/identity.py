@@ -258,8 +258,8 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
         sieve = keys.Sieve(contract.columns, reading.valid)
         frames = (segments.scan(context.files, segment.file) for segment in reading.segments)
         in_range = keys.within(keys.span(ranges), contract)
-        ours = (skips.without(frame.filter(in_range), repeats).collect() for frame in frames)
-        ours = (keys.digested_as(frame, read_as) for frame in ours) if read_as else map(sieve.show, ours)
+        left = (skips.without(frame.filter(in_range), repeats).collect() for frame in frames)
+        ours = (keys.digested_as(frame, read_as) if read_as else sieve.show(frame) for frame in left)
         theirs = registered(alike, bounds)
         if not read_as:  # by then the sieve has been shown all our rows
             theirs = (sieve.sift(frame.filter(keys.within(bounds, contract))) for frame in theirs)
@@ -274,12 +274,12 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
 def tallied(ours: pl.Series, theirs: Iterable[pl.Series]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     """For each of our sorted values: how many equal ones come before it, and how many are among theirs."""
     counts = np.zeros(len(ours), np.uint32)
-    for some in (each.sort() for each in theirs if len(ours)):
+    for some in (values.sort() for values in theirs if len(ours)):
         places = ours.search_sorted(some, side="left").clip(upper_bound=len(ours) - 1)
         np.add.at(counts, places.filter(ours.gather(places) == some).to_numpy(), np.uint32(1))
-    places = np.arange(len(ours), dtype=np.uint32)
-    first = np.maximum.accumulate(places * ours.ne_missing(ours.shift()).to_numpy())
-    return places - first, counts[first]
+    each = np.arange(len(ours), dtype=np.uint32)
+    first = np.maximum.accumulate(each * ours.ne_missing(ours.shift()).to_numpy())
+    return each - first, counts[first]
 
 
 def count_shared(context: Context, left: Reading, right: Reading) -> tuple[int, int, int]:

@@ -23,7 +23,6 @@ from lab.store.entries import Reading
 from lab.store.files import Files
 
 Hashes: TypeAlias = NDArray[np.uint64]
-Sources: TypeAlias = NDArray[np.int32]
 Bounds: TypeAlias = tuple[Any, Any] | None  # None where they are unknown
 
 _bounds_decoder = msgspec.json.Decoder(list[Bounds])
@@ -243,7 +242,7 @@ class KeyIndex:
         self._files = files
         self._bounds: dict[str, tuple[Bounds, list[Bounds]]] = {}
         self._merged_bounds: dict[str, list[bytes]] = {}
-        self._indexes: dict[str, tuple[Hashes, Sources | None]] = {}
+        self._indexes: dict[str, tuple[NDArray[Any], ...]] = {}
         self._cached = 0
 
     def put_bounds(self, each: list[Bounds]) -> str:
@@ -283,20 +282,15 @@ class KeyIndex:
         """For each of these indexes that shares any hash with ours, the shared ones."""
         wanted, found = list(files), dict[str, Hashes]()
         for loaded, share in merged.locate(self._files, wanted, partial(self._load, is_merged=True)):
+            names = [wanted[position] for position in share.positions]
             if loaded is None:
-                alone = (wanted[position] for position in share.positions)
-                each = ((file, shared(ours, self._load(file, is_merged=False)[0])) for file in alone)
-                found |= {file: hashes for file, hashes in each if hashes.size}
-                continue
-            index, sources = loaded
-            if sources is not None and (both := shared(ours, index)).size:
-                met = among(index, both)
-                index, sources = index[met], sources[met]
-                each = ((wanted[position], index[sources == source]) for position, source in zip(*share, strict=True))
-                found |= {file: hashes for file, hashes in each if hashes.size}
-        return found
+                found |= {file: shared(ours, self._load(file, is_merged=False)[0]) for file in names}
+            elif (both := shared(ours, loaded[0])).size:
+                index, sources = (column[among(loaded[0], both)] for column in loaded)
+                found |= {file: index[sources == source] for file, source in zip(names, share.sources, strict=True)}
+        return {file: hashes for file, hashes in found.items() if hashes.size}
 
-    def _load(self, file: str, *, is_merged: bool) -> tuple[Hashes, Sources | None]:
+    def _load(self, file: str, *, is_merged: bool) -> tuple[NDArray[Any], ...]:
         """Sorted hashes, and in a merged index, the source of each."""
         if loaded := self._indexes.get(file):
             return loaded
@@ -304,7 +298,7 @@ class KeyIndex:
             table = merged.as_stored(self._files, file)
             loaded = table["hash"].to_numpy(), table["_source"].to_numpy()
         else:
-            loaded = self.index(file), None
+            loaded = (self.index(file),)
         is_small = is_merged or len(loaded[0]) <= thresholds.SMALL_FILE_ROWS
         if is_small and self._cached < thresholds.CACHED_HASHES:
             self._indexes[file], self._cached = loaded, self._cached + len(loaded[0])

@@ -20,6 +20,7 @@ from lab.pipeline.settling.identity import columns_of
 from lab.store.entries import Admitted, Counts, Reading
 from lab.store.findings import Action, Check, Measurements, verdict
 from lab.store.state import Batch, Feed, State
+from lab.wording import counted
 
 
 def allowance(contract: Contract, records: int) -> int:
@@ -35,7 +36,7 @@ def allowance(contract: Contract, records: int) -> int:
 def tolerance(contract: Contract, counts: Counts) -> Check:
     bad, allowed = counts.set_aside, allowance(contract, counts.records)
     kinds = ((counts.invalid, "invalid"), (counts.conflicts, "conflicting"))
-    summary = f"{' and '.join(f'{n:,} {kind}' for n, kind in kinds if n)} of {counts.records:,} records"
+    summary = f"{' and '.join(f'{n:,} {kind}' for n, kind in kinds if n)} of {counted(counts.records, 'record')}"
     if bad <= allowed:
         return verdict("max_invalid", bad == 0, f"{summary} set aside.", bad, f"at most {allowed}", "note")
     message = f"{summary}, and max_invalid allows {allowed:,}."
@@ -77,8 +78,8 @@ def unreferenced(context: Context, reading: Reading, contract: Contract) -> pl.D
 
 def overlap(counts: Counts) -> Check:
     message = (
-        f"{counts.duplicates:,} of {counts.records:,} records equal applied ones, and with no key they may be repeats "
-        "or new. If this file corrects an earlier one, ingest it with --supersedes BATCH. If not, choose with "
+        f"{counts.duplicates:,} of {counted(counts.records, 'record')} equal applied ones, and with no key they may be "
+        "repeats or new. If this file corrects an earlier one, ingest it with --supersedes BATCH. If not, choose with "
         "`lab release --overlap duplicate|new`, or set overlap under [policy]."
     )
     return verdict("overlap", counts.duplicates == 0, message, counts.duplicates, 0)

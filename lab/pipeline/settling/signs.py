@@ -14,6 +14,7 @@ from lab.pipeline.settling.settle import Settled, Settler, all_new, may_recur
 from lab.store import entries as e
 from lab.store.findings import Check
 from lab.store.state import Batch
+from lab.wording import counted
 
 UNNAMED = "frame.parquet"  # the file name of every frame
 PIECE_BYTES = 1 << 20
@@ -50,8 +51,8 @@ def reissue(settler: Settler, admission: e.Admitted, reading: e.Reading) -> Iter
         if missing := earlier.valid - count_shared(context, earlier, reading)[2]:
             message = (
                 f"This file has the name and covers the dates of batch {old.id}, and lacks {missing:,} of its "
-                f"{earlier.valid:,} records, so it looks like a correction. If it is one, ingest it with --supersedes "
-                f"{old.id}. A release counts both."
+                f"{counted(earlier.valid, 'record')}, so it looks like a correction. If it is one, release it with "
+                f"--supersedes {old.id}. A plain release counts both."
             )
             yield Check("reissue", "hold", message, old.id)
             return

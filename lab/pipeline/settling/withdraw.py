@@ -12,6 +12,7 @@ from lab.pipeline.settling.identity import same_records
 from lab.pipeline.settling.modes import settler_for
 from lab.store import entries as e
 from lab.store.state import WAITING, Batch, Feed, State
+from lab.wording import counted
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def consequences(state: State, entries: Sequence[e.AnyEntry], named: Sequence[Ba
             yield f"{other.label} holds the same records, and is withdrawn too."
     for heir, gained in heirs(state, entries).items():
         if heir.feed.version().declared.mode != "events":
-            yield f"{gained:,} more records of {heir.label} now count."
+            yield f"{heir.label} has {counted(gained, 'more record that now counts', 'more records that now count')}."
             continue
         yield (
             f"{heir.received.file} also delivered {gained:,} of the withdrawn records, and keeps them in force. "

@@ -7,13 +7,14 @@ import polars as pl
 
 from lab.errors import Damaged, Overtaken
 from lab.pipeline.context import Context
-from lab.pipeline.display import notices, progress
+from lab.pipeline.display import progress
 from lab.pipeline.results.view import View
 from lab.pipeline.settling import skips, versions
 from lab.pipeline.settling.identity import same_records
 from lab.store.entries import Admitted, Filled, Part, Withdrawn
 from lab.store.ledger import BEHIND, Ledger
 from lab.store.state import Batch
+from lab.wording import counted, notices
 
 
 def check(context: Context) -> pl.DataFrame:
@@ -52,20 +53,20 @@ def wrong_totals(context: Context) -> Iterator[tuple[str, str | None, str]]:
     for feed in state.feeds.values():
         for name, version in feed.versions.items():
             view = View.of(context, state, feed.name, name)
+            none = versions.totals_of(view.shape(), view.contract)
             for part in (part for filled in version.filled.values() for part in filled.parts):
-                if part.batch not in state.purged and (problem := disagreement(view, part)):
+                if part.batch not in state.purged and (problem := disagreement(view, part, none)):
                     yield f"{feed.name} {name}", part.batch, problem
 
 
-def disagreement(view: View, part: Part) -> str | None:
+def disagreement(view: View, part: Part, none: pl.DataFrame | None) -> str | None:
+    """`none` is the table of totals with no rows, if the version has totals."""
     receipts = sum(frame.select(pl.len()).collect().item() for frame in view.sources(part))
     if receipts != part.counts.accepted:
-        return f"the ledger counts {part.counts.accepted:,} receipts, and the segments hold {receipts:,}"
-    none = versions.totals_of(view.shape(), view.contract)
+        return f"the ledger counts {counted(part.counts.accepted, 'receipt')}, and the segments hold {receipts:,}"
     if none is None:
         return None
-    partials = (versions.totals_of(frame.collect(), view.contract) for frame in view.outputs(part))
-    again = versions.combined([none, *(partial for partial in partials if partial is not None)], view.contract)
+    again = versions.combined([none, *(view.tally(frame.collect()) for frame in view.outputs(part))], view.contract)
     stored = versions.combined([none, *view.partial_totals(part)], view.contract)
     return None if again.equals(stored) else "its stored totals are not those of its records"
 

@@ -26,13 +26,9 @@ class ChangeSettler(RetiringSettler):
             holding = Holding(context, context.state.readings[self.part(other).reading], None)
             if other.place < admission.place or holding.purged:
                 pairs = ours.join(theirs.select(*on, pl.exclude(on).name.prefix("_was_")), on=on, nulls_equal=True)
-                if pairs.height:
-                    found.append(
-                        (
-                            holding,
-                            pairs.with_columns(keys.digested_as(pairs, holding.contract)) if holding.purged else pairs,
-                        )
-                    )
+                if pairs.height and holding.purged:
+                    pairs = pairs.with_columns(keys.digested_as(pairs, holding.contract))
+                found += [(holding, pairs)] if pairs.height else []
         marks, settled.problems = compared(found, contract)
         settled.skip(*marks)
 

@@ -13,6 +13,7 @@ from lab.pipeline.settling import skips
 from lab.pipeline.settling.settle import Settled, Settler
 from lab.store.entries import Admitted, Filled, Part, Reading
 from lab.store.findings import Check, verdict
+from lab.wording import counted
 
 
 class ReplacementSettler(Settler):
@@ -37,7 +38,8 @@ class ReplacementSettler(Settler):
         seen = ReplacementSettler(self.context, committed, self.version.name) if committed.current else self
         checks = [*common, *seen._losses(admission, settled)]
         if kept := sum(rows.height for _, rows in settled.carried):
-            checks.append(Check("on_failure", "note", f"{kept:,} keys keep their previous values.", str(kept)))
+            said = counted(kept, "key keeps its previous value.", "keys keep their previous values.")
+            checks.append(Check("on_failure", "note", said, str(kept)))
         return checks
 
     def restate(self, after: int, gone: Sequence[Admitted] = ()) -> list[Filled]:
@@ -92,7 +94,8 @@ class ReplacementSettler(Settler):
             rows = state.readings[published.reading].measurements.records
             had = sum(part.counts.accepted for part in filled.parts) if filled else rows
             dropped = max(0, had - settled.counts.accepted)
-        said = f"This would drop {dropped:,} of {had:,} published {'keys' if key else 'rows'}, which is over a tenth."
+        published_items = counted(had, "published key" if key else "published row")
+        said = f"This would drop {dropped:,} of {published_items}, which is over a tenth."
         yield verdict("shrinkage", dropped * 10 <= had, said, dropped, f"at most {had // 10}")
 
     def _same_content(self, admission: Admitted, reading: Reading) -> bool:

@@ -17,6 +17,7 @@ from lab.pipeline.settling.settle import Settled, Settler
 from lab.store import segments
 from lab.store.entries import Admitted, Filled, Part
 from lab.store.findings import Check
+from lab.wording import counted
 
 
 def replaced(records: pl.DataFrame, by: Admitted) -> pl.DataFrame:
@@ -45,18 +46,12 @@ class RetiringSettler(Settler):
         others = {part.batch: (other, part) for other, part in self.others(admission)}
         history = [self._claims(part) for other, part in others.values() if self.may_matter(other, admission)]
         suspects, common = narrow(context, reading, contract, history)
-        if not suspects or not (
-            ours := [rows.select("_record", "_line", *key) for rows in sifted(context, reading, contract, common)]
-        ):
-            return
-        for holding, pairs in paired(pl.concat(ours).unique(key), contract, suspects):
+        pieces = sifted(context, reading, contract, common) if suspects else ()
+        ours = [rows.select("_record", "_line", *key) for rows in pieces]
+        for holding, pairs in paired(pl.concat(ours).unique(key), contract, suspects) if ours else ():
             theirs = pairs.select(*key, pl.col("^_was_.*$").name.map(lambda name: name.removeprefix("_was_")))
-            settled.met.append(
-                (
-                    others[holding.reading.batch][0],
-                    theirs if holding.purged else theirs.with_columns(keys.when(contract)),
-                )
-            )
+            theirs = theirs if holding.purged else theirs.with_columns(keys.when(contract))
+            settled.met.append((others[holding.reading.batch][0], theirs))
 
     def _claims(self, part: Part) -> Holding:
         """A long list of skips need not be read if none of them is void."""
@@ -106,9 +101,7 @@ class RetiringSettler(Settler):
                     Check("purged", "reject", f"{why} Withdraw that batch, and `lab retry` this one.", other.batch)
                 )
         if count and not admission.corrects:
-            checks.append(
-                Check("retires", "note", f"It retires {count:,} earlier record{'s' * (count > 1)}.", str(count))
-            )
+            checks.append(Check("retires", "note", f"It retires {counted(count, 'earlier record')}.", str(count)))
         return checks
 
     def retire(self, admission: Admitted, settled: Settled | None) -> list[Filled]:
@@ -168,7 +161,8 @@ class RetiringSettler(Settler):
         """Why some records cannot be taken out of their part's totals, if that is so."""
         batch, part = self.context.state.batches[other.batch], self.part(other)
         if batch.purged and part.totals and 0 < lost < part.counts.accepted:
-            return f"This would retire {lost:,} records of {batch.label}, which was purged and keeps only its totals."
+            some = f"{counted(lost, 'record')} of {batch.label}"
+            return f"This would retire {some}, which was purged and keeps only its totals."
         return None
 
     def _without(self, other: Admitted, records: pl.DataFrame, by: Admitted) -> Filled:

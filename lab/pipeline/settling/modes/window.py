@@ -15,6 +15,7 @@ from lab.pipeline.settling.settle import Settled
 from lab.store import segments
 from lab.store.entries import Admitted, Reading
 from lab.store.findings import Action, Check, verdict
+from lab.wording import counted
 
 Days = tuple[date, date]
 
@@ -78,8 +79,8 @@ class WindowSettler(RetiringSettler):
 
         has, stood = (rows.filter(_when=days[0]).height for rows in (ours, theirs))
         said = (
-            f"This file has {has:,} records for {days[0]}, its first day, and {stood:,} stand there, so it may begin "
-            "in the middle of that day. Export it again from the start of a day. A release drops the others."
+            f"This file has {counted(has, 'record')} for {days[0]}, its first day, and {stood:,} stood there, so it "
+            "may begin in the middle of that day. Export it again from the start of a day. A release drops the others."
         )
         yield verdict("first_day", has >= stood, said, has, f"at least {stood}")
 
@@ -88,8 +89,8 @@ class WindowSettler(RetiringSettler):
             ours, theirs = (a.join(b, on=key, how="anti") for a, b in ((ours, theirs), (theirs, ours)))
         back = retired - theirs.height + signs.matched(ours.select(compared), theirs.select(compared))
         said = (
-            f"This file would retire {retired:,} records and brings only {back:,} of them again, so it may be another "
-            "account's. Deliver each account to a feed of its own. A release drops the others."
+            f"This file would retire {counted(retired, 'record')} and brings only {back:,} of them again, so it may be "
+            "another account's. Deliver each account to a feed of its own. A release drops the others."
         )
         yield verdict("returning", back * 2 >= retired, said, back, f"at least {(retired + 1) // 2}")
 
