@@ -261,7 +261,8 @@ class Draft:
     def _rendered(self) -> str:
         stem = re.sub(r"[-_ ]*[0-9][-_ 0-9]*$", "", self.samples[0].path.name.partition(".")[0])
         modes = 'or "changes", or "window", if later files do not only add records'
-        unique = (name for name in self._of("text", "integer") if self.rows[name].is_unique().all())
+        codes = (name for name in self._of("text", "integer") if self.rows[name].str.contains(r"\A\S*\d\S*\z").all())
+        unique = (name for name in codes if self.rows[name].is_unique().all())
         lines = [
             setting("name", identifier(stem)[:100] or "feed"),
             setting("mode", "replace", modes, active=False),
