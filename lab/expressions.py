@@ -8,7 +8,7 @@ refuses the rest. That form belongs to polars and may change with it; tests/line
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, reduce
@@ -89,7 +89,10 @@ def require_row_wise(expression: pl.Expr) -> None:
 
 
 def operations(expression: pl.Expr) -> set[str]:
-    return {_operation(node) for node in _nodes(_tree(expression))}
+    def of(node: Node) -> set[str]:
+        return {_operation(node)}.union(*map(of, _operands(node)))
+
+    return of(_tree(expression))
 
 
 def spans(expression: pl.Expr) -> set[Span]:
@@ -436,12 +439,6 @@ def _operands(node: Node) -> list[Node]:
     found: list[Node] = []
     _with_operands(node, found.append)
     return found
-
-
-def _nodes(node: Node) -> Iterator[Node]:
-    yield node
-    for operand in _operands(node):
-        yield from _nodes(operand)
 
 
 def _rewrite(node: Node, change: Callable[[Node], Node]) -> Node:

@@ -225,6 +225,15 @@ def test_formulas_stay_text_and_negative_numbers_stay_numbers():
     assert ({row[1] for row in rows}, changed) == ({-2.5}, 7)
 
 
+def test_an_export_says_that_it_changed_text_and_is_not_held_for_that(desk, store):
+    desk.send("1,@bob,10.00", "2,B,1.00")
+    export = store.export("pay")
+    (caveat,) = export.caveats
+    assert export.status == "prepared" and "before 1 cell " in caveat and "--format parquet" in repr(export)
+    exact = store.export("pay", format="parquet")
+    assert exact.caveats == [] and pl.read_parquet(exact.data)["account"][0] == "@bob"
+
+
 def test_records_are_traced_into_exports_directly_and_through_totals_and_results(desk, store, first):
     other = desk.send("4,B,7.00").batch
     store.calculate("sums", python=SUMS)

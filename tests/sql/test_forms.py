@@ -97,6 +97,10 @@ def shop(tables):
         ("SELECT DISTINCT shop FROM sales ORDER BY lower(shop) DESC LIMIT 50%", "true", "6", ""),
         ('SELECT "SHOP" AS "a ""b""", sum(id / 3) FROM Sales -- a note\n GROUP BY 1', "#1 = 'b'", "45", ""),
         ("SELECT id > (SELECT count(*) FROM shops) AS late, count(*) FROM sales GROUP BY id > (SELECT count(*) FROM shops)", "late", "456", "123"),
+        ("SELECT COLUMNS('(o.)') AS 'x_\\1' FROM sales s JOIN shops h ON s.shop = h.shop WHERE id = 4", "true", "4", "2"),
+        ("SELECT * EXCLUDE (h.shop) RENAME (h.region AS r) FROM sales RIGHT JOIN shops h USING (shop)", "r = 'north' AND id IS NULL", "", "3"),
+        ("SELECT * FROM sales FULL JOIN shops USING (shop) SEMI JOIN (SELECT 'd' AS shop) USING (shop)", "true", "", "3"),
+        ("PIVOT (SELECT shop, id, amount FROM sales) ON shop USING arg_max(id, amount)", "true", "123456", ""),
         ("SELECT 1 AS one, NULL AS nothing", "true", "", ""),
     ],
 )  # fmt: skip
@@ -158,6 +162,9 @@ def test_a_parameter_stays_text(shop):
             f"SELECT id FROM sales WHERE tags = $tag AND day > $day {ending}", tag="it's", day="2026-01-31"
         )
         assert shop.explained(query, query.result(), [0]) == {("sales", 6)}
+    assert shop.query("SELECT $tag", tag="__label").result().item() == "__label"
+    with pytest.raises(ContractError, match="reserved"):
+        shop.query("SELECT $tag FROM sales", tag="__lab_rows0")
 
 
 @pytest.mark.parametrize(
@@ -190,6 +197,8 @@ def test_floats_missing_values_and_tables_that_only_chose_rows_are_told(shop):
         "avg(amount)": 1,
     }
     assert Trail(query, query.result(), pl.Series([1])).missing() == {}
+    rolled = shop.query("SELECT shop, sum(amount) FROM sales GROUP BY ROLLUP (shop)")
+    assert Trail(rolled, rolled.result(), pl.Series(range(4))).missing() == {"sum(amount)": 1}
     running = shop.query("SELECT sum(amount) OVER (ORDER BY id) AS so_far FROM sales ORDER BY id")
     assert [Trail(running, running.result(), pl.Series([n])).missing() for n in (1, 4)] == [{}, {"sum() in so_far": 1}]
 

@@ -264,6 +264,15 @@ def test_what_people_decided_is_followed_and_printed(run, tmp_path):
     status, found = run("verify", "pack")
     assert (status, found["rows"]) == (0, [{"total": "41", "records": "4"}])
     assert "b.csv was applied by clerk: new" in found["caveats"]
+    assert len(list(tmp_path.glob("pack/sources/*-a.new"))) == 1
+
+
+def test_an_input_that_two_runs_read_is_delivered_once(run):
+    lab.Store("store").calculate("best", sql=BEST)
+    lab.Store("store").calculate("share", sql="SELECT total, (SELECT count(*) FROM sales) AS n FROM best")
+    run("explain", "share", "--pack", "pack")
+    status, found = run("verify", "pack")
+    assert (status, list(found["calculations"]), len(found["files"])) == (0, ["best@1", "share@1"], len(FILES))
 
 
 def test_a_correction_that_takes_over_a_repeated_record_verifies(run, tmp_path):

@@ -112,6 +112,8 @@ class ColumnSources:
             return second if kind == "MATERIALIZED_CTE" else _merged([first, second])
         sides = [self._given_by(child) for child in children]
         read = [column for side in sides for column in side]
+        if kind == "EXPRESSION_GET":  # VALUES, whose expressions come in rows
+            return _merged([[self._of(each, read) for each in row] for row in operator["expressions"]])
         made = [self._of(each, read) for each in (*operator.get("groups", ()), *operator.get("expressions", ()))]
         if sums := [self._of(each, read) for each in operator.get("expressions", ()) if called(each) in SUMS]:
             self.summed["grouping" if "groups" in operator else "window"] = sums
@@ -124,8 +126,6 @@ class ColumnSources:
                 return read + made
             case "UNION" | "EXCEPT" | "INTERSECT":
                 return _merged(sides)
-            case "EXPRESSION_GET":  # VALUES
-                return _merged([[self._of(each, read) for each in row] for row in operator["expressions"]])
             case "GET":  # range() or unnest()
                 generated = [NOTHING.union(*read)] * len(operator["column_indexes"])
                 return generated + _kept(read, operator["projected_input"])

@@ -58,7 +58,7 @@ def require_repeatable(query: Tree) -> None:
     shows a call that DuckDB works out while it binds, such as the `now()` in `now() - INTERVAL 1 DAY`.
     """
     for part in everything(query):
-        name = called(part) or str(part.get("function_name", "")).lower()
+        name = called(part)
         has_receiver = part.get("schema", "").lower() not in ("", "main", "system", "pg_catalog")  # as in day.age()
         if name in catalogue()["unrepeatable"] or (name == "age" and len(part["arguments"]) + has_receiver == 1):
             raise Unsupported(f"{name}()", NOT_REPEATABLE)

@@ -88,32 +88,17 @@ class Node:
     proof: str | None = None  # its SQL in a proof, if that differs
     refusal: str | None = None  # why its rows cannot be explained; a condition may still read them
 
-    @property
-    def rows(self) -> str:
-        """How another node's SQL mentions this one. In a proof, this is only the rows that were recomputed."""
-        return f"{RESERVED}_rows{self.number}"
-
-    @property
-    def whole(self) -> str:
-        """How a condition mentions it: all of its rows, in a proof too."""
-        return f"{RESERVED}_whole{self.number}"
-
-    @property
-    def wanted(self) -> str:
-        return f"{RESERVED}_wanted{self.number}"
-
-    @property
-    def proven(self) -> str:
-        return f"{RESERVED}_proven{self.number}"
+    def __post_init__(self) -> None:
+        self.rows = f"{RESERVED}_rows{self.number}"  # how SQL mentions it; in a proof, only the rows recomputed
+        self.whole = f"{RESERVED}_whole{self.number}"  # how a condition mentions it: all its rows, in a proof too
+        self.wanted = f"{RESERVED}_wanted{self.number}"  # the view of its wanted tokens
+        self.proven = f"{RESERVED}_proven{self.number}"  # the table of its recomputed rows
+        self.slots = slots(len(self.types))
 
     @property
     def recomputed(self) -> str:
         """Its wanted rows, as a proof computes them."""
         return among(f"({self.proof or self.sql})", self.wanted)
-
-    @property
-    def slots(self) -> list[str]:
-        return slots(len(self.types))
 
     @property
     def titled(self) -> str:

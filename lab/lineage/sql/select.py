@@ -99,7 +99,7 @@ class Select:
             titles = ["a column"] * shown
         qualify = [self._resolved(query["qualify"])] if query.get("qualify") else []
         if qualify or expressions(formulas, "WINDOW"):
-            early, late = split([*formulas, *qualify], windows.is_window)
+            early, late = split([*formulas, *qualify], lambda part: part["class"] == "WINDOW")
             node = windows.windowed(scope, self._base(early), names, late, titles)
         else:
             node = self._base(formulas)
@@ -108,19 +108,20 @@ class Select:
         if after_unnest:
             node = stages.unnested(scope, node, names, after_unnest)
         if distinct_on:
-            node = stages.first_of_each(scope, node, distinct_on, sorting)
+            first = f"QUALIFY row_number() OVER (PARTITION BY {', '.join(distinct_on)} ORDER BY {sorting.order}) = 1"
+            node, scope.graph.breaks_ties = stages.chosen(scope, node, first), True
         elif distinct:
             node = groups.distinct(scope, node)
         return node, sorting
 
     def _by_name(self, tree: Any) -> Any:
         """Write out `#2`, and refuse a table that is used as a value: its token would be part of it."""
-        tables = {source.alias.lower() for source in self.found.sources} - self.found.names - self.aliases.keys()
+        tables = {alias.lower() for alias, _ in self.found.tables} - self.found.names - self.aliases.keys()
 
         def named(part: Tree) -> Tree | None:
             if bare_name(part) in tables:
                 raise Unsupported(f"the table {bare_name(part)} as a value", "Name its columns.")
-            return self.found.star[part["index"] - 1] if part["class"] == "POSITIONAL_REFERENCE" else None
+            return [*self.found.star.values()][part["index"] - 1] if part["class"] == "POSITIONAL_REFERENCE" else None
 
         return rewrite(tree, named)
 
@@ -214,6 +215,6 @@ class Select:
         sides = {f"side{place}": token for place, token in enumerate(self.found.tokens())}
         is_alone = len(sides) == 1 and not fields
         token, paths = (sides["side0"], [""]) if is_alone else (struct(sides | fields), [f".{side}" for side in sides])
-        opening = map(held, (source.node for source in self.found.sources), paths)
+        opening = map(held, (node for _, node in self.found.tables), paths)
         sql = f"SELECT {select_list(list(map(text_of, formulas)), token)} {self.found.clause} WHERE {self.where}"
         return self.scope.add(self.names, sql, *opening, *edges), token

@@ -1,11 +1,12 @@
 """The FROM clause: its tables and joins, the columns that they put in scope, and what a `*` stands for."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lab.errors import ContractError
 from lab.lineage.sql import pivots
-from lab.lineage.sql.nodes import TOKEN, Node, Scope, select_list, slots
+from lab.lineage.sql.nodes import MENTION, TOKEN, Node, Scope, aliased, select_list, slots
 from lab.lineage.sql.stages import with_subqueries
 from lab.lineage.sql.syntax import (
     RESERVED,
@@ -19,65 +20,36 @@ from lab.lineage.sql.syntax import (
     table_text,
     text_of,
 )
-from lab.quoting import quoted
+from lab.quoting import literal, quoted
 
 JOINS = {"INNER": "", "LEFT": "LEFT", "RIGHT": "RIGHT", "FULL": "FULL", "OUTER": "FULL", "SEMI": "SEMI", "ANTI": "ANTI"}
 
 
 @dataclass
-class FromItem:
-    """One table in a FROM clause. `hidden` are the columns after `names`, which a `*` leaves out."""
-
-    node: Node
-    alias: str
-    names: list[str]
-    hidden: Sequence[str] = ()
-
-    @property
-    def token(self) -> str:
-        return f"{RESERVED}_of{self.node.number}"
-
-    def text(self, mention: str) -> str:
-        columns = [*map(quoted, (*self.names, *self.hidden)), self.token]
-        values = ", ".join([*slots(len(columns) - 1), TOKEN])
-        return f"(SELECT {values} FROM {mention}) AS {quoted(self.alias)}({', '.join(columns)})"
-
-
-@dataclass
 class From:
     text: str = ""
-    whole: str = ""  # the same, but reading every row even in a proof
-    sources: list[FromItem] = field(default_factory=list)
-    star: list[Tree] = field(default_factory=list)  # a reference to each column that `*` gives
-
-    @classmethod
-    def of(cls, source: FromItem) -> "From":
-        star = [column(source.alias, each) for each in source.names]
-        return cls(source.text(source.node.rows), source.text(source.node.whole), [source], star)
+    tables: list[tuple[str, Node]] = field(default_factory=list)  # each with its alias
+    columns: list[Tree] = field(default_factory=list)  # a reference to each of theirs that a `*` could give
+    star: dict[str, Tree] = field(default_factory=dict)  # for those that a bare `*` gives, what it gives
+    names: set[str] = field(default_factory=set)  # of every column, in lower case
 
     @property
     def clause(self) -> str:
         return f"FROM {self.text}" if self.text else ""
 
-    @property
-    def names(self) -> set[str]:
-        return {each.lower() for source in self.sources for each in (*source.names, *source.hidden)}
-
     def tokens(self) -> list[str]:
-        return [f"{quoted(source.alias)}.{source.token}" for source in self.sources]
+        return [f"{quoted(alias)}.{RESERVED}_of{node.number}" for alias, node in self.tables]
 
 
 def plan_from(table: Tree, scope: Scope) -> From:
-    if table["type"] == "EMPTY":
-        return From()
-    return _join(table, scope) if table["type"] == "JOIN" else From.of(_source(table, scope))
-
-
-def _source(table: Tree, scope: Scope) -> FromItem:
-    alias, renamed = table["alias"], table.get("column_name_alias", [])
+    alias, hidden = table.get("alias"), list[str]()
     match table["type"]:
+        case "EMPTY":
+            return From()
+        case "JOIN":
+            return _join(table, scope)
         case "BASE_TABLE":
-            return _named(table, alias or table["table_name"], renamed, scope)
+            alias, (node, hidden) = alias or table["table_name"], _named(table["qualified_name"]["path"], scope)
         case "SUBQUERY":
             node = scope.plan(table["subquery"]["node"])
         case "EXPRESSION_LIST":
@@ -89,7 +61,12 @@ def _source(table: Tree, scope: Scope) -> FromItem:
             node = pivots.plan(table, scope.plan(everything), scope)
         case other:
             raise Unsupported(f"a table of the kind {other}")
-    return FromItem(node, alias or f"{RESERVED}_t{node.number}", distinct_names(node.names, renamed, scope))
+    alias = alias or f"{RESERVED}_t{node.number}"
+    shown = distinct_names(node.names, table.get("column_name_alias", []), scope)
+    names, columns = [*shown, *hidden], [column(alias, each) for each in shown]
+    rows = f"(SELECT {', '.join([*slots(len(names)), TOKEN])} FROM {node.rows})"
+    text = f"{rows} AS {quoted(alias)}({', '.join([*map(quoted, names), f'{RESERVED}_of{node.number}'])})"
+    return From(text, [(alias, node)], columns, {text_of(each): each for each in columns}, set(map(str.lower, names)))
 
 
 def distinct_names(names: Sequence[str], renamed: Sequence[str], scope: Scope) -> list[str]:
@@ -100,18 +77,17 @@ def distinct_names(names: Sequence[str], renamed: Sequence[str], scope: Scope) -
     return scope.graph.describe(f"FROM (SELECT {', '.join(f'0 AS {quoted(each)}' for each in names)})").columns
 
 
-def _named(table: Tree, alias: str, renamed: Sequence[str], scope: Scope) -> FromItem:
-    path = table["qualified_name"]["path"]
+def _named(path: list[str], scope: Scope) -> tuple[Node, list[str]]:
+    """A CTE or an input, and the columns after its `names` that a `*` leaves out."""
     if len(path) == 1 and path[0].lower() in scope.ctes:
-        node = scope.ctes[path[0].lower()]()
-        return FromItem(node, alias, distinct_names(node.names, renamed, scope))
+        return scope.ctes[path[0].lower()](), []
     if (found := scope.graph.tables.get(".".join(path).lower())) is None:
         raise ContractError(f"the query reads {'.'.join(path)}, which is no feed or calculation")
-    hidden = found.origin if scope.graph.origin_named else ()
+    hidden = list(found.origin) if scope.graph.origin_named else []
     values = [quoted(each) for each in (*found.columns, *hidden)]
     node = scope.add(found.columns, f"SELECT {select_list(values, TOKEN)} FROM {found.relation}")
     node.table = found.name
-    return FromItem(node, alias, distinct_names(node.names, renamed, scope), hidden)
+    return node, hidden
 
 
 def _values(table: Tree, scope: Scope) -> Node:
@@ -140,31 +116,23 @@ def _join(join: Tree, scope: Scope) -> From:
         raise Unsupported(f"a {way if kind in JOINS else kind} join")
     left = plan_from(join["left"], scope)
     right = plan_from(join["right"], scope.inside(left.text))
-    common = [each.lower() for each in join["using_columns"]]
-    if way == "NATURAL":
-        common = [_last(each) for each in left.star if _last(each) in map(_last, right.star)]
+    ours, theirs = ({output_name(each).lower(): key for key, each in side.star.items()} for side in (left, right))
+    common = [each for each in ours if each in theirs] if way == "NATURAL" else join["using_columns"]
     condition = f"USING ({', '.join(map(quoted, common))})" if common else ""
     if join["condition"]:
         condition = f"ON {text_of(with_subqueries(join['condition'], scope.inside(f'{left.text}, {right.text}')))}"
     word = f"{'ASOF' if way == 'ASOF' else ''} {JOINS[kind]} JOIN" if condition else "CROSS JOIN"
-    whole = f"({left.whole} {word} {right.whole} {condition})"
-    if kind in ("SEMI", "ANTI"):
-        return From(f"({left.text} {word} {right.whole} {condition})", whole, left.sources, left.star)
+    if kind in ("SEMI", "ANTI"):  # the right side only chooses rows
+        whole = MENTION.sub(rf"{RESERVED}_whole\2", right.text)
+        return replace(left, text=f"({left.text} {word} {whole} {condition})")
     # The column that USING makes of two stands where the left one did.
-    star = [_merged(each, right, kind) if _last(each) in common else each for each in left.star]
-    star += [each for each in right.star if _last(each) not in common]
-    return From(f"({left.text} {word} {right.text} {condition})", whole, left.sources + right.sources, star)
-
-
-def _last(reference: Tree) -> str:
-    return output_name(reference).lower()
-
-
-def _merged(left: Tree, right: From, kind: str) -> Tree:
-    other = next(each for each in right.star if _last(each) == _last(left))
-    if kind in ("FULL", "OUTER"):
-        return expression(f"coalesce({text_of(left)}, {text_of(other)})") | {"alias": output_name(left)}
-    return other if kind == "RIGHT" else left
+    star = left.star | right.star
+    for first, second in ((ours[n], theirs[n]) for n in map(str.lower, common) if n in ours and n in theirs):
+        other = star.pop(second)
+        both = expression(f"coalesce({text_of(star[first])}, {text_of(other)})") | {"alias": output_name(star[first])}
+        star[first] = {"FULL": both, "RIGHT": other}.get(JOINS[kind], star[first])
+    text = f"({left.text} {word} {right.text} {condition})"
+    return From(text, left.tables + right.tables, left.columns + right.columns, star, left.names | right.names)
 
 
 def output_name(item: Tree) -> str:
@@ -181,43 +149,21 @@ def expanded(item: Tree, found: From, scope: Scope) -> list[Tree]:
         raise Unsupported("*COLUMNS", "Name the columns.")
     if stars[0] is not item and not stars[0]["columns"]:
         raise Unsupported(f"a * inside {text_of(item)}", "Name the columns, or use COLUMNS.")
-    each_in_place = [
-        rewrite(item | {"alias": ""}, lambda part, one=one: one if part["class"] == "STAR" else None)  # type: ignore[misc]
-        | {"alias": output_name(one)}
-        for one in _columns(stars[0], found, scope)
-    ]
-    if item["alias"]:
-        names = scope.describe(f"SELECT {text_of(stars[0])} AS {quoted(item['alias'])} FROM {_blank(found)}").columns
-        return [each | {"alias": alias} for each, alias in zip(each_in_place, names, strict=True)]
-    return each_in_place
+    if (table := stars[0]["relation_name"].lower()) not in ("", *(alias.lower() for alias, _ in found.tables)):
+        raise Unsupported(f"{table}.* on a struct or an outer table", "Name the fields.")
+    # DuckDB says which columns it takes, and their names, given tables in which each column holds its own reference.
+    labelled = defaultdict[str, dict[str, str]](dict)
+    for each in found.columns:
+        labelled[each["column_names"][0]][quoted(output_name(each))] = literal(text_of(each))
+    tables = ", ".join(f"(SELECT {aliased(labels)}) {quoted(alias)}" for alias, labels in labelled.items())
+    pattern = f"AS {quoted(item['alias'])}" if item["alias"] else ""
+    taken = scope.graph.describe(f"SELECT {text_of(stars[0] | {'replace_list': []})} {pattern} FROM {tables}")
+    meant = {text_of(each): each for each in found.columns} if table else found.star
+    replaced = {each["key"].lower(): each["value"] for each in stars[0]["replace_list"]}
+    named = ((meant[key], name) for key, name in zip(taken.fetchall()[0], taken.columns, strict=True) if key in meant)
+    return [_in_place(item, replaced.get(output_name(one).lower(), one)) | {"alias": name} for one, name in named]
 
 
-def _blank(found: From) -> str:
-    """A table with the names that `*` gives, for asking DuckDB which of them a pattern matches."""
-    return f"(SELECT {', '.join(f'0 AS {quoted(each)}' for each in dict.fromkeys(map(output_name, found.star)))})"
-
-
-def _columns(star: Tree, found: From, scope: Scope) -> list[Tree]:
-    if star["expr"]:
-        matched = scope.describe(f"SELECT {text_of(star)} FROM {_blank(found)}").columns
-        return [each for wanted in matched for each in found.star if output_name(each) == wanted]
-    references = found.star
-    if table := star["relation_name"].lower():
-        source = next((source for source in found.sources if source.alias.lower() == table), None)
-        if source is None:
-            raise Unsupported(f"{table}.* on a struct or an outer table", "Name the fields.")
-        references = [column(source.alias, each) for each in source.names]
-    excluded = {("", each.lower()) for each in star["exclude_list"]}
-    excluded |= {(each["table"].lower(), each["column"].lower()) for each in star["qualified_exclude_list"]}
-    replaced = {each["key"].lower(): each["value"] for each in star["replace_list"]}
-    renamed = {
-        (each["key"]["table"].lower(), each["key"]["column"].lower()): each["value"] for each in star["rename_list"]
-    }
-    columns = []
-    for reference in references:
-        own = _last(reference)
-        spellings = [(reference.get("column_names", [""])[0].lower(), own), ("", own)]
-        if not excluded.intersection(spellings):
-            alias = next((renamed[each] for each in spellings if each in renamed), output_name(reference))
-            columns.append(replaced.get(own, reference) | {"alias": alias})
-    return columns
+def _in_place(item: Tree, of_star: Tree) -> Tree:
+    filled: Tree = rewrite(item, lambda part: of_star if part["class"] == "STAR" else None)
+    return filled

@@ -83,13 +83,6 @@ class Sorting:
         return f"FROM {child.rows} ORDER BY {self.order} {self.limit} {self.offset}"
 
 
-def first_of_each(scope: Scope, child: Node, keys: Sequence[str], sorting: Sorting) -> Node:
-    scope.graph.breaks_ties = True
-    return chosen(
-        scope, child, f"QUALIFY row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {sorting.order}) = 1"
-    )
-
-
 def ordered(scope: Scope, child: Node, sorting: Sorting) -> Node:
     """The token starts with the row's place, so that later stages break their ties in this order."""
     if sorting == Sorting():

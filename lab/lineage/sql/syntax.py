@@ -176,14 +176,14 @@ def rewrite(tree: Any, rule: Callable[[Tree], Tree | None]) -> Any:
     return {key: part if key == "subquery" else rewrite(part, rule) for key, part in tree.items()}
 
 
-def function_name(tree: Tree) -> str:
-    """The function that an expression calls, other than as a window; or nothing."""
-    return str(tree["function_name"]).lower() if tree.get("class") == "FUNCTION" else ""
-
-
 def called(part: Tree) -> str:
-    """The function that a part of a bound plan calls, or nothing."""
-    return str(part["qname"]["path"][-1]) if "qname" in part else ""
+    """The function that a part of a tree, or of a bound plan, calls; or nothing."""
+    return str(part["qname"]["path"][-1] if "qname" in part else part.get("function_name", "")).lower()
+
+
+def function_name(tree: Tree) -> str:
+    """The same, unless it is called as a window."""
+    return called(tree) if tree.get("class") == "FUNCTION" else ""
 
 
 def arguments(call: Tree) -> list[Tree]:

@@ -11,6 +11,7 @@ from lab.lineage.sql.syntax import (
     arguments,
     ascending,
     bare_name,
+    called,
     column,
     expression,
     expressions,
@@ -27,14 +28,6 @@ ENDS = {"first_value", "last_value", "nth_value", "first", "last"}
 BY_TOKEN = [ascending(column(TOKEN))]
 
 
-def is_window(tree: Tree) -> bool:
-    return bool(tree["class"] == "WINDOW")
-
-
-def _called(window: Tree) -> str:
-    return str(window["function_name"]).lower()
-
-
 def _frame_is_partition(window: Tree) -> bool:
     if window["exclude_clause"] in ("GROUP", "TIES"):
         return False
@@ -43,21 +36,21 @@ def _frame_is_partition(window: Tree) -> bool:
 
 
 def _reads_partition(window: Tree) -> bool:
-    return _called(window) in RANKS or (_called(window) not in NEIGHBOURS | ENDS and _frame_is_partition(window))
+    return called(window) in RANKS or (called(window) not in NEIGHBOURS | ENDS and _frame_is_partition(window))
 
 
 def _untied(window: Tree) -> Tree:
     """The same window, in which rows that tie come in the order of their tokens wherever that order matters."""
-    called = _called(window)
-    if called == "fill":
+    name = called(window)
+    if name == "fill":
         raise Unsupported("the window function fill")
-    if called == "row_number" and window["orders"] and not window["arg_orders"]:
+    if name == "row_number" and window["orders"] and not window["arg_orders"]:
         return window | {"orders": [ascending(expression(sort_key(window["orders"] + BY_TOKEN)))]}
-    if called in NEIGHBOURS | {"row_number", "ntile"}:
+    if name in NEIGHBOURS | {"row_number", "ntile"}:
         return window | {
             key: window[key] + BY_TOKEN for key in ("orders", "arg_orders") if key == "orders" or window[key]
         }
-    if called in RANKS:
+    if name in RANKS:
         return window
     counts_rows = "ROWS" in window["start"] + window["end"] and not _frame_is_partition(window)
     has_peers = window["exclude_clause"] in ("GROUP", "TIES")
@@ -65,7 +58,7 @@ def _untied(window: Tree) -> Tree:
         raise Unsupported("a ROWS frame with EXCLUDE GROUP or EXCLUDE TIES")
     if counts_rows:
         window = window | {"orders": window["orders"] + BY_TOKEN}
-    if called not in ENDS | ORDER_DEPENDENT or (counts_rows and not window["arg_orders"] and not window["distinct"]):
+    if name not in ENDS | ORDER_DEPENDENT or (counts_rows and not window["arg_orders"] and not window["distinct"]):
         return window
     if window["distinct"]:
         return window | {"arg_orders": window["arg_orders"] or [ascending(arguments(window)[0])]}
@@ -91,7 +84,7 @@ def _edge(child: Node, window: Tree, keys: dict[str, str], sums: dict[str, str])
     member = struct({each: each for each in (TOKEN, *edges.flags(sums))})
     if _reads_partition(window):
         return partition
-    if _called(window) in NEIGHBOURS | ENDS:
+    if called(window) in NEIGHBOURS | ENDS:
         value, *rest = arguments(window)
         read = f"CASE WHEN {text_of(value)} IS NOT NULL THEN {member} END" if window["ignore_nulls"] else member
         return edges.read(partition, f"[{text_of(with_arguments(window, expression(read), *rest[:1]))}]")
@@ -105,7 +98,7 @@ def _what_it_reads(window: Tree) -> str:
     """The same for two windows that read the same rows."""
     if _reads_partition(window):
         return repr([text_of(each) for each in window["partitions"]])
-    return text_of(window) if _called(window) in NEIGHBOURS | ENDS else _over_frame(window, "count(*)")
+    return text_of(window) if called(window) in NEIGHBOURS | ENDS else _over_frame(window, "count(*)")
 
 
 def missing_condition(call: Tree, filtered: Tree | None) -> str:
@@ -115,14 +108,14 @@ def missing_condition(call: Tree, filtered: Tree | None) -> str:
 
 def windowed(scope: Scope, child: Node, names: Sequence[str], formulas: Sequence[Tree], titles: Sequence[str]) -> Node:
     """Compute formulas over a node. The first have `titles`, and are values. The rest only choose and sort rows."""
-    untied = rewrite(list(formulas), lambda part: _untied(part) if is_window(part) else None)
+    untied = rewrite(list(formulas), lambda part: _untied(part) if part["class"] == "WINDOW" else None)
     scope.graph.breaks_ties |= untied != list(formulas)
     alike: dict[str, tuple[Tree, dict[str, str]]] = {}
     for title, value in zip(titles, untied, strict=False):
         for window in expressions(value, "WINDOW"):
             _, sums = alike.setdefault(_what_it_reads(window), (window, {}))
-            if _called(window) in SUMS:
-                label = f"{_called(window)}() in {title}"
+            if called(window) in SUMS:
+                label = f"{called(window)}() in {title}"
                 missing = missing_condition(window, window["filter_expr"])
                 sums[label] = f"{sums[label]} OR {missing}" if label in sums else missing
     used = [window for window, _ in alike.values()]
