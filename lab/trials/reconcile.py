@@ -56,29 +56,21 @@ def reconcile(
     that declares none. A `private` observation holds only counts, and digests that take every record to guess.
     """
     frames = [records] if isinstance(records, pl.DataFrame | pl.LazyFrame) else records
-    parts: Iterable[pl.LazyFrame] = (_lines(frame.lazy(), expected.columns) for frame in frames)
-    listed = None if private else expected.lines
-    if listed is not None:
-        parts = list(parts)
-    events = _compare(expected.events, expected.digest, parts)
-    if listed is not None and events["expected"] != events["found"]:
-        events["differences"] = _differences(expected.columns, listed, parts)
+    events = _compare(expected.columns, expected.events, expected.digest, None if private else expected.lines, frames)
 
     has_totals = totals is not None or bool(expected.totals)
     totals = pl.DataFrame() if totals is None else totals
     if totals.height:
         totals = totals.with_columns(_without_trailing_zeros(pl.col("total").cast(pl.String)))
-    columns = [*expected.by, "records", "total"]
-    rows = [_lines(totals.lazy(), columns)]
-    sums = _compare(len(expected.totals), expected.totals_digest, rows)
+    columns, listed = [*expected.by, "records", "total"], None if private else expected.total_lines
+    sums = _compare(columns, len(expected.totals), expected.totals_digest, listed, [totals])
     if private:
         # A plain digest of a few totals would give them away to anyone who tried every likely amount.
         for side in (*events.values(), *sums.values()):
             side["digest"] = hashlib.sha256(f"{expected.digest} {side['digest']}".encode()).hexdigest()
     else:
-        if sums["expected"] != sums["found"]:
-            sums["differences"] = _differences(columns, expected.total_lines, rows)
-        sums["grand_total"] = {"expected": _shown(spell(expected.grand_total)), "found": _grand_total(totals)}
+        found = _grand_total(totals["total"] if totals.height else [])
+        sums["grand_total"] = {"expected": _grand_total(total for _, total in expected.totals.values()), "found": found}
     return Reconciliation({"events": events, "totals": sums} if has_totals else {"events": events})
 
 
@@ -139,13 +131,19 @@ def reconciled(table: pl.DataFrame) -> tuple[Verdict, str, pl.DataFrame]:
     return worst, figure, table.filter(pl.Series([found == "fail" for _, found, _ in verdicts]))
 
 
-def _compare(rows: int, digest: int, parts: Iterable[pl.LazyFrame]) -> Observation:
+def _compare(
+    columns: list[str], rows: int, digest: int, lines: list[str] | None, frames: Iterable[Frame]
+) -> Observation:
+    """The oracle's count and digest beside those of these frames. With its `lines`, also where the sides differ."""
     hashed = polars_hash.col("line").chash.sha2_256().str.head(16).str.to_integer(base=16, dtype=pl.UInt64)
+    parts: Iterable[pl.LazyFrame] = (_lines(frame.lazy(), columns) for frame in frames)
+    parts = parts if lines is None else list(parts)
     sums = [part.select(pl.len(), hashed.cast(pl.Int128).sum()).collect(engine="streaming").row(0) for part in parts]
-    return {
-        "expected": {"rows": rows, "digest": f"{digest:x}"},
-        "found": {"rows": sum(count for count, _ in sums), "digest": f"{sum(part for _, part in sums):x}"},
-    }
+    expected = {"rows": rows, "digest": f"{digest:x}"}
+    found = {"rows": sum(count for count, _ in sums), "digest": f"{sum(part for _, part in sums):x}"}
+    if lines is None or expected == found:
+        return {"expected": expected, "found": found}
+    return {"expected": expected, "found": found, "differences": _differences(columns, lines, parts)}
 
 
 def _lines(frame: pl.LazyFrame, columns: list[str]) -> pl.LazyFrame:
@@ -175,14 +173,10 @@ def _differences(columns: list[str], lines: list[str], parts: Iterable[pl.LazyFr
     found = Counter(line for part in parts for line in part.collect()["line"])
     sides = {"oracle": expected - found, "pipeline": found - expected}
     rows = sorted((line, side) for side, only in sides.items() for line in only.elements())[:SHOWN_ROWS]
-    cells = [(side, map(_shown, line.split(SEPARATOR))) for line, side in rows]
+    cells = [(side, [None if cell == MISSING else cell for cell in line.split(SEPARATOR)]) for line, side in rows]
     return [{"only in": side} | dict(zip(columns, values, strict=False)) for side, values in cells]
 
 
-def _grand_total(totals: pl.DataFrame) -> str | None:
-    amounts = totals["total"].drop_nulls().to_list() if totals.height else []
-    return spell(reduce(EXACT.add, map(Decimal, amounts))) if amounts else None
-
-
-def _shown(cell: str) -> str | None:
-    return None if cell == MISSING else cell
+def _grand_total(totals: Iterable[Any]) -> str | None:
+    amounts = [Decimal(total) for total in totals if total is not None]
+    return spell(reduce(EXACT.add, amounts)) if amounts else None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from lab.trials.oracle.spelling import Unreadable as Unreadable
-from lab.trials.oracle.spelling import is_iso, moments, numbers
+from lab.trials.oracle.spelling import moments, numbers
 from lab.trials.oracle.table import DelimitedFile, Line, folded, read_table
 
 Record = dict[str, Any]
@@ -207,10 +207,9 @@ class FeedReader:
 
     def _time(self, name: str, cell: str, form: str | None) -> Any:
         try:
-            iso = datetime.fromisoformat(cell) if form is None and is_iso(cell) else None
+            moment = _only(name, moments(cell, form, self.file.get("date_order")))
         except ValueError:
             raise Invalid from None
-        moment = iso or _only(name, moments(cell, form, self.file.get("date_order")))
         if not 1000 <= moment.year <= 9998:
             raise Unreadable(f"The oracle does not know whether {name} may have such a year.")
         if self.columns[name]["type"] == "timestamp":

@@ -32,12 +32,15 @@ def numbers(cell: str, marks: str) -> set[Decimal]:
 
 
 def moments(cell: str, form: str | None, order: str | None) -> set[datetime]:
-    """What the cell means under a column's format, or else in each order of day and month that is allowed."""
-    if form in _EPOCH_UNITS:
-        counted = {_EPOCH_UNITS[form]: int(cell)} if re.fullmatch(r"[0-9]{1,16}", cell) else None
+    """What the cell means under a column's format, or else in each order of day and month that is allowed.
+
+    Raises ValueError for a day in ISO 8601 that the calendar lacks.
+    """
+    if form is None and re.fullmatch(_ISO, cell, re.ASCII):
+        return {datetime.fromisoformat(cell)}
+    if form in _EPOCH_UNITS and re.fullmatch(r"[0-9]{1,16}", cell):
         with suppress(OverflowError):
-            return {datetime(1970, 1, 1, tzinfo=UTC) + timedelta(**counted)} if counted else set()
-        return set()
+            return {datetime(1970, 1, 1, tzinfo=UTC) + timedelta(**{_EPOCH_UNITS[form]: int(cell)})}
     if form is None and re.fullmatch(r"[0-9]{8}", cell):
         form = "%Y%m%d"
     orders = [_ORDERS[order]] if order else list(_ORDERS.values())
@@ -47,7 +50,3 @@ def moments(cell: str, form: str | None, order: str | None) -> set[datetime]:
         with suppress(ValueError):
             found.add(datetime.strptime(cell, each))
     return found
-
-
-def is_iso(cell: str) -> bool:
-    return re.fullmatch(_ISO, cell, re.ASCII) is not None

@@ -50,10 +50,8 @@ def period(moment: date | None, feed: FeedReader) -> str:
 def add(groups: Groups, group: tuple[str, ...], count: int, amount: Total) -> None:
     """Count records into a group. A total stays missing until it meets a value."""
     before, total = groups.get(group, (0, None))
-    if total is None or amount is None:
-        total = amount if total is None else total
-    else:
-        total = total + amount if isinstance(total, int) and isinstance(amount, int) else EXACT.add(total, amount)
+    if amount is not None:
+        total = (total or 0) + amount if isinstance(amount, int) else EXACT.add(total or 0, amount)
     groups[group] = (before + count, total)
 
 
@@ -95,10 +93,3 @@ class Tally:
     @cached_property
     def totals_digest(self) -> int:
         return digest(line.encode() for line in self.total_lines)
-
-    @cached_property
-    def grand_total(self) -> Total:
-        overall: Groups = {(): (0, None)}
-        for count, total in self.totals.values():
-            add(overall, (), count, total)
-        return overall[()][1]
