@@ -6,7 +6,7 @@ Nothing new is read in those ways. Stores hold records that were, and those must
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,24 +68,20 @@ class FirstValueReader(ValueReader):
 @contextmanager
 def _first_open_table(path: Path, contract: Terms) -> Iterator[Table]:
     """Cells stay as they were written, and a header that comes again is a record."""
-    with _opened(path, contract) as table:
-        layout = dataclasses.replace(table.layout, header=joined(table.layout.heading) or table.layout.header)
+    with ExitStack() as stack:
+        if (kind := opening.format_of(path, contract)) == "parquet":
+            table = _parquet_table(path, _all_required(contract))
+        elif kind == "xlsx":
+            layout, rows = stack.enter_context(_first_sheet_rows(path, contract))
+            table = Table(layout, row_blocks(rows, layout, contract))
+        elif kind == "json":
+            table = objects.open_json(path, contract)
+        else:
+            text = stack.enter_context(open_lines(path, contract.file.encoding))
+            table = open_delimited(text, _all_required(contract), keep_byte_order_marks=True)
+        header = joined(table.layout.heading) or table.layout.header
         blocks = (dataclasses.replace(block, plain=True) for block in table.blocks)
-        yield Table(dataclasses.replace(layout, heading=[]), blocks)
-
-
-@contextmanager
-def _opened(path: Path, contract: Terms) -> Iterator[Table]:
-    if (kind := opening.format_of(path, contract)) == "parquet":
-        yield _parquet_table(path, _all_required(contract))
-    elif kind == "xlsx":
-        with _first_sheet_rows(path, contract) as (layout, rows):
-            yield Table(layout, row_blocks(rows, layout, contract))
-    elif kind == "json":
-        yield objects.open_json(path, contract)
-    else:
-        with open_lines(path, contract.file.encoding) as text:
-            yield open_delimited(text, _all_required(contract), keep_byte_order_marks=True)
+        yield Table(dataclasses.replace(table.layout, header=header, heading=[]), blocks)
 
 
 def _all_required(contract: Terms) -> Terms:

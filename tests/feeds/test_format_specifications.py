@@ -159,3 +159,9 @@ def test_a_small_file_that_repeats_a_long_text_is_read_in_blocks_bounded_by_byte
     found = read(content, TEXT)
     assert len(content) < 50_000
     assert (found.records.height, found.chunks >= 20) == (200, True)
+
+
+def test_no_block_outgrows_its_size_when_long_shared_texts_follow_short_ones(read, monkeypatch):
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 100_000)
+    found = read(parquet({"id": ["a"] * 80, "cell": ["x"] * 20 + ["y" * 30_000] * 60}), TEXT)
+    assert max(chunk.records["cell"].str.len_bytes().sum() for chunk in found.reader) <= 100_000

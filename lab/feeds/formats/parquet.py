@@ -83,11 +83,6 @@ def _tables(path: Path, parquet: Any) -> Iterator[Any]:
             yield pa.Table.from_batches(some)
 
 
-def _is_bytes(kind: Any) -> bool:
-    kinds = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view, pa.types.is_fixed_size_binary)
-    return any(is_kind(kind) for is_kind in kinds)
-
-
 def _spelled(value: Any) -> str | None:
     """Bytes are text if they can be read as text, and hexadecimal otherwise. Each value decides for itself."""
     if not isinstance(value, bytes):
@@ -108,13 +103,13 @@ def _series(values: Any) -> pl.Series:
         return _series(values.cast(kind.storage_type))
     if pa.types.is_timestamp(kind) and kind.tz:
         return pl.Series(values.cast(pa.timestamp(kind.unit, "UTC")))
-    if _is_bytes(kind) or pa.types.is_nested(kind):
-        return pl.Series([_spelled(value) for value in values.to_pylist()], dtype=pl.String)
     if pa.types.is_decimal(kind) and kind.bit_width != 128:
         if kind.precision <= 38:
             return pl.Series(values.cast(pa.decimal128(kind.precision, kind.scale)))
         return pl.Series([None if value is None else f"{value:f}" for value in values.to_pylist()], dtype=pl.String)
-    return pl.Series(values)
+    if pa.types.is_nested(kind) or (series := pl.Series(values)).dtype == pl.Binary:
+        return pl.Series([_spelled(value) for value in values.to_pylist()], dtype=pl.String)
+    return series
 
 
 def column_blocks(parts: Iterable[Iterable[pl.Series]], layout: Layout, contract: Terms) -> Iterator[Block]:

@@ -5,15 +5,15 @@ A row is usual if it is not hidden, its XML is spelt as the common programs spel
 
 import re
 from collections.abc import Iterable, Iterator
-from io import BytesIO
 from typing import IO
 
 import polars as pl
+from openpyxl.utils.cell import column_index_from_string
 
 from lab import thresholds
 from lab.feeds.formats.blocks import as_text, damage, in_threads, under_mark
 from lab.feeds.formats.layout import MAX_ROW_BYTES
-from lab.feeds.formats.sheets import MAX_ROWS, Flawed, Masked, Sheet, SheetRow, Style, Workbook, position_of
+from lab.feeds.formats.sheets import MAX_ROWS, Flawed, Masked, Sheet, SheetRow, Style, Workbook
 
 _ROW, _END = '<row r="', b"</sheetData></worksheet>"
 _HEAD = re.compile(rb"(?i)(\xef\xbb\xbf)?(<\?xml[^>]*utf-8[^>]*>)?\s*<worksheet[^!?]*<sheetData>\s*")
@@ -33,7 +33,7 @@ def _pieces(file: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
 
     If the rows cannot be told apart, the last piece has nothing before it.
     """
-    head, start, data = file.read(max(thresholds.PIECE_BYTES // 64, 4096)).partition(_ROW.encode())
+    head, start, data = file.read(4096 + thresholds.PIECE_BYTES // 64).partition(_ROW.encode())
     data = start + data
     while (more := file.read(thresholds.PIECE_BYTES)) and len(data) < MAX_ROW_BYTES:
         data += more
@@ -60,7 +60,7 @@ class SheetColumns:
                     yield None, (row for row in self._book.rows(sheet) if row.line > last)
                     return
                 last = lines[-1]
-                yield usual, self._book.rows_in(BytesIO(others))
+                yield usual, self._book.rows(sheet, others)
 
     def _split(self, piece: tuple[bytes, bytes, bytes]) -> tuple[pl.Series | None, pl.DataFrame | None, bytes]:
         """No lines if the piece cannot be read apart from the rest."""
@@ -88,7 +88,7 @@ class SheetColumns:
     def _spelled(self, cells: pl.DataFrame) -> pl.DataFrame:
         """Each cell's `position` and `text`, and whether it `is_odd`."""
         saved, kind, position = pl.col("saved"), pl.col("kind").fill_null("n"), pl.col("position")
-        positions = {letters: position_of(letters) for letters in cells["column"].unique().drop_nulls()}
+        positions = {each: column_index_from_string(each) - 1 for each in cells["column"].unique().drop_nulls()}
         cells = cells.with_columns(
             pl.col("style").fill_null("0"),
             position=pl.col("column").replace_strict(positions, default=None, return_dtype=pl.Int64),

@@ -9,9 +9,9 @@ import re
 import zipfile
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import cache
+from io import BytesIO
 from typing import IO, Any, NamedTuple
-from xml.etree.ElementTree import Element, fromstring, iterparse
+from xml.etree.ElementTree import Element, iterparse, parse
 
 from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
 from openpyxl.utils.cell import column_index_from_string, range_boundaries
@@ -67,10 +67,10 @@ class Workbook:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive, self._names = archive, {name.lower(): name for name in archive.namelist()}
         with damage("workbook"):
-            if b"purl.oclc.org/ooxml" in self._read("_rels/.rels"):
+            if b"purl.oclc.org/ooxml" in self.open("_rels/.rels").read():
                 raise unread_format("a Strict OOXML workbook")
             part = next(target for kind, target in self._relations("").values() if kind == "officeDocument")
-            book, relations = fromstring(self._read(part)), self._relations(part)
+            book, relations = parse(self.open(part)).getroot(), self._relations(part)
             parts = dict(relations.values())
             self.sheets = [
                 Sheet(sheet.attrib["name"], target, sheet.get("state", "visible") != "visible")
@@ -81,19 +81,14 @@ class Workbook:
             self.epoch = MAC_EPOCH if _flag(book, "workbookPr", "date1904") else WINDOWS_EPOCH
             self.serial_shift = (self.epoch - WINDOWS_EPOCH).days  # to count from 1900, as `format` does
             self.uncalculated = _flag(book, "calcPr", "fullCalcOnLoad")
-            self.styles = _styles(fromstring(self._read(parts["styles"]))) if "styles" in parts else {}
-            self.strings: list[str] = []
-            if "sharedStrings" in parts:
-                with self.open(parts["sharedStrings"]) as file:
-                    self.strings = [_text(element) for element in _elements(file, _MAIN + "si")]
+            self.styles = _styles(parse(self.open(parts["styles"])).getroot()) if "styles" in parts else {}
+            strings = _elements(self.open(parts["sharedStrings"]), _MAIN + "si") if "sharedStrings" in parts else ()
+            self.strings = [_text(element) for element in strings]
 
-    def rows(self, sheet: Sheet) -> Iterator[SheetRow]:
-        with damage("workbook"), self.open(sheet.part) as file:
-            yield from self.rows_in(file)
-
-    def rows_in(self, document: IO[bytes]) -> Iterator[SheetRow]:
+    def rows(self, sheet: Sheet, piece: bytes | None = None) -> Iterator[SheetRow]:
+        """All of a sheet's rows, or those in a document that was made of a `piece` of it."""
         line = 0
-        with damage("workbook"):
+        with damage("workbook"), BytesIO(piece) if piece else self.open(sheet.part) as document:
             for row in _elements(document, _ROW):
                 before, line = line, int(row.get("r") or line + 1)
                 if line <= before:
@@ -117,10 +112,6 @@ class Workbook:
         """The names of parts ignore case."""
         return self._archive.open(part if part in self._archive.NameToInfo else self._names[part.lower()])
 
-    def _read(self, part: str) -> bytes:
-        with self.open(part) as file:
-            return file.read()
-
     def _relations(self, part: str) -> dict[str, tuple[str, str]]:
         """By id, the kind and the path of each part that this one refers to."""
         folder, name = posixpath.split(part)
@@ -129,7 +120,7 @@ class Workbook:
                 each.attrib["Type"].rpartition("/")[2],
                 posixpath.normpath(posixpath.join(folder, each.attrib["Target"])).lstrip("/"),
             )
-            for each in fromstring(self._read(posixpath.join(folder, "_rels", f"{name}.rels")))
+            for each in parse(self.open(posixpath.join(folder, "_rels", f"{name}.rels"))).getroot()
         }
 
     def _values(self, row: Element) -> list[Any]:
@@ -137,7 +128,7 @@ class Workbook:
         position = -1
         for cell in row:
             place = cell.get("r")
-            position = position_of(place.rstrip("0123456789")) if place else position + 1
+            position = column_index_from_string(place.rstrip("0123456789")) - 1 if place else position + 1
             if (value := self._value(cell)) is not None:
                 values += [None] * (position + 1 - len(values))
                 values[position] = value
@@ -213,11 +204,6 @@ def _style(code: str) -> Style:
         mask=mask if re.fullmatch(r"0[0 /-]*0", mask) else None,
         places=len(fraction[1]) if fraction else None,
     )
-
-
-@cache
-def position_of(letters: str) -> int:
-    return column_index_from_string(letters) - 1
 
 
 def _text(string: Element) -> str:
