@@ -8,8 +8,6 @@ from typing import Any
 
 import polars as pl
 
-from lab.wording import notices as notices
-
 TEXT, COUNT, TIME, DAY, FLAG = pl.String(), pl.Int64(), pl.Datetime("us", "UTC"), pl.Date(), pl.Boolean()
 
 

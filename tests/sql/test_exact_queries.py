@@ -121,6 +121,7 @@ def test_a_rounding_that_cannot_be_avoided_is_refused_with_the_cast_that_mends_i
     [
         "SELECT 'é;'; /* ; */ {}; -- done",
         "CREATE TABLE t AS {}; FROM t",
+        "CREATE TABLE t AS (SELECT NULL LIMIT 0) UNION ({}); FROM t",
         "CREATE TABLE t (x DECIMAL(38, 3)); INSERT INTO t ({}); FROM t;",
         "COPY ({}) TO 'o.parquet' (FORMAT parquet); FROM 'o.parquet'",
     ],

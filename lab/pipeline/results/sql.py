@@ -238,7 +238,7 @@ class Catalogue:
     def _judged(self, statement: str, given: list[object]) -> str:
         """A statement of a script, unless the query in it would round."""
         plan: Tree = {}
-        with suppress(ContractError, duckdb.Error, RecursionError, IndexError):  # it has none, or will fail by itself
+        with suppress(ContractError, duckdb.Error, RecursionError):  # it has none, or will fail by itself
             plan = self._plan(deepcopy(query_in(statement)), given)
         if refusal := next(roundings(plan), None):
             raise refusal
@@ -294,11 +294,15 @@ def statements(script: str) -> list[str]:
 
 def query_in(statement: str) -> Tree:
     """The query that a statement is, or ends with as CREATE TABLE and INSERT do, or has in brackets as COPY does."""
-    tokens = words(statement)
-    depths = list(accumulate((word == "(") - (word == ")") for _, word in tokens))
-    first = next((n for n, (_, word) in enumerate(tokens) if word.lower() in ("select", "with", "from")), 0)
-    end = next((tokens[n][0] for n in range(first, len(tokens)) if depths[n] < depths[first]), None)
-    return parse(statement.encode()[tokens[first][0] : end].decode())
+    encoded, tokens = statement.encode(), words(statement)
+    depths = list(accumulate(((word == "(") - (word == ")") for _, word in tokens), initial=0))  # before each token
+    for first, (start, _) in enumerate(tokens):
+        opening = next((tokens[n][1] for n in range(first, len(tokens)) if tokens[n][1] != "("), "")
+        if opening.lower() in ("select", "with", "from"):
+            end = next((tokens[n][0] for n in range(first, len(tokens)) if depths[n + 1] < depths[first]), None)
+            with suppress(ContractError):
+                return parse(encoded[start:end].decode())
+    raise ContractError("the statement holds no query")
 
 
 def _is_plain_name(path: Path) -> bool:
