@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from lab.errors import Refused
+from lab.errors import LabError
 from lab.expressions import sum_present
 from lab.pipeline import ingest
 from lab.pipeline.context import Context
@@ -64,8 +64,8 @@ def preview(context: Context, batch: Batch, label: str, action: str, options: di
         try:
             outcome = ACTIONS[action](trial, batch.id, Authority("preview", label), **options)
             reasons, notes = outcome.reasons, outcome.notes
-        except Refused as refusal:
-            reasons, notes = [str(refusal)], []
+        except LabError as error:  # as the action itself would end; the others can still be taken
+            reasons, notes = [str(error)], []
         after = trial.state.batches[batch.id]
         result = Preview(label, action, options, after.status, sorted(after.holds), reasons, notes)
         if after.feed.current:

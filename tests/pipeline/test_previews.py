@@ -90,3 +90,10 @@ def test_the_commands_preview_and_replace(desk, location, capsys):
     assert main(["release", second.batch, "--supersedes", first.batch, *who]) == 0
     assert desk.totals() == {"a": 1050}
     assert main(["preview", second.batch, "--store", str(location)]) == 1
+
+
+def test_a_batch_whose_transformation_fails_can_still_be_discarded(desk):
+    source = "def transform(records):\n    return records.map('m', n=pl.col('id').cast(pl.Int64))\n"
+    desk.declare(more=f"[transform]\nsource = {json.dumps(source)}")
+    retry, discard = desk.store.preview(desk.store.submit(desk.contract, desk.save("x,a,1")).batch)
+    assert (retry.status, discard.status, discard.total) == ("received", "discarded", None) and retry.reasons

@@ -9,12 +9,10 @@ from lab.errors import Damaged, Overtaken
 from lab.pipeline.context import Context
 from lab.pipeline.display import progress
 from lab.pipeline.results.view import View
-from lab.pipeline.settling import skips, versions
-from lab.pipeline.settling.identity import same_records
-from lab.store.entries import Admitted, Filled, Part, Withdrawn
+from lab.pipeline.settling import versions
+from lab.store.entries import Part
 from lab.store.ledger import BEHIND, Ledger
-from lab.store.state import Batch
-from lab.wording import counted, notices
+from lab.wording import counted
 
 
 def check(context: Context) -> pl.DataFrame:
@@ -25,8 +23,6 @@ def check(context: Context) -> pl.DataFrame:
             raise Damaged(BEHIND, file="ledger")
         context.ledger.refresh()
         found = list(damaged_files(context)) or list(wrong_totals(context))
-        for notice in () if found else counted_by_old_rules(context):
-            notices.warning("%s", notice)
         lost = "is missing or damaged, and the ledger has that commit. `lab recover --ledger` mends it."
         found += [(f"journal/{number}", None, lost) for number, _, _ in context.ledger.journal_gaps()]
     except Damaged as damage:
@@ -69,41 +65,3 @@ def disagreement(view: View, part: Part, none: pl.DataFrame | None) -> str | Non
     again = versions.combined([none, *(view.tally(frame.collect()) for frame in view.outputs(part))], view.contract)
     stored = versions.combined([none, *view.partial_totals(part)], view.contract)
     return None if again.equals(stored) else "its stored totals are not those of its records"
-
-
-def counted_by_old_rules(context: Context) -> Iterator[str]:
-    """In a store of format 1, a withdrawal handed its batch's place to a copy, and its keys to conflicts."""
-    state = context.state
-    earlier: dict[tuple[str, str, int], Part] = {}
-    for commit in state.commits:
-        gone = [state.batches[entry.batch] for entry in commit.entries if isinstance(entry, Withdrawn)]
-        admitted = {entry.batch for entry in commit.entries if isinstance(entry, Admitted)}
-        for filled in (entry for entry in commit.entries if isinstance(entry, Filled)):
-            place, batch = (filled.feed, filled.version, filled.admission), state.batches[filled.own.batch]
-            before, earlier[place] = earlier.get(place), filled.own
-            counts = batch.stands and not batch.purged and filled.version == batch.feed.current
-            took_over = before is not None or (batch.id in admitted and not batch.superseded)
-            counts = counts and batch.feed.version().declared.mode in ("events", "replace")  # format 1 had no others
-            if gone and counts and took_over and (notice := inherited(context, batch, before, filled.own, gone)):
-                yield notice
-
-
-def inherited(context: Context, batch: Batch, before: Part | None, after: Part, gone: list[Batch]) -> str | None:
-    """What a batch gained from some withdrawals, and would not gain today."""
-    if after.counts.accepted and not (batch.superseded or (before and before.counts.accepted)):
-        ours = context.state.readings[after.reading]
-        for old in (old for old in gone if old is not batch):
-            if any(same_records(context, ours, theirs) for theirs in old.readings):
-                return (
-                    f"{batch.label} is a copy of {old.label}, which was withdrawn or superseded, and it still counts. "
-                    f"To mend that: lab withdraw {batch.id} --actor NAME --reason 'a copy of {old.id}'"
-                )
-    conflicts = skips.with_outcome(skips.load(context.files, before.skipped if before else None), skips.CONFLICT)
-    freed = conflicts.join(skips.load(context.files, after.skipped), on="_record", how="anti")["_record"]
-    if freed.is_empty():
-        return None
-    return (
-        f"{freed.len():,} records of {batch.label}, from record {freed.min()!s} on, were set aside as conflicts and "
-        f"have counted since {gone[0].label} was withdrawn or superseded. To mend that, correct or remove them in a "
-        f"copy of the file, and run: lab ingest CONTRACT FILE --supersedes {batch.id}"
-    )
