@@ -292,3 +292,50 @@ def test_a_store_that_is_not_there_is_refused_and_not_made(tmp_path, capsys):
     assert main(["review", "--store", str(tmp_path / "typo")]) == 2
     assert "there is no store" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_an_export_is_paged_from_its_own_file_and_opens_when_empty_or_purged(store, deliver, format):
+    batch = deliver("a.csv", *(f"{n},<i>{n}" for n in range(12)))
+    store.export("plain", format=format), store.export("plain", {"who": "nobody"}, format=format)
+    reader = Reader(store)
+    assert "Rows: none" in reader.opens("plain.2")
+    reader.types(actor="ops", reason="nothing to send")
+    assert "Export plain.2 is now discarded" in reader.clicks("Discard")
+    reader.clicks("Calculations")
+    reader.opens("plain.1")
+    assert re.search("11 to 12 of 12 .* <i>11", reader.clicks("Next"))
+    store.purge("plain", batches=[batch], actor="ops", reason="asked")
+    assert "<i>" not in reader.clicks("Refresh")
+
+
+def test_an_opened_total_whose_records_have_gone_says_so(store, deliver):
+    deliver("a.csv", "1,a")
+    batch = deliver("b.csv", *(f"{n},b" for n in range(12)))
+    reader = Reader(store)
+    reader.clicks("Totals")
+    reader.opens("66")
+    reader.clicks("Next")
+    store.withdraw(batch, actor="ops", reason="wrong")
+    assert re.search("(?s)No total for who=b.*Records behind it: none", reader.clicks("Refresh"))
+
+
+def test_batches_that_were_never_read_open_and_can_be_decided(store, tmp_path):
+    store.submit(lab.Contract.parse(PLAIN), pl.DataFrame({"n": [5], "who": ["a"]}))
+    (tmp_path / "other.csv").write_text("x,y\n1,2\n")
+    store.ingest(lab.Contract.parse(PLAIN), tmp_path / "other.csv")
+    reader = Reader(store)
+    reader.opens("other.csv")
+    page = reader.opens("line 1 has")
+    assert "Line 1 of other.csv" in page and "cannot be found" not in page
+    reader.clicks("Waiting")
+    reader.opens("frame.parquet")
+    reader.types(actor="ops", reason="no worker")
+    assert "is now applied" in reader.clicks("Retry")
+
+
+def test_refreshing_makes_no_more_widgets(store, held):
+    reader = Reader(store)
+    before = reader.widgets(w.Widget)
+    reader.clicks("Refresh")
+    assert reader.widgets(w.Widget) == before

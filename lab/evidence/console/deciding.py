@@ -53,13 +53,11 @@ def about_batch(screen: Screen, found: Batch, previews: Sequence[Preview]) -> Pa
         return f"The file is then {preview.status}, and the feed has {total}{counted(preview.records, 'record')}."
 
     yield from decision(screen, {each.label: (partial(take, each), effect(each)) for each in previews})
-    outcomes = {
-        "now" if each.action == "discard" else each.label: each for each in previews if each.status != found.status
-    }
-    totals = [
-        each.totals.with_columns(_label=pl.lit(label)) for label, each in outcomes.items() if each.totals is not None
-    ]
-    if len(totals) > 1:
-        groups = pl.concat(totals).with_columns(_all=0).drop("records").pivot("_label", values="total").drop("_all")
+    changing = [each for each in previews if each.status != found.status]
+    totals = [each.totals.with_columns(_after=pl.lit(each.label)) for each in changing if each.totals is not None]
+    if len(totals) > 1:  # Discard is the last, and gives the totals as they are
+        groups = pl.concat(totals).with_columns(_all=0).drop("records").pivot("_after", values="total").drop("_all")
         differ = pl.concat_list(groups.columns[-len(totals) :]).list.n_unique() > 1
-        yield screen.pages("Totals that would change", groups.filter(differ))
+        yield screen.pages(
+            "Totals that would change", groups.filter(differ).rename({"Discard": "As they stand"}, strict=False)
+        )
