@@ -82,6 +82,11 @@ def test_the_index_never_replaces_a_readme_of_the_users(out):
     assert only_pack(out)[0].name in (out / "index.html").read_text()
 
 
+def test_no_page_has_a_table_without_rows(out):
+    Experiment("sums", "?").finish()
+    assert not any(re.search(r"<table[^>]*>\s*</table>", page.read_text()) for page in out.rglob("index.html"))
+
+
 def test_the_committed_index_lists_only_packs_that_git_does_not_ignore(out):
     subprocess.run(["git", "init", "--quiet", out.parent], check=True)
     (out.parent / ".gitignore").write_text("/evidence/*/\n")

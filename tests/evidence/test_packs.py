@@ -79,6 +79,7 @@ def test_a_reader_gets_from_a_figure_to_its_rows_and_text_stays_text(pack, page,
         "Yes, for all 10 records.\nClaims: 1 passed, 1 found in other tools, 1 missed, 1 not run"
     )
     assert page.locator("#_short .chip").all_inner_texts() == ["missed", "not run"]
+    assert page.locator(".chip").first.evaluate("chip => parseFloat(getComputedStyle(chip).paddingLeft)") > 4
     assert (
         page.locator(".grid td.unknown").evaluate("cell => getComputedStyle(cell).backgroundColor")
         != "rgba(0, 0, 0, 0)"
