@@ -128,7 +128,10 @@ class PlausibilityChecks:
         name, rows = next(((name, rows) for name, rows in found if rows), ("", []))
         if not (lines := [row.line for row in rows]):
             return verdict("total_row", True, "", "none", "none")
-        advice = f"If it is a payment, release the batch; if not, name each such row {self._skip_rows}"
+        advice = (
+            "If it is a payment, release the batch. A `trailer` must be last and leave a required cell empty, so name "
+            f"any other total {self._skip_rows}"
+        )
         if lines == [self._ends[-1]["_line"][0]] and rows[0].is_incomplete:
             advice = f'Declare it under [file], as trailer = {{ total = "{name}" }}'
         message = f"the {name} on {listed(lines)} is a total of other rows, and would count them twice. {advice}"
