@@ -84,7 +84,6 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
     prepare: list[str] = []  # a command that fills the place of which each trial gets a copy
     versions: list[str] = []  # a command that prints the versions of what the subject uses
     without: str = ""  # for a mutant
-    once: list[str] = []  # for a class that runs as a command: the words that start it
     servers: dict[str, ServerSettings] = {}  # by name; a lone [server] has none
 
     def owner(self) -> dict[str, Any]:
@@ -97,7 +96,7 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
 
     def words(self, operation: str, paths: Mapping[str, Path]) -> list[str]:
         """The command that does an operation, to be started in `folder`."""
-        return host.filled([*self.once, operation] * bool(self.once) + self.commands[operation], paths)
+        return host.filled(self.commands[operation], paths)
 
     def run(self, words: list[str], **user: Any) -> str:
         """What a command prints, outside any trial."""
@@ -117,7 +116,8 @@ class Adapter(msgspec.Struct, forbid_unknown_fields=True):
     def as_command(self) -> "Adapter":
         """The same class, with a process of its own for each operation."""
         once = self.hosting("once", msgspec.json.encode(self).decode())
-        return msgspec.structs.replace(self, once=once, commands=COMMANDS) if self.target else self
+        commands = {operation: [*once, operation, *words] for operation, words in COMMANDS.items()}
+        return msgspec.structs.replace(self, commands=commands) if self.target else self
 
 
 class Description(NamedTuple):
@@ -173,10 +173,8 @@ def _from_file(path: Path, member: str) -> Adapter:
     """A `member` is another class of the module that the file names."""
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        target, commands = (
-            settings.pop("class", ""),
-            {name: settings.pop(name) for name in COMMANDS if name in settings},
-        )
+        target = settings.pop("class", "")
+        commands = {name: settings.pop(name) for name in COMMANDS if name in settings}
         if bool(target) == bool(commands) or bool(target) == ("promises" in settings):
             raise ValueError("give either `promises` with the commands `deliver` and `read`, or a `class`")
         if member and not target:

@@ -118,17 +118,14 @@ class Readout(Observed, frozen=True):
     def of(cls, given: Any, output: Callable[[Any], Output] = Output.of) -> "Readout":
         """Raises ValueError if what is given is no reading."""
         try:
-            return msgspec.convert(each_output(given, output), cls, strict=False)
+            listed = "publications", "exports", "calculations"
+            lists = {name: list(map(output, given.get(name, ()))) for name in listed}
+            versions = {name: output(version) for name, version in given["versions"].items()}
+            return msgspec.convert(given | lists | {"versions": versions}, cls, strict=False)
         except KeyError as error:
             raise ValueError(f"it lacks {error}") from None
         except (TypeError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"a field has the wrong shape ({error})") from None
-
-
-def each_output(reading: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    lists = {name: list(map(change, reading.get(name, ()))) for name in ("publications", "exports", "calculations")}
-    versions = {name: change(output) for name, output in reading["versions"].items()}
-    return reading | lists | {"versions": versions}
 
 
 class Happening(Observed, frozen=True):
@@ -176,19 +173,15 @@ class Archive:
         self.contents = contents or {}
         self._opened: dict[str, Any] = {}
 
-    def save(self, history: History) -> dict[str, Any]:
-        def entry(happening: Happening) -> Any:
-            reading = happening.reading and each_output(msgspec.structs.asdict(happening.reading), self._keep)
-            given = reading and {name: value for name, value in reading.items() if value is not None}
-            return msgspec.structs.replace(happening, reading=given)
-
-        small = msgspec.structs.replace(
-            history,
-            workload=self._keep(history.workload),
-            entries=list(map(entry, history.entries)),
-            shrunk=history.shrunk and self.save(history.shrunk),
-        )
-        return dict(msgspec.to_builtins(small))
+    def save(self, value: Any) -> Any:
+        """A history, or any part of one, with a digest in place of each shared value."""
+        if isinstance(value, Shared):
+            return self._keep(value)
+        if isinstance(value, Observed):
+            return msgspec.structs.replace(value, **self.save(msgspec.structs.asdict(value)))
+        if isinstance(value, dict):
+            return {name: self.save(part) for name, part in value.items()}
+        return list(map(self.save, value)) if isinstance(value, list) else value
 
     def load(self, saved: dict[str, Any]) -> History:
         def entry(given: dict[str, Any]) -> dict[str, Any]:

@@ -37,15 +37,10 @@ def load(adapter: dict[str, Any]) -> Any:
     if not adapter["target"]:
         return from_commands(adapter["commands"], adapter["promises"], adapter)
     home, _, member = adapter["target"].rpartition(":")
-    if home.endswith(".py"):
-        subject = getattr(from_file(Path(adapter["folder"], home)), member)
-    else:
-        subject = resolve_name(adapter["target"])
-    if not adapter["once"]:
-        return subject
-    offered = [operation for operation in adapter["commands"] if hasattr(subject, operation)]
-    commands = {name: [*adapter["once"], name, *adapter["commands"][name]] for name in offered}
-    return from_commands(commands, subject.promises, adapter)
+    is_file = home.endswith(".py")
+    subject = getattr(from_file(Path(adapter["folder"], home)), member) if is_file else resolve_name(adapter["target"])
+    offered = {operation: words for operation, words in adapter["commands"].items() if hasattr(subject, operation)}
+    return from_commands(offered, subject.promises, adapter) if offered else subject
 
 
 @lru_cache(None)

@@ -13,7 +13,7 @@ from lab.trials.faults.checks import FILE_FAMILIES, IN_ORDER, planned_families
 from lab.trials.faults.history import History
 from lab.trials.faults.schedule import CORPUS, FAMILIES, FAULTS, OWN_PARTS, Action, Schedule, Supply, parse
 from lab.trials.faults.supervisor import Point, safeguard
-from lab.trials.faults.trial import ERRORS, requests_among
+from lab.trials.faults.trial import ERRORS, Proceedings, requests_among
 
 SEEDS = 4  # few, so that thousands of saved histories share their deliveries and outputs
 MOST_POINTS = 100  # of an operation with more, only one in each run of like points is tried
@@ -206,9 +206,12 @@ class Plan:
         self.scenes = {name: scene for name in scenes if (scene := self._survey(*SCENES[name], supply))}
         self.large = supply._replace(size=max(supply.size, min(supply.size * LARGER, MOST_RECORDS)))
         self.stock = tuple(a for a in parse(STOCK).actions if self._suits([a]))
-        history, proceedings = runner.perform(subject, Schedule(self.stock, 0, "survey", supply), options)
+        self.kinds = self._unharmed(self.stock, supply).kinds
+
+    def _unharmed(self, actions: tuple[Action, ...], supply: Supply) -> Proceedings:
+        history, proceedings = runner.perform(self.subject, Schedule(actions, 0, "survey", supply), self.options)
         self.surveys.append(history)
-        self.kinds = proceedings.kinds
+        return proceedings
 
     def _actions(self, text: str) -> tuple[Action, ...]:
         actions = parse(text).actions if text else ()
@@ -228,11 +231,7 @@ class Plan:
         (action,), after = self._actions(tested), self._actions(following)
         if not self._suits([*before, action, *after]):
             return None
-        history, proceedings = runner.perform(
-            self.subject, Schedule((*before, action), 0, "survey", supply), self.options
-        )
-        self.surveys.append(history)
-        course = proceedings.courses.get(len(before))
+        course = self._unharmed((*before, action), supply).courses.get(len(before))
         return course and Scene(before, action, after, course.points, course.seconds, supply)
 
     def campaign(
@@ -299,10 +298,8 @@ class Plan:
     def enumerated(self, *, thorough: bool = False) -> Iterator[Schedule]:
         """At each point of each scene: every fault that could make a difference there."""
         for name, scene in self.scenes.items():
-            origin, numbers = (
-                f"enumerated: {name}",
-                list(range(1, len(scene.points))) if thorough else telling(scene.points, MOST_POINTS),
-            )
+            origin = f"enumerated: {name}"
+            numbers = list(range(1, len(scene.points))) if thorough else telling(scene.points, MOST_POINTS)
             yield self.harmed(scene, "watch", "all", origin)
             for at in numbers:
                 yield from self._at_point(scene, at, origin)
@@ -354,11 +351,8 @@ class Plan:
         rivals += [Action("deliver", "c" if scene.action.target != "c" else "late")] * delivers
         rivals = [rival for rival in (*rivals, Action("sweep")) if self._can_run([rival])] or [scene.action]
 
-        def where(at: int) -> str:
-            return named(scene.points, at) if scene.points[at].step == "request" else str(at)
-
         def staged(at: int, *others: Action, seed: int = 0) -> Schedule:
-            paused = scene.action._replace(fault="pause", at=where(at))
+            paused = scene.action._replace(fault="pause", at=named(scene.points, at))
             return Schedule((*scene.before, paused, *others, READ, *self.audit, *again), seed, origin, self.supply)
 
         again = scene.after if "repeat" in self.promises or not delivers else ()
@@ -373,7 +367,7 @@ class Plan:
                 if "pause" not in self.promises:  # the same order of events, under the promise of `race`
                     yield staged(at, rival._replace(fault="pause", at="ack"), Action("wake", "", "race", "0"))
             if delivers:
-                rival = rivals[turn % min(2, len(rivals))]._replace(fault="pause", at=where(at))
+                rival = rivals[turn % min(2, len(rivals))]._replace(fault="pause", at=named(scene.points, at))
                 yield staged(at, rival, Action("wake", "", "race", str(turn)))
         for seed, rival in enumerate(rivals[:2] * SEEDS if delivers else ()):
             wake = Action("wake", "", "race", str(seed)) if seed // 2 % 2 else Action("wake", "", "rush")

@@ -16,6 +16,8 @@ import struct
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from ctypes import c_int
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -229,7 +231,7 @@ def _decode(call: Syscall) -> Syscall:
     name, arguments = call.name, call.arguments
     signature, process = CALLS[name], f"/proc/{call.thread}"
     flags = arguments[signature.flags] if signature.flags else 0
-    descriptor = AT_FDCWD if signature.descriptor is None else _as_int(arguments[signature.descriptor])
+    descriptor = AT_FDCWD if signature.descriptor is None else c_int(arguments[signature.descriptor]).value
     handle = _handle(process, descriptor)
     if descriptor == WORK_DESCRIPTOR:
         return call._replace(step="work")
@@ -248,7 +250,7 @@ def _decode(call: Syscall) -> Syscall:
     step = signature.step
     path = _resolved(process, handle, arguments[signature.path], follow=step in ("open", "truncate"))
     if step == "rename":  # its first arguments name the source in the same way
-        folder = _handle(process, AT_FDCWD if signature.descriptor is None else _as_int(arguments[0]))
+        folder = _handle(process, AT_FDCWD if signature.descriptor is None else c_int(arguments[0]).value)
         call = call._replace(source=_resolved(process, folder, arguments[signature.path // 2], follow=False))
     if name == "creat":
         flags = os.O_CREAT | os.O_TRUNC
@@ -310,13 +312,5 @@ def _mapped(process: str, address: int) -> tuple[str, int]:
 
 
 def _memory(process: str, address: int, size: int) -> bytes:
-    descriptor = os.open(f"{process}/mem", os.O_RDONLY)
-    try:
-        return os.pread(descriptor, size, address)
-    finally:
-        os.close(descriptor)
-
-
-def _as_int(argument: int) -> int:
-    """A C int, from the register that held it."""
-    return (argument + 2**31) % 2**32 - 2**31
+    with FileIO(f"{process}/mem") as memory:
+        return os.pread(memory.fileno(), size, address)

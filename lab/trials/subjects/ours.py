@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import polars as pl
@@ -99,24 +100,6 @@ class TrialContracts:
 
 
 terms_of = cache(TrialContracts)
-
-
-class Faulty:
-    """A queue that repeats, reverses or loses what it is sent."""
-
-    def __init__(self, queue: Queue, fault: str, expected: int) -> None:
-        self.receive, self.acknowledge, self.fail = queue.receive, queue.acknowledge, queue.fail
-        self.queue, self.fault, self.expected = queue, fault, expected
-        self.given: list[str] = []
-
-    def send(self, work: str) -> None:
-        self.given.append(work)
-        if self.fault == "duplicate":
-            self.queue.send(work)
-            self.queue.send(work)
-        elif self.fault == "reorder" and len(self.given) == self.expected:
-            for earlier in reversed(self.given):
-                self.queue.send(earlier)
 
 
 class Ours:
@@ -209,9 +192,11 @@ class Ours:
         if fault is None:
             self.store.dispatch(self.queue())
             return 0
-        faulty = Faulty(self.queue(), fault, len(self.store.unsent()))
-        sent = len(self.store.dispatch(faulty))
-        return 0 if fault == "reorder" and sent < 2 else sent
+        nowhere: Any = SimpleNamespace(send=lambda job: None)
+        jobs = self.store.dispatch(nowhere)
+        for job in {"duplicate": sorted(jobs * 2, key=jobs.index), "reorder": jobs[::-1], "drop": []}[fault]:
+            self.queue().send(job)
+        return 0 if fault == "reorder" and len(jobs) < 2 else len(jobs)
 
     def work(self) -> None:
         self.store.work(self.queue())
