@@ -32,6 +32,7 @@ from lab.trials.faults.worker_pool import WorkerPool
 
 MEMORY = Path("/dev/shm")  # the power model needs no real fsync, and memory makes a trial several times cheaper
 ROOM_BYTES = 256 * 2**20
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 T = TypeVar("T")
 Options = Mapping[str, str] | None
@@ -138,7 +139,7 @@ def dismiss(subject: str) -> None:
 def serve(descriptor: int) -> None:
     """A runner's life. It answers each call with its result, or with text that says why there is none."""
     line = Connection(descriptor)
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # its workers and servers must not be left behind
+    for ending in ENDINGS:  # its workers and servers must not be left behind
         signal.signal(ending, signal.default_int_handler)
     with suppress(ValueError):  # the power model holds every file open
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -147,12 +148,18 @@ def serve(descriptor: int) -> None:
         TemporaryDirectory(prefix="lab-trials-", dir=trials_folder(), ignore_cleanup_errors=True) as scratch,
         closing(WorkerPool(line.recv(), Path(scratch).resolve())) as pool,
     ):
-        while True:
-            function, arguments = line.recv()
-            try:
-                line.send(function(pool, *arguments))
-            except (LabError, OSError) as error:
-                line.send(str(error) if isinstance(error, LabError) else f"{unfit(pool.scratch) or error}")
+        try:
+            while True:
+                line.send(_answer(pool, *line.recv()))
+        finally:  # a notebook's kernel signals again and again, which would cut the tidying short
+            signal.pthread_sigmask(signal.SIG_BLOCK, ENDINGS)
+
+
+def _answer(pool: WorkerPool, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
+    try:
+        return function(pool, *arguments)
+    except (LabError, OSError) as error:
+        return str(error) if isinstance(error, LabError) else f"{unfit(pool.scratch) or error}"
 
 
 def _describe(pool: WorkerPool) -> Description:
