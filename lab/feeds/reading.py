@@ -32,8 +32,8 @@ class Reader:
     with a rejection, and the measurements then cover what was read before it.
     """
 
-    def __init__(self, path: str | Path, contract: Contract) -> None:
-        self.path, self.contract, self._edition = Path(path), contract, edition_of(contract)
+    def __init__(self, path: Path, contract: Contract) -> None:
+        self.path, self.contract, self._edition = path, contract, edition_of(contract)
         self.measurements = Measurements()
         self.checks: list[Check] = []
         self.passed_over: set[int] = set()  # the lines of rows below the header that are no records

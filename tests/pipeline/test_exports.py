@@ -260,7 +260,7 @@ def test_purge_removes_the_bytes_and_keeps_the_history(desk, store, location, ou
     assert store.trace(batch).results.filter(kind="export").select("name", "records").rows() == [("pay.1", None)]
     retained = store.export("pay")
     assert (retained.status, retained.control.total) == ("prepared", "2.00")
-    assert "leaves out 1 records of pay that were purged" in retained.caveats[0]
+    assert "leaves out 1 record of pay that was purged" in retained.caveats[0]
     assert store.export("pay", totals=True).control.total == "3.00"
     assert store.check().is_empty()
 
