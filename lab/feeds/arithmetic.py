@@ -37,7 +37,7 @@ class TotalRows:
 
     def see(self, rows: pl.DataFrame, marks: Callable[[list[int]], Iterable[Marks]]) -> None:
         """`marks` is asked about some of the lines."""
-        lines, amounts = rows.filter(pl.col("amount") != 0).get_columns()
+        lines, amounts = (column.filter(rows["amount"] != 0) for column in rows)
         largest = max(abs(cast(int, each or 0)) for each in (amounts.min(), amounts.max()))
         amounts = amounts.cast(pl.Int64 if largest * len(amounts) + abs(self.net) < 2**63 else pl.Int128)
         before = amounts.cum_sum() - amounts + pl.Series([self.net], dtype=amounts.dtype)
@@ -50,7 +50,7 @@ class TotalRows:
             self._candidates.append(Candidate(line, amount, self.count + at, so_far, *own))
         self.count += len(amounts)
         self.net += int(amounts.sum())
-        self._inflow += int(amounts.clip(lower_bound=0).sum())
+        self._inflow += int((amounts * (amounts > 0)).sum())
         middle = range(END_ROWS, self.count - END_ROWS)
         self._candidates = [row for row in self._candidates if row.place not in middle or row.amount == row.before]
 

@@ -92,16 +92,16 @@ class NonRecords:
             str(layout.positions[name]): c.type for name, c in contract.columns.items() if name in layout.positions
         }
         names = {cell.strip() for row in layout.heading for cell in row.cells if cell.strip()}
-        typed = [pl.col(position) for position, kind in kinds.items() if kind in NUMERIC + TEMPORAL]
+        typed = [position for position, kind in kinds.items() if kind in NUMERIC + TEMPORAL]
         if not typed and layout.width == 1:
             return block  # A lone text can equal its header.
         # Numbers and most dates sort before letters, which rules out nearly every row at little cost.
-        wordy = [(cell >= "A") | (cell < "$") for cell in typed if not any(name < "A" for name in names)]
         rows = block.rows
-        for test in wordy:
-            rows = rows.filter(test.fill_null(True))
-        if rows.is_empty():
-            return block
+        for position in () if any(name < "A" for name in names) else typed:
+            may_be_word = (rows[position] >= "A") | (rows[position] < "$") | rows[position].is_null()
+            if not may_be_word.any():
+                return block
+            rows = rows.filter(may_be_word)
         words = [name.lower() for name in names.union(*(source.names for source in sources.values()))]
         rows = rows.filter(pl.any_horizontal(pl.col(list(kinds)).str.to_lowercase().is_in(words)))
         beyond = {fault.line for fault in block.faults if fault.width == "long"} if rows.height else set()

@@ -50,7 +50,7 @@ class PlausibilityChecks:
 
         def marks(lines: list[int]) -> Iterator[Marks]:
             if new := [line for line in lines if line not in known]:
-                known.update(zip(new, self._marks(block, chunk, pl.Series(new)), strict=True))
+                known.update(zip(new, self._marks(block, chunk, new), strict=True))
             return map(known.__getitem__, lines)
 
         for name, totals in self._totals.items():
@@ -88,17 +88,22 @@ class PlausibilityChecks:
             )
             yield Check("cut", "hold", message, f"line {self._last.unended}", "a whole line")
 
-    def _marks(self, block: Block, chunk: Chunk, lines: pl.Series) -> list[Marks]:
+    def _marks(self, block: Block, chunk: Chunk, lines: list[int]) -> list[Marks]:
         """A row that states a running balance is judged by that, and not by its label."""
-        has_balance = self._layout.balance is not None and pl.col(str(self._layout.balance)).is_not_null()
-        is_labelled = pl.when(has_balance).then(False).otherwise(says(SAYS_TOTAL))
-        rows = block.rows[block.rows["_line"].search_sorted(lines)]
-        return rows.select(labelled=is_labelled, invalid=pl.col("_line").is_in(chunk.invalid["_line"].implode())).rows()
+        rows = block.rows[block.rows["_line"].to_numpy().searchsorted(lines)]
+        text = pl.concat_str(pl.lit(""), pl.col(pl.String), separator="\n", ignore_nulls=True)
+        is_labelled = rows.select(text.str.contains(SAYS_TOTAL)).to_series()
+        if self._layout.balance is not None:
+            is_labelled &= rows[str(self._layout.balance)].is_null()
+        invalid = set(chunk.invalid["_line"].to_list())
+        return [(label, line in invalid) for label, line in zip(is_labelled.to_list(), lines, strict=True)]
 
     def _divided_amounts(self, block: Block) -> list[int]:
         """The lines on which the next cell has the rest of the amount, in a column that otherwise has no decimals."""
         at = self._layout.positions.get(self._contract.summed() or "", self._layout.width)
         if self._layout.separator != "," or at + 1 >= self._layout.width:
+            return []
+        if not (block.rows[str(at + 1)] < ":").any():  # none begins with a digit
             return []
         amount, after = pl.col(str(at)), pl.col(str(at + 1))
         is_divided = amount.str.contains(r"\A\D{0,2}[0-9]{1,3}\z") & after.str.contains(r"\A[0-9]{3}\.[0-9]+\)?\z")
@@ -141,10 +146,15 @@ class PlausibilityChecks:
         """A balance adds up nothing in the file, and a total may be rounded, so only their labels show them."""
         if not (self._ends and (summed := self._contract.summed())):
             return
+        labels, texts = (
+            f"{BEGINS_AS_BALANCE}|{IS_TOTAL}",
+            (c for row in self._ends for c in row if c.dtype == pl.String),
+        )
+        if not pl.Series([cell.item() for cell in texts], dtype=pl.String).str.contains(labels).any():
+            return
         totals = [row.line for row in self._totals_in(summed)]
-        rows = pl.concat(self._ends).filter(says(BEGINS_AS_BALANCE) | says(IS_TOTAL), ~pl.col("_line").is_in(totals))
-        records = self._parser.try_rows(Block(rows)).records if rows.height else None
-        if records is not None and (lines := records.filter(pl.col(summed) != 0)["_line"].to_list()):
+        rows = pl.concat(self._ends).filter(says(labels), ~pl.col("_line").is_in(totals))
+        if lines := self._parser.try_rows(Block(rows)).records.filter(pl.col(summed) != 0)["_line"].to_list():
             message = (
                 f"the {summed} on {listed(lines)} is called a balance or a total. If it is a payment, release the "
                 f"batch; if not, name the row {self._skip_rows}"
@@ -252,9 +262,8 @@ class PlausibilityChecks:
 
 def _amounts(chunk: Chunk, name: str) -> pl.DataFrame:
     """Of every row in file order, invalid ones too: the supplier's sums include them."""
-    valid, invalid = (
-        rows.select("_line", amount=pl.col(name).to_physical()) for rows in (chunk.records, chunk.invalid)
-    )
+    both = (chunk.records, chunk.invalid)
+    valid, invalid = (pl.DataFrame([rows["_line"], rows[name].to_physical().alias("amount")]) for rows in both)
     return valid.merge_sorted(invalid, "_line") if invalid.height else valid
 
 

@@ -103,7 +103,7 @@ def column_rules(contract: Terms) -> Iterator[Rule]:
         if column.one_of is not None:
             choices = typed_values(contract, name, column.one_of)
             shown = ", ".join(map(str, column.one_of[:10])) + (", ..." if len(choices) > 10 else "")
-            yield Rule("one_of", [name], value.is_in(choices.implode()), f"is not one of {shown}")
+            yield Rule("one_of", [name], value.is_in(pl.lit(choices).implode()), f"is not one of {shown}")
         if column.pattern is not None:
             whole = value.str.contains(rf"\A(?:{column.pattern})\z")
             yield Rule("pattern", [name], whole, f"does not match the pattern {column.pattern}")

@@ -2,42 +2,38 @@
 
 import polars as pl
 
-from lab import zones
+from lab import thresholds, zones
 from lab.errors import ContractError
-from lab.expressions import scale_of
-from lab.lineage.combining import grouped
-from lab.lineage.steps import RESERVED
+from lab.expressions import scale_of, sum_present
 
 
 def total(
-    frame: pl.DataFrame | pl.LazyFrame, *, by: list[str], period: tuple[str, str] | None, timezone: str, sum: str
+    frame: pl.DataFrame, *, by: list[str], period: tuple[str, str] | None, timezone: str, sum: str
 ) -> pl.DataFrame:
     """The `by` columns, `period`, the exact `total` of the values present, and `records`; in no particular order."""
-    rows = frame.lazy()
-    schema = rows.collect_schema()
+    schema = frame.schema
     for name in (*by, sum, *(period[:1] if period else ())):
         if name not in schema:
             raise ContractError(f"totals need the column {name}, and there is only {', '.join(schema)}")
     if not (schema[sum].is_integer() or schema[sum].is_decimal()):
         raise ContractError(f"totals sum {sum}, which is {schema[sum]}; only integers and decimals add up exactly")
-    keys = {name: pl.col(name) for name in by}
-    day, amount = RESERVED + "day", RESERVED + "amount"
+    keys, names = list(map(pl.col, by)), [*by, "period"] if period else by
     if period:
-        rows = rows.with_columns(local_day(period[0], schema[period[0]], timezone).alias(day))
-        keys["period"] = _period_number(pl.col(day), period[1])
-    rows = rows.with_columns(pl.col(sum).cast(pl.Decimal(38, scale_of(schema[sum]))).alias(amount))
-    groups = grouped(rows, keys, {"total": pl.col(amount).sum(), "records": pl.len()}, "skip")
+        keys.append(_period_number(local_day(period[0], schema[period[0]], timezone), period[1]).alias("period"))
+    rows = frame.lazy().select(*keys, total=pl.col(sum).cast(pl.Decimal(38, scale_of(schema[sum]))))
+    sums = sum_present(pl.col("total")), pl.len().cast(pl.Int64).alias("records")
+    groups = rows.group_by(names).agg(sums) if names else rows.select(sums).filter(pl.col("records") > 0)
+    if period:
+        groups = groups.with_columns(_label(pl.col("period").first(), period[1]).over("period").alias("period"))
+    # The streaming engine raises where a decimal sum would wrap. The other starts sooner, and would let it.
+    units = frame[sum].to_physical()
+    is_small = frame.height < thresholds.MANY_ROWS and all(len(str(end)) < 30 for end in (units.min(), units.max()))
     try:
-        totals = groups.with_columns(pl.col("records").cast(pl.Int64)).collect(engine="streaming")
+        return groups.collect(engine="in-memory" if is_small else "streaming")
     except pl.exceptions.ComputeError as error:
         if "overflow" not in str(error):
             raise
         raise ContractError(f"a total of {sum} needs more than 38 digits") from error
-    if not period:
-        return totals
-    numbers = totals["period"].unique().sort()
-    labels = numbers.to_frame().select(_label(pl.col("period"), period[1])).to_series()
-    return totals.with_columns(labels.gather(numbers.search_sorted(totals["period"])).alias("period"))
 
 
 def period_label(column: str, dtype: pl.DataType, every: str, timezone: str, *, by_polars: bool = False) -> pl.Expr:

@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby, islice
 
 from lab import thresholds
@@ -11,7 +13,7 @@ from lab.pipeline import telemetry
 from lab.pipeline.context import Context
 from lab.pipeline.intake import attempts
 from lab.pipeline.intake.receive import Delivery, receive, to_supersede, unless_unfinished
-from lab.pipeline.intake.validate import validate
+from lab.pipeline.intake.validate import committed, read_artifact, validate
 from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settling import versions
@@ -20,11 +22,19 @@ from lab.pipeline.settling.withdraw import Authority, closing
 from lab.pipeline.upkeep import merge, retention
 from lab.store import entries as e
 from lab.store.state import WAITING, Batch, State
+from lab.threads import map_ahead
 from lab.wording import counted
+
+ReadAhead = tuple[versions.Interpreter, e.Reading]  # a reading that is not committed yet, and what has totalled it
 
 
 def ingest(
-    context: Context, contract: Contract, delivery: Delivery, version: str | None = None, begun: e.Started | None = None
+    context: Context,
+    contract: Contract,
+    delivery: Delivery,
+    version: str | None = None,
+    begun: e.Started | None = None,
+    ahead: ReadAhead | None = None,
 ) -> Outcome:
     """If an attempt at this delivery has `begun`, that is the first try."""
     unused = [begun] if begun else []
@@ -33,8 +43,10 @@ def ingest(
         started = unused.pop() if unused else receive(context, contract, delivery, version, "start")
         assert isinstance(started, e.Started)
         with attempts.running(context, started):
-            interpreter = versions.Interpreter(contract)
-            return judge(Case(context, started, contract, interpreter, follows_current=version is None))
+            interpreter = ahead[0] if ahead else versions.Interpreter(contract)
+            case = Case(context, started, contract, interpreter, follows_current=version is None)
+            case.reading = committed(context, ahead[1]) if ahead else None
+            return judge(case)
 
     with telemetry.stage("ingest", feed=contract.name):
         result = context.storage.persist(run)
@@ -84,7 +96,10 @@ def in_groups(
                 return
             begun.extend(each for each in started if isinstance(each, e.Started))
             try:
-                outcomes = [ingest(trial, contract, each, version, begun[n]) for n, each in enumerate(group)]
+                with ThreadPoolExecutor(2) as pool:
+                    readings = map_ahead(pool, partial(read_ahead, trial, contract), begun, by=4)
+                    taken = zip(group, begun, readings, strict=True)
+                    outcomes = [ingest(trial, contract, each, version, start, ahead) for each, start, ahead in taken]
             except Exception:
                 return
             if not storage.keep():
@@ -93,6 +108,14 @@ def in_groups(
             for result in outcomes:
                 waiting.popleft()
                 yield result
+
+
+def read_ahead(context: Context, contract: Contract, started: e.Started) -> ReadAhead | None:
+    batch, interpreter = context.state.batches[started.batch], versions.Interpreter(contract)
+    if batch.purged or batch.done:
+        return None
+    with telemetry.stage("validate", feed=contract.name, batch=batch.id, attempt=started.attempt):
+        return interpreter, read_artifact(context, batch, contract, interpreter.total_early)
 
 
 def judge(case: Case) -> Outcome:

@@ -7,7 +7,7 @@ import errno
 import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -59,10 +59,14 @@ class Journal:
     def last(self) -> int:
         return max(map(int, filter(str.isdecimal, self.blobs.names())), default=0)
 
-    def add(self, number: int, digest: str, body: str) -> None:
-        with removing(self.blobs.scratch()) as scratch:
-            scratch.write_bytes(f"{digest}\n{body}".encode())
-            self.blobs.keep(scratch, str(number))
+    def add(self, rows: Sequence[Row]) -> None:
+        """In order, so that no outage leaves a gap. All are written first, which is quicker than between syncs."""
+        with ExitStack() as stack:
+            scratches = [stack.enter_context(removing(self.blobs.scratch())) for _ in rows]
+            for scratch, (_, digest, body) in zip(scratches, rows, strict=True):
+                scratch.write_bytes(f"{digest}\n{body}".encode())
+            for scratch, (number, _, _) in zip(scratches, rows, strict=True):
+                self.blobs.keep(scratch, str(number))
 
     def read(self, number: int) -> Row:
         """A commit, unchecked. One that is missing has no digest and no body."""
@@ -172,9 +176,8 @@ class Ledger:
         elif self.state.commits[first.number - 1].writer != first.writer:
             return False
         with suppress(OSError, StoreError):  # the commits stand, and the next writer will add them
-            for row in rows:
-                self.journal.add(*row)
-                self._journalled = row[0]
+            self.journal.add(rows)
+            self._journalled = rows[-1][0]
         for commit in commits:
             self.on_commit(commit)
         return True
@@ -201,8 +204,7 @@ class Ledger:
         head = last = self.state.head
         while last > self._journalled and not self.journal.holds(last):
             last -= 1
-        for row in self.rows(last) if last < head else ():
-            self.journal.add(*row)
+        self.journal.add(self.rows(last) if last < head else ())
         self._journalled = head
 
     def journal_gaps(self) -> list[Row]:
@@ -210,8 +212,7 @@ class Ledger:
         return [row for row in self.rows(0)[: self.journal.last()] if self.journal.read(row[0]) != row]
 
     def mend_journal(self) -> None:
-        for row in self.journal_gaps():
-            self.journal.add(*row)
+        self.journal.add(self.journal_gaps())
 
     def roll_forward(self) -> int:
         """Bring back the commits that only the journal has, and return how many. Mend the journal's own gaps."""

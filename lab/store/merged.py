@@ -27,11 +27,11 @@ class Share(NamedTuple):
 
 
 def joined(tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    numbered = (
-        table.with_columns(_source=pl.lit(place, pl.Int32), _row=pl.int_range(pl.len(), dtype=pl.Int64))
-        for place, table in enumerate(tables)
+    sources = pl.Series([place for place, _ in enumerate(tables)], dtype=pl.Int32).repeat_by(
+        pl.Series(map(len, tables))
     )
-    return pl.concat(numbered, how="diagonal")
+    rows = pl.concat(tables, how="diagonal").with_columns(_source=sources.explode(empty_as_null=False))
+    return rows.with_columns(_row=pl.int_range(pl.len(), dtype=pl.Int64).over("_source"))
 
 
 def as_stored(files: Files, file: str) -> pl.DataFrame:

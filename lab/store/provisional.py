@@ -35,9 +35,7 @@ class ProvisionalFiles(Files):
     waiting: dict[str, Path]
 
     def keep(self, scratch: Path, sha256: str) -> None:
-        if (name := self.name(sha256)) not in self.waiting:
-            self.waiting[name] = self.blobs.scratch()
-        scratch.replace(self.waiting[name])
+        scratch.replace(self.waiting.setdefault(self.name(sha256), self.blobs.scratch()))
 
     def fetch(self, sha256: str) -> Path:
         return self.waiting.get(self.name(sha256)) or super().fetch(sha256)

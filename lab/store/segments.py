@@ -19,7 +19,7 @@ SAMPLE_ROWS = 20_000  # enough to tell whether a column's values repeat
 def with_offsets(frame: pl.DataFrame, first_row: int = 0) -> pl.DataFrame:
     offsets = {"_record": RECORD - pl.int_range(pl.len(), dtype=pl.Int64) - first_row, "_line": LINE - RECORD}
     offsets = {name: offset for name, offset in offsets.items() if name in frame.columns}
-    return frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets})
+    return frame.with_columns(**offsets).rename({name: f"{name}_offset" for name in offsets}) if offsets else frame
 
 
 def write(files: Files, frame: pl.DataFrame) -> str:

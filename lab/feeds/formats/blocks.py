@@ -100,7 +100,7 @@ def finished(rows: pl.DataFrame, faults: Sequence[Fault] = (), *, bare: bool = F
             raise UnreadableFile(
                 "limit", f"a field on line {line} is over the limit of {MAX_FIELD_BYTES >> 20} MiB", line
             )
-    if all(column.has_nulls() for column in rows.drop("_line")):
+    if all(column.has_nulls() for column in rows if column.name != "_line"):
         faulty = pl.col("_line").is_in([fault.line for fault in faults])
         rows = rows.filter(pl.any_horizontal(pl.exclude("_line").is_not_null()) | faulty)
     return Block(rows, list(faults))

@@ -66,11 +66,15 @@ def detached(rows: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame.deserialize(rows.serialize()) if rows.height else rows.clear()
 
 
-def write_segment(context: Context, contract: Contract, chunk: Chunk) -> Segment | None:
+def declared(rows: pl.DataFrame) -> pl.DataFrame:
     """Undeclared cells stay in the artifact alone."""
+    return rows.drop("_rest") if "_rest" in rows.columns else rows
+
+
+def write_segment(context: Context, contract: Contract, chunk: Chunk) -> Segment | None:
     if chunk.records.is_empty():
         return None
-    file = segments.write_records(context.files, chunk.records.drop("_rest", strict=False), contract.key)
+    file = segments.write_records(context.files, declared(chunk.records), contract.key)
     numbers = chunk.records["_record"]
     days = keys.bounds_of(chunk.records.select(keys.when(contract)).to_series()) if contract.window else None
     return Segment(file=file, records=len(numbers), first=numbers[0], last=numbers[-1], days=days)
@@ -79,6 +83,16 @@ def write_segment(context: Context, contract: Contract, chunk: Chunk) -> Segment
 @telemetry.stage("validate")
 def validate(context: Context, batch: Batch, contract: Contract, listen: Listener | None = None) -> Reading:
     """Read a batch's artifact and commit what was found, whatever is decided about the batch afterwards."""
+    return committed(context, read_artifact(context, batch, contract, listen))
+
+
+def committed(context: Context, reading: Reading) -> Reading:
+    context.ledger.commit(lambda state: [] if reading.id in state.readings else [Validated(reading=reading)])
+    return reading
+
+
+def read_artifact(context: Context, batch: Batch, contract: Contract, listen: Listener | None) -> Reading:
+    """This writes files and no commit, so several may run in threads."""
     files, contract = context.files, contract.for_sheet(batch.received.sheet)
     stored: list[Segment] = []
     problems, invalid = [], []
@@ -94,10 +108,10 @@ def validate(context: Context, batch: Batch, contract: Contract, listen: Listene
         for chunk, segment in written:
             advance(chunk.records.height + chunk.invalid.height)
             problems.append(detached(chunk.problems))
-            invalid.append(detached(chunk.invalid.drop("_rest", strict=False)))
+            invalid.append(detached(declared(chunk.invalid)))
             if segment is None:
                 continue
-            records = chunk.records.drop("_rest", strict=False)
+            records = declared(chunk.records)
             # Otherwise the segments hold all that the content is made of, and it is worked out if it is ever needed.
             if contract.mode == "replace" or (not contract.key and "_rest" in chunk.records.columns):
                 sums.append(keys.content_sum(chunk.records, contract))
@@ -128,9 +142,7 @@ def validate(context: Context, batch: Batch, contract: Contract, listen: Listene
         index=None if index is None else context.keys.put_index(index),
         content=keys.content_digest(sums) if sums else None,
     )
-    reading = msgspec.structs.replace(reading, id=hashlib.sha256(msgspec.json.encode(reading)).hexdigest()[:16])
-    context.ledger.commit(lambda state: [] if reading.id in state.readings else [Validated(reading=reading)])
-    return reading
+    return msgspec.structs.replace(reading, id=hashlib.sha256(msgspec.json.encode(reading)).hexdigest()[:16])
 
 
 def repeated_keys(suspects: pl.DataFrame, contract: Contract) -> tuple[list[pl.DataFrame], pl.DataFrame]:

@@ -59,7 +59,7 @@ def scan_problems(files: Files, file: str | None) -> pl.LazyFrame:
 
 
 def write_problems(files: Files, found: Iterable[pl.DataFrame]) -> str | None:
-    return segments.write_any(files, [rows.sort("record", "column") for rows in found])
+    return segments.write_any(files, [rows.sort("record", "column") for rows in found if rows.height])
 
 
 def without(records: pl.LazyFrame, skipped: pl.DataFrame) -> pl.LazyFrame:

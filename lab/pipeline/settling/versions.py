@@ -149,8 +149,7 @@ def totals_of(outputs: pl.DataFrame, contract: Contract) -> pl.DataFrame | None:
     needed = {*totals.by, totals.sum, *(period[:1] if period else ())}
     if absent := sorted(needed - set(outputs.columns)):
         raise ContractError(f"[totals] needs {', '.join(absent)}, which the transformation does not give")
-    summed = total(outputs, by=totals.by, period=period, timezone=contract.timezone, sum=totals.sum)
-    return summed.filter(pl.col("records") > 0)
+    return total(outputs, by=totals.by, period=period, timezone=contract.timezone, sum=totals.sum)
 
 
 def combined(partials: Iterable[pl.DataFrame], contract: Contract) -> pl.DataFrame:
