@@ -122,7 +122,10 @@ def judge(case: Case) -> Outcome:
     """Carry a started attempt through to its decision."""
     context, batch = case.context, case.batch
     if not (case.reading or batch.purged or batch.done):
-        case.reading = validate(context, batch, case.contract, case.interpreter.total_early)
+        expects_repeats = case.contract.policy.overlap == "duplicate" and batch.feed.in_force
+        case.reading = validate(
+            context, batch, case.contract, None if expects_repeats else case.interpreter.total_early
+        )
     with telemetry.stage("apply"):
         commit = context.ledger.commit(case.decide, watch=case.watch)
     assert commit
