@@ -259,10 +259,12 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
         frames = (segments.scan(context.files, segment.file) for segment in reading.segments)
         in_range = keys.within(keys.span(ranges), contract)
         left = (skips.without(frame.filter(in_range), repeats).collect() for frame in frames)
-        ours = (keys.digested_as(frame, read_as) if read_as else sieve.show(frame) for frame in left)
+        ours: Iterator[pl.DataFrame] = (keys.digested_as(frame, read_as) if read_as else frame for frame in left)
         theirs = registered(alike, bounds)
-        if not read_as:  # by then the sieve has been shown all our rows
-            theirs = (sieve.sift(frame.filter(keys.within(bounds, contract))) for frame in theirs)
+        theirs = theirs if read_as else (frame.filter(keys.within(bounds, contract)) for frame in theirs)
+        is_worth_sifting = not read_as and sum(holding.reading.valid for holding in alike) > reading.valid
+        if is_worth_sifting:  # the sieve has been shown all our rows before it sifts any
+            ours, theirs = map(sieve.show, ours), map(sieve.sift, theirs)
         with ThreadPoolExecutor(2) as pool:  # hashing takes one thread, so two frames are hashed beside this work
             prints = map_ahead(pool, partial(keys.fingerprints, contract=contract), chain(ours, theirs), by=2)
             new = pl.concat(islice(prints, len(reading.segments))).sort("_key", maintain_order=True)
