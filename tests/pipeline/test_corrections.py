@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
-from lab import NotFound, Refused, Store
+from lab import NotFound, Refused, Store, thresholds
 from lab.store.findings import Control
 
 REPLACE = 'mode = "replace"'
@@ -272,7 +272,9 @@ def test_with_no_key_a_correction_is_held_while_another_batch_keeps_what_it_drop
     assert desk.totals() == {"A": 60, "B": 7}
 
 
-def test_a_file_that_continues_a_cut_one_is_held(desk, store, tmp_path):
+@pytest.mark.parametrize("small_rows", [0, 100])
+def test_a_file_that_continues_a_cut_one_is_held(desk, store, tmp_path, monkeypatch, small_rows):
+    monkeypatch.setattr(thresholds, "SMALL_FILE_ROWS", small_rows)
     desk.declare(key=False, policy='overlap = "duplicate"')
     whole = b"day,id,account,amount\n2026-01-15,1,A,5\n2026-01-15,2,A,98765\n"
     (tmp_path / "cut.csv").write_bytes(whole[:-4])

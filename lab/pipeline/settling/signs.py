@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
+from lab import thresholds
 from lab.feeds.contract import Contract
 from lab.pipeline.context import Context
 from lab.pipeline.settling import keys
@@ -106,8 +107,17 @@ def spans(ours: keys.Bounds, theirs: keys.Bounds) -> bool:
 
 def continuation(settler: Settler, admission: e.Admitted, settled: Settled) -> Iterator[Check]:
     """A file that goes on from the middle of an applied one's last line shows that one to have been cut short."""
-    in_force = (settler.context.state.batches[name] for name in settler.feed.in_force)
-    if old := cut_short(settler, admission, settled, in_force):
+    reading, skipped = settled.reading, settled.skipped["_record"]
+
+    def may_continue(earlier: e.Admitted) -> bool:
+        """Hashing a large file is dear. If it began with a batch that was applied whole, it would repeat that first."""
+        theirs = settler.context.state.readings[earlier.reading]
+        if theirs.valid <= thresholds.SMALL_FILE_ROWS or earlier.set_aside or theirs.contract != reading.contract:
+            return True
+        return all_new(admission, settler.contract) or (skipped < theirs.valid).sum() == theirs.valid - 1
+
+    suspects = (settler.context.state.batches[name] for name, a in settler.feed.in_force.items() if may_continue(a))
+    if old := cut_short(settler, admission, settled, suspects):
         message = (
             f"This file continues {old.label} in the middle of its last line, so that one was cut short. "
             f"Ingest this one with --supersedes {old.id}."
