@@ -235,3 +235,8 @@ def test_what_common_programs_write_needs_no_careful_reader(read, tmp_path, writ
         sum(len(call.args[0]) for call in careful.call_args_list) <= 1
     )  # A sheet's last row is parsed with the end of the document.
     assert {call.args[0].dtype for call in column.call_args_list} <= {pl.String()}
+
+
+def test_a_typed_file_needs_no_column_of_text(read):
+    pl.DataFrame({"amount": [1, 2, 3]}).write_parquet(data := io.BytesIO())
+    assert read(data.getvalue(), 'amount = { type = "integer" }').records["amount"].to_list() == [1, 2, 3]
