@@ -1,7 +1,7 @@
 """Work done ahead of its reader, in threads. It keeps only a little ahead, so memory is bounded."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import repeat, takewhile
@@ -23,6 +23,12 @@ def map_ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Itera
             yield coming.popleft().result()
     while coming:
         yield coming.popleft().result()
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T], by: int = 2) -> Generator[R, None, None]:
+    """The same in two threads of its own, for work that polars would do on one processor. Closing it ends them."""
+    with ThreadPoolExecutor(2) as pool:
+        yield from map_ahead(pool, function, items, by)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ Both are shown a file a block at a time, as rows with a `_line` and an `amount` 
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import polars as pl
 
@@ -27,8 +27,8 @@ class Candidate(NamedTuple):
 class TotalRows:
     """Finds the rows that add up others in one column. An equal sum alone may be chance, as 100 + 100 = 200 is.
 
-    Labels are dear to search for. They are sought in the first and last `END_ROWS` rows, and in any row that equals
-    the sum of all before it, as the first subtotal of a file does.
+    Labels are dear to search for. They are sought in the first and last `END_ROWS` rows; in any row that equals the
+    sum of all before it, as a first subtotal does; and in the largest, as a total is wherever sorting has put it.
     """
 
     def __init__(self) -> None:
@@ -37,13 +37,15 @@ class TotalRows:
 
     def see(self, rows: pl.DataFrame, marks: Callable[[list[int]], Iterable[Marks]]) -> None:
         """`marks` is asked about some of the lines."""
-        lines, amounts = (column.filter(rows["amount"] != 0) for column in rows)
-        largest = max(abs(cast(int, each or 0)) for each in (amounts.min(), amounts.max()))
+        is_amount = rows["amount"] != 0
+        lines, amounts = (column.filter(is_amount) for column in rows)
+        extremes = [at for at in (amounts.arg_min(), amounts.arg_max()) if at is not None]
+        largest = max((abs(amounts[at]) for at in extremes), default=0)
         amounts = amounts.cast(pl.Int64 if largest * len(amounts) + abs(self.net) < 2**63 else pl.Int128)
         before = amounts.cum_sum() - amounts + pl.Series([self.net], dtype=amounts.dtype)
         every = range(len(amounts))
         sums = (amounts == before).arg_true().head(END_ROWS)
-        chosen = sorted({*every[: max(END_ROWS - self.count, 0)], *sums, *every[-END_ROWS:]})
+        chosen = sorted({*every[: max(END_ROWS - self.count, 0)], *sums, *extremes, *every[-END_ROWS:]})
         some = pl.DataFrame([lines, amounts, before.alias("before")])[chosen]
         marked = zip(chosen, some.rows(), marks(some["_line"].to_list()), strict=True)
         for at, (line, amount, so_far), own in marked:
@@ -52,7 +54,8 @@ class TotalRows:
         self.net += int(amounts.sum())
         self._inflow += int((amounts * (amounts > 0)).sum())
         middle = range(END_ROWS, self.count - END_ROWS)
-        self._candidates = [row for row in self._candidates if row.place not in middle or row.amount == row.before]
+        top = max(self._candidates, key=lambda row: abs(row.amount), default=None)
+        self._candidates = [r for r in self._candidates if r.place not in middle or r.amount == r.before or r is top]
 
     def found(self, *, expected: bool = False) -> list[Candidate]:
         """Marked rows. Where subtotals are `expected`, one that repeats the one row above it is evidence enough."""

@@ -1,8 +1,8 @@
 """Receive, validate, decide. The first two commit by themselves, so a refused batch keeps its evidence."""
 
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby, islice
 
@@ -22,7 +22,7 @@ from lab.pipeline.settling.withdraw import Authority, closing
 from lab.pipeline.upkeep import merge, retention
 from lab.store import entries as e
 from lab.store.state import WAITING, Batch, State
-from lab.threads import map_ahead
+from lab.threads import in_threads
 from lab.wording import counted
 
 ReadAhead = tuple[versions.Interpreter, e.Reading]  # a reading that is not committed yet, and what has totalled it
@@ -96,8 +96,7 @@ def in_groups(
                 return
             begun.extend(each for each in started if isinstance(each, e.Started))
             try:
-                with ThreadPoolExecutor(2) as pool:
-                    readings = map_ahead(pool, partial(read_ahead, trial, contract), begun, by=4)
+                with contextlib.closing(in_threads(partial(read_ahead, trial, contract), begun, by=4)) as readings:
                     taken = zip(group, begun, readings, strict=True)
                     outcomes = [ingest(trial, contract, each, version, start, ahead) for each, start, ahead in taken]
             except Exception:

@@ -60,6 +60,18 @@ def test_a_row_that_adds_up_others_holds_the_file(read, rows, line):
     assert (found.refusals, found.check("total_row").found) == ({"total_row": "hold"}, f"line {line}")
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_total_that_sorting_has_put_in_the_middle_of_a_long_file_holds_it(read, sign):
+    paid = [sign * Decimal(101 + n * n % 997) / 100 for n in range(3000)]
+    rows = [f"{n},A,2026-01-02,{amount}\n" for n, amount in enumerate(paid, 1)]
+
+    def found(amount):
+        return read(HEAD + "".join([*rows[:1500], f"0,Total,2026-01-02,{amount}\n", *rows[1500:]]))
+
+    assert found(sum(paid)).check("total_row").found == "line 1502"
+    assert found(sum(paid) + 1).refusals == {}
+
+
 @pytest.mark.parametrize(
     ("last", "refusals"),
     [("98765.4", {"cut": "hold"}), ("98", {"cut": "hold"}), ("98765.43", {}), ("98\n", {}), ('"98"', {})],

@@ -120,8 +120,8 @@ def _shape(rows: list[HeadRow]) -> FileShape:
     usual = max(filter(None, reversed(weights)), key=weights.__getitem__, default=frozenset())
     telling = {value for value in usual if value[1] == "date"} or usual
     if not (records := [row for row in rows if _values(row) & telling]):
-        wide_rows = (row for row in rows if 2 * _filled(row) > median(map(_filled, rows)))
-        return next((FileShape(row.cells) for row in wide_rows), FileShape([]))
+        usually_filled = median(map(_filled, rows)) if rows else 0
+        return next((FileShape(row.cells) for row in rows if 2 * _filled(row) > usually_filled), FileShape([]))
     record = records[len(records) // 2]
     headers, amid_records = [], False  # A record may have words alone, as "Chad,Not available" does.
     for above, row in pairwise([rows[0], *rows[: rows.index(record)]]):

@@ -7,7 +7,6 @@ so that one set of rules judges every format. Only a Parquet column that needs n
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, time
@@ -21,10 +20,8 @@ from lab import thresholds
 from lab.feeds.formats.layout import MAX_FIELD_BYTES, Layout, UnreadableFile
 from lab.feeds.terms import NUMERIC, Terms
 from lab.store.findings import Check
-from lab.threads import map_ahead
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 MAX_RANGES = 200
 LOOKS_GROUPED = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
@@ -121,12 +118,6 @@ def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T
         some.append(part)
     if some:
         yield some
-
-
-def in_threads(function: Callable[[T], R], pieces: Iterable[T]) -> Iterator[R]:
-    """A `map` for work that polars would do on one processor."""
-    with ThreadPoolExecutor(2) as pool:
-        yield from map_ahead(pool, function, pieces, by=2)
 
 
 def full_blocks(small: Iterable[Block]) -> Iterator[Block]:

@@ -23,6 +23,7 @@ from lab.feeds.formats.blocks import Block, Fault, Row, Table, as_text
 from lab.feeds.formats.layout import MAX_ROW_BYTES, HeaderSearch, Layout, UnreadableFile, check_width
 from lab.feeds.formats.streams import Lines, open_lines, with_line_feeds
 from lab.feeds.terms import Terms, fold
+from lab.threads import in_threads
 
 _FIRST, _NEXT = re.compile(r"\s*\[\s*", re.ASCII), re.compile(r"\s*,\s*", re.ASCII)
 _ODD = (ValueError, ArithmeticError, RecursionError, pl.exceptions.ComputeError)
@@ -119,7 +120,7 @@ class ObjectKeys:
         self._folded: dict[str, int] = {}
         self.written: dict[int, str] = {}  # how each position's first key is spelt, quotes included
         self._nested: set[int] = set()
-        for texts in blocks.in_threads(self._unusual, (piece["text"] for piece in pieces(path, encoding))):
+        for texts in in_threads(self._unusual, (piece["text"] for piece in pieces(path, encoding))):
             self._learn(texts[:100])  # These nearly always have the keys of the rest.
             self._learn(self._unusual(texts[100:]))
         self.header = list({position: key for key, position in self.positions.items()}.values())
@@ -217,4 +218,4 @@ def open_json(path: Path, contract: Terms) -> Table:
 
     most = thresholds.PYTHON_CELLS // layout.width + 1
     parts = (part for piece in pieces(path, contract.file.encoding) for part in piece.iter_slices(most))
-    return Table(layout, blocks.full_blocks(chain.from_iterable(blocks.in_threads(read, parts))))
+    return Table(layout, blocks.full_blocks(chain.from_iterable(in_threads(read, parts))))

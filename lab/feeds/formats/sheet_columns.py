@@ -11,9 +11,10 @@ import polars as pl
 from openpyxl.utils.cell import column_index_from_string
 
 from lab import thresholds
-from lab.feeds.formats.blocks import as_text, damage, in_threads, under_mark
+from lab.feeds.formats.blocks import as_text, damage, under_mark
 from lab.feeds.formats.layout import MAX_ROW_BYTES
 from lab.feeds.formats.sheets import MAX_ROWS, Flawed, Masked, Sheet, SheetRow, Style, Workbook
+from lab.threads import in_threads
 
 _ROW, _END = '<row r="', b"</sheetData></worksheet>"
 _HEAD = re.compile(rb"(?i)(\xef\xbb\xbf)?(<\?xml[^>]*utf-8[^>]*>)?\s*<worksheet[^!?]*<sheetData>\s*")

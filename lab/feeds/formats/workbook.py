@@ -17,6 +17,7 @@ from lab.feeds.formats.sheet_columns import SheetColumns
 from lab.feeds.formats.sheets import Flawed, Masked, Sheet, SheetRow, Workbook
 from lab.feeds.terms import EVERY_SHEET, Terms
 from lab.store.findings import Check
+from lab.wording import counted
 
 
 @contextmanager
@@ -156,7 +157,7 @@ def open_workbook(path: Path, contract: Terms) -> Iterator[Table]:
         body = _Body(book, sheet, layout, contract)
         others = sum(not each.hidden for each in book.sheets) - 1
         if others and contract.file.sheet is None:
-            message = f"{others} other sheet(s) lack the header, and are left in the artifact"
+            message = f"the artifact also has {counted(others, 'sheet')} without the header"
             body.notes.append(Check("other_sheets", "note", message, str(others)))
         yield Table(layout, blocks.full_blocks(body.blocks()), body.notes, respelled=True)
 

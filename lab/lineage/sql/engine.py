@@ -18,6 +18,7 @@ from lab.quoting import literal, quoted
 # Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
 AS_TEXT = {"interval", "uhugeint", "bignum", "bit", "time with time zone", "union", "variant", "enum", "geometry"}
 NESTED = {"list", "array", "struct", "map"}
+INFINITY = {"date": 2**31 - 1, "timestamp": 2**63 - 1, "timestamp with time zone": 2**63 - 1}  # as DuckDB stores it
 
 # `quotient` works on whole numbers: each operand's digits, and how many of them follow the point.
 MACROS = f"""
@@ -124,4 +125,6 @@ def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
         # A HUGEINT comes as a decimal of 38 digits, and may have 39.
         elif dtype.id == "hugeint" and not frame[each].to_physical().is_between(1 - 10**38, 10**38 - 1).all():
             frame = frame.with_columns(frame[each].to_physical())
+        elif dtype.id in INFINITY and (frame[each].to_physical().abs() == INFINITY[dtype.id]).any():
+            raise LabError(f"a result cannot hold the infinite time in {each}; cast it, as in {quoted(each)}::VARCHAR")
     return frame.with_columns(cs.datetime(time_zone="*").dt.convert_time_zone("UTC"))

@@ -13,6 +13,7 @@ from lab.feeds.raw import raw_records
 from lab.feeds.reading import Reader
 from lab.pipeline.context import Context
 from lab.pipeline.display import Shown
+from lab.pipeline.intake.validate import declared
 from lab.pipeline.results.selection import Where, among, matching
 from lab.pipeline.results.view import ORIGIN, View
 from lab.pipeline.settling import versions
@@ -116,7 +117,7 @@ def from_bytes(view: View, origin: pl.DataFrame) -> Iterator[tuple[Part, pl.Data
     for part, wanted in by_part(view.parts, origin):
         contract = context.contract(context.state.readings[part.reading].contract)
         chunks = Reader(context.files.path(context.state.batches[part.batch].received.artifact), contract)
-        records = (chunk.records.filter(among(wanted["_record"])).drop("_rest", strict=False) for chunk in chunks)
+        records = (declared(chunk.records).filter(among(wanted["_record"])) for chunk in chunks)
         yield part, interpreter.run(pl.concat([versions.no_records(contract), *records]))[0]
 
 

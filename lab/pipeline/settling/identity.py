@@ -1,7 +1,7 @@
 """Which of a reading's records were delivered before, and whether they were the same then."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -17,7 +17,7 @@ from lab.pipeline.settling import keys, skips, versions
 from lab.store import merged, segments
 from lab.store.entries import Reading
 from lab.store.findings import Control
-from lab.threads import map_ahead
+from lab.threads import in_threads
 
 UNQUOTED = "this event was accepted before with other values, since purged."
 SEGMENTS_AT_ONCE = 2  # of new records: bounds memory when a large file repeats a large history
@@ -265,8 +265,7 @@ def overlapping(context: Context, reading: Reading, history: Sequence[Holding]) 
         is_worth_sifting = not read_as and sum(holding.reading.valid for holding in alike) > reading.valid
         if is_worth_sifting:  # the sieve has been shown all our rows before it sifts any
             ours, theirs = map(sieve.show, ours), map(sieve.sift, theirs)
-        with ThreadPoolExecutor(2) as pool:  # hashing takes one thread, so two frames are hashed beside this work
-            prints = map_ahead(pool, partial(keys.fingerprints, contract=contract), chain(ours, theirs), by=2)
+        with closing(in_threads(partial(keys.fingerprints, contract=contract), chain(ours, theirs))) as prints:
             new = pl.concat(islice(prints, len(reading.segments))).sort("_key", maintain_order=True)
             place, count = tallied(new["_key"], (frame["_key"] for frame in prints))
         repeats = pl.concat([repeats, new.select("_record").filter(place < count)])
