@@ -14,6 +14,10 @@ from lab.evidence.verify import verify
 HERE = Path(__file__).parent
 
 
+def text(frame):
+    return frame.cast(pl.String).rows()
+
+
 def test_a_store_of_format_1_opens_whole_and_takes_more(tmp_path):
     shutil.unpack_archive(HERE / "store-1.zip", tmp_path)
     store = Store(tmp_path, create=False)
@@ -49,8 +53,9 @@ def test_what_counts_by_the_first_releases_rules_stays_until_it_is_mended(tmp_pa
     assert store.check().is_empty()
 
 
-def test_a_pack_of_format_1_verifies(tmp_path):
-    shutil.unpack_archive(HERE / "pack-1.zip", tmp_path)
+@pytest.mark.parametrize("format", [1, 2])
+def test_an_earlier_pack_verifies(tmp_path, format):
+    shutil.unpack_archive(HERE / f"pack-{format}.zip", tmp_path)
     result = verify(tmp_path)
     assert (result.problems, result.manifest.status) == ([], "complete")
 
@@ -59,9 +64,6 @@ def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
     """It has merged files, a correction, a withdrawal, a purge, calculations in SQL and in steps, and exports."""
     shutil.unpack_archive(HERE / "store-2.zip", tmp_path)
     store = Store(tmp_path, create=False)
-
-    def text(frame):
-        return frame.cast(pl.String).rows()
 
     assert store.check().is_empty()
     assert text(store.totals("pay")) == [
@@ -90,17 +92,40 @@ def test_a_store_of_format_2_opens_whole_and_takes_more(tmp_path):
     assert (again.accepted, again.duplicates) == (1, 2)
 
 
+def test_a_store_of_format_3_opens_whole_and_takes_more(tmp_path):
+    """It has changes with a purge, windows, and calculations in a time zone that are behind their feed."""
+    shutil.unpack_archive(HERE / "store-3.zip", tmp_path)
+    store = Store(tmp_path, create=False)
+    assert store.check().is_empty()
+    assert text(store.totals("orders")) == [("1070.00", "3")]
+    assert store.explain("bank", {"payee": "Tea"}, prove=True).records["file"].to_list() == ["week2.csv"] * 3
+    assert text(store.calculation("months").result) == [("1", "11.01")]
+    assert store.calculations()["behind"].to_list() == [True, True]
+    assert store.exported("whole.1").data == b'"paid"\n11.01\n'
+
+    # A later revision of the first key was purged, and a later one deleted the second.
+    late = pl.DataFrame({"id": [9, 2, 4], "revision": [3, 1, 1], "op": ["U", "I", "I"], "amount": [7, 99, 1]})
+    store.ingest(store.contract("orders"), late)
+    assert text(store.totals("orders")) == [("1071.00", "4")]
+    store.withdraw("d9c23eff93c74d43", actor="reviewer", reason="another account's")
+    assert text(store.totals("bank")) == [("Rent", "500.00", "1"), ("Tea", "3.00", "2")]
+
+
 @pytest.mark.parametrize(
-    ("name", "rows"),
+    ("format", "name", "rows"),
     [
-        ("total", [{"total": "7.00", "records": "1"}]),
-        ("keyless", [{"total": "97.00", "records": "4"}]),
-        ("query", [{"payee": "Tea", "paid": "2.00"}]),
-        ("steps", [{"payee": "Tea", "paid": "2.00"}]),
-        ("chain", [{"paid": "261.75"}]),
+        (1, "total", [{"total": "7.00", "records": "1"}]),
+        (1, "keyless", [{"total": "97.00", "records": "4"}]),
+        (1, "query", [{"payee": "Tea", "paid": "2.00"}]),
+        (1, "steps", [{"payee": "Tea", "paid": "2.00"}]),
+        (1, "chain", [{"paid": "261.75"}]),
+        (2, "total", [{"total": "11.01", "records": "2"}]),
+        (2, "changes", [{"total": "1070.00", "records": "3"}]),
+        (2, "window", [{"total": "7.50", "records": "3"}]),
+        (2, "chain", [{"paid": "11.01"}]),
     ],
 )
-def test_a_value_pack_of_format_1_verifies(tmp_path, capsys, name, rows):
-    shutil.unpack_archive(HERE / "value-packs-1.zip", tmp_path)
+def test_a_value_pack_verifies(tmp_path, capsys, format, name, rows):
+    shutil.unpack_archive(HERE / f"value-packs-{format}.zip", tmp_path)
     assert main(["verify", str(tmp_path / name), "--run-code", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["rows"] == rows
