@@ -68,7 +68,9 @@ def _lines(figure: Figure, named: pl.DataFrame, groups: list[str], totals: Total
         gaps = series.select(pl.col("x") + 1).join(series, on="x", how="anti").filter(pl.col("x") < pl.max("x"))
         series = pl.concat([series, gaps], how="diagonal").sort("x")
         for axes, values in ((left, series["total"]), (right, series["total"] / series["records"])):
-            axes.plot(series["x"], values.to_numpy(), ".-", linewidth=1, markersize=2 if len(numbers) > 50 else 6)
+            is_lone = values.shift(1).is_null() & values.shift(-1).is_null()  # no line would show it
+            dots = {"markevery": is_lone.to_list(), "markersize": 2} if len(numbers) > 50 else {"markersize": 6}
+            axes.plot(series["x"], values.to_numpy(), ".-", linewidth=1, **dots)
             axes.xaxis.set(major_locator=MaxNLocator(3 if every == "day" else 4, integer=True, min_n_ticks=1))
             axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: _period_label(round(x), every)))
         left.set_ylabel(_label(group), rotation=0, horizontalalignment="right")

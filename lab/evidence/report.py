@@ -24,7 +24,7 @@ from lab.wording import counted
 
 TEMPLATES = Path(__file__).with_name("templates")
 CSV_BYTES = 2_000_000  # a larger table is kept as Parquet alone
-PASSES_LISTED, OTHERS_LISTED = 5, 100  # of the cases behind one claim or cell
+PASSES_LISTED, OTHERS_LISTED = 3, 20  # of the cases behind one claim or cell
 # The words that a cell may start with, worst first, and the verdict whose colour each takes.
 TONES = {
     "fail": "fail",
