@@ -22,6 +22,10 @@ def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or regular}"
 
 
+def cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}…"
+
+
 def plain(value: object) -> str:
     """A value as it is printed: a decimal with no exponent, a time as ISO 8601."""
     if isinstance(value, Decimal):

@@ -15,8 +15,8 @@ EMULATOR |= {"AWS_ALLOW_HTTP": "true", "no_proxy": "127.0.0.1", "NO_PROXY": "127
 
 
 class OnServers(Ours):
-    # The S3 emulator keeps no file on disk for the bench to damage.
-    promises = (*(family for family in Ours.promises if family not in ("flip", "artifact")), "network", "server")
+    # The S3 emulator keeps no artifact on disk for the bench to change.
+    promises = (*(family for family in Ours.promises if family != "artifact"), "network", "server")
     preload = ("lab.cluster.postgres", "sqlalchemy.dialects.postgresql", *Ours.preload)
 
     def __init__(self, place: Path, db_port: int, s3_port: int) -> None:
@@ -25,7 +25,11 @@ class OnServers(Ours):
         os.environ.update(EMULATOR, AWS_ENDPOINT_URL=f"http://127.0.0.1:{s3_port}")
         database = f"postgresql://lab@127.0.0.1:{db_port}/postgres?sslmode=disable&gssencmode=disable"
         super().__init__(place, f"{database}&files=s3://lab/{{trial}}")
-        self.database = database
+        self.database, self.tables = database, place / "db" / "base"
+
+    def files(self) -> dict[str, list[Path]]:
+        """Those of PostgreSQL's files that hold commits. It is stopped while one is damaged, so it cannot be asked."""
+        return {"ledger": [path for path in self.tables.glob("*/*") if b'"entries"' in path.read_bytes()]}
 
     def backup(self) -> None:
         self.store.feeds()  # which makes the store, if there is none

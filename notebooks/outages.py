@@ -62,6 +62,12 @@ def aimed(subject: str, text: str) -> Schedule:
     return parse("; ".join([*actions, "audit"]), origin="outage", supply=SUPPLY)
 
 
+def flipped(count: int) -> list[Schedule]:
+    """A bit of the ledger's table is flipped. The crash before it makes PostgreSQL write that table out."""
+    texts = (f"deliver a; deliver b crash@ack; damage ledger flip@{n}; audit; read; deliver c" for n in range(count))
+    return [parse(text, origin="flipped", supply=SUPPLY) for text in texts]
+
+
 def at_every_request(subject: str) -> list[Schedule]:
     """The request is lost, unanswered or late; its sender is killed; its server crashes. They come shuffled."""
     plan, schedules = Plan(subject, supply=SUPPLY, scenes=SCENES[subject]), []

@@ -20,7 +20,7 @@ from markupsafe import Markup, escape
 from lab.evidence import catalogue, checks, model, tables
 from lab.evidence.model import Cases, Claim, NotebookRun, PackManifest, SavedExperiment, Verdict
 from lab.evidence.provenance import CARRIED, SOURCES
-from lab.wording import counted
+from lab.wording import counted, cut
 
 TEMPLATES = Path(__file__).with_name("templates")
 CSV_BYTES = 2_000_000  # a larger table is kept as Parquet alone
@@ -178,7 +178,7 @@ def _cell(value: object) -> str:
         exact = Decimal(value)
         return f"{exact:f}" if 1900 < exact < 2100 else f"{exact:,f}"  # a year takes no comma
     text = "\N{EN DASH}" if value is None else ", ".join(map(_cell, value)) if isinstance(value, list) else str(value)
-    return text if len(text) <= 200 else f"{text[:200]}…"
+    return cut(text, 200)
 
 
 def _tone(value: object) -> str:

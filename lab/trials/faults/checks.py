@@ -14,6 +14,7 @@ from lab.trials.faults.damage import SLACK
 from lab.trials.faults.history import ARRIVAL, Amount, Happening, History, Id, Output, Readout, Workload
 from lab.trials.faults.model import Expected, Model, World
 from lab.trials.faults.schedule import FAULTS, OTHERS, Action
+from lab.wording import counted
 
 FILE_FAMILIES = {
     **dict.fromkeys(("conflict", "contested"), "conflict"),
@@ -334,7 +335,7 @@ def _output(name: str, output: Output | None, expected: Expected, check: str) ->
 
 def _named(items: Iterable[tuple[Id, object, object]]) -> str:
     ids = sorted({item[0] for item in items}, key=lambda id: (isinstance(id, str), id))
-    more = f" and {len(ids) - NAMED_EVENTS:,} more" * (len(ids) > NAMED_EVENTS)
+    more = f" and {counted(len(ids) - NAMED_EVENTS, 'other')}" * (len(ids) > NAMED_EVENTS)
     return f"{'event' if len(ids) == 1 else 'events'} {', '.join(map(str, ids[:NAMED_EVENTS]))}{more}"
 
 

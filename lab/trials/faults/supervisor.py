@@ -31,6 +31,7 @@ from lab.trials.faults.power import Disk, generic
 from lab.trials.faults.relay import Link, Relay, opening
 from lab.trials.faults.syscalls import Syscall
 from lab.trials.faults.worker_pool import Worker, WorkerPool
+from lab.wording import cut
 
 CHANGES = ("create", "truncate", "write", "rename", "link", "unlink", "mkdir", "fsync", "sync")
 LOCKING = ("lock", "share", "unlock")
@@ -347,7 +348,7 @@ class Supervisor:
         if error and os.strerror(errno.EINTR) in error:
             self.blind = "a signal interrupted a call while the bench held it, which no disk would have allowed"
         task.value, task.answered = value, True
-        task.error = error and " ".join(error.replace(f"{Path(self.place).parent}/", "").split())[:300]
+        task.error = error and cut(" ".join(error.replace(f"{Path(self.place).parent}/", "").split()), 300)
         while task.held:  # left by threads or processes that it did not wait for
             self._pass_first(task)
         task.points.append(ACKNOWLEDGEMENT)

@@ -255,7 +255,7 @@ class Ours:
     def files(self) -> dict[str, list[Path]]:
         """Every kind of stored file, found by the field of the ledger that names it."""
         folder, orphans = Path(self.store.location), set(self.store.orphans()["name"])
-        if not (ledger := folder / LEDGER).exists():  # a store on servers has no file to damage
+        if not (ledger := folder / LEDGER).exists():
             return {}
         kinds = {"ledger": [ledger]}
         named = {name.partition(".")[0]: name for name in self.store.files() if name not in orphans}
