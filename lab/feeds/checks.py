@@ -64,7 +64,7 @@ class ColumnTally:
         held = [name for name in empty if name in not_all_null or (name in watched and set(watched) <= set(empty))]
         if empty:
             names = ", ".join(held or empty)
-            message = f"{names} is missing (null) in all {self.valid:,} records"
+            message = f"{names} is missing (null) in every record"
             checks.append(Check("all_null", "hold" if held else "note", message, names, "a value"))
         else:
             checks.append(Check("all_null", "pass", found="none", expected="a value"))

@@ -9,6 +9,7 @@ from lab.errors import LabError, NotFound
 from lab.expressions import Span
 from lab.lineage.drawing import Flow
 from lab.lineage.links import OUTCOME, OUTCOMES, links, positions
+from lab.wording import counted
 
 Rows = int | Iterable[int] | pl.Series
 
@@ -141,7 +142,7 @@ class Lineage:
             return positions(count, name)
         chosen = pl.Series(name, [rows] if isinstance(rows, int) else rows, dtype=pl.Int64)
         if (outside := chosen.filter((chosen < 0) | (chosen >= count))).len():
-            raise NotFound(f"{step} has {count} rows, numbered from 0, and no row {outside[0]}")
+            raise NotFound(f"{step} has {counted(count, 'row')}, numbered from 0, and no row {outside[0]}")
         return chosen.cast(pl.UInt32).unique(maintain_order=True).to_frame().lazy()
 
     def _walk(self, source: str, items: Rows | None, *, through: bool = False) -> Iterator[pl.LazyFrame]:

@@ -11,6 +11,7 @@ import polars as pl
 from lab.errors import ContractError
 from lab.expressions import Rounding, Span, converted, dtype_of, exact
 from lab.lineage.links import from_parents, links
+from lab.wording import counted
 
 RESERVED = "_lineage_"
 MARK, LEFT, RIGHT, BRANCH = (RESERVED + name for name in ("mark", "left", "right", "branch"))
@@ -107,7 +108,7 @@ def conversion(
     def rows_with_rates(seen: Seen) -> int:
         if lacking := seen.tap.item():
             raise ContractError(
-                f"{lacking} records have an amount and no rate, and the totals would leave them out unnoticed; "
+                f"an amount has no rate in {counted(lacking, 'record')}, which the totals would leave out unnoticed; "
                 "filter them out first, or convert in a calculation"
             )
         return seen.rows_in[0]

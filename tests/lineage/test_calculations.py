@@ -190,7 +190,7 @@ def test_lost_rows_are_a_caveat_and_dead_letters_are_kept(store, batches):
         )
 
     made = store.calculate("picky", picky)
-    assert made.caveats == ["1 rows ended as dead_lettered at step f, and are not in the result."]
+    assert made.caveats == ["The result lacks 1 row that ended as dead_lettered at step f."]
     assert made.dead_letters["f"]["id"].to_list() == [2]
 
 

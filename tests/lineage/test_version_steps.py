@@ -88,7 +88,7 @@ def test_a_failure_names_its_step_although_steps_are_fused(step):
 def test_a_missing_rate_cannot_slip_out_of_a_version_s_totals():
     steps = transform('records.convert("eur", "amount", per="rate", into="eur", scale=2, rounding="half_even")')
     assert steps.run(RECORDS.with_columns(rate=3))[0]["eur"][0] == Decimal("3.33")
-    with pytest.raises(ContractError, match="eur failed: 1 records have an amount and no rate"):
+    with pytest.raises(ContractError, match="eur failed: an amount has no rate in 1 record,"):
         steps.run(RECORDS.with_columns(rate=pl.Series([3, None, 3])))
 
 

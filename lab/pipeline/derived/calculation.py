@@ -17,6 +17,7 @@ from lab.pipeline.derived.inputs import described
 from lab.pipeline.derived.stored import Parameter, Stored
 from lab.pipeline.display import Shown
 from lab.pipeline.results.selection import Where, equal
+from lab.wording import counted
 
 
 @dataclass(repr=False)
@@ -139,8 +140,8 @@ class Calculation(Stored, ABC):
         if prove:
             if not found.proves():
                 raise Damaged(
-                    f"the retained source, given only the {answer.count:,} records named, does not give these rows of "
-                    f"{self.id} again. A step that reads a clock, a file or other state cannot be recomputed."
+                    f"the retained source, given only the {counted(answer.count, 'record')} named, does not give "
+                    f"these rows of {self.id} again. A step that reads a clock or other state cannot be recomputed."
                 )
             answer.proved = True
         return answer

@@ -25,6 +25,7 @@ from lab.store.entries import AnyEntry, Calculated, Exported, ExportEvent
 from lab.store.findings import Check
 from lab.store.ledger import BEHIND
 from lab.store.state import State
+from lab.wording import counted
 
 UNSENT = ("held", "prepared", "discarded")
 
@@ -196,7 +197,7 @@ class Export:
     def __repr__(self) -> str:
         total = f", total {self.control.total}" if self.control.total else ""
         origin = f"from the {self._entry.kind} of {self.source} as of commit {self.pinned}"
-        heading = f"{self.id} is {self.status}: {self.control.records:,} rows{total}, {origin}"
+        heading = f"{self.id} is {self.status}: {counted(self.control.records or 0, 'row')}{total}, {origin}"
         return "\n".join(dict.fromkeys([heading, *self.reasons, *self.caveats]))
 
     def _placed(self) -> dict[str, str]:

@@ -20,6 +20,7 @@ from lab.pipeline.derived.stored import Parameter
 from lab.pipeline.results.selection import among
 from lab.pipeline.results.view import ORIGIN, View
 from lab.store import segments
+from lab.wording import counted
 
 
 def picks_of(source: str, function: str, inputs: Inputs, parameters: Mapping[str, Parameter]) -> dict[str, Pick]:
@@ -41,7 +42,7 @@ def _losses(ran: Run) -> list[str]:
     if not any(step.kind in ("apply", "queue") for step in ran.steps.values()):
         return []
     return [
-        f"{step[outcome]:,} rows ended as {outcome} at step {step['step']}, and are not in the result."
+        f"The result lacks {counted(step[outcome], 'row')} that ended as {outcome} at step {step['step']}."
         for step in ran.health().iter_rows(named=True)
         for outcome in OUTCOMES[1:4]
         if step[outcome]
