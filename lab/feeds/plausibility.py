@@ -91,7 +91,8 @@ class PlausibilityChecks:
     def _marks(self, block: Block, chunk: Chunk, lines: list[int]) -> list[Marks]:
         """A row that states a running balance is judged by that, and not by its label."""
         rows = block.rows[block.rows["_line"].to_numpy().searchsorted(lines)]
-        text = pl.concat_str(pl.col("_line").cast(pl.String), pl.col(pl.String), separator="\n", ignore_nulls=True)
+        never_empty = [pl.col("_line").cast(pl.String), pl.col(pl.String)]  # a typed file may have no column of text
+        text = pl.concat_str(never_empty, separator="\n", ignore_nulls=True)
         is_labelled = rows.select(text.str.contains(SAYS_TOTAL)).to_series()
         if self._layout.balance is not None:
             is_labelled &= rows[str(self._layout.balance)].is_null()

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from lab.lineage.links import OUTCOMES
+from lab.wording import cut
 
 WIDTH, GAP, LINE, ARROW = 250, 30, 16, 44
 INK, QUIET, ALARM, GOOD = "#1f2933", "#616e7c", "#b3261e", "#1b6e3c"
@@ -89,7 +90,7 @@ class Flow:
             f'<text x="{x + 10}" y="{y + 36 + LINE * n}" fill="{colour}">{text}</text>'
             for n, (text, colour) in enumerate(_ends(step))
         )
-        shown = name if len(name) <= 24 else f"{name[:23]}…"
+        shown = cut(name, 23)
         return (
             f'<g><title>{escape(name)}</title><rect x="{x}" y="{y}" width="{WIDTH}" height="{height}" rx="5" '
             f'fill="#f5f7fa" {border}/><text x="{x + 10}" y="{y + 19}" font-weight="bold" fill="{INK}">{escape(shown)}'

@@ -1,8 +1,8 @@
 """Receive, validate, decide. The first two commit by themselves, so a refused batch keeps its evidence."""
 
-import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import groupby, islice
 
@@ -18,7 +18,7 @@ from lab.pipeline.results import outcome
 from lab.pipeline.results.outcome import Outcome
 from lab.pipeline.settling import versions
 from lab.pipeline.settling.decide import Case
-from lab.pipeline.settling.withdraw import Authority, closing
+from lab.pipeline.settling.withdraw import Authority, discarding
 from lab.pipeline.upkeep import merge, retention
 from lab.store import entries as e
 from lab.store.state import WAITING, Batch, State
@@ -96,7 +96,7 @@ def in_groups(
                 return
             begun.extend(each for each in started if isinstance(each, e.Started))
             try:
-                with contextlib.closing(in_threads(partial(read_ahead, trial, contract), begun, by=4)) as readings:
+                with closing(in_threads(partial(read_ahead, trial, contract), begun, by=4)) as readings:
                     taken = zip(group, begun, readings, strict=True)
                     outcomes = [ingest(trial, contract, each, version, start, ahead) for each, start, ahead in taken]
             except Exception:
@@ -206,7 +206,7 @@ def discard(context: Context, name: str, authority: Authority) -> Outcome:
         batch = state.batch(name)
         authority.require_undecided(batch)
         if batch.status in WAITING:
-            return [closing(state, batch, authority.actor, authority.reason)]
+            return [discarding(state, batch, authority.actor, authority.reason)]
         if batch.status != "discarded":
             raise Refused(f"batch {name} is {batch.status}; only one that is not applied can be discarded.")
         return []

@@ -350,9 +350,11 @@ def test_a_query_that_a_purge_overtakes_says_so(store, deliver, monkeypatch, met
         getattr(store, method)("SELECT sum(amount) FROM fx")
 
 
-@pytest.mark.parametrize("value", ["'infinity'::DATE", "'-infinity'::TIMESTAMP", "'infinity'::TIMESTAMPTZ"])
-def test_an_infinite_time_is_refused_with_a_cast_that_shows_it(store, deliver, value):
+@pytest.mark.parametrize("shape", ["$", "[[NULL, $], []]", "{'a': 1, 'b': [$]}", "MAP {1: $}", "array_value($)"])
+@pytest.mark.parametrize("time", ["'infinity'::DATE", "'-infinity'::TIMESTAMP", "'infinity'::TIMESTAMPTZ"])
+def test_an_infinite_time_is_refused_with_a_cast_that_shows_it(store, deliver, time, shape):
     deliver()
+    value = shape.replace("$", time)
     with pytest.raises(LabError, match='infinite time in until; cast it, as in "until"::VARCHAR'):
         store.sql(f"SELECT {value} AS until")
-    assert store.sql(f'SELECT "until"::VARCHAR FROM (SELECT {value} AS until)').item().endswith("infinity")
+    assert "infinity" in store.sql(f'SELECT "until"::VARCHAR FROM (SELECT {value} AS until)').item()

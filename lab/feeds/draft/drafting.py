@@ -148,7 +148,7 @@ class Draft:
         if short.height >= 2 and (short.height >= 5 or 5 * short.height >= self.rows.height):
             ends = (pl.when(pl.col(name).is_not_null()).then(n) for n, name in enumerate(self.fields, 1))
             fewest = short.select(pl.max_horizontal(ends).min()).item()
-            why = f"{counted(short.height, 'row ends', 'rows end')} before the header does"
+            why = f"{short.height:,} rows end before the header does"
             self.file_lines.append(setting("min_fields", fewest, why))
             misshapen = ["long"]
         self.rows = self.rows.filter(~pl.col("_misshapen").is_in(misshapen).fill_null(False))

@@ -18,7 +18,7 @@ from lab.quoting import literal, quoted
 # Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
 AS_TEXT = {"interval", "uhugeint", "bignum", "bit", "time with time zone", "union", "variant", "enum", "geometry"}
 NESTED = {"list", "array", "struct", "map"}
-INFINITY = {"date": 2**31 - 1, "timestamp": 2**63 - 1, "timestamp with time zone": 2**63 - 1}  # as DuckDB stores it
+INFINITY = {pl.Date: 2**31 - 1, pl.Datetime: 2**63 - 1}  # as DuckDB stores it
 
 # `quotient` works on whole numbers: each operand's digits, and how many of them follow the point.
 MACROS = f"""
@@ -113,6 +113,14 @@ def portable(value: str, dtype: DuckDBPyType) -> str:
     return f"CAST({value} AS VARCHAR)" if _needs_text(dtype) else value
 
 
+def _has_infinite_time(values: pl.Series) -> bool:
+    if values.dtype == pl.Struct:
+        return any(map(_has_infinite_time, values.struct.unnest()))
+    if values.dtype.is_nested():
+        return _has_infinite_time((values.map.entries() if values.dtype == pl.Map else values).explode())
+    return any(values.dtype == kind and (values.to_physical().abs() == most).any() for kind, most in INFINITY.items())
+
+
 def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
     types = relation.types
     if any(map(_needs_text, types)):
@@ -125,6 +133,6 @@ def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
         # A HUGEINT comes as a decimal of 38 digits, and may have 39.
         elif dtype.id == "hugeint" and not frame[each].to_physical().is_between(1 - 10**38, 10**38 - 1).all():
             frame = frame.with_columns(frame[each].to_physical())
-        elif dtype.id in INFINITY and (frame[each].to_physical().abs() == INFINITY[dtype.id]).any():
+        elif _has_infinite_time(frame[each]):
             raise LabError(f"a result cannot hold the infinite time in {each}; cast it, as in {quoted(each)}::VARCHAR")
     return frame.with_columns(cs.datetime(time_zone="*").dt.convert_time_zone("UTC"))

@@ -8,7 +8,7 @@ from lab.pipeline.context import Context
 from lab.pipeline.settling import skips
 from lab.pipeline.settling.identity import columns_of, count_shared, lacking, paired
 from lab.pipeline.settling.settle import Settler, all_new
-from lab.pipeline.settling.withdraw import closing, consequences, heirs, original_of, with_copies, withdrawals
+from lab.pipeline.settling.withdraw import consequences, discarding, heirs, original_of, with_copies, withdrawals
 from lab.store import entries as e
 from lab.store.findings import Check
 from lab.store.state import WAITING, Batch, Feed
@@ -36,7 +36,7 @@ class Correction:
     def make_room(self, feed: Feed, incoming: e.Admitted, actor: str | None) -> None:
         """Work out the entries that close the superseded batches. `feed` follows them."""
         batch, reason = self.batch, f"superseded by {self.batch.id}"
-        self.entries = [closing(self.context.state, old, actor, reason) for old in self.refused]
+        self.entries = [discarding(self.context.state, old, actor, reason) for old in self.refused]
         going: dict[Batch, str] = {}
         for old in self.applied:
             going |= with_copies(self.context, old, reason)

@@ -108,7 +108,7 @@ def consequences(state: State, entries: Sequence[e.AnyEntry], named: Sequence[Ba
         )
 
 
-def closing(state: State, batch: Batch, actor: str | None, reason: str) -> e.Decided:
+def discarding(state: State, batch: Batch, actor: str | None, reason: str) -> e.Decided:
     last = batch.decision or e.Decided(feed=batch.feed.name, batch=batch.id, status="received", counts=e.Counts())
     problems = None if batch.purged else state.as_redacted(last.problems)
     return replace(last, status="discarded", attempt=None, problems=problems, actor=actor, reason=reason)
