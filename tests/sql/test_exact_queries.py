@@ -357,4 +357,5 @@ def test_an_infinite_time_is_refused_with_a_cast_that_shows_it(store, deliver, t
     value = shape.replace("$", time)
     with pytest.raises(LabError, match='infinite time in until; cast it, as in "until"::VARCHAR'):
         store.sql(f"SELECT {value} AS until")
-    assert "infinity" in store.sql(f'SELECT "until"::VARCHAR FROM (SELECT {value} AS until)').item()
+    shown = store.sql(f'SELECT "until"::VARCHAR FROM (SELECT {value} AS until)').item()
+    assert shown.rstrip("[]{}, ").endswith("infinity")
