@@ -350,12 +350,28 @@ def test_a_query_that_a_purge_overtakes_says_so(store, deliver, monkeypatch, met
         getattr(store, method)("SELECT sum(amount) FROM fx")
 
 
-@pytest.mark.parametrize("shape", ["$", "[[NULL, $], []]", "{'a': 1, 'b': [$]}", "MAP {1: $}", "array_value($)"])
-@pytest.mark.parametrize("time", ["'infinity'::DATE", "'-infinity'::TIMESTAMP", "'infinity'::TIMESTAMPTZ"])
-def test_an_infinite_time_is_refused_with_a_cast_that_shows_it(store, deliver, time, shape):
+@pytest.mark.parametrize(
+    "shape", ["$", "[[NULL, $], []]", "{'a': 1, 'b': [$]}", "MAP {1: $}", "array_value($)", "(1, $)"]
+)
+def test_a_value_that_a_frame_would_change_is_refused_with_a_cast_that_shows_it(store, deliver, shape):
     deliver()
-    value = shape.replace("$", time)
-    with pytest.raises(LabError, match='infinite time in until; cast it, as in "until"::VARCHAR'):
-        store.sql(f"SELECT {value} AS until")
-    shown = store.sql(f'SELECT "until"::VARCHAR FROM (SELECT {value} AS until)').item()
-    assert shown.rstrip("[]{}, ").endswith("infinity")
+    values = [("infinity", kind) for kind in ("DATE", "TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP_NS", "TIMESTAMPTZ")]
+    values += [("-infinity", "TIMESTAMP"), ("300000-01-01", "DATE"), ("24:00:00", "TIME"), ("24:00:00", "TIME_NS")]
+    if shape != "$":  # alone, it is a 128-bit integer
+        values.append((str(10**38 + 1), "HUGEINT"))
+    for text, kind in values:
+        query = "SELECT " + shape.replace("$", f"'{text}'::{kind}") + " AS until"
+        with pytest.raises(
+            LabError, match='until has an infinite or out-of-range value; cast it, as in "until"::VARCHAR'
+        ):
+            store.sql(query)
+        assert store.sql(f'SELECT "until"::VARCHAR FROM ({query})').item().rstrip("[]{}(),' ").endswith(text)
+
+
+def test_the_last_times_in_range_and_a_tuple_come_back_unchanged(store, deliver):
+    deliver()
+    last = datetime(9999, 12, 31, 23, 59, 59)
+    query = (
+        f"SELECT '{last}'::TIMESTAMP_S AS t, '{last}'::DATE AS t, '23:59:59.999999'::TIME AS t, (INTERVAL 1 MONTH, 2)"
+    )
+    assert store.sql(query).row(0) == (last, last.date(), datetime.max.time(), "(1 month, 2)")

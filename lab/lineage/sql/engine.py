@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import duckdb
 import polars as pl
 import polars.selectors as cs
+import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
 from lab import thresholds, zones
@@ -17,8 +19,20 @@ from lab.quoting import literal, quoted
 
 # Types that Arrow or polars would refuse, or change. They are given as DuckDB writes them.
 AS_TEXT = {"interval", "uhugeint", "bignum", "bit", "time with time zone", "union", "variant", "enum", "geometry"}
-NESTED = {"list", "array", "struct", "map"}
-INFINITY = {pl.Date: 2**31 - 1, pl.Datetime: 2**63 - 1}  # as DuckDB stores it
+NESTED = {"list", "array", "struct", "tuple", "map"}
+DAY = 86_400  # seconds
+DAYS = 95_000_000  # polars' calendar ends about this far from 1970
+# The largest number that polars takes for each Arrow type. DuckDB's infinity is the largest that the type can store.
+LARGEST = {
+    pa.date32(): DAYS,
+    pa.timestamp("s"): DAYS * DAY,
+    pa.timestamp("ms"): DAYS * DAY * 10**3,
+    pa.timestamp("us"): DAYS * DAY * 10**6,
+    pa.timestamp("ns"): 2**63 - 2,
+    pa.time64("us"): DAY * 10**6 - 1,
+    pa.time64("ns"): DAY * 10**9 - 1,
+    pa.decimal128(38): 10**38 - 1,  # a HUGEINT comes as this, and may have 39 digits
+}
 
 # `quotient` works on whole numbers: each operand's digits, and how many of them follow the point.
 MACROS = f"""
@@ -113,26 +127,33 @@ def portable(value: str, dtype: DuckDBPyType) -> str:
     return f"CAST({value} AS VARCHAR)" if _needs_text(dtype) else value
 
 
-def _has_infinite_time(values: pl.Series) -> bool:
-    if values.dtype == pl.Struct:
-        return any(map(_has_infinite_time, values.struct.unnest()))
-    if values.dtype.is_nested():
-        return _has_infinite_time((values.map.entries() if values.dtype == pl.Map else values).explode())
-    return any(values.dtype == kind and (values.to_physical().abs() == most).any() for kind, most in INFINITY.items())
+def _is_out_of_range(values: pa.Array) -> bool:
+    """Whether polars would wrap, blank or round a value, or fail on it later."""
+    kind = values.type
+    if pa.types.is_struct(kind):
+        return any(map(_is_out_of_range, values.flatten()))
+    if pa.types.is_nested(kind):
+        return _is_out_of_range(values.values)
+    if pa.types.is_timestamp(kind):
+        kind = pa.timestamp(kind.unit)  # in any zone
+    if kind not in LARGEST:
+        return False
+    stored = values if pa.types.is_decimal(kind) else values.view(f"int{kind.bit_width}")
+    return not pl.Series(stored).to_physical().is_between(-LARGEST[kind], LARGEST[kind]).all()
 
 
 def frame_of(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
     types = relation.types
-    if any(map(_needs_text, types)):
-        named = enumerate(zip(relation.columns, types, strict=True), 1)
+    if any(map(_needs_text, types)) or len({each.lower() for each in relation.columns}) < len(types):
+        named = enumerate(zip(relation.project("*").columns, types, strict=True), 1)  # numbers a repeated name
         relation = relation.project(", ".join(f"{portable(f'#{n}', t)} AS {quoted(each)}" for n, (each, t) in named))
-    frame: pl.DataFrame = relation.pl()
-    for each, dtype in zip(frame.columns, types, strict=True):
+    table = relation.to_arrow_table()
+    frame = cast(pl.DataFrame, pl.from_arrow(table, rechunk=False))
+    for each, dtype, column in zip(frame.columns, types, table.columns, strict=True):
         if dtype.id == "uhugeint":
             frame = frame.with_columns(frame[each].cast(pl.UInt128))
-        # A HUGEINT comes as a decimal of 38 digits, and may have 39.
-        elif dtype.id == "hugeint" and not frame[each].to_physical().is_between(1 - 10**38, 10**38 - 1).all():
+        elif any(map(_is_out_of_range, column.chunks)):
+            if dtype.id != "hugeint":
+                raise LabError(f"{each} has an infinite or out-of-range value; cast it, as in {quoted(each)}::VARCHAR")
             frame = frame.with_columns(frame[each].to_physical())
-        elif _has_infinite_time(frame[each]):
-            raise LabError(f"a result cannot hold the infinite time in {each}; cast it, as in {quoted(each)}::VARCHAR")
     return frame.with_columns(cs.datetime(time_zone="*").dt.convert_time_zone("UTC"))
