@@ -1,6 +1,10 @@
 import json
+import os
 import re
+import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -122,6 +126,26 @@ def test_shared_memory_goes_with_the_server_that_made_it(served, tmp_path):
     segment, file = record.read_text().split()
     segments = [line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
     assert int(segment) >= 0 and segment not in segments and not Path(file).exists()
+
+
+def test_a_server_whose_port_another_process_takes_is_started_on_a_new_one(served, tmp_path):
+    os.mkfifo(told := tmp_path / "told")
+    os.mkfifo(taken := tmp_path / "taken")
+    first_start = f'[ -p "{told}" ] && echo "$0" > "{told}" && cat "{taken}" && sleep 0.5; exec "$@"'
+    server = adapter.resolve(served("sound")).servers[""].start
+    subject = served("sound", **{"server.start": ["sh", "-c", first_start, "{port}", *server]})
+
+    with ThreadPoolExecutor() as pool:
+        trial = pool.submit(histories, subject, "deliver a")
+        with socket.create_server(("127.0.0.1", int(told.read_text()))) as stranger:
+            told.unlink()
+            taken.write_text("")
+            stranger.settimeout(0.05)
+            heard = b""
+            while not trial.done():
+                with suppress(TimeoutError), stranger.accept()[0] as caller:
+                    heard += caller.recv(100)
+    assert (heard, judge(*trial.result()).verdict) == (b"", "pass")
 
 
 def test_a_server_must_be_told_its_port_and_a_network_fault_needs_a_server(served):

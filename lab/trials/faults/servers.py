@@ -58,10 +58,10 @@ class Servers:
             _remove_segments(task.threads, since=time.time() - (time.monotonic() - task.began))
 
     def _launch(self, name: str) -> str | None:
-        supervisor, server, port = self.supervisor, self.settings[name], free_port()
-        worker = supervisor.pool.fork()
-        ports = {other: free_port() for other in re.findall(r"{(free_port\d*)}", " ".join(server.start))}
-        ports |= supervisor.ports(worker) | {port_name(name): port}
+        supervisor, server = self.supervisor, self.settings[name]
+        ports = supervisor.ports(worker := supervisor.pool.fork())  # first, or the relay might take the server's port
+        ports |= {other: free_port() for other in re.findall(r"{(free_port\d*)}", " ".join(server.start))}
+        ports[port_name(name)] = port = free_port()
         words = host.filled(server.start, {"place": self.place, **ports})
         request = self._command(words) | {"user": server.account(), "port": port}
         self.running[name] = supervisor.assign(request, worker=worker)
@@ -78,7 +78,8 @@ class Servers:
             if not _accepts(port):
                 continue
             self.supervisor.settle(task.worker)  # a server may listen while it still recovers
-            if not task.answered and _accepts(port) and not (problem := self._unready(name, task)):
+            holds_port = not task.answered and str(port) in task.worker.addresses()  # another process may have taken it
+            if holds_port and not (problem := self._unready(name, task)):
                 self.supervisor.relay.serving[name] = port
                 return None
         if task.answered:
